@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.21)
+project(tokenmill LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# One extension module for each instruction set. In a shared module the linker would be free to give
+# every build the widest copy of an inline function, which older processors cannot run.
+function(add_kernels isa)
+  nanobind_add_module(_${isa} NOMINSIZE
+    csrc/attention.cpp csrc/bindings.cpp csrc/matmul.cpp csrc/pack.cpp csrc/pool.cpp
+    csrc/program.cpp csrc/rows.cpp csrc/sampler.cpp)
+  target_compile_definitions(_${isa} PRIVATE
+    TOKENMILL=tokenmill_${isa} TOKENMILL_MODULE=_${isa} TOKENMILL_SIMD="simd/${isa}.h")
+  # Only explicit fused multiply-adds: a row must round the same way in every size of tile.
+  target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_link_libraries(_${isa} PRIVATE Threads::Threads)
+  install(TARGETS _${isa} LIBRARY DESTINATION tokenmill/backends/cpu)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()

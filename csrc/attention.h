@@ -1,0 +1,51 @@
+// Causal attention over the paged cache.
+#pragma once
+#include <optional>
+
+#include "kv_cache.h"
+#include "rows.h"
+
+namespace TOKENMILL {
+
+constexpr int kMaxHeadSize = 512;
+
+struct AttentionLayer {
+  int layer, query_heads;
+  int window;  // 0 sees the whole context.
+  float scale;
+  std::optional<Norm> query_norm, key_norm;
+};
+
+// Rotates the queries in place, and stores rotated keys and values in the cache.
+void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer,
+                    const Buffer& angles, Buffer& qkv);
+
+// Reads the cache in spans fixed by absolute position. Each gives its own (max, sum, output), and they are
+// merged from left to right, so a row's bits do not depend on chunking or on which thread took a span.
+class Attention {
+ public:
+  Attention(int max_tokens, int query_heads, int head_size);
+
+  // Divides the step into items, once for all layers.
+  void plan(const Step& step, int kv_heads, int threads);
+  void run(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv,
+           Buffer& out);
+
+ private:
+  // Some tokens of one chunk against one KV head: all their spans, or just `span` if it is not negative.
+  struct Item {
+    int first_row, tokens, kv_head, span;
+  };
+
+  void attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer,
+              const Buffer& qkv);
+  float* partial(int row, int head, int span) const;
+
+  int query_heads_, head_size_;
+  Buffer merged_;
+  Memory partials_;
+  std::vector<Item> items_;
+  std::vector<int> first_partial_;  // For each row; negative unless its spans are separate items.
+};
+
+}  // namespace TOKENMILL

@@ -1,0 +1,174 @@
+// The Python face of the kernels. Steps arrive as the plain data of tokenmill.backends.step.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+
+namespace TOKENMILL {
+namespace {
+
+template <class Element>
+using Array2D = nb::ndarray<Element, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+T get(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vnni"))
+    names.push_back("avx512");
+  if (avx2) names.push_back("avx2");
+#endif
+  names.push_back("portable");
+  return names;
+}
+
+// The request for the token at `position`: scored if the chunk already knows it, else drawn.
+SampleRequest read_request(nb::handle chunk, int position) {
+  nb::object sampling = chunk.attr("sampling");
+  auto tokens = get<nb::list>(chunk, "tokens");
+  SampleRequest request;
+  request.position = position;
+  request.logprobs = get<std::optional<int>>(sampling, "logprobs").value_or(-1);
+  if (position < int(tokens.size())) {
+    request.given = nb::cast<int>(tokens[position]);
+    request.logprobs = get<std::optional<int>>(sampling, "prompt_logprobs").value_or(-1);
+    return request;
+  }
+  request.temperature = get<float>(sampling, "temperature");
+  request.top_p = get<float>(sampling, "top_p");
+  request.min_p = get<float>(sampling, "min_p");
+  request.top_k = get<int>(sampling, "top_k");
+  request.repetition_penalty = get<float>(sampling, "repetition_penalty");
+  request.presence_penalty = get<float>(sampling, "presence_penalty");
+  request.frequency_penalty = get<float>(sampling, "frequency_penalty");
+  request.seed = get<uint64_t>(sampling, "seed");
+  request.bias = get<decltype(request.bias)>(sampling, "logit_bias");
+  request.banned = get<std::vector<int>>(chunk, "banned");
+  request.prompt_length = get<int>(chunk, "prompt_length");
+  if (request.repetition_penalty != 1 || request.presence_penalty != 0 || request.frequency_penalty != 0)
+    request.history = nb::cast<std::vector<int>>(tokens);
+  return request;
+}
+
+nb::tuple to_python(const Draw& draw) {
+  nb::list top;
+  for (auto [logprob, token] : draw.top) top.append(nb::make_tuple(token, logprob));
+  return nb::make_tuple(draw.token, draw.logprob, top);
+}
+
+nb::list run(Program& program, nb::list chunks) {
+  Step step;
+  std::vector<SampleRequest> requests;
+  for (nb::handle chunk : chunks) {
+    auto tokens = get<nb::list>(chunk, "tokens");
+    int start = get<int>(chunk, "start"), end = get<int>(chunk, "end"), logit_rows = get<int>(chunk, "logit_rows");
+    if (start < 0 || start >= end || end > int(tokens.size()) || logit_rows > end - start)
+      throw std::invalid_argument("a chunk lies outside its tokens");
+    int first_row = int(step.rows.size());
+    for (int position = start; position < end; position++)
+      step.rows.push_back({nb::cast<int>(tokens[position]), position, int(step.chunks.size())});
+    for (int position = end - logit_rows; position < end; position++) {
+      step.logit_rows.push_back(first_row + position - start);
+      requests.push_back(read_request(chunk, position + 1));
+    }
+    step.chunks.push_back({first_row, start, end - start, get<std::vector<int>>(chunk, "blocks")});
+  }
+  std::vector<Draw> draws;
+  {
+    nb::gil_scoped_release unlocked;
+    draws = program.run(step, requests);
+  }
+  nb::list result;
+  for (const Draw& draw : draws) result.append(to_python(draw));
+  return result;
+}
+
+// The sampler alone, on given logits, for checking against the reference.
+nb::tuple sample(std::vector<float> logits, nb::handle chunk) {
+  int vocabulary = int(logits.size());
+  logits.resize(round_up(vocabulary, kLanes));
+  SampleRequest request = read_request(chunk, get<int>(chunk, "end"));
+  check_tokens(request, vocabulary);
+  return to_python(Sampler().draw(logits.data(), vocabulary, request));
+}
+
+void make_matrix(Matrix* matrix, Pool& pool, Arena& arena,
+                 const std::vector<std::pair<Array2D<const uint8_t>, Format>>& parts,
+                 const std::vector<float>& biases, Format format, bool gated) {
+  std::vector<Source> sources;
+  for (auto& [bytes, type] : parts)
+    sources.push_back({bytes.data(), type, int(bytes.shape(0)), int(bytes.shape(1)) / (type == Format::float32 ? 4 : 2)});
+  nb::gil_scoped_release unlocked;
+  new (matrix) Matrix(pool, arena, sources, biases, format, gated);
+}
+
+void copy_logits(const Program& program, Array2D<float> to) {
+  const Buffer& logits = program.logits();
+  if (int(to.shape(0)) != logits.rows || int(to.shape(1)) != logits.width)
+    throw std::invalid_argument("the array is not the shape of the last step's logits");
+  for (int row = 0; row < logits.rows; row++)
+    std::copy_n(logits.row(row), logits.width, to.data() + size_t(row) * logits.width);
+}
+
+void bind(nb::module_& module) {
+  module.def("instruction_sets", instruction_sets, "The builds that this processor can run, best first.");
+  module.def("sample", sample);
+  module.attr("BLOCK_SIZE") = kBlockSize;
+
+  nb::enum_<Format>(module, "Format")
+      .value("int4", Format::int4)
+      .value("int8", Format::int8)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("float32", Format::float32);
+  nb::class_<Pool>(module, "Pool").def(nb::new_([](int threads) {
+    if (threads < 1) throw std::invalid_argument("a pool needs a thread");
+    return std::make_shared<Pool>(threads);
+  }));
+  nb::class_<Arena>(module, "Arena").def(nb::init<>());
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", make_matrix)
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("columns", &Matrix::columns)
+      .def_ro("gated", &Matrix::gated)
+      .def_ro("bytes", &Matrix::bytes);
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>()).def_ro("width", &Norm::width);
+  nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>());
+  nb::class_<KvCache>(module, "KvCache").def(nb::init<int, int, int, int>()).def_ro("bytes", &KvCache::bytes);
+  nb::class_<AttentionLayer>(module, "AttentionLayer")
+      .def(nb::init<int, int, int, float, std::optional<Norm>, std::optional<Norm>>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<KvCache>, int, int, int>())
+      .def("embed", &Program::embed)
+      .def("zeros", &Program::zeros)
+      .def("rope_angles", &Program::rope_angles)
+      .def("add_norm", &Program::add_norm)
+      .def("linear", &Program::linear)
+      .def("attention", &Program::attention)
+      .def("select_logit_rows", &Program::select_logit_rows)
+      .def("set_logits", &Program::set_logits)
+      .def("run", run)
+      .def("copy_logits", copy_logits);
+}
+
+}  // namespace
+}  // namespace TOKENMILL
+
+// The indirection lets the module's name expand before nanobind pastes it into symbols.
+#define DEFINE_MODULE(name) NB_MODULE(name, module)
+DEFINE_MODULE(TOKENMILL_MODULE) { TOKENMILL::bind(module); }

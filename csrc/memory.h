@@ -1,0 +1,47 @@
+// Zeroed memory that costs nothing until it is touched.
+#pragma once
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <new>
+
+namespace TOKENMILL {
+
+using Memory = std::shared_ptr<std::byte>;
+
+inline Memory allocate(size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  size_t mapped = bytes + kHugePage;
+  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  auto* aligned = static_cast<std::byte*>(start) + -reinterpret_cast<uintptr_t>(start) % kHugePage;
+#ifdef MADV_HUGEPAGE
+  madvise(aligned, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+  return Memory(aligned, [=](std::byte*) { munmap(start, mapped); });
+}
+
+// Lays small allocations end to end, so that they share huge pages and one streams into the next.
+class Arena {
+ public:
+  Memory take(size_t bytes) {
+    constexpr size_t kSlab = 256 << 20;
+    bytes = (bytes + 63) / 64 * 64;
+    if (used_ + bytes > size_) {
+      size_ = std::max(bytes, kSlab);
+      slab_ = allocate(size_);
+      used_ = 0;
+    }
+    used_ += bytes;
+    return Memory(slab_, slab_.get() + used_ - bytes);
+  }
+
+ private:
+  Memory slab_;
+  size_t size_ = 0, used_ = 0;
+};
+
+}  // namespace TOKENMILL

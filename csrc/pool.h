@@ -1,0 +1,53 @@
+// A thread pool for stages that last microseconds.
+#pragma once
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+namespace TOKENMILL {
+
+// Each thread starts on its own run of items, which keeps its reads sequential, then takes from the far
+// end of the others'. The caller waits for items, not for threads: one that is asleep or descheduled
+// between items delays nobody.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return int(runs_.size()); }
+
+  // Calls body(item, thread) for every item, and returns when all are done. The body must not throw.
+  template <class Body>
+  void for_each(int items, const Body& body) {
+    if (items <= 1 || threads() == 1) {
+      for (int item = 0; item < items; item++) body(item, 0);
+      return;
+    }
+    body_ = &body;
+    call_ = [](const void* erased, int item, int thread) { (*static_cast<const Body*>(erased))(item, thread); };
+    run(items);
+  }
+
+ private:
+  // The unclaimed items, as first | end << 32. Two cache lines apart, since lines are fetched in pairs.
+  struct alignas(128) Run {
+    std::atomic<uint64_t> bounds{0};
+  };
+
+  void run(int items);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Run> runs_;
+  std::vector<std::thread> workers_;
+  alignas(128) std::atomic<uint32_t> stage_{0};
+  const void* body_ = nullptr;
+  void (*call_)(const void*, int, int) = nullptr;
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int> unfinished_{0};
+};
+
+}  // namespace TOKENMILL

@@ -1,0 +1,55 @@
+#include "rows.h"
+
+#include <cmath>
+
+namespace TOKENMILL {
+
+Norm::Norm(std::vector<float> values, float epsilon)
+    : width(int(values.size())), weight(std::move(values)), epsilon(epsilon) {
+  weight.resize(round_up(width, kGroup));
+}
+
+void Norm::apply(const float* from, float* to) const {
+  F32 squares{};
+  for (int i = 0; i < width; i += kLanes) squares = fma(load(from + i), load(from + i), squares);
+  float scale = 1 / std::sqrt(reduce_sum(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) store(to + i, load(from + i) * scale * load(&weight[i]));
+}
+
+void embed(Pool& pool, const Step& step, const Matrix& table, Buffer& out) {
+  out.rows = int(step.rows.size());
+  for_each_row(pool, out.rows, [&](int row, int) { table.unpack_row(step.rows[row].token, out.row(row)); });
+}
+
+void zeros(const Step& step, Buffer& out) {
+  out.rows = int(step.rows.size());
+  std::memset(out.row(0), 0, out.rows * out.row_bytes);
+}
+
+void add_norm(Pool& pool, Buffer& x, Buffer& residual, const Norm& norm, Buffer& out) {
+  out.rows = x.rows;
+  for_each_row(pool, x.rows, [&](int row, int) {
+    float *update = x.row(row), *sum = residual.row(row);
+    for (int i = 0; i < x.width; i += kLanes) store(sum + i, load(sum + i) + load(update + i));
+    norm.apply(sum, update);
+    out.put(row, 0, out.groups, update);
+  });
+}
+
+void rope_angles(Pool& pool, const Step& step, const std::vector<float>& frequencies, float scale, Buffer& out) {
+  out.rows = int(step.rows.size());
+  for_each_row(pool, out.rows, [&](int row, int) {
+    for (size_t i = 0; i < frequencies.size(); i++) {
+      float angle = float(step.rows[row].position) * frequencies[i];
+      out.row(row)[i] = std::cos(angle) * scale;
+      out.row(row)[frequencies.size() + i] = std::sin(angle) * scale;
+    }
+  });
+}
+
+void select_logit_rows(const Step& step, const Buffer& x, Buffer& out) {
+  out.rows = int(step.logit_rows.size());
+  for (int row = 0; row < out.rows; row++) std::memcpy(out.row(row), x.row(step.logit_rows[row]), x.row_bytes);
+}
+
+}  // namespace TOKENMILL

@@ -1,0 +1,46 @@
+// x86-64 with AVX-512 F, BW, DQ, VL and VNNI.
+#pragma once
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+namespace TOKENMILL {
+
+constexpr int kLanes = 16;
+// Thirty-two registers: 24 sums in either tile leave room for the operands.
+constexpr int kTileTokens = 6;
+constexpr int kAttentionRows = 6, kAttentionVectors = 4;
+constexpr int kInt8Bias = 128;  // The dot product takes unsigned weights.
+constexpr bool kInt4Widens = false;
+
+#include "types.h"
+
+inline F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+inline F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+inline F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+inline bool any_greater(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+
+template <class Fold>
+inline float reduce(F32 v, Fold fold) {
+  v = fold(v, _mm512_shuffle_f32x4(v, v, 0x4e));
+  v = fold(v, _mm512_shuffle_f32x4(v, v, 0xb1));
+  v = fold(v, _mm512_shuffle_ps(v, v, 0x4e));
+  return fold(v, _mm512_shuffle_ps(v, v, 0xb1))[0];
+}
+
+inline F32 load_half(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+inline void store_half(uint16_t* to, F32 v) { store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+inline void store_bytes(int8_t* to, I32 v) { store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
+
+inline I32 widen(I32 sum) { return sum; }
+inline I32 dot_int8(I32 sum, I32 weights, I32 quad) {
+  return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(quad)));
+}
+inline I32 dot_int4(I32 sum, I32 nibbles, I32 quad) { return dot_int8(sum, nibbles, quad); }
+
+}  // namespace TOKENMILL

@@ -1,0 +1,35 @@
+// What one step computes.
+#pragma once
+#include <vector>
+
+#include "pool.h"
+#include "simd.h"
+
+namespace TOKENMILL {
+
+// Consecutive tokens of one sequence.
+struct Chunk {
+  int first_row, start, count;
+  std::vector<int> blocks;
+};
+
+struct Row {
+  int token, position, chunk;
+};
+
+struct Step {
+  std::vector<Chunk> chunks;
+  std::vector<Row> rows;
+  std::vector<int> logit_rows;
+};
+
+// Calls body(row, thread). A few rows stay on one thread, since sharing them costs more than it saves.
+template <class Body>
+void for_each_row(Pool& pool, int rows, const Body& body) {
+  constexpr int kRowsAnItem = 4;
+  pool.for_each(ceil_div(rows, kRowsAnItem), [&](int item, int thread) {
+    for (int row = item * kRowsAnItem; row < rows && row < (item + 1) * kRowsAnItem; row++) body(row, thread);
+  });
+}
+
+}  // namespace TOKENMILL
