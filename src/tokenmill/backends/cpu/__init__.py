@@ -1,0 +1,60 @@
+"""The CPU backend: packed weights and native kernels."""
+
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+
+from tokenmill.backends.cpu.program import CpuProgram
+from tokenmill.backends.ops import Array, Forward, Matrix, Norm
+from tokenmill.errors import SettingsError
+from tokenmill.settings import Quantization
+from tokenmill.sizing.memory import Limits
+from tokenmill.sizing.shape import Shape
+
+
+def load_kernels(instruction_set: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}._{instruction_set}")
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, fastest first."""
+    return list(load_kernels("portable").instruction_sets())
+
+
+def choose_instruction_set(wanted: str) -> str:
+    usable = instruction_sets()
+    if wanted != "auto" and wanted not in usable:
+        raise SettingsError(f"--instruction-set is {wanted}, but this processor runs only {', '.join(usable)}.")
+    return usable[0] if wanted == "auto" else wanted
+
+
+class CpuBackend:
+    def __init__(self, quantization: Quantization, threads: int, instruction_set: str) -> None:
+        self._quantization = quantization
+        self._kernels = load_kernels(instruction_set)
+        self._pool = self._kernels.Pool(threads)
+        self._arena = self._kernels.Arena()
+
+    def matrix(self, parts: Sequence[Array], biases: Sequence[Array] = (), *, sensitive: bool = False) -> Matrix:
+        widen = sensitive and self._quantization == "int4"
+        return self._pack(parts, biases, "int8" if widen else self._quantization, gated=False)
+
+    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = ()) -> Matrix:
+        return self._pack(gate_up, biases, self._quantization, gated=True)
+
+    def norm(self, weight: Array, epsilon: float) -> Norm:
+        return self._kernels.Norm(weight.astype(np.float32).tolist(), epsilon)
+
+    def compile(self, forward: Forward, shape: Shape, limits: Limits) -> CpuProgram:
+        return CpuProgram(self._kernels, self._pool, forward, shape, limits, self._quantization != "none")
+
+    def _pack(self, parts: Sequence[Array], biases: Sequence[Array], precision: str, gated: bool) -> Matrix:
+        formats = self._kernels.Format
+        if precision == "none":
+            stored = {part.dtype.name for part in parts}
+            precision = stored.pop() if len(stored) == 1 else "float32"
+        sources = [(np.ascontiguousarray(part).view(np.uint8), formats[part.dtype.name]) for part in parts]
+        bias = [value for part in biases for value in part.astype(np.float32).tolist()]
+        return self._kernels.Matrix(self._pool, self._arena, sources, bias, formats[precision], gated)

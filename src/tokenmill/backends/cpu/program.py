@@ -1,0 +1,106 @@
+"""Records a forward pass once, so that each step replays it in one native call."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.ops import AttentionLayer, Forward, Matrix, Norm, Rope
+from tokenmill.backends.step import Draw, Step
+from tokenmill.sizing.memory import Limits
+from tokenmill.sizing.shape import Shape
+
+
+@dataclass(eq=False)
+class _Tensor:
+    rows: int
+    width: int
+    quantized: bool = False
+
+    @property
+    def layout(self) -> tuple[int, int, bool]:
+        return self.rows, self.width, self.quantized
+
+
+class _Recorder:
+    """`Ops` that only notes its calls. Tensors that feed a matmul are quantized by the op that makes them."""
+
+    def __init__(self, kernels: ModuleType, shape: Shape, limits: Limits, quantized: bool) -> None:
+        self._kernels = kernels
+        self._shape = shape
+        self._limits = limits
+        self._quantized = quantized
+        self.calls: list[tuple[str, tuple[Any, ...]]] = []
+
+    def _record(self, name: str, *arguments: Any, out: _Tensor) -> _Tensor:
+        self.calls.append((name, (*arguments, out)))
+        return out
+
+    def embed(self, table: Matrix) -> _Tensor:
+        return self._record("embed", table, out=_Tensor(self._limits.max_step_tokens, table.columns))
+
+    def zeros(self, width: int) -> _Tensor:
+        return self._record("zeros", out=_Tensor(self._limits.max_step_tokens, width))
+
+    def rope_angles(self, rope: Rope) -> _Tensor:
+        out = _Tensor(self._limits.max_step_tokens, 2 * len(rope.frequencies))
+        return self._record("rope_angles", rope.frequencies.tolist(), rope.scale, out=out)
+
+    def add_norm(self, x: _Tensor, residual: _Tensor, norm: Norm) -> _Tensor:
+        return self._record("add_norm", x, residual, norm, out=_Tensor(x.rows, x.width, self._quantized))
+
+    def linear(self, x: _Tensor, weights: Matrix) -> _Tensor:
+        out = _Tensor(x.rows, weights.outputs, self._quantized and weights.gated)
+        return self._record("linear", x, weights, out=out)
+
+    def gated_mlp(self, x: _Tensor, gate_up: Matrix, down: Matrix) -> _Tensor:
+        return self.linear(self.linear(x, gate_up), down)
+
+    def attention(self, qkv: _Tensor, angles: _Tensor, layer: AttentionLayer) -> _Tensor:
+        native = self._kernels.AttentionLayer(
+            layer.index, self._shape.query_heads, layer.window or 0, layer.scale, layer.query_norm, layer.key_norm
+        )
+        out = _Tensor(qkv.rows, self._shape.query_width, self._quantized)
+        return self._record("attention", qkv, angles, native, out=out)
+
+    def select_logit_rows(self, x: _Tensor) -> _Tensor:
+        return self._record("select_logit_rows", x, out=_Tensor(self._limits.max_logit_rows, x.width, x.quantized))
+
+
+class CpuProgram:
+    def __init__(
+        self, kernels: ModuleType, pool: Any, forward: Forward, shape: Shape, limits: Limits, quantized: bool
+    ) -> None:
+        recorder = _Recorder(kernels, shape, limits, quantized)
+        logits = forward(recorder)
+        calls = [*recorder.calls, ("set_logits", (logits,))]
+        cache = kernels.KvCache(limits.blocks, shape.layers, shape.kv_heads, shape.head_size)
+        self._native = kernels.Program(pool, cache, shape.query_heads, limits.max_step_tokens, limits.max_logit_rows)
+        self._logits_shape = (0, logits.width)
+
+        # A buffer is reused once its tensor is dead, so all layers work in the same few, which stay in cache.
+        last_use = {a: i for i, (_, arguments) in enumerate(calls) for a in arguments if isinstance(a, _Tensor)}
+        buffers: dict[_Tensor, Any] = {}
+        spare: dict[tuple[int, int, bool], list[Any]] = {}
+        for index, (name, arguments) in enumerate(calls):
+            tensors = dict.fromkeys(a for a in arguments if isinstance(a, _Tensor))
+            for tensor in tensors:
+                if tensor not in buffers:
+                    fitting = spare.get(tensor.layout)
+                    buffers[tensor] = fitting.pop() if fitting else kernels.Buffer(*tensor.layout)
+            getattr(self._native, name)(*(buffers[a] if isinstance(a, _Tensor) else a for a in arguments))
+            for tensor in tensors:
+                if last_use[tensor] == index:
+                    spare.setdefault(tensor.layout, []).append(buffers[tensor])
+
+    def run(self, step: Step) -> list[Draw]:
+        draws: list[Draw] = self._native.run(step)
+        self._logits_shape = (len(draws), self._logits_shape[1])
+        return draws
+
+    def logits(self) -> NDArray[np.float32]:
+        logits = np.empty(self._logits_shape, np.float32)
+        self._native.copy_logits(logits)
+        return logits

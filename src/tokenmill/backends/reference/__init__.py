@@ -1,0 +1,127 @@
+"""The plainest NumPy that computes a model. It is the oracle for every kernel, and far too slow to serve."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.ops import Array, AttentionLayer, Forward, Rope
+from tokenmill.backends.reference.sampling import draw
+from tokenmill.backends.step import Draw, Step
+from tokenmill.sizing.memory import BLOCK_SIZE, Limits
+from tokenmill.sizing.shape import Shape
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    weight: Array
+    bias: Array | float
+
+
+@dataclass(frozen=True)
+class _Norm:
+    weight: Array
+    epsilon: float
+
+    def __call__(self, x: Array) -> Array:
+        return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.weight)
+
+
+class ReferenceBackend:
+    def matrix(self, parts: Sequence[Array], biases: Sequence[Array] = (), *, sensitive: bool = False) -> _Matrix:
+        return _Matrix(_stack(parts), _stack(biases) if biases else 0.0)
+
+    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = ()) -> _Matrix:
+        return self.matrix(gate_up, biases)
+
+    def norm(self, weight: Array, epsilon: float) -> _Norm:
+        return _Norm(weight.astype(np.float32), epsilon)
+
+    def compile(self, forward: Forward, shape: Shape, limits: Limits) -> "ReferenceProgram":
+        return ReferenceProgram(forward, shape, limits)
+
+
+def _stack(parts: Sequence[Array]) -> Array:
+    return np.concatenate([part.astype(np.float32) for part in parts])
+
+
+class ReferenceProgram:
+    """Both the program and its `Ops`: each step simply calls the model."""
+
+    def __init__(self, forward: Forward, shape: Shape, limits: Limits) -> None:
+        self._forward = forward
+        self._shape = shape
+        self._keys, self._values = np.zeros(
+            (2, shape.layers, limits.blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size), np.float16
+        )
+        self._step: Step = []
+        self._logits = np.zeros((0, shape.vocabulary), np.float32)
+
+    def run(self, step: Step) -> list[Draw]:
+        self._step = step
+        self._logits = self._forward(self)
+        rows = [(chunk, at + 1) for chunk in step for at in range(chunk.end - chunk.logit_rows, chunk.end)]
+        return [draw(logits, *row) for logits, row in zip(self._logits, rows, strict=True)]
+
+    def logits(self) -> NDArray[np.float32]:
+        return self._logits
+
+    def embed(self, table: _Matrix) -> Array:
+        return table.weight[[token for chunk in self._step for token in chunk.tokens[chunk.start : chunk.end]]]
+
+    def zeros(self, width: int) -> Array:
+        return np.zeros((sum(chunk.end - chunk.start for chunk in self._step), width), np.float32)
+
+    def rope_angles(self, rope: Rope) -> tuple[Array, Array]:
+        positions = np.concatenate([np.arange(chunk.start, chunk.end, dtype=np.float32) for chunk in self._step])
+        angles = positions[:, None, None] * rope.frequencies
+        return np.cos(angles) * rope.scale, np.sin(angles) * rope.scale
+
+    def add_norm(self, x: Array, residual: Array, norm: _Norm) -> Array:
+        residual += x
+        return norm(residual)
+
+    def linear(self, x: Array, weights: _Matrix) -> Array:
+        return np.asarray(x @ weights.weight.T + weights.bias)
+
+    def gated_mlp(self, x: Array, gate_up: _Matrix, down: _Matrix) -> Array:
+        gate, up = np.split(self.linear(x, gate_up), 2, axis=1)
+        return self.linear(gate * np.exp(-np.logaddexp(0, -gate)) * up, down)
+
+    def attention(self, qkv: Array, angles: tuple[Array, Array], layer: AttentionLayer) -> Array:
+        shape = self._shape
+        heads = qkv.reshape(len(qkv), -1, shape.head_size)
+        queries, keys, values = np.split(heads, [shape.query_heads, shape.query_heads + shape.kv_heads], axis=1)
+        queries = _rotate(layer.query_norm(queries) if layer.query_norm else queries, *angles)
+        keys = _rotate(layer.key_norm(keys) if layer.key_norm else keys, *angles)
+
+        slots = [
+            [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(chunk.end)]
+            for chunk in self._step
+        ]
+        written = [slot for chunk, own in zip(self._step, slots, strict=True) for slot in own[chunk.start :]]
+        self._keys[layer.index, written], self._values[layer.index, written] = keys, values
+
+        contexts = [
+            own[max(0, end - (layer.window or end)) : end]
+            for chunk, own in zip(self._step, slots, strict=True)
+            for end in range(chunk.start + 1, chunk.end + 1)
+        ]
+        out = []
+        for query, context in zip(queries, contexts, strict=True):
+            grouped = query.reshape(shape.kv_heads, -1, shape.head_size)
+            scores = np.einsum("hgd,thd->hgt", grouped, self._keys[layer.index, context]) * layer.scale
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            weights /= weights.sum(-1, keepdims=True)
+            out.append(np.einsum("hgt,thd->hgd", weights, self._values[layer.index, context]).ravel())
+        return np.stack(out)
+
+    def select_logit_rows(self, x: Array) -> Array:
+        wanted = [at >= chunk.end - chunk.logit_rows for chunk in self._step for at in range(chunk.start, chunk.end)]
+        return x[wanted]
+
+
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+    a, b = np.split(x, 2, axis=-1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

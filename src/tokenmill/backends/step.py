@@ -1,0 +1,43 @@
+"""One step's work and its results, as plain data."""
+
+import msgspec
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """How one sequence draws its tokens, with every default filled in."""
+
+    seed: int = 0
+    """An unsigned 64-bit key for the noise, distinct for each choice."""
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Chunk(msgspec.Struct):
+    """Compute `tokens[start:end]` of one sequence, with logits for the last `logit_rows` of them.
+
+    A row of logits scores the next token if `tokens` already has it, and draws it otherwise.
+    """
+
+    sequence: int
+    tokens: list[int]
+    prompt_length: int
+    start: int
+    end: int
+    logit_rows: int
+    blocks: list[int]
+    sampling: Sampling
+    banned: tuple[int, ...] = ()
+
+
+Step = list[Chunk]
+
+Draw = tuple[int, float, list[tuple[int, float]]]
+"""A token, its log probability and the likeliest alternatives. The token is -1 if the logits were not finite."""

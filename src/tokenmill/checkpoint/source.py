@@ -1,0 +1,77 @@
+"""Turns a Hub id or a folder into local files."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from tokenmill.checkpoint.weights import INDEX_FILE, weight_files
+from tokenmill.errors import CheckpointError
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+]
+
+
+class Source:
+    """Fetches the small files at once, so that an unsupported model is refused before its weights download."""
+
+    def __init__(self, model: str, revision: str | None) -> None:
+        self._model = model
+        self._revision = revision
+        path = Path(model).expanduser()
+        self._local = path.is_dir()
+        if self._local and revision:
+            raise CheckpointError(f"{model} is a folder, and --revision applies only to a Hub id.")
+        if self._local:
+            self.folder = path.absolute()
+        elif path.exists():
+            raise CheckpointError(f"{model} is a file. Give the folder that holds config.json and safetensors.")
+        elif model.startswith(("/", ".", "~")):
+            raise CheckpointError(f"There is no folder {model}.")
+        else:
+            self.folder = self._snapshot(_SMALL_FILES, ["config.json", "tokenizer.json"])
+            # The weights must come from the same commit, even if the branch moves meanwhile.
+            self._revision = self.folder.name
+
+    def fetch_weights(self) -> None:
+        if not self._local:
+            names = weight_files(self.folder)
+            self._snapshot(names, names)
+
+    def _snapshot(self, wanted: list[str], needed: list[str]) -> Path:
+        # Imported here: it takes a tenth of a second, and a folder does not need it.
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        download: Callable[..., str] = huggingface_hub.snapshot_download
+
+        def snapshot(offline: bool) -> Path:
+            return Path(
+                download(self._model, revision=self._revision, allow_patterns=wanted, local_files_only=offline)
+            )
+
+        try:
+            # The cache comes first, so a start never waits for the network or changes model unasked.
+            try:
+                folder = snapshot(offline=True)
+                if all((folder / name).exists() for name in needed):
+                    return folder
+            except errors.LocalEntryNotFoundError:
+                pass
+            return snapshot(offline=False)
+        except errors.GatedRepoError:
+            reason = "it is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
+        except errors.RevisionNotFoundError:
+            reason = f"it has no revision {self._revision}"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            reason = "there is no such folder or Hub model. For a private one, run `hf auth login` or set HF_TOKEN"
+        except Exception as error:  # The Hub client lets its HTTP library's own errors through.
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+            reason = f"it is not in the local cache, and the download failed: {cause}"
+        at = f" at {self._revision}" if self._revision else ""
+        raise CheckpointError(f"Cannot load {self._model}{at}: {reason}.")

@@ -1,0 +1,80 @@
+"""What comes back: a stream of deltas, or the same deltas folded into a completion."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "timeout"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log probability under the model, before penalties and temperature."""
+
+    token_id: int
+    logprob: float | None
+    """None for the first token of an echoed prompt, which nothing predicts."""
+    top: Sequence[tuple[int, float]]
+    """The likeliest (token id, log probability) pairs at this position, best first."""
+    offset: int
+    """Where the token starts in the choice's text, in characters."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next piece of choice `index`. Its last delta has a finish reason."""
+
+    index: int
+    text: str
+    token_ids: Sequence[int]
+    """Generated tokens only; an echoed prompt shows in `text` and `logprobs`."""
+    logprobs: Sequence[TokenLogprob]
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The caller's stop string or stop token, if one ended the choice."""
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    """The part of the prompt that came from the prefix cache."""
+    completion_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    prompt_token_ids: list[int]
+    choices: list[Choice]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text
+
+
+def fold(deltas: Iterable[Delta]) -> list[Choice]:
+    """Joins a whole stream into its choices, in order of index."""
+    streams: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        streams.setdefault(delta.index, []).append(delta)
+    return [
+        Choice(
+            "".join(delta.text for delta in stream),
+            [token for delta in stream for token in delta.token_ids],
+            [logprob for delta in stream for logprob in delta.logprobs],
+            stream[-1].finish_reason,
+            stream[-1].stop_reason,
+        )
+        for _, stream in sorted(streams.items())
+    ]

@@ -1,0 +1,118 @@
+"""Every setting, declared once. Flags, YAML keys, `LLM(...)` and the docs' table derive from these."""
+
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens
+
+Quantization = Literal["int8", "int4", "none"]
+
+
+class EngineSettings(Section):
+    model: Text = Field(description="A Hugging Face Hub id or a folder.")
+    revision: Text | None = Field(default=None, description="The Hub branch, tag or commit.")
+    quantization: Quantization = Field(
+        default="int8", description="Weight precision, applied at load. none keeps the checkpoint's own."
+    )
+    max_model_len: Tokens | None = Field(
+        default=None,
+        description="The longest prompt plus output, such as 4096, 4K or auto. "
+        "Unset: the model's limit, or the longest that fits.",
+    )
+    max_num_seqs: Count = Field(default=64, le=4096, description="Sequences that run at once.")
+    max_num_batched_tokens: Count = Field(default=512, le=65536, description="Tokens computed in one step.")
+    default_max_tokens: Count | None = Field(
+        default=None,
+        description="The output cap for a request that sets none. Unset: the model's own, or 2048.",
+    )
+    kv_cache_memory_bytes: Bytes | None = Field(
+        default=None,
+        description="The size of the KV cache, such as 4GiB. Unset: see the memory budget.",
+    )
+    max_memory_bytes: Bytes | None = Field(
+        default=None,
+        description="A ceiling on all memory. Unset: what the machine and the cgroup have free.",
+    )
+    enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of repeated prefixes.")
+    threads: Count | None = Field(
+        default=None, le=1024, description="Compute threads. Unset: follows CPU affinity and the cgroup quota."
+    )
+    instruction_set: Literal["auto", "avx512", "avx2", "portable"] = Field(
+        default="auto", description="Which build of the kernels to run. auto takes the fastest."
+    )
+    chat_template: Location | None = Field(
+        default=None, description="A Jinja file to use instead of the model's chat template."
+    )
+    simulate: bool = Field(default=False, description="Load no weights, and produce made-up text at set speeds.")
+    simulate_step_ms: Number = Field(default=20, ge=0, description="The fixed time of a simulated step.")
+    simulate_token_ms: Number = Field(default=1, ge=0, description="The time each token adds to a simulated step.")
+    simulate_output_tokens: Count = Field(default=64, description="The length of an unscripted simulated reply.")
+    simulate_script: Location | None = Field(default=None, description="A YAML file of simulated replies.")
+
+    @model_validator(mode="after")
+    def _check_simulation(self) -> Self:
+        for name in sorted(self.model_fields_set):
+            if name.startswith("simulate_") and not self.simulate:
+                raise ValueError(f"--{name.replace('_', '-')} has no effect without --simulate")
+        return self
+
+
+def _check_origins(origins: list[str]) -> list[str]:
+    for origin in origins:
+        parts = urlsplit(origin)
+        if origin != "*" and (not parts.netloc or origin != f"{parts.scheme}://{parts.netloc.lower()}"):
+            raise ValueError(f"{origin!r} is not an origin; write it like https://app.example.com, or *")
+    return origins
+
+
+class ServerSettings(EngineSettings):
+    host: Text = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
+    served_model_name: Names = Field(
+        default=[], description="A name that clients use; repeat for aliases. Unset: MODEL."
+    )
+    api_key: Names = Field(
+        default=[],
+        repr=False,
+        description="A key that clients must present; repeat for several. Unset: TOKENMILL_API_KEY, if any.",
+    )
+    allow_unauthenticated: bool = Field(
+        default=False, description="Allow a non-loopback address with no API key."
+    )
+    allowed_origins: Annotated[Names, AfterValidator(_check_origins)] = Field(
+        default=[], description="A web origin that may call the API; repeat for several, or give *."
+    )
+    ssl_certfile: Location | None = Field(default=None, description="A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: Location | None = Field(
+        default=None, description="The PEM private key, if it is not in the certificate file."
+    )
+    max_num_queued_reqs: Count = Field(
+        default=256, description="Sequences running or waiting, beyond which requests get 503."
+    )
+    max_body_bytes: Bytes = Field(default=8 << 20, description="The largest request body.")
+    request_timeout: Number | None = Field(
+        default=None, gt=0, description="Seconds that any request may take. Unset: no limit."
+    )
+    keep_alive_interval: Number = Field(
+        default=10, gt=0, description="Seconds of silence after which a stream gets a comment line."
+    )
+    send_timeout: Number = Field(
+        default=30, gt=0, description="Seconds that a client may leave its reply unread before it is cut off."
+    )
+    stall_timeout: Number = Field(
+        default=120, gt=0, description="Seconds with work but no finished step, after which the engine restarts."
+    )
+    drain_timeout: Number = Field(
+        default=30, ge=0, description="Seconds that open requests get to finish after SIGTERM."
+    )
+    access_log: Location | None = Field(
+        default=None, description="A file to append the access log to. Unset: standard output."
+    )
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        return self

@@ -1,0 +1,64 @@
+"""Reads the YAML that users write, with errors that name the line."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenmill.errors import SettingsError
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        # PyYAML would silently keep the last of two equal keys.
+        seen = set()
+        for key, _ in node.value:
+            name = str(key.value).replace("-", "_")
+            if name in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    # YAML 1.1 reads 0100 as 64 and 1:30 as 90. Left as text, they are read as decimal or refused.
+    digits = node.value.lstrip("+-")
+    unusual = ":" in digits or (len(digits) > 1 and digits[0] == "0" and digits.isdigit())
+    return str(node.value) if unusual else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+
+
+def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
+    """The file's value, and its root node for line numbers."""
+    try:
+        loader = _Loader(path.read_bytes())
+        root = loader.get_single_node()
+        return (loader.construct_document(root) if root else None), root
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SettingsError(f"{path}{line}: {' '.join(filter(None, [error.context, error.problem]))}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SettingsError(f"{path} is not UTF-8 YAML: {str(error).splitlines()[0]}") from None
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """A config file's settings, and the place where each was written."""
+    document, root = read_yaml(path)
+    if document is None:
+        return {}, {}
+    if not isinstance(root, yaml.MappingNode):
+        raise SettingsError(f"{path} should hold one `name: value` line for each setting.")
+    values = {str(key).replace("-", "_"): value for key, value in document.items()}
+    places = {
+        str(key.value).replace("-", "_"): f"{path}, line {key.start_mark.line + 1}: {key.value}"
+        for key, _ in root.value
+    }
+    for name, value in values.items():
+        if value is None:
+            raise SettingsError(f"{places.get(name, name)}: has no value; give one or remove the line.")
+    return values, places

@@ -1,0 +1,68 @@
+"""The kinds of value that settings take, as people write them."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tokenmill.errors import SettingsError, first_fault
+
+
+def _not_boolean(value: object) -> object:
+    # YAML reads "yes" and "on" as true, which would pass for 1.
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _scaled(value: object) -> object:
+    """Reads vLLM's suffixes, where 1k is 1000 and 1K is 1024, and also 1kB and 1KiB."""
+    if not isinstance(value, str):
+        return _not_boolean(value)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([kmgtKMGT]?)(iB|i|B|)\s*", value)
+    if not match or (not match[2] and ("." in match[1] or "i" in match[3])):
+        raise ValueError(f"{value!r} is not a size; write it like 4096, 4K or 2GiB")
+    number, prefix, unit = match.groups()
+    base = 1024 if "i" in unit or (prefix.isupper() and not unit) else 1000
+    return int(float(number) * base ** " kmgt".index(prefix.lower() or " "))
+
+
+def _text(value: object) -> object:
+    # A name or key of digits alone is still text, though YAML reads it as a number.
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        raise ValueError("should be text; put it in quotes")
+    return str(value) if isinstance(value, Path) else value
+
+
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
+Bytes = Count
+Tokens = Annotated[int, Field(gt=1), BeforeValidator(_scaled)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Names = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> Self:
+        """Checks `values`. An error names a setting by its entry in `places`, such as a flag or a line."""
+        places = places or {}
+        for name in values:
+            if name not in cls.model_fields:
+                close = difflib.get_close_matches(name, cls.model_fields, n=1)
+                hint = f" Did you mean {close[0]}?" if close else ""
+                raise SettingsError(f"{places.get(name, name)}: there is no such setting.{hint}")
+        if values.get("max_model_len") in ("auto", "-1", -1):
+            values = {**values, "max_model_len": None}
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            path, reason = first_fault(error)
+            name = re.split(r"[.\[]", path)[0]
+            raise SettingsError(f"{places.get(name, name)}: {reason}" if name else reason) from None

@@ -1,0 +1,1 @@
+"""Shapes and memory arithmetic. No tensors."""

@@ -1,0 +1,66 @@
+"""Checked access to a checkpoint's JSON files."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, Self
+
+from tokenmill.errors import CheckpointError
+
+
+class Config:
+    """A JSON object whose errors name the file and the key. Null counts as absent."""
+
+    def __init__(self, values: dict[str, Any], place: str) -> None:
+        self.values = values
+        self._place = place
+
+    @classmethod
+    def read(cls, path: Path, required: bool = True) -> Self:
+        try:
+            values = json.loads(path.read_bytes()) if required or path.exists() else {}
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+        except ValueError as error:
+            raise CheckpointError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} should hold a JSON object.")
+        return cls(values, f"{path}: ")
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def fault(self, key: str, reason: str) -> CheckpointError:
+        return CheckpointError(f"{self._place}{key} {reason}.")
+
+    def _get(self, key: str, default: object, types: tuple[type, ...], wanted: str) -> Any:
+        value = self.values[key] if key in self else default
+        if value is None:
+            raise self.fault(key, "is missing")
+        if type(value) not in types:
+            raise self.fault(key, f"should be {wanted}, not {json.dumps(value)[:80]}")
+        return value
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value: int = self._get(key, default, (int,), "a whole number")
+        if not least <= value < 2**31:
+            raise self.fault(key, f"is out of range at {value}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = float(self._get(key, default, (int, float), "a number"))
+        if not 0 < value < math.inf:
+            raise self.fault(key, f"should be above zero, not {value}")
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self._get(key, default, (bool,), "true or false"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, (str,), "text"))
+
+    def items(self, key: str) -> list[Any]:
+        return list(self._get(key, [], (list,), "a list"))
+
+    def section(self, key: str) -> "Config":
+        return Config(self._get(key, {}, (dict,), "an object"), f"{self._place}{key}.")

@@ -1,0 +1,85 @@
+"""What this machine, and the container around us, really allow."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Allowance:
+    amount: int
+    reason: str
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _table(path: Path) -> dict[str, int]:
+    """The `name value` lines of a kernel statistics file."""
+    try:
+        rows = [line.split() for line in path.read_text().splitlines()]
+    except OSError:
+        return {}
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup's folder and its parents', in v1 and v2, since the tightest limit on the way up wins."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        # A container may see only its own cgroup, mounted at the top; the walk ends there.
+        own = Path(path.lstrip("/"))
+        for mount in {controllers, controller} if controllers else {""}:
+            for folder in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / mount / folder
+
+
+def _affinity() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_threads(root: Path = Path("/"), cpus: set[int] | None = None) -> Allowance:
+    """One thread for each core that we may use. Hyperthreads share the units that the kernels fill."""
+    cpus = cpus or _affinity()
+    topology = root / "sys/devices/system/cpu"
+    cores = {tuple(_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus}
+    best = Allowance(len(cores), f"the affinity mask allows {len(cores)} cores")
+    for folder in _cgroups(root, "cpu"):
+        limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+            folder / "cpu.cfs_period_us"
+        )
+        if len(limit) == 2 and limit[0].isdigit():
+            quota = int(limit[0]) / int(limit[1])
+            # Rounded down: threads beyond the quota get the whole group throttled in lockstep.
+            if (threads := max(1, int(quota))) < best.amount:
+                best = Allowance(threads, f"the cgroup quota is {quota:g} CPUs")
+    return best
+
+
+def free_memory(root: Path = Path("/")) -> Allowance:
+    """Bytes that we can take without swapping or being killed. File cache gives way, so it counts as free."""
+    available = _table(root / "proc/meminfo").get("MemAvailable")
+    total = available * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    best = Allowance(total, "free on this machine")
+    for folder in _cgroups(root, "memory"):
+        usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes") or ["0"]
+        stat = _table(folder / "memory.stat")
+        cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limit = _words(folder / name)
+            if limit and limit[0].isdigit():
+                free = max(0, int(limit[0]) - max(0, int(usage[0]) - cache))
+                if free < best.amount:
+                    best = Allowance(free, "free under the cgroup limit")
+    return best

@@ -1,0 +1,131 @@
+"""The memory budget, settled before anything is loaded so that what starts does not run out later."""
+
+from dataclasses import dataclass
+
+from tokenmill.errors import SettingsError
+from tokenmill.settings import EngineSettings, Quantization
+from tokenmill.sizing.host import Allowance
+from tokenmill.sizing.shape import Shape
+
+BLOCK_SIZE = 16
+GROUP = 32
+MIB = 1 << 20
+
+# Two interpreters with their libraries, attention's scratch, and requests being read and tokenized.
+_PROCESS_BYTES = 256 * MIB
+# A tokenizer's tables and each thread's sampling scratch both grow with the vocabulary.
+_TOKENIZER_BYTES_PER_TOKEN = 800
+_SAMPLER_BYTES_PER_TOKEN = 24
+# One log probability held as Python objects, then as a piece of JSON, then in the joined body.
+_BYTES_PER_LOGPROB = 400
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that the scheduler keeps to and the runner allocates for."""
+
+    max_model_len: int
+    max_seqs: int
+    max_step_tokens: int
+    max_logit_rows: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    limits: Limits
+    budget: Allowance
+    weights: int
+    kv: int
+    overhead: int
+    max_logprobs_held: int
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.limits.blocks * BLOCK_SIZE
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", MIB)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1024:.0f} KiB"
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, tied: bool) -> int:
+    """The packed size. `stored_bytes` is the width of one weight in the checkpoint."""
+
+    def groups(rows: int, columns: int) -> int:
+        return -(-rows // GROUP) * GROUP * -(-columns // GROUP)
+
+    per_layer = (
+        groups(shape.query_width + 2 * shape.kv_width, shape.hidden)
+        + groups(shape.hidden, shape.query_width)
+        + 3 * groups(shape.hidden, shape.intermediate)
+    )
+    tables = groups(shape.vocabulary, shape.hidden) * (1 if tied else 2)
+    # A group is 32 weights and a 16-bit scale. Under int4 the embedding and the head stay at int8.
+    group_bytes = {"int4": 18, "int8": 34, "none": GROUP * stored_bytes}
+    table_bytes = group_bytes["none" if quantization == "none" else "int8"]
+    return shape.layers * per_layer * group_bytes[quantization] + tables * table_bytes
+
+
+def _working_bytes(shape: Shape, step_tokens: int, logit_rows: int, threads: int) -> int:
+    floats_per_token = 4 * shape.hidden + 3 * shape.query_width + 2 * shape.kv_width + shape.intermediate
+    per_token = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
+    return _PROCESS_BYTES + 4 * floats_per_token * step_tokens + per_token * shape.vocabulary
+
+
+def plan_memory(
+    shape: Shape, model_len: int, weights: int, settings: EngineSettings, free: Allowance, threads: int
+) -> MemoryPlan:
+    """Divides memory between weights, overhead and KV, or says which setting to change."""
+    budget = free
+    if settings.max_memory_bytes and settings.max_memory_bytes <= free.amount:
+        budget = Allowance(settings.max_memory_bytes, "set by --max-memory-bytes")
+    context = settings.max_model_len or model_len
+    if context > model_len:
+        raise SettingsError(f"--max-model-len is {context:,}, but the model supports {model_len:,} tokens.")
+
+    step_tokens = settings.max_num_batched_tokens
+    # Scoring a prompt needs a row of logits for each token, so it is given some even with few sequences.
+    logit_rows = min(step_tokens, max(settings.max_num_seqs, 64))
+    logprob_bytes = min(budget.amount // 16, 512 * MIB)
+    overhead = _working_bytes(shape, step_tokens, logit_rows, threads) + logprob_bytes
+    block_bytes = shape.kv_bytes_per_token * BLOCK_SIZE
+    left = budget.amount - overhead - weights
+    if left < block_bytes:
+        smaller = "" if settings.quantization == "int4" else "--quantization int4, "
+        raise SettingsError(
+            f"The weights need {format_bytes(weights)} and running needs {format_bytes(overhead)}, but there is "
+            f"{format_bytes(budget.amount)} ({budget.reason}). Use {smaller}a smaller model or more memory."
+        )
+
+    if settings.kv_cache_memory_bytes is None:
+        # Leave half of what is left to the rest of the machine, unless one conversation needs it.
+        share = max(left // 2 // block_bytes, blocks_for(context))
+        blocks = min(share, left // block_bytes, settings.max_num_seqs * blocks_for(context))
+    # A simulation holds no KV, so it may rehearse the cache of a bigger machine.
+    elif settings.kv_cache_memory_bytes > left and not settings.simulate:
+        raise SettingsError(
+            f"--kv-cache-memory-bytes is {format_bytes(settings.kv_cache_memory_bytes)}, but after weights and "
+            f"overhead {format_bytes(left)} is left of {format_bytes(budget.amount)} ({budget.reason})."
+        )
+    else:
+        blocks = settings.kv_cache_memory_bytes // block_bytes
+    if not blocks:
+        raise SettingsError(f"--kv-cache-memory-bytes must hold at least one block of {block_bytes:,} bytes.")
+
+    capacity = blocks * BLOCK_SIZE
+    if settings.max_model_len and context > capacity:
+        raise SettingsError(
+            f"{context:,} tokens of context need {format_bytes(blocks_for(context) * block_bytes)} of KV cache, "
+            f"but there is {format_bytes(blocks * block_bytes)}, which holds {capacity:,}. "
+            f"Set --max-model-len {capacity} or give the cache more memory."
+        )
+    limits = Limits(min(context, capacity), settings.max_num_seqs, step_tokens, logit_rows, blocks)
+    return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, logprob_bytes // _BYTES_PER_LOGPROB)

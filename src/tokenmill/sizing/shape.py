@@ -1,0 +1,46 @@
+"""A model's dimensions."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tokenmill.sizing.config import Config
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    intermediate: int
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+
+    @classmethod
+    def from_config(cls, config: Config, default_head_size: int | None = None) -> Self:
+        hidden, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
+        kv_heads = config.count("num_key_value_heads", query_heads)
+        if query_heads % kv_heads:
+            raise config.fault("num_key_value_heads", f"is {kv_heads}, which does not divide {query_heads} heads")
+        return cls(
+            layers=config.count("num_hidden_layers"),
+            hidden=hidden,
+            intermediate=config.count("intermediate_size"),
+            query_heads=query_heads,
+            kv_heads=kv_heads,
+            head_size=config.count("head_dim", default_head_size or hidden // query_heads),
+            vocabulary=config.count("vocab_size"),
+        )
+
+    @property
+    def query_width(self) -> int:
+        return self.query_heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Keys and values at 16 bits each."""
+        return self.layers * 2 * self.kv_width * 2

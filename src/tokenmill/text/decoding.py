@@ -1,0 +1,66 @@
+"""Turns tokens into text as they arrive."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class IncrementalDecoder:
+    """Holds back the bytes of an unfinished character, so the pieces join to the one-shot decoding."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._strip_space = tokenizer.pieces.strips_first_space
+
+    def add(self, token: int, skip_special: bool) -> str:
+        if skip_special and token in self._tokenizer.special_ids:
+            return ""
+        piece = self._tokenizer.pieces[token]
+        if self._strip_space and piece:
+            piece, self._strip_space = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def decode(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    decoder = IncrementalDecoder(tokenizer)
+    return "".join(decoder.add(token, skip_special=False) for token in tokens) + decoder.flush()
+
+
+class StopStrings:
+    """Holds back only text that may yet become a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._stops = stops
+        self._include = include
+        self._held = ""
+
+    def add(self, text: str, active: bool = True) -> tuple[str, str | None]:
+        """The text that is safe to send, and the stop string if `text` completed one."""
+        before, text = len(self._held), self._held + text
+        if active:
+            # The match that ends first wins, whatever the boundaries between tokens.
+            starts = [(text.find(stop, max(0, before - len(stop) + 1)), stop) for stop in self._stops]
+            if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+                end, start, stop = min(found)
+                self._held = ""
+                return text[: end if self._include else start], stop
+        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe], None
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest tail of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

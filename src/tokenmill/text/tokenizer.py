@@ -1,0 +1,96 @@
+"""A model's tokenizer, with special tokens under the caller's control."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+import tokenizers
+
+from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.sizing.config import Config
+from tokenmill.text.pieces import Pieces
+
+
+class Tokenizer:
+    """The underlying tokenizer treats a control token's spelling as plain text, and knows the token only by
+    a secret alias. So text becomes a control token only where `arm` has replaced it, while whitespace and
+    prefix rules still see the whole prompt at once.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise CheckpointError(f"{path} is missing; other tokenizer formats are not supported.")
+        try:
+            self._inner = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing more specific.
+            raise CheckpointError(f"{path} is truncated or damaged: {error}.") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self.config = Config.read(folder / "tokenizer_config.json", required=False)
+        self.named_tokens = _named_tokens(Config.read(folder / "special_tokens_map.json", required=False))
+        self.named_tokens |= _named_tokens(self.config)
+        self._add_tokens_from_config()
+
+        self._added = self._inner.get_added_tokens_decoder()
+        self.size = max(self._inner.get_vocab_size(), max(self._added, default=0) + 1)
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.eos_id: int | None = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
+        self.pieces = Pieces(self._inner, self.size, path)
+
+        self._secret = secrets.token_hex(8)
+        self._alias_of: dict[str, str] = {}
+        self._real_id: dict[int, int] = {}
+        self._inner.encode_special_tokens = True
+        self.protect(self._added[token].content for token in self.special_ids)
+
+    def _add_tokens_from_config(self) -> None:
+        """Some checkpoints declare tokens only in tokenizer_config.json."""
+        declared, known = self.config.section("added_tokens_decoder"), self._inner.get_added_tokens_decoder()
+        for key in sorted(filter(str.isdecimal, declared.values), key=int):
+            if int(key) not in known:
+                entry = declared.section(key)
+                flags = {name: entry.flag(name) for name in ("lstrip", "rstrip", "normalized", "special")}
+                self._inner.add_tokens([tokenizers.AddedToken(entry.text("content"), **flags)])
+                if self._inner.token_to_id(entry.text("content")) != int(key):
+                    raise declared.fault(key, "disagrees with tokenizer.json")
+
+    def added_tokens_in(self, text: str) -> list[str]:
+        return [added.content for added in self._added.values() if added.content.strip() and added.content in text]
+
+    def protect(self, spellings: Iterable[str]) -> None:
+        """Makes these added tokens control tokens."""
+        wanted = set(spellings).difference(self._alias_of)
+        originals = {token: added for token, added in self._added.items() if added.content in wanted}
+        copies = []
+        for token, added in originals.items():
+            alias = self._alias_of[added.content] = f"<{self._secret}{token}>"
+            flags = {name: getattr(added, name) for name in ("lstrip", "rstrip", "single_word", "normalized")}
+            copies.append(tokenizers.AddedToken(added.content, special=True, **flags))
+            copies.append(tokenizers.AddedToken(alias, special=False, **flags))
+        self._inner.add_tokens(copies)
+        for token, added in originals.items():
+            self._real_id[self._inner.token_to_id(self._alias_of[added.content])] = token
+        longest_first = sorted(self._alias_of, key=len, reverse=True)
+        self.control_spellings = frozenset(longest_first)
+        self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def arm(self, text: str) -> str:
+        """Marks every control token that `text` spells as a real one."""
+        return self.control_pattern.sub(lambda match: self._alias_of[match[0]], text)
+
+    def encode(self, armed: str, add_special_tokens: bool = False) -> list[int]:
+        try:
+            # The batch call is the one that releases the GIL.
+            ids = self._inner.encode_batch_fast([armed], add_special_tokens=add_special_tokens)[0].ids
+        except (TypeError, UnicodeError):
+            raise InvalidRequestError("is not valid Unicode", "prompt") from None
+        return [self._real_id.get(token, token) for token in ids]
+
+
+def _named_tokens(config: Config) -> dict[str, str]:
+    """bos_token and its like, which templates refer to."""
+    values = {key: value for key, value in config.values.items() if key.endswith("_token")}
+    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
+    return {key: value for key, value in spelled.items() if isinstance(value, str)}
