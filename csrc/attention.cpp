@@ -107,9 +107,7 @@ void mix(const Span& span, int begin, int end, int d, const float (*weights)[kSp
       }
     }
   }
-  UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < V; v++) store(out[r] + d + v * kLanes, sum[r][v]);
-  }
+  UNROLL for (int r = 0; r < R; r++) { UNROLL for (int v = 0; v < V; v++) store(out[r] + d + v * kLanes, sum[r][v]); }
 }
 
 // R query rows, in order of position, against one span. Row r sees the span's tokens [begin[r], end[r]).
@@ -185,8 +183,7 @@ void Attention::plan(const Step& step, int kv_heads, int threads) {
       for (int t = 0; t < chunk.count; t += item_tokens) {
         int tokens = std::min(item_tokens, chunk.count - t);
         int end = split ? ceil_div(chunk.start + t + tokens, kSpan) : 0;
-        for (int span = split ? 0 : -1; span < end; span++)
-          items_.push_back({chunk.first_row + t, tokens, head, span});
+        for (int span = split ? 0 : -1; span < end; span++) items_.push_back({chunk.first_row + t, tokens, head, span});
       }
   }
 }
@@ -247,8 +244,8 @@ void Attention::attend(const Item& item, const Step& step, const KvCache& cache,
   for (int r = 0; whole && r < rows; r++) normalize(totals[r], output_of(r), head_size_);
 }
 
-void Attention::run(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer,
-                    const Buffer& qkv, Buffer& out) {
+void Attention::run(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv,
+                    Buffer& out) {
   out.rows = qkv.rows;
   pool.for_each(int(items_.size()), [&](int item, int) { attend(items_[item], step, cache, layer, qkv); });
   for_each_row(pool, out.rows, [&](int row, int) {

@@ -37,8 +37,7 @@ class Attention {
     int first_row, tokens, kv_head, span;
   };
 
-  void attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer,
-              const Buffer& qkv);
+  void attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv);
   float* partial(int row, int head, int span) const;
 
   int query_heads_, head_size_;

@@ -27,8 +27,7 @@ std::vector<std::string> instruction_sets() {
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni"))
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
     names.push_back("avx512");
   if (avx2) names.push_back("avx2");
 #endif
@@ -107,11 +106,12 @@ nb::tuple sample(std::vector<float> logits, nb::handle chunk) {
 }
 
 void make_matrix(Matrix* matrix, Pool& pool, Arena& arena,
-                 const std::vector<std::pair<Array2D<const uint8_t>, Format>>& parts,
-                 const std::vector<float>& biases, Format format, bool gated) {
+                 const std::vector<std::pair<Array2D<const uint8_t>, Format>>& parts, const std::vector<float>& biases,
+                 Format format, bool gated) {
   std::vector<Source> sources;
   for (auto& [bytes, type] : parts)
-    sources.push_back({bytes.data(), type, int(bytes.shape(0)), int(bytes.shape(1)) / (type == Format::float32 ? 4 : 2)});
+    sources.push_back(
+        {bytes.data(), type, int(bytes.shape(0)), int(bytes.shape(1)) / (type == Format::float32 ? 4 : 2)});
   nb::gil_scoped_release unlocked;
   new (matrix) Matrix(pool, arena, sources, biases, format, gated);
 }
@@ -150,8 +150,8 @@ void bind(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>());
   nb::class_<KvCache>(module, "KvCache").def(nb::init<int, int, int, int>()).def_ro("bytes", &KvCache::bytes);
   nb::class_<AttentionLayer>(module, "AttentionLayer")
-      .def(nb::init<int, int, int, float, std::optional<Norm>, std::optional<Norm>>(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+      .def(nb::init<int, int, int, float, std::optional<Norm>, std::optional<Norm>>(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none(), nb::arg().none());
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<KvCache>, int, int, int>())
       .def("embed", &Program::embed)

@@ -30,8 +30,8 @@ inline void add_group(const Group& w, const std::byte* rows, size_t stride, int 
     I32 weights[2] = {w.quad(q, 0), w.quad(q, 1)};
     UNROLL for (int t = 0; t < T; t++) {
       I32 quad = splat(load<int32_t>(x(t).values + 4 * q));
-      UNROLL for (int h = 0; h < 2; h++)
-        sum[t][h] = kInt4 ? dot_int4(sum[t][h], weights[h], quad) : dot_int8(sum[t][h], weights[h], quad);
+      UNROLL for (int h = 0; h < 2; h++) sum[t][h] =
+          kInt4 ? dot_int4(sum[t][h], weights[h], quad) : dot_int8(sum[t][h], weights[h], quad);
     }
   }
   F32 scales[2] = {load_half(w.scales[0]), load_half(w.scales[1])};
@@ -55,8 +55,8 @@ inline void add_group(const Group& w, const std::byte* rows, size_t stride, int 
 }
 
 template <int T, class Group>
-[[gnu::noinline]] void tile(const Group* w, const Buffer& x, int token, const float* bias, Prefetch prefetch,
-                            float* to, size_t to_stride) {
+[[gnu::noinline]] void tile(const Group* w, const Buffer& x, int token, const float* bias, Prefetch prefetch, float* to,
+                            size_t to_stride) {
   F32 out[T][2];
   UNROLL for (int t = 0; t < T; t++) {
     UNROLL for (int h = 0; h < 2; h++) out[t][h] = bias ? load(bias + h * kLanes) : F32{};
@@ -83,9 +83,8 @@ void multiply_panel(const Matrix& weights, int panel, const Buffer& x, int first
                     ceil_div(sizeof(Group), kCacheLine * tiles)};
   for (int done = 0; done < tokens; tiles--) {
     int count = ceil_div(tokens - done, tiles);
-    with_constant<kTileTokens>(count, [&]<int T>() {
-      tile<T>(w, x, first + done, bias, prefetch, to + done * to_stride, to_stride);
-    });
+    with_constant<kTileTokens>(
+        count, [&]<int T>() { tile<T>(w, x, first + done, bias, prefetch, to + done * to_stride, to_stride); });
     prefetch.next += prefetch.lines * x.groups * kCacheLine;
     done += count;
   }

@@ -77,8 +77,8 @@ struct Source {
 struct Matrix {
   // Stacks the sources. A gated matrix has two, gate and up, and each panel takes a vector of rows from
   // both. `biases` is empty or has a value for each source row. Throws if a weight cannot be held.
-  Matrix(Pool& pool, Arena& arena, const std::vector<Source>& sources, const std::vector<float>& biases,
-         Format format, bool gated);
+  Matrix(Pool& pool, Arena& arena, const std::vector<Source>& sources, const std::vector<float>& biases, Format format,
+         bool gated);
 
   template <class Group>
   Group* panel(int index) const {

@@ -7,8 +7,8 @@
 namespace TOKENMILL {
 
 struct SampleRequest {
-  int position = 0;  // Of the token being chosen.
-  int given = -1;    // If not negative, score this token and choose nothing.
+  int position = 0;   // Of the token being chosen.
+  int given = -1;     // If not negative, score this token and choose nothing.
   int logprobs = -1;  // How many alternatives to report; negative reports no probability at all.
   float temperature = 0, top_p = 1, min_p = 0;
   int top_k = 0;

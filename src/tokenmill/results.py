@@ -26,9 +26,9 @@ class Delta:
 
     index: int
     text: str
-    token_ids: Sequence[int]
+    token_ids: list[int]
     """Generated tokens only; an echoed prompt shows in `text` and `logprobs`."""
-    logprobs: Sequence[TokenLogprob]
+    logprobs: list[TokenLogprob]
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The caller's stop string or stop token, if one ended the choice."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.step import Draw, Step
-from tokenmill.sizing.memory import Limits
+from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
 
 Tensor: TypeAlias = Any

@@ -51,9 +51,7 @@ class Source:
         download: Callable[..., str] = huggingface_hub.snapshot_download
 
         def snapshot(offline: bool) -> Path:
-            return Path(
-                download(self._model, revision=self._revision, allow_patterns=wanted, local_files_only=offline)
-            )
+            return Path(download(self._model, revision=self._revision, allow_patterns=wanted, local_files_only=offline))
 
         try:
             # The cache comes first, so a start never waits for the network or changes model unasked.

@@ -39,7 +39,7 @@ class _Entry:
 
 def _open(path: Path) -> Any:
     try:
-        return safe_open(path, framework="numpy")  # type: ignore[no-untyped-call]
+        return safe_open(path, framework="numpy")
     except FileNotFoundError:
         pickles = any(path.parent.glob("*.bin")) or any(path.parent.glob("*.pth"))
         hint = " Pickled weights are never loaded, since they can run code; convert them." if pickles else ""

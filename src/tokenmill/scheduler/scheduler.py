@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenmill.scheduler.blocks import BlockPool
 from tokenmill.scheduler.sequence import Sequence
-from tokenmill.sizing.memory import BLOCK_SIZE, Limits, blocks_for
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits, blocks_for
 
 # One level of priority counts as arriving this many steps earlier, so even the lowest is served in the end.
 STEPS_PER_PRIORITY = 2000
@@ -30,9 +30,8 @@ class Scheduler:
         self.pool = BlockPool(limits.blocks)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
-        self.preemptions = 0
-        self.cache_queries = 0
-        self.cache_hits = 0
+        self.preempted: list[int] = []
+        """The sequences that gave up their blocks for the last step."""
         self._steps_per_priority = steps_per_priority
         self._steps = 0
         self._arrivals = 0
@@ -51,6 +50,7 @@ class Scheduler:
 
     def schedule(self) -> list[Slice]:
         self._steps += 1
+        self.preempted = []
         self._tokens_left, self._logit_rows_left = self.limits.max_step_tokens, self.limits.max_logit_rows
         # All preemption comes first, so that nothing is taken from a sequence once it is in the step.
         self._grow_running()
@@ -118,8 +118,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         sequence.computed = 0
-        sequence.preemptions += 1
-        self.preemptions += 1
+        self.preempted.append(sequence.id)
         bisect.insort(self.waiting, sequence, key=_rank)
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
@@ -150,8 +149,6 @@ class Scheduler:
         sequence.computed = len(cached) * BLOCK_SIZE
         if sequence.cached is None:
             sequence.cached = sequence.computed
-            self.cache_queries += len(sequence.tokens)
-            self.cache_hits += sequence.cached
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_rank)
         return True

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenmill.scheduler.blocks import child_key
-from tokenmill.sizing.memory import BLOCK_SIZE
+from tokenmill.sizing.limits import BLOCK_SIZE
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +24,6 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     cached: int | None = None
     """Prompt tokens that the cache supplied at first admission; None until then."""
-    preemptions: int = 0
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -37,7 +37,9 @@ class EngineSettings(Section):
     )
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of repeated prefixes.")
     threads: Count | None = Field(
-        default=None, le=1024, description="Compute threads. Unset: follows CPU affinity and the cgroup quota."
+        default=None,
+        le=1024,
+        description="Compute threads. Unset: follows CPU affinity and the cgroup quota.",
     )
     instruction_set: Literal["auto", "avx512", "avx2", "portable"] = Field(
         default="auto", description="Which build of the kernels to run. auto takes the fastest."
@@ -78,9 +80,7 @@ class ServerSettings(EngineSettings):
         repr=False,
         description="A key that clients must present; repeat for several. Unset: TOKENMILL_API_KEY, if any.",
     )
-    allow_unauthenticated: bool = Field(
-        default=False, description="Allow a non-loopback address with no API key."
-    )
+    allow_unauthenticated: bool = Field(default=False, description="Allow a non-loopback address with no API key.")
     allowed_origins: Annotated[Names, AfterValidator(_check_origins)] = Field(
         default=[], description="A web origin that may call the API; repeat for several, or give *."
     )
@@ -98,11 +98,15 @@ class ServerSettings(EngineSettings):
     keep_alive_interval: Number = Field(
         default=10, gt=0, description="Seconds of silence after which a stream gets a comment line."
     )
-    send_timeout: Number = Field(
-        default=30, gt=0, description="Seconds that a client may leave its reply unread before it is cut off."
+    client_timeout: Number = Field(
+        default=30,
+        gt=0,
+        description="Seconds that a client may pause in sending or reading before it is cut off.",
     )
     stall_timeout: Number = Field(
-        default=120, gt=0, description="Seconds with work but no finished step, after which the engine restarts."
+        default=120,
+        gt=0,
+        description="Seconds with work but no finished step, after which the engine restarts.",
     )
     drain_timeout: Number = Field(
         default=30, ge=0, description="Seconds that open requests get to finish after SIGTERM."

@@ -1,6 +1,6 @@
 """Reads the YAML that users write, with errors that name the line."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,16 @@ def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
         raise SettingsError(f"{path}{line}: {' '.join(filter(None, [error.context, error.problem]))}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise SettingsError(f"{path} is not UTF-8 YAML: {str(error).splitlines()[0]}") from None
+
+
+def line_of(node: yaml.Node | None, path: Iterable[str | int]) -> int:
+    """The line of the deepest part of `path` that the file has."""
+    for part in path:
+        if isinstance(node, yaml.MappingNode):
+            node = next((value for key, value in node.value if key.value == part), node)
+        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+            node = node.value[part]
+    return node.start_mark.line + 1 if node else 1
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

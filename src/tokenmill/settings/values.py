@@ -1,8 +1,10 @@
 """The kinds of value that settings take, as people write them."""
 
 import difflib
+import os
 import re
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -32,16 +34,17 @@ def _scaled(value: object) -> object:
 
 def _text(value: object) -> object:
     # A name or key of digits alone is still text, though YAML reads it as a number.
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float | date):
         raise ValueError("should be text; put it in quotes")
-    return str(value) if isinstance(value, Path) else value
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
 Bytes = Count
 Tokens = Annotated[int, Field(gt=1), BeforeValidator(_scaled)]
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Words = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[Words, Field(min_length=1)]
 Names = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 

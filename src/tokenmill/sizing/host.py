@@ -56,9 +56,7 @@ def usable_threads(root: Path = Path("/"), cpus: set[int] | None = None) -> Allo
     cores = {tuple(_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus}
     best = Allowance(len(cores), f"the affinity mask allows {len(cores)} cores")
     for folder in _cgroups(root, "cpu"):
-        limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-            folder / "cpu.cfs_period_us"
-        )
+        limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(limit) == 2 and limit[0].isdigit():
             quota = int(limit[0]) / int(limit[1])
             # Rounded down: threads beyond the quota get the whole group throttled in lockstep.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from tokenmill.errors import SettingsError
 from tokenmill.settings import EngineSettings, Quantization
 from tokenmill.sizing.host import Allowance
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits, blocks_for
 from tokenmill.sizing.shape import Shape
 
-BLOCK_SIZE = 16
 GROUP = 32
 MIB = 1 << 20
 
@@ -18,17 +18,6 @@ _TOKENIZER_BYTES_PER_TOKEN = 800
 _SAMPLER_BYTES_PER_TOKEN = 24
 # One log probability held as Python objects, then as a piece of JSON, then in the joined body.
 _BYTES_PER_LOGPROB = 400
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The sizes that the scheduler keeps to and the runner allocates for."""
-
-    max_model_len: int
-    max_seqs: int
-    max_step_tokens: int
-    max_logit_rows: int
-    blocks: int
 
 
 @dataclass(frozen=True)
@@ -50,10 +39,6 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count / 1024:.0f} KiB"
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
 
 
 def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, tied: bool) -> int:

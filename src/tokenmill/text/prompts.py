@@ -96,5 +96,7 @@ def _content(content: object, field: str) -> str:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case _:
-                raise InvalidRequestError("only parts of type text, with a text field, are supported", f"{field}[{index}]")
+                raise InvalidRequestError(
+                    "only parts of type text, with a text field, are supported", f"{field}[{index}]"
+                )
     return "\n".join(texts)

@@ -71,7 +71,9 @@ class Tokenizer:
             copies.append(tokenizers.AddedToken(alias, special=False, **flags))
         self._inner.add_tokens(copies)
         for token, added in originals.items():
-            self._real_id[self._inner.token_to_id(self._alias_of[added.content])] = token
+            alias_id = self._inner.token_to_id(self._alias_of[added.content])
+            assert alias_id is not None
+            self._real_id[alias_id] = token
         longest_first = sorted(self._alias_of, key=len, reverse=True)
         self.control_spellings = frozenset(longest_first)
         self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

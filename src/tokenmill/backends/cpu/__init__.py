@@ -10,7 +10,7 @@ from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.backends.ops import Array, Forward, Matrix, Norm
 from tokenmill.errors import SettingsError
 from tokenmill.settings import Quantization
-from tokenmill.sizing.memory import Limits
+from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
 
 

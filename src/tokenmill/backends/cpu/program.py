@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.ops import AttentionLayer, Forward, Matrix, Norm, Rope
 from tokenmill.backends.step import Draw, Step
-from tokenmill.sizing.memory import Limits
+from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
 
 
@@ -60,7 +60,12 @@ class _Recorder:
 
     def attention(self, qkv: _Tensor, angles: _Tensor, layer: AttentionLayer) -> _Tensor:
         native = self._kernels.AttentionLayer(
-            layer.index, self._shape.query_heads, layer.window or 0, layer.scale, layer.query_norm, layer.key_norm
+            layer.index,
+            self._shape.query_heads,
+            layer.window or 0,
+            layer.scale,
+            layer.query_norm,
+            layer.key_norm,
         )
         out = _Tensor(qkv.rows, self._shape.query_width, self._quantized)
         return self._record("attention", qkv, angles, native, out=out)

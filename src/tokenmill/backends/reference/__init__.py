@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.backends.ops import Array, AttentionLayer, Forward, Rope
 from tokenmill.backends.reference.sampling import draw
 from tokenmill.backends.step import Draw, Step
-from tokenmill.sizing.memory import BLOCK_SIZE, Limits
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits
 from tokenmill.sizing.shape import Shape
 
 

@@ -1,0 +1,37 @@
+"""The `tokenmill` command: one file a command, which parses and prints but decides nothing."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tokenmill.cli import serve
+from tokenmill.errors import TokenmillError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("serve")(serve.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tokenmill {version('tokenmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serve open language models."""
+
+
+def main() -> None:
+    logger = logging.getLogger("tokenmill")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler())
+    try:
+        app(prog_name="tokenmill")
+    except TokenmillError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,76 @@
+"""Derives a command's flags from its settings."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+from pydantic.fields import FieldInfo
+
+from tokenmill.errors import SettingsError
+from tokenmill.settings.files import read_config
+from tokenmill.settings.values import Section
+
+Settings = TypeVar("Settings", bound=Section)
+Command = Callable[..., None]
+
+
+def flag_of(name: str) -> str:
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+
+
+def default_of(field: FieldInfo) -> str:
+    """The default as a user would write it; empty if there is none."""
+    if isinstance(field.default, bool):
+        return "on" if field.default else "off"
+    return "" if field.is_required() or field.default in (None, []) else str(field.default)
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values arrive as text, or None if absent, so that flags and files are checked by the same rules."""
+    flag, default = flag_of(name), default_of(field)
+    text = f"{field.description} Default: {default}." if default else field.description
+    origin = typing.get_origin(field.annotation)
+    metavar = "|".join(typing.get_args(field.annotation)) if origin is Literal else "VALUE"
+    annotation: Any
+    if name == "model":
+        annotation = Annotated[str | None, typer.Argument(metavar=flag, help=text)]
+    elif field.annotation is bool:
+        annotation = Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=text, show_default=False)]
+    elif origin is list:
+        annotation = Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=text)]
+    else:
+        annotation = Annotated[str | None, typer.Option(flag, metavar=metavar, help=text)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_flags(settings: type[Section]) -> Callable[[Command], Command]:
+    """Gives a command that takes `**flags` one flag for each setting, and --config."""
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        config = Annotated[
+            Path | None,
+            typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win over it."),
+        ]
+        parameters = [
+            *own,
+            inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=config),
+            *(_parameter(name, field) for name, field in settings.model_fields.items()),
+        ]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def read_settings(settings: type[Settings], flags: Mapping[str, Any], fallbacks: Mapping[str, Any] = {}) -> Settings:
+    values, places = read_config(flags["config"]) if flags["config"] else ({}, {})
+    given = {name: value for name, value in flags.items() if name != "config" and value not in (None, [])}
+    values = {**fallbacks, **values, **given}
+    if "model" not in values:
+        raise SettingsError("Give a MODEL: a Hugging Face Hub id or a folder.")
+    return settings.parse(values, places | {name: flag_of(name) for name in given})

@@ -1,0 +1,165 @@
+"""Runs an engine in its own process, and replaces it if it dies or stalls."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from tokenmill.engine.generation import Tracker
+from tokenmill.engine.messages import Command, Failed, Frames, Load, Loading, Notice, Report, Spec, frame
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import EngineError
+from tokenmill.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 30
+
+
+class _Worker(asyncio.Protocol):
+    """One engine process, from start to end."""
+
+    def __init__(self, on_report: Callable[[Report], None], on_progress: Callable[[float], None]) -> None:
+        self.load = Load()
+        self.ready = asyncio.Event()
+        self.gone = asyncio.Event()
+        self._on_report = on_report
+        self._on_progress = on_progress
+        self._frames: Frames[Notice] = Frames(Notice)
+        self._failure: str | None = None
+        self._sent = self._taken = 0
+        self._progressed = 0.0
+
+    async def start(self, spec: Spec) -> None:
+        """Returns once the engine is warm."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working folder, which may be a downloaded model, off the import path.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "tokenmill.engine.worker", str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            )
+        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
+        self._transport.write(frame(spec))
+        try:
+            await self.ready.wait()
+        except asyncio.CancelledError:
+            await self.stop()
+            raise
+        if self.gone.is_set():
+            raise EngineError(await self.stop())
+
+    async def stop(self) -> str:
+        """Ends the process if need be, and says why it ended."""
+        if self.gone.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._process.wait(), 1)
+        self._transport.abort()
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        status = await self._process.wait()
+        if status == -signal.SIGKILL:
+            return self._failure or "its process was killed, perhaps for lack of memory"
+        return self._failure or f"its process ended with status {status}"
+
+    def send(self, command: Command) -> None:
+        if not self.owes_progress:
+            self._progressed = time.monotonic()
+        self._sent += 1
+        if not self._transport.is_closing():
+            self._transport.write(frame(command))
+
+    @property
+    def owes_progress(self) -> bool:
+        return self._sent > self._taken or self.load.running + self.load.waiting > 0
+
+    @property
+    def silent_for(self) -> float:
+        """Seconds with work but no finished step."""
+        return time.monotonic() - self._progressed if self.owes_progress else 0
+
+    def data_received(self, data: bytes) -> None:
+        for notice in self._frames.feed(data):
+            if isinstance(notice, Report):
+                self.load, self._taken, self._progressed = notice.load, notice.commands, time.monotonic()
+                self._on_report(notice)
+            elif isinstance(notice, Loading):
+                self._on_progress(notice.share)
+            elif isinstance(notice, Failed):
+                self._failure = notice.reason
+            else:
+                self.ready.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.gone.set()
+        self.ready.set()
+
+
+class EngineClient:
+    def __init__(self, setup: Setup, stall_timeout: float, metrics: Metrics) -> None:
+        self.state: Literal["loading", "ready", "restarting"] = "loading"
+        self.tracker = Tracker(setup.tokenizer, self._send, metrics)
+        self._spec = setup.spec
+        self._stall_timeout = stall_timeout
+        self._metrics = metrics
+        self._worker = _Worker(self._on_report, lambda _: None)
+
+    def load(self) -> Load:
+        """Sequences that the engine has yet to take in, because it is busy with a step, count as waiting."""
+        if self.state != "ready":
+            return Load()
+        load = self._worker.load
+        return Load(load.running, max(load.waiting, self.tracker.open_sequences - load.running), load.blocks)
+
+    async def start(self, on_progress: Callable[[float], None] = lambda _: None) -> None:
+        self._worker = _Worker(self._on_report, on_progress)
+        await self._worker.start(self._spec)
+        self.state = "ready"
+
+    async def supervise(self) -> None:
+        """Keeps an engine running until this is cancelled."""
+        while True:
+            try:
+                stalled = await self._wait_for_fault()
+                self.state = "restarting"
+                fault = f"made no progress for {self._stall_timeout:g} s" if stalled else "stopped unexpectedly"
+                self.tracker.close_all(EngineError(f"The engine {fault}, and is being restarted."))
+            finally:
+                cause = await self._worker.stop()
+            log.error("The engine %s. Restarting it.", fault if stalled else f"stopped: {cause}")
+            self._metrics.restarts.inc()
+            await self._restart()
+
+    async def _wait_for_fault(self) -> bool:
+        """Returns whether the engine stalled rather than died."""
+        while (left := self._stall_timeout - self._worker.silent_for) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._worker.gone.wait(), left)
+                return False
+        return True
+
+    async def _restart(self) -> None:
+        pause = 1
+        while self.state != "ready":
+            try:
+                await self.start()
+            except (EngineError, OSError) as error:
+                log.error("The engine did not start, and will be tried again in %d s: %s", pause, error)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        log.info("The engine is ready again.")
+
+    def _send(self, command: Command) -> None:
+        self._worker.send(command)
+
+    def _on_report(self, report: Report) -> None:
+        self.tracker.deliver(report)
+        self._metrics.stepped(report.tokens, len(report.preempted))

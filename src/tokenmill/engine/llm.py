@@ -1,0 +1,172 @@
+"""The engine inside the caller's own process."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from typing import Any, cast
+
+from tokenmill.engine.core import Core
+from tokenmill.engine.generation import Generation, Tracker
+from tokenmill.engine.jobs import Order, make_order
+from tokenmill.engine.messages import Command
+from tokenmill.engine.runner import load_runner
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import EngineError, InvalidRequestError
+from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
+from tokenmill.results import Completion, Delta, fold
+from tokenmill.settings import EngineSettings
+from tokenmill.telemetry.progress import progress_bar
+from tokenmill.telemetry.timeline import Observer
+from tokenmill.text.decoding import decode
+from tokenmill.text.prompts import check_token_ids
+
+log = logging.getLogger(__name__)
+
+Text = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, loaded once. `settings` are the engine flags of `tokenmill serve`, such as `quantization`.
+
+    Calls from several threads, and streams that are open together, share each step.
+    """
+
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        self._setup = setup = Setup(EngineSettings.parse({"model": model, **settings}))
+        for line in setup.describe():
+            log.info("%s", line)
+        if setup.context_warning:
+            log.warning("%s", setup.context_warning)
+        with progress_bar("Loading weights") as show:
+            self._runner = load_runner(setup.spec, show)
+        self._core = Core(setup.spec, self._runner)
+        self._commands: list[Command] = []
+        self._tracker = Tracker(setup.tokenizer, self._commands.append, Observer())
+        self._deadlines: dict[Generation, float] = {}
+        # Reentrant, because the garbage collector may close an abandoned stream in the middle of a step.
+        self._lock = threading.RLock()
+
+    def generate(
+        self, prompts: Text | Sequence[Text], params: Params = None, *, progress: bool = True
+    ) -> list[Completion]:
+        """Continues each prompt, given as text or token ids. `params` is one for all, or one for each."""
+        batch = [prompts] if isinstance(prompts, str) or _starts_with(prompts, int) else prompts
+        return self._complete([_raw(prompt) for prompt in batch], params, progress)
+
+    def chat(
+        self,
+        conversations: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> list[Completion]:
+        """Answers one conversation, or each of several, through the model's chat template."""
+        batch = [conversations] if _starts_with(conversations, Mapping) else conversations
+        return self._complete([_chat(messages, chat_template_kwargs) for messages in batch], params, progress)
+
+    def stream(
+        self,
+        prompt: Text | Messages,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Delta]:
+        """Yields the reply to one prompt or conversation as it grows. Leaving the loop cancels it."""
+        chat = _starts_with(prompt, Mapping)
+        if chat_template_kwargs and not chat:
+            raise InvalidRequestError("applies only to a conversation", "chat_template_kwargs")
+        return self._stream(self._orders([_chat(prompt, chat_template_kwargs) if chat else _raw(prompt)], params))
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._setup.encoder.encode(_raw(text))
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        check_token_ids(tokens, self._setup.vocabulary, "tokens")
+        return decode(self._setup.tokenizer, tokens)
+
+    def _orders(self, prompts: Sequence[Prompt], params: Params) -> list[Order]:
+        """Checks the whole batch before any of it runs."""
+        params = SamplingParams() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
+            raise InvalidRequestError(f"should be one SamplingParams, or a list of {len(prompts)}", "params")
+        orders: list[Order] = []
+        try:
+            for prompt, one in zip(prompts, each, strict=True):
+                orders.append(make_order(self._setup, prompt, one))
+        except InvalidRequestError as error:
+            which = f" (in item {len(orders)} of the batch)" if len(prompts) > 1 else ""
+            raise InvalidRequestError(error.reason + which, error.param, error.code) from None
+        return orders
+
+    def _complete(self, prompts: Sequence[Prompt], params: Params, progress: bool) -> list[Completion]:
+        orders = self._orders(prompts, params)
+        generations = [Generation([order], time.monotonic()) for order in orders]
+        with progress_bar("Generating", len(orders), progress) as show:
+            for _ in self._run(generations):
+                show(sum(not generation.sequences for generation in generations))
+        return [Completion(g.orders[0].job.tokens, fold(g.deltas), g.usage) for g in generations]
+
+    def _stream(self, orders: list[Order]) -> Iterator[Delta]:
+        generation = Generation(orders, time.monotonic())
+        for _ in self._run([generation]):
+            with self._lock:
+                deltas = generation.take()
+            yield from deltas
+
+    def _run(self, generations: list[Generation]) -> Iterator[None]:
+        """Yields after each step until all have ended, and cancels them if it is closed early."""
+        try:
+            with self._lock:
+                for generation in generations:
+                    self._tracker.open(generation)
+                    if timeout := generation.orders[0].params.timeout:
+                        self._deadlines[generation] = time.monotonic() + timeout
+            pending = generations
+            while pending:
+                with self._lock:
+                    self._step()
+                    error = next((generation.error for generation in pending if generation.error), None)
+                    pending = [generation for generation in pending if generation.sequences]
+                yield
+                if error:
+                    raise error
+        finally:
+            with self._lock:
+                for generation in generations:
+                    self._tracker.close(generation)
+                    self._deadlines.pop(generation, None)
+
+    def _step(self) -> None:
+        try:
+            now = time.monotonic()
+            for generation in [g for g, deadline in list(self._deadlines.items()) if now >= deadline]:
+                self._tracker.cut_short(generation)
+            while self._commands:
+                self._core.take(self._commands.pop(0))
+            self._tracker.deliver(self._core.step())
+        except BaseException:
+            # An interrupt can leave blocks promised but not computed, so the cache starts afresh.
+            self._tracker.close_all(EngineError("The engine was interrupted in the middle of a step."))
+            self._commands.clear()
+            self._core = Core(self._setup.spec, self._runner)
+            raise
+
+
+def _starts_with(items: object, kind: type) -> bool:
+    return isinstance(items, Sequence) and len(items) > 0 and isinstance(items[0], kind)
+
+
+def _raw(prompt: object) -> RawPrompt:
+    if not isinstance(prompt, str | list | tuple):
+        raise InvalidRequestError(f"should be text or a list of token ids, not {type(prompt).__name__}", "prompt")
+    return RawPrompt(prompt)
+
+
+def _chat(messages: object, template_kwargs: Mapping[str, Any] | None) -> Conversation:
+    return Conversation(cast(Messages, messages), template_kwargs=template_kwargs or {})

@@ -1,0 +1,132 @@
+"""The plain data that passes between a frontend and its engine, and how it is framed on a socket."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from tokenmill.backends.step import Draw, Sampling
+from tokenmill.settings import Quantization
+from tokenmill.sizing.limits import Limits
+
+
+class Reply(msgspec.Struct, frozen=True):
+    """What a simulated model does when its prompt contains `match`."""
+
+    match: str
+    tokens: list[int]
+    stall_after: int = 0
+    stall_seconds: float = 0
+    crash_after: int | None = None
+
+
+class Simulation(msgspec.Struct, frozen=True):
+    step_seconds: float
+    token_seconds: float
+    replies: list[Reply]
+    filler: list[int]
+    end_token: int | None
+
+
+class Spec(msgspec.Struct, frozen=True, tag=True):
+    """Everything that an engine needs to start, with every choice already made."""
+
+    folder: str
+    quantization: Quantization
+    threads: int
+    instruction_set: str
+    fingerprint: str
+    limits: Limits
+    prefix_caching: bool
+    simulation: Simulation | None
+
+
+class Job(msgspec.Struct, tag=True):
+    """One prompt, run once for each seed as the sequences numbered from `first_sequence`."""
+
+    first_sequence: int
+    tokens: list[int]
+    sampling: Sampling
+    seeds: list[int]
+    max_tokens: int
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+class Abort(msgspec.Struct, tag=True):
+    sequences: list[int]
+
+
+class Output(msgspec.Struct, array_like=True):
+    sequence: int
+    draws: list[Draw]
+    """Scores of prompt tokens, if they were asked for, and then generated tokens."""
+    finish: Literal["stop", "length", "error"] | None = None
+    cached: int | None = None
+    """In a sequence's first output only: the prompt tokens that came from the cache."""
+
+
+class Load(msgspec.Struct, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    blocks: int = 0
+
+
+class Report(msgspec.Struct, array_like=True, tag=True):
+    """One step. The times are the monotonic clock's, which all processes of a machine share."""
+
+    started: float
+    ended: float
+    commands: int
+    """How many commands the engine has ever taken in."""
+    tokens: int
+    preempted: list[int]
+    load: Load
+    outputs: list[Output]
+
+
+class Loading(msgspec.Struct, array_like=True, tag=True):
+    share: float
+
+
+class Ready(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Failed(msgspec.Struct, array_like=True, tag=True):
+    reason: str
+
+
+Command = Job | Abort
+Notice = Report | Loading | Ready | Failed
+
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+Message = TypeVar("Message")
+
+
+def frame(message: Spec | Command | Notice) -> bytes:
+    body = _encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Frames(Generic[Message]):
+    """Cuts a stream of bytes back into messages."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kinds)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Message]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                return
+            body = buffer[_LENGTH.size : end]
+            del buffer[:end]
+            yield self._decoder.decode(body)

@@ -1,0 +1,72 @@
+"""A runner with no weights: it takes a set time and says what its script says."""
+
+import time
+from collections import OrderedDict
+from pathlib import Path
+
+from tokenmill.backends.step import Chunk, Draw, Step
+from tokenmill.engine.messages import Reply, Simulation
+from tokenmill.errors import EngineError
+from tokenmill.text.decoding import decode
+from tokenmill.text.tokenizer import Tokenizer
+
+# Made up, but a valid distribution: the chosen token has probability 1/2, the next 1/4, and so on.
+_LOG_HALF = -0.6931471805599453
+
+
+class SimulatedRunner:
+    def __init__(self, simulation: Simulation, folder: Path, max_seqs: int) -> None:
+        self._simulation = simulation
+        self._tokenizer = Tokenizer(folder)
+        self._replies: OrderedDict[int, Reply] = OrderedDict()
+        self._max_seqs = max_seqs
+        self._draws: list[Draw] = []
+        self._ends = 0.0
+
+    def submit(self, step: Step) -> None:
+        tokens = sum(chunk.end - chunk.start for chunk in step)
+        self._ends = time.monotonic() + self._simulation.step_seconds + tokens * self._simulation.token_seconds
+        self._draws = [
+            self._draw(chunk, position + 1)
+            for chunk in step
+            for position in range(chunk.end - chunk.logit_rows, chunk.end)
+        ]
+
+    def collect(self) -> list[Draw]:
+        time.sleep(max(0, self._ends - time.monotonic()))
+        return self._draws
+
+    def _draw(self, chunk: Chunk, position: int) -> Draw:
+        if position < len(chunk.tokens):
+            token, alternatives = chunk.tokens[position], chunk.sampling.prompt_logprobs
+        else:
+            token, alternatives = self._next_token(chunk), chunk.sampling.logprobs
+        top = [((token + rank) % self._tokenizer.size, _LOG_HALF * (rank + 1)) for rank in range(alternatives or 0)]
+        return token, _LOG_HALF, top
+
+    def _next_token(self, chunk: Chunk) -> int:
+        reply, said = self._reply(chunk), len(chunk.tokens) - chunk.prompt_length
+        if said == reply.crash_after:
+            raise EngineError("the simulation's script asked for a crash")
+        if said == reply.stall_after:
+            self._ends += reply.stall_seconds
+        end, filler = self._simulation.end_token, self._simulation.filler
+        wanted = [filler[said % len(filler)], *filler]
+        if said < len(reply.tokens):
+            wanted.insert(0, reply.tokens[said])
+        # Once only: a request that ignores the end token goes on with text.
+        elif end is not None and end not in chunk.tokens[chunk.prompt_length + len(reply.tokens) :]:
+            wanted.insert(0, end)
+        return next((token for token in wanted if token not in chunk.banned), -1)
+
+    def _reply(self, chunk: Chunk) -> Reply:
+        replies = self._simulation.replies
+        if not replies[0].match:
+            return replies[0]
+        if chunk.sequence not in self._replies:
+            prompt = decode(self._tokenizer, chunk.tokens[: chunk.prompt_length])
+            self._replies[chunk.sequence] = next(reply for reply in replies if reply.match in prompt)
+            if len(self._replies) > self._max_seqs:
+                self._replies.popitem(last=False)
+        self._replies.move_to_end(chunk.sequence)
+        return self._replies[chunk.sequence]

@@ -1,0 +1,61 @@
+"""The engine's own process. It serves one socket, and ends when that closes."""
+
+import contextlib
+import gc
+import signal
+import socket
+import sys
+
+from tokenmill.engine.core import Core
+from tokenmill.engine.messages import Command, Failed, Frames, Loading, Ready, Spec, frame
+from tokenmill.engine.runner import load_runner
+from tokenmill.errors import TokenmillError
+
+
+class _Channel:
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self._frames: Frames[Spec | Command] = Frames(Spec | Command)
+
+    def receive(self, wait: bool) -> list[Spec | Command]:
+        """Everything that has arrived; if `wait`, at least one message."""
+        messages: list[Spec | Command] = []
+        while True:
+            try:
+                data = self._link.recv(1 << 16, 0 if wait and not messages else socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return messages
+            if not data:
+                raise ConnectionResetError
+            messages += self._frames.feed(data)
+
+
+def _serve(link: socket.socket) -> None:
+    channel = _Channel(link)
+    [spec] = channel.receive(wait=True)
+    assert isinstance(spec, Spec)
+    core = Core(spec, load_runner(spec, lambda share: link.sendall(frame(Loading(share)))))
+    # What exists by now lives as long as the process, so collections need not visit it.
+    gc.freeze()
+    link.sendall(frame(Ready()))
+    while True:
+        for command in channel.receive(wait=not core.busy):
+            assert not isinstance(command, Spec)
+            core.take(command)
+        link.sendall(frame(core.step()))
+
+
+def main() -> None:
+    # A signal to the whole group must leave the engine running while the server drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    with socket.socket(fileno=int(sys.argv[1])) as link, contextlib.suppress(ConnectionError):
+        try:
+            _serve(link)
+        except (TokenmillError, MemoryError) as error:
+            link.sendall(frame(Failed(str(error) if isinstance(error, TokenmillError) else "out of memory")))
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Reads a JSON request body, field by field."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokenmill.errors import InvalidRequestError
+
+MAX_NESTING = 64
+
+_KINDS = {bool: "true or false", str: "text", int: "a whole number", list: "a list", dict: "an object"}
+Value = TypeVar("Value")
+
+
+class Body:
+    """Notes which fields were read, so that the rest can be reported. Null counts as absent."""
+
+    def __init__(self, fields: Mapping[str, Any], prefix: str = "") -> None:
+        self._unread = {name: value for name, value in fields.items() if value is not None}
+        self._prefix = prefix
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Body":
+        try:
+            fields = msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+        except RecursionError:
+            raise _too_deep(None) from None
+        if not isinstance(fields, dict):
+            raise InvalidRequestError("The body should be a JSON object.", code="invalid_json")
+        if data.count(b"[") + data.count(b"{") > MAX_NESTING:
+            for name, value in fields.items():
+                _check_nesting(name, value)
+        return cls(fields)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str) -> Any:
+        return self._unread.pop(name, None)
+
+    def optional(self, name: str, kind: type[Value]) -> Value | None:
+        value: Value | None = self.take(name)
+        if value is not None and type(value) is not kind:
+            raise InvalidRequestError(f"should be {_KINDS[kind]}", self._prefix + name)
+        return value
+
+    def required(self, name: str, kind: type[Value]) -> Value:
+        value = self.optional(name, kind)
+        if value is None:
+            raise InvalidRequestError("is required", self._prefix + name)
+        return value
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.optional(name, bool)
+        return default if value is None else value
+
+    def section(self, name: str) -> "Body":
+        return Body(self.optional(name, dict) or {}, f"{self._prefix}{name}.")
+
+    def refuse(self, harmless_values: Mapping[str, tuple[object, ...]]) -> None:
+        """Refuses each of these fields, unless its value is one that asks for nothing."""
+        for name in [name for name in self._unread if name in harmless_values]:
+            if self.take(name) not in harmless_values[name]:
+                raise InvalidRequestError("is not supported", self._prefix + name, "unsupported_parameter")
+
+    def unread(self) -> list[str]:
+        return [self._prefix + name for name in self._unread]
+
+
+def _too_deep(field: str | None) -> InvalidRequestError:
+    return InvalidRequestError(f"JSON may be nested at most {MAX_NESTING} levels deep.", field, "too_deep")
+
+
+def _check_nesting(field: str, value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
+            return
+        level = [item for parent in containers for item in (parent.values() if isinstance(parent, dict) else parent)]
+    raise _too_deep(field[:64])

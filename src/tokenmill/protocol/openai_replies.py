@@ -1,0 +1,154 @@
+"""Writes OpenAI's chat and completion replies."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+
+from tokenmill.errors import TokenmillError
+from tokenmill.protocol.errors import describe
+from tokenmill.protocol.request import ReplyContext
+from tokenmill.results import Choice, Delta, TokenLogprob, Usage
+
+Json = dict[str, Any]
+
+_encode = msgspec.json.Encoder().encode
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    logprobs: bool
+    final_usage: bool
+    continuous_usage: bool
+
+
+def _event(body: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(body)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+class _Writer(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
+        self._options = options
+        self._pieces = context.pieces
+        self._head = {
+            "id": f"{self.id_prefix}-{context.request_id}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": context.model,
+            "system_fingerprint": context.fingerprint,
+        }
+
+    @abstractmethod
+    def _content(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _chunks(self, delta: Delta) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json: ...
+
+    def whole(self, choices: Sequence[Choice], usage: Usage) -> Json:
+        spelled = [self._choice(index, self._content(choice.text), choice) for index, choice in enumerate(choices)]
+        return {**self._head, "object": self.whole_object, "choices": spelled, "usage": _usage(usage)}
+
+    def events(self, deltas: Sequence[Delta], usage: Callable[[], Usage]) -> bytes:
+        tail: Json = {"usage": None} if self._options.final_usage else {}
+        if self._options.continuous_usage:
+            tail = {"usage": _usage(usage())}
+        chunks = (chunk for delta in deltas for chunk in self._chunks(delta))
+        return b"".join([_event({**self._head, "choices": [chunk], **tail}) for chunk in chunks])
+
+    def end(self, usage: Usage) -> bytes:
+        last = _event({**self._head, "choices": [], "usage": _usage(usage)}) if self._options.final_usage else b""
+        return last + b"data: [DONE]\n\n"
+
+    def failure(self, error: TokenmillError) -> bytes:
+        return _event(describe(error).openai())
+
+    def _choice(self, index: int, content: Json, part: Choice | Delta) -> Json:
+        return {
+            "index": index,
+            **content,
+            "logprobs": self._logprobs(part.logprobs) if self._options.logprobs else None,
+            "finish_reason": part.finish_reason,
+            "stop_reason": part.stop_reason,
+        }
+
+    def _spell(self, token: int) -> str:
+        piece = self._pieces[token]
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class ChatWriter(_Writer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
+        super().__init__(options, context)
+        self._started: set[int] = set()
+
+    def _content(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _chunks(self, delta: Delta) -> Iterator[Json]:
+        # The role waits for the first token, since load testers time the first chunk.
+        if delta.index not in self._started:
+            self._started.add(delta.index)
+            role = {"role": "assistant", "content": ""}
+            yield {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
+        yield self._choice(delta.index, {"delta": {"content": delta.text}}, delta)
+
+    def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
+        def entry(token: int, logprob: float | None) -> Json:
+            return {"token": self._spell(token), "logprob": logprob, "bytes": tuple(self._pieces[token])}
+
+        content = [
+            {**entry(item.token_id, item.logprob), "top_logprobs": [entry(*other) for other in item.top]}
+            for item in logprobs
+        ]
+        return {"content": content, "refusal": None}
+
+
+class CompletionWriter(_Writer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _content(self, text: str) -> Json:
+        return {"text": text}
+
+    def _chunks(self, delta: Delta) -> Iterator[Json]:
+        yield self._choice(delta.index, {"text": delta.text}, delta)
+
+    def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
+        return {
+            "tokens": [self._spell(item.token_id) for item in logprobs],
+            "token_logprobs": [item.logprob for item in logprobs],
+            "top_logprobs": [self._top(item) for item in logprobs],
+            "text_offset": [item.offset for item in logprobs],
+        }
+
+    def _top(self, item: TokenLogprob) -> dict[str, float] | None:
+        """The alternatives and the token itself. Where two are spelled alike, the likelier is kept."""
+        if item.logprob is None:
+            return None
+        top: dict[str, float] = {}
+        for token, logprob in (*item.top, (item.token_id, item.logprob)):
+            top.setdefault(self._spell(token), logprob)
+        return top

@@ -1,0 +1,47 @@
+"""What every wire format is translated into, and what it must write back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tokenmill.errors import InvalidRequestError, TokenmillError
+from tokenmill.params import Prompt, SamplingParams
+from tokenmill.results import Choice, Delta, Usage
+
+
+@dataclass(frozen=True)
+class ReplyContext:
+    request_id: str
+    model: str
+    fingerprint: str
+    pieces: Mapping[int, bytes]
+
+
+class Writer(Protocol):
+    """Spells one reply, whole or as server-sent events."""
+
+    def whole(self, choices: Sequence[Choice], usage: Usage) -> dict[str, Any]: ...
+
+    def events(self, deltas: Sequence[Delta], usage: Callable[[], Usage]) -> bytes: ...
+
+    def end(self, usage: Usage) -> bytes: ...
+
+    def failure(self, error: TokenmillError) -> bytes:
+        """Ends a stream in a way that no client can take for success."""
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    stream: bool
+    ignored: Sequence[str]
+    """Fields that mean nothing here and constrain nothing."""
+    field_names: Mapping[str, str]
+    """The wire's name for each of ours that differs."""
+    writer: Callable[[ReplyContext], Writer]
+
+
+def renamed(error: InvalidRequestError, field_names: Mapping[str, str]) -> InvalidRequestError:
+    return InvalidRequestError(error.reason, field_names.get(error.param or "", error.param), error.code)

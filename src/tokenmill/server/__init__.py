@@ -1,0 +1,1 @@
+"""HTTP for one engine."""

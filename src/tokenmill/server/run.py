@@ -1,0 +1,102 @@
+"""A server's life: listen, warm up, serve, and drain on a signal."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import ssl
+import time
+from collections.abc import Awaitable
+
+import uvloop
+from aiohttp import web
+
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import SettingsError, UnavailableError
+from tokenmill.server.app import App
+from tokenmill.server.guard import check_exposure, tls_context
+from tokenmill.server.service import Service
+from tokenmill.settings import ServerSettings
+from tokenmill.telemetry.access_log import AccessLog
+from tokenmill.telemetry.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+# Time for the last error events to reach their clients.
+_GRACE = 1
+
+
+def serve(settings: ServerSettings) -> None:
+    started = time.monotonic()
+    check_exposure(settings)
+    tls = tls_context(settings)
+    setup = Setup(settings)
+    for line in setup.describe():
+        log.info("%s", line)
+    if setup.context_warning:
+        log.warning("%s", setup.context_warning)
+    uvloop.run(_serve(settings, setup, tls, started))
+
+
+async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | None, started: float) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+
+    async with contextlib.AsyncExitStack() as stack:
+        service = Service(settings, setup)
+        stack.callback(service.close)
+        access_log = AccessLog(settings.access_log, service.metrics.log_lines_lost.inc)
+        stack.callback(access_log.close)
+        app = App(service, access_log)
+        runner = web.AppRunner(app.application, handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        address = await _listen(runner, settings, tls)
+
+        with progress_bar("Loading weights") as show:
+            await _first(service.engine.start(show), signalled.wait())
+        if service.state != "ready":
+            return
+        # What exists by now lives as long as the process, so collections need not visit it.
+        gc.freeze()
+        log.info("Ready on %s after %.1f s", address, time.monotonic() - started)
+        await _first(service.engine.supervise(), _drain_when(signalled, service, app))
+
+
+async def _listen(runner: web.AppRunner, settings: ServerSettings, tls: ssl.SSLContext | None) -> str:
+    try:
+        await web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=2048).start()
+    except OSError as error:
+        reason = str(error.strerror).rpartition(": ")[2]
+        raise SettingsError(
+            f"Cannot listen on {settings.host} port {settings.port}: {reason}. Change --host or --port."
+        ) from None
+    host, port = runner.addresses[0][:2]
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+async def _drain_when(signalled: asyncio.Event, service: Service, app: App) -> None:
+    await signalled.wait()
+    signalled.clear()
+    service.draining = True
+    limit = service.settings.drain_timeout
+    if not app.idle.is_set():
+        log.info("Draining: open requests have %g s to finish. A second signal stops them now.", limit)
+    await _first(app.idle.wait(), signalled.wait(), asyncio.sleep(limit))
+    service.engine.tracker.close_all(UnavailableError("The server shut down before the reply ended.", "draining"))
+    await _first(app.idle.wait(), asyncio.sleep(_GRACE))
+
+
+async def _first(*awaitables: Awaitable[object]) -> None:
+    """Waits for one to end, then cancels the rest and waits for their clean-up."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in done:
+        task.result()

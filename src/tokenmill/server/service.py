@@ -1,0 +1,71 @@
+"""What all requests share."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tokenmill.engine.client import EngineClient
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.server.admission import Admission
+from tokenmill.settings import ServerSettings
+from tokenmill.sizing.limits import BLOCK_SIZE
+from tokenmill.telemetry.metrics import Metrics
+
+Result = TypeVar("Result")
+
+# Work on less than this many bytes takes a few milliseconds at most.
+_LIGHT_BYTES = 16 << 10
+
+_UNAVAILABLE = {
+    "loading": "The model is still loading.",
+    "restarting": "The engine is restarting.",
+    "draining": "The server is shutting down.",
+}
+
+
+class Service:
+    def __init__(self, settings: ServerSettings, setup: Setup) -> None:
+        self.settings = settings
+        self.setup = setup
+        self.names = settings.served_model_name or [settings.model]
+        self.created = int(time.time())
+        blocks = setup.plan.limits.blocks
+        cache_config = {
+            "block_size": str(BLOCK_SIZE),
+            "num_gpu_blocks": str(blocks),
+            "cache_dtype": "float16",
+            "enable_prefix_caching": str(settings.enable_prefix_caching),
+        }
+        self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config)
+        self.engine = EngineClient(setup, settings.stall_timeout, self.metrics)
+        self.admission = Admission(settings.max_num_queued_reqs, setup.plan.max_logprobs_held)
+        self.draining = False
+        # One thread, so that only one large body at a time is blown up into objects.
+        self._heavy = ThreadPoolExecutor(1, "heavy")
+
+    @property
+    def state(self) -> str:
+        return "draining" if self.draining else self.engine.state
+
+    def check_ready(self, admitted: bool = False) -> None:
+        """A request that was `admitted` before draining began may still finish."""
+        state = self.engine.state if admitted else self.state
+        if state != "ready":
+            raise UnavailableError(_UNAVAILABLE[state], state)
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name not in self.names:
+            served = ", ".join(self.names)
+            raise InvalidRequestError(f"{name[:200]!r} is not served here; use {served}", "model", "model_not_found")
+
+    async def compute(self, size: int, work: Callable[[], Result]) -> Result:
+        """Runs work on `size` bytes, off the event loop if it would hold up other streams."""
+        if size < _LIGHT_BYTES:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._heavy, work)
+
+    def close(self) -> None:
+        self._heavy.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,18 @@
+"""The sizes that the scheduler keeps to and the runner allocates for."""
+
+from dataclasses import dataclass
+
+BLOCK_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_seqs: int
+    max_step_tokens: int
+    max_logit_rows: int
+    blocks: int
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

@@ -1,0 +1,1 @@
+"""What the product says about itself: metrics, the access log and progress bars."""

@@ -1,0 +1,122 @@
+"""Prometheus metrics under vLLM's names, labels and buckets, so that its dashboards and routers work."""
+
+from collections.abc import Sequence
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from tokenmill.telemetry.timeline import Observer, Timeline
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# fmt: off
+_FIRST_TOKEN = (.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
+_GAP = (.01, .025, .05, .075, .1, .15, .2, .3, .4, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_REQUEST = (.3, .5, .8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+# fmt: on
+_STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
+
+
+def _one_two_five(limit: int) -> list[int]:
+    return [step * 10**power for power in range(10) for step in (1, 2, 5) if step * 10**power <= limit]
+
+
+class Metrics(Observer):
+    def __init__(self, model: str, context: int, blocks: int, cache_config: dict[str, str]) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        self._blocks = blocks
+        self._labels = labels = {"model_name": model, "engine": "0"}
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(name, text, labels, registry=registry).labels(**labels)
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(name, text, labels, registry=registry).labels(**labels)
+
+        def histogram(name: str, text: str, buckets: Sequence[float]) -> Histogram:
+            return Histogram(name, text, labels, buckets=buckets, registry=registry).labels(**labels)
+
+        self._running = gauge("vllm:num_requests_running", "Sequences that hold KV blocks.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Sequences that wait to run.")
+        self._kv_usage = gauge("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.")
+        config = {**cache_config, "engine": "0"}
+        Gauge("vllm:cache_config_info", "The KV cache's settings.", config, registry=registry).labels(**config).set(1)
+
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
+        self._cached_tokens = counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.")
+        self._output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self._cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self._cache_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._preemptions = counter("vllm:num_preemptions", "Times that a sequence gave up its blocks.")
+        ends = Counter("vllm:request_success", "Sequences ended.", [*labels, "finished_reason"], registry=registry)
+        self._ends = {end: ends.labels(**labels, finished_reason=end) for end in ("stop", "length", "abort", "error")}
+
+        self._first_token = histogram("vllm:time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN)
+        self._gap = histogram("vllm:inter_token_latency_seconds", "Each gap between tokens.", _GAP)
+        self._mean_gap = histogram("vllm:request_time_per_output_token_seconds", "A sequence's mean gap.", _GAP)
+        self._total = histogram("vllm:e2e_request_latency_seconds", "Arrival to end.", _REQUEST)
+        self._queue = histogram("vllm:request_queue_time_seconds", "Arrival to first step.", _REQUEST)
+        self._prefill = histogram("vllm:request_prefill_time_seconds", "First step to first token.", _REQUEST)
+        self._decode = histogram("vllm:request_decode_time_seconds", "First token to last.", _REQUEST)
+        self._inference = histogram("vllm:request_inference_time_seconds", "First step to last token.", _REQUEST)
+        lengths = _one_two_five(context)
+        self._prompt_length = histogram("vllm:request_prompt_tokens", "A sequence's prompt tokens.", lengths)
+        self._output_length = histogram("vllm:request_generation_tokens", "A sequence's output tokens.", lengths)
+        self._max_tokens = histogram("vllm:request_params_max_tokens", "A sequence's output cap.", lengths)
+        self._step_tokens = histogram("vllm:iteration_tokens_total", "Tokens computed in a step.", _STEP_TOKENS)
+
+        self.restarts = counter("tokenmill:engine_restarts", "Times that the engine died or stalled.")
+        self.log_lines_lost = counter("tokenmill:access_log_lost", "Access-log lines that could not be written.")
+        self._responses = Counter(
+            "tokenmill:http_requests", "Requests answered.", [*labels, "route", "status"], registry=registry
+        )
+
+    def render(self, running: int, waiting: int, blocks: int) -> bytes:
+        self._running.set(running)
+        self._waiting.set(waiting)
+        self._kv_usage.set(blocks / self._blocks)
+        return prometheus_client.generate_latest(self._registry)
+
+    def answered(self, route: str, status: int) -> None:
+        self._responses.labels(**self._labels, route=route, status=status).inc()
+
+    def stepped(self, tokens: int, preemptions: int) -> None:
+        if tokens:
+            self._step_tokens.observe(tokens)
+        if preemptions:
+            self._preemptions.inc(preemptions)
+
+    def scheduled(self, timeline: Timeline) -> None:
+        assert timeline.scheduled is not None
+        self._queue.observe(timeline.scheduled - timeline.arrived)
+        for counter in (self._prompt_tokens, self._cache_queries):
+            counter.inc(timeline.prompt_tokens)
+        for counter in (self._cached_tokens, self._cache_hits):
+            counter.inc(timeline.cached_tokens)
+
+    def generated(self, timeline: Timeline, count: int, now: float) -> None:
+        self._output_tokens.inc(count)
+        if timeline.last_token is None:
+            self._first_token.observe(now - timeline.arrived)
+        else:
+            self._gap.observe(now - timeline.last_token)
+
+    def ended(self, timeline: Timeline) -> None:
+        assert timeline.outcome is not None
+        assert timeline.ended is not None
+        self._ends[timeline.outcome].inc()
+        # A sequence that was cut off would make the service look faster than it is.
+        if timeline.outcome in ("abort", "error"):
+            return
+        self._total.observe(timeline.ended - timeline.arrived)
+        self._prompt_length.observe(timeline.prompt_tokens)
+        self._output_length.observe(timeline.output_tokens)
+        self._max_tokens.observe(timeline.max_tokens)
+        if timeline.scheduled is None or timeline.first_token is None:
+            return
+        self._prefill.observe(timeline.first_token - timeline.scheduled)
+        self._decode.observe(timeline.ended - timeline.first_token)
+        self._inference.observe(timeline.ended - timeline.scheduled)
+        if timeline.output_tokens > 1:
+            self._mean_gap.observe((timeline.ended - timeline.first_token) / (timeline.output_tokens - 1))
