@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens
+from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens, Whole
 
 Quantization = Literal["int8", "int4", "none"]
 
@@ -71,7 +71,7 @@ def _check_origins(origins: list[str]) -> list[str]:
 
 class ServerSettings(EngineSettings):
     host: Text = Field(default="127.0.0.1", description="The address to listen on.")
-    port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
+    port: Whole = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
     served_model_name: Names = Field(
         default=[], description="A name that clients use; repeat for aliases. Unset: MODEL."
     )

@@ -40,6 +40,7 @@ def _text(value: object) -> object:
 
 
 Number = Annotated[float, BeforeValidator(_not_boolean)]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
 Bytes = Count
 Tokens = Annotated[int, Field(gt=1), BeforeValidator(_scaled)]

@@ -32,6 +32,7 @@ def choose_instruction_set(wanted: str) -> str:
 
 class CpuBackend:
     def __init__(self, quantization: Quantization, threads: int, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
         self._quantization = quantization
         self._kernels = load_kernels(instruction_set)
         self._pool = self._kernels.Pool(threads)

@@ -1,0 +1,45 @@
+# Each target does its own set-up, in .venv, and repeats only the part that a change outdates.
+PYTHON ?= python3
+# A config file may name its own model.
+MODEL ?= $(if $(findstring --config,$(ARGS)),,HuggingFaceTB/SmolLM2-360M-Instruct)
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/*/*.cpp csrc/*/*.h)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: serve test check format
+
+serve: .venv/built
+	exec $(BIN)/tokenmill serve $(MODEL) $(ARGS)
+
+test: .venv/built .venv/dev
+	$(BIN)/pytest $(ARGS)
+
+check: .venv/built .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+.venv/tools: constraints.txt
+	@$(PYTHON) scripts/check_machine.py "$(CXX)"
+	$(PYTHON) -m venv .venv
+	$(INSTALL) scikit-build-core nanobind cmake ninja
+	@touch $@
+
+.venv/built: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
+	@echo "Installing dependencies and compiling the kernels; the first time takes a few minutes."
+	$(INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+.venv/dev: .venv/tools pyproject.toml | .venv/built
+	$(INSTALL) torch
+	$(INSTALL) --no-build-isolation --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,129 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from support.programs import run_forward
+
+from tokenmill.backends.cpu import CpuBackend, instruction_sets
+from tokenmill.sizing.shape import Shape
+
+pytestmark = pytest.mark.parametrize("isa", instruction_sets())
+
+NO_ATTENTION = Shape(1, 16, 16, 1, 1, 16, 16)
+EPSILON = 1e-6
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def rows_of(backend, matrix, count):
+    """The weights as the kernels hold them."""
+    plain = CpuBackend("none", 1, backend.instruction_set)
+    tokens = list(range(count))
+    rows = run_forward(plain, lambda ops: ops.select_logit_rows(ops.embed(matrix)), NO_ATTENTION, tokens, whole=False)
+    return rows.astype(np.float64)
+
+
+def multiply(backend, x, operation):
+    table = CpuBackend("none", 1, backend.instruction_set).matrix([x])
+    norm = backend.norm(np.ones(x.shape[1]), EPSILON)
+
+    def forward(ops):
+        zeros = ops.select_logit_rows(ops.zeros(x.shape[1]))
+        return operation(ops, ops.add_norm(ops.select_logit_rows(ops.embed(table)), zeros, norm))
+
+    return run_forward(backend, forward, NO_ATTENTION, list(range(len(x))), whole=False)
+
+
+def normed(x):
+    x = x.astype(np.float64)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON)
+
+
+def group_range(x):
+    """The largest magnitude in each value's group of 32."""
+    padded = np.pad(np.abs(x), [(0, 0), (0, -x.shape[1] % 32)])
+    return padded.reshape(len(x), -1, 32).max(-1).repeat(32, axis=1)[:, : x.shape[1]]
+
+
+def as_int8(x):
+    step = np.maximum(group_range(x), 1e-30) / 127
+    return np.round(x / step) * step, step
+
+
+def assert_product(actual, x, weights, bias, quantized):
+    """Exact up to float32 rounding, and up to activations that lie on the border between two levels."""
+    slack = 1e-5 * np.abs(x) @ np.abs(weights).T + 1e-6
+    if quantized:
+        rounded, step = as_int8(x)
+        slack += (step * (np.abs(np.abs(x - rounded) / step - 0.5) < 1e-3)) @ np.abs(weights).T
+        x = rounded
+    assert (np.abs(actual - (x @ weights.T + bias)) <= slack).all()
+
+
+@pytest.mark.parametrize("quantization", ["int4", "int8", "none"])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [(1, 32, 32), (2, 33, 31), (3, 7, 100), (5, 96, 64), (7, 65, 224), (13, 250, 1000), (101, 130, 97), (197, 200, 40)],
+)
+def test_product_is_exact_for_the_stored_weights(isa, quantization, tokens, outputs, inputs):
+    backend = CpuBackend(quantization, 2, isa)
+    x, weights, bias = normal(tokens, inputs), normal(outputs, inputs, seed=1), normal(outputs, seed=2)
+    matrix = backend.matrix([weights[:3], weights[3:]], [bias[:3], bias[3:]])
+    actual = multiply(backend, x, lambda ops, x: ops.linear(x, matrix))
+    assert_product(actual, normed(x), rows_of(backend, matrix, outputs), bias, quantization != "none")
+
+
+@pytest.mark.parametrize("quantization", ["int4", "int8"])
+@pytest.mark.parametrize("tokens", [1, 6, 24])
+def test_extreme_values_do_not_overflow(isa, quantization, tokens):
+    backend = CpuBackend(quantization, 1, isa)
+    signs = np.array([[1] * 256, [-1] * 256, [1, -1] * 128, [-1, -1, 1, 1] * 64], np.float32)
+    outlier = normal(1, 256) * np.where(np.arange(256) == 40, 1e6, 1e-3).astype(np.float32)
+    x = np.tile(np.concatenate([signs * 6e4, outlier, np.zeros((1, 256), np.float32)]).clip(-6e4, 6e4), (4, 1))[:tokens]
+    matrix = backend.matrix([np.concatenate([signs * 100, normal(28, 256)])])
+    actual = multiply(backend, x, lambda ops, x: ops.linear(x, matrix))
+    assert_product(actual, normed(x), rows_of(backend, matrix, 32), 0, quantized=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_unquantized_weights_are_kept_exactly(isa, dtype):
+    backend = CpuBackend("none", 1, isa)
+    weights = (normal(37, 45) * np.logspace(-7, 3, 45)).astype(dtype)
+    matrix = backend.matrix([weights])
+    assert np.array_equal(rows_of(backend, matrix, 37), weights.astype(np.float64))
+    x = normal(5, 45)
+    assert_product(
+        multiply(backend, x, lambda ops, x: ops.linear(x, matrix)), normed(x), weights.astype(float), 0, False
+    )
+
+
+@pytest.mark.parametrize(("quantization", "levels"), [("int8", 127), ("int4", 8)])
+def test_quantized_weights_beat_plain_rounding(isa, quantization, levels):
+    backend = CpuBackend(quantization, 1, isa)
+    weights = normal(64, 256)
+    step = group_range(weights) / levels
+    plain = np.round(weights / step).clip(-levels, levels - (levels == 8)) * step
+    error = rows_of(backend, backend.matrix([weights]), 64) - weights
+    assert (error**2).mean() <= 1.01 * ((plain - weights) ** 2).mean()
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-5), ("int8", 0.03), ("int4", 0.25)])
+@pytest.mark.parametrize(("tokens", "width", "inner"), [(1, 64, 96), (9, 50, 77), (120, 128, 33)])
+def test_gated_mlp_matches_the_formula(isa, quantization, tolerance, tokens, width, inner):
+    backend = CpuBackend(quantization, 2, isa)
+    x, gate, up, down = normal(tokens, width), *normal(2, inner, width, seed=1) / 8, normal(width, inner, seed=2)
+    biases = normal(2, inner, seed=3)
+    gate_up, packed_down = backend.gated_matrix([gate, up], list(biases)), backend.matrix([down])
+    actual = multiply(backend, x, lambda ops, x: ops.gated_mlp(x, gate_up, packed_down))
+    opened = normed(x) @ gate.T + biases[0]
+    expected = (opened / (1 + np.exp(-opened)) * (normed(x) @ up.T + biases[1])) @ down.T
+    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e9])
+def test_a_weight_that_cannot_be_held_is_refused(isa, value):
+    weights = normal(40, 40)
+    weights[39, 39] = value
+    with pytest.raises(ValueError, match="finite"):
+        CpuBackend("int8", 2, isa).matrix([weights])

@@ -1,0 +1,31 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import settings
+from support import checkpoints
+from support.servers import Server
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("TOKENMILL_API_KEY", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama with a byte-level tokenizer and 1,024 tokens of context."""
+    return checkpoints.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_sentencepiece(tmp_path_factory):
+    return checkpoints.save(tmp_path_factory.mktemp("sentencepiece"), tokenizer=checkpoints.sentencepiece)
+
+
+@pytest.fixture
+def serve(tiny, tmp_path):
+    """Starts servers with the given flags, and stops them after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, model=tiny, **options: stack.enter_context(Server(model, tmp_path, *flags, **options))

@@ -1,0 +1,152 @@
+"""Queues, hang-ups, slow clients, deadlines and memory."""
+
+import contextlib
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+from support import checkpoints
+from support.programs import random_tokens
+from support.servers import COMPLETIONS, HELLO, INSTANT, eventually, finish, refusal
+
+SLOW = ("--simulate", "--simulate-step-ms", 100, "--simulate-token-ms", 0)
+ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 1000}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_frees_everything_in_each_phase(serve, stream):
+    server = serve(*SLOW, "--max-num-seqs", 1, "--max-num-batched-tokens", 1, key="secret")
+
+    def start(**fields):
+        return server.open(COMPLETIONS, ENDLESS | {"stream": stream} | fields)
+
+    def steps():
+        return server.metric("vllm:iteration_tokens_total_count")
+
+    decoding = start()
+    eventually(lambda: server.metric("vllm:generation_tokens_total"))
+    queued = start()
+    eventually(lambda: server.load() == (1, 1))
+    queued.close()
+    eventually(lambda: server.load() == (1, 0))
+    decoding.close()
+    eventually(lambda: server.metric("vllm:request_success_total", finished_reason="abort") == 2)
+    before = steps()
+    eventually(server.is_idle)
+    assert steps() <= before + 2
+
+    generated = server.metric("vllm:generation_tokens_total")
+    prefilling = start(prompt=random_tokens(900), max_tokens=1)
+    eventually(lambda: server.load() == (1, 0))
+    prefilling.close()
+    eventually(server.is_idle)
+    assert server.metric("vllm:generation_tokens_total") == generated
+
+
+def test_a_full_queue_refuses_at_once_and_serves_the_rest(serve):
+    server = serve(*INSTANT, "--max-num-seqs", 2, "--max-num-queued-reqs", 6)
+    # With the engine frozen, a refusal can only have come at once.
+    server.engine.suspend()
+    connections = [server.open(COMPLETIONS, {"prompt": "a", "stream": True}) for _ in range(20)]
+    responses = [connection.getresponse() for connection in connections]
+    assert sorted((r.status, r.headers["Retry-After"]) for r in responses) == [(200, None)] * 6 + [(503, "1")] * 14
+    assert server.load() == (0, 6)
+    server.engine.resume()
+    assert sum(response.read().endswith(b"[DONE]\n\n") for response in responses) == 6
+    for connection in connections:
+        connection.close()
+    assert server.complete("a").status == 200
+
+
+def test_keep_alives_carry_a_stream_through_queue_prefill_and_a_stalled_step(serve):
+    script = [{"text": "one two three", "stall_after": 2, "stall_seconds": 1}]
+    flags = ("--simulate", "--simulate-step-ms", 0, "--simulate-token-ms", 10, "--keep-alive-interval", 0.1)
+    server = serve(*flags, "--max-num-seqs", 1, "--max-num-batched-tokens", 20, script=script)
+    first = server.open(COMPLETIONS, {"prompt": random_tokens(100), "stream": True})
+    eventually(lambda: server.load() == (1, 0))
+    queued = server.open(COMPLETIONS, {"prompt": "a", "stream": True})
+    for reply in (finish(first), finish(queued)):
+        kinds = "".join(block[0] for block in reply.text.split("\n\n") if block)
+        assert kinds.startswith("::")
+        assert "d::" in kinds
+        assert reply.content == "one two three"
+    with server.sdk() as client:
+        chunks = client.chat.completions.create(model="tiny", messages=HELLO, stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "one two three"
+
+
+def test_a_client_that_stops_reading_stalls_no_one_and_is_cut_off(serve):
+    server = serve(*INSTANT, "--client-timeout", 1)
+    body = json.dumps(
+        {"messages": HELLO, "stream": True, "ignore_eos": True, "n": 32, "logprobs": True, "top_logprobs": 20}
+    )
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nX-Request-Id: idle\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.socket() as idle:
+        idle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        idle.connect(("127.0.0.1", server.port))
+        idle.sendall((head + body).encode())
+        assert server.complete("a").status == 200
+        assert server.log_line("idle")["error"] == "client_stalled"
+        eventually(server.is_idle)
+
+
+def test_a_client_that_stops_sending_loses_its_place(serve):
+    server = serve(*INSTANT, "--client-timeout", 0.2, "--max-num-queued-reqs", 1)
+    assert server.request(COMPLETIONS, b"{", {"Content-Length": "100"}).status == 408
+    assert server.complete("a").status == 200
+
+
+def test_a_deadline_is_an_error_and_frees_the_blocks(serve):
+    server = serve(*SLOW, "--request-timeout", 0.6)
+    reply = server.complete(**ENDLESS, timeout=0.2)
+    assert (reply.status, reply.headers["x-should-retry"], "0.2 s" in reply.text) == (504, "false", True)
+    with server.sdk() as client, pytest.raises(openai.APIError, match=r"0\.6 s"):
+        list(client.completions.create(model="tiny", prompt="a", stream=True, extra_body={"timeout": 99}))
+    eventually(server.is_idle)
+
+
+def test_an_urgent_request_overtakes_a_running_one(serve):
+    server = serve(*SLOW, "--max-num-seqs", 1)
+    with contextlib.closing(server.open(COMPLETIONS, ENDLESS)):
+        eventually(lambda: server.load() == (1, 0))
+        assert server.complete("a", max_tokens=2, priority=-1).status == 200
+        assert server.metric("vllm:num_preemptions_total") == 1
+
+
+def test_a_prompt_beyond_the_cache_is_refused_and_blocks_no_one(serve, tiny):
+    cache = ("--kv-cache-memory-bytes", 256 * 256)
+    assert "holds 256" in refusal(tiny, *cache, "--max-model-len", 1024)
+    server = serve(*cache)
+    assert "1,024 tokens of context, but the KV cache holds 256" in server.stderr
+    assert server.complete(random_tokens(600)).status == 400
+    assert server.complete("a", ignore_eos=True).json["usage"]["total_tokens"] == 256
+
+
+def test_a_full_batch_of_scored_prompts_stays_within_the_memory_budget(serve, tmp_path):
+    budget = 500 << 20
+    model = checkpoints.save(tmp_path / "wide", vocab_size=50_000)
+    server = serve("--max-memory-bytes", budget, "--max-num-seqs", 16, model=model)
+    processes, peak, done = [psutil.Process(server.process.pid), server.engine], [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.01):
+            peak[0] = max(peak[0], sum(process.memory_info().rss for process in processes))
+
+    def score(seed):
+        return server.complete(random_tokens(1023, seed), echo=True, logprobs=20, max_tokens=1).status
+
+    with ThreadPoolExecutor(17) as pool:
+        watcher = pool.submit(watch)
+        try:
+            statuses = set(pool.map(score, range(16)))
+        finally:
+            done.set()
+        watcher.result()
+    assert {200} <= statuses <= {200, 503}
+    assert 0 < peak[0] <= budget
+    assert server.complete(random_tokens(1023), echo=True, logprobs=20, n=16).json["error"]["param"] == "logprobs"
+    assert server.complete("a", max_tokens=1).status == 200

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+from support.programs import random_tokens
+from support.servers import INSTANT, eventually, refusal
+
+
+def test_metrics_count_what_happened_under_vllms_names(serve):
+    server = serve("--simulate", "--simulate-step-ms", 2, "--simulate-output-tokens", 9)
+    server.complete(random_tokens(40))
+    server.complete(random_tokens(40), max_tokens=4, stream=True)
+    expected = {
+        "prompt_tokens_total": 80,
+        "generation_tokens_total": 14,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 32,
+        "num_preemptions_total": 0,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 12,
+        "request_generation_tokens_sum": 14,
+        "iteration_tokens_total_sum": 40 + 8 + 12,
+    }
+    assert {name: server.metric(f"vllm:{name}", model_name="tiny", engine="0") for name in expected} == expected
+    assert [server.metric("vllm:request_success_total", finished_reason=r) for r in ("stop", "length")] == [1, 1]
+    assert server.metric("vllm:cache_config_info", block_size="16") == 1
+
+    phases = [server.metric(f"vllm:request_{phase}_time_seconds_sum") for phase in ("queue", "prefill", "decode")]
+    assert min(phases) > 0
+    assert sum(phases) == pytest.approx(server.metric("vllm:e2e_request_latency_seconds_sum"))
+
+
+def test_the_access_log_has_lengths_and_times_but_no_text(server):
+    reply = server.chat("greet my private friend " * 9, stop=["hidden"], cache_salt="pepper")
+    line = server.log_line(reply.headers["X-Request-Id"])
+    assert (line["v"], line["route"], line["status"], line["finish_reasons"]) == (
+        1,
+        "/v1/chat/completions",
+        200,
+        ["stop"],
+    )
+    assert all(line[name] == reply.json["usage"][name] for name in ("prompt_tokens", "completion_tokens"))
+    assert 0 <= line["queue_ms"] <= line["first_token_ms"] <= line["total_ms"]
+    refused = [server.chat("x", model="private"), server.request("/private?private")]
+    lines = [line, *(server.log_line(other.headers["X-Request-Id"]) for other in refused)]
+    assert not [word for word in ("private", "hidden", "pepper", "Hello") if word in json.dumps(lines)]
+
+
+def test_prefix_hashes_agree_just_as_far_as_prompts_do_and_only_within_a_salt(server, serve):
+    def hashes(running, prompt, **fields):
+        reply = running.complete(prompt, max_tokens=1, **fields)
+        return running.log_line(reply.headers["X-Request-Id"])["prefix_hashes"][0]
+
+    prompt = random_tokens(200, 5)
+    base, branch = hashes(server, prompt), hashes(server, [*prompt[:100], 2, *prompt[101:]])
+    assert [a == b for a, b in zip(base, branch, strict=True)] == [True, False, False]
+    assert not set(base) & {*hashes(server, prompt, cache_salt="a"), *hashes(serve(*INSTANT), prompt)}
+
+
+def test_a_log_file_can_be_rotated(serve, tiny, tmp_path):
+    assert "Cannot write the access log" in refusal(tiny, "--access-log", tmp_path / "no" / "log")
+    path = tmp_path / "access.log"
+    server = serve(*INSTANT, "--access-log", path)
+    for _ in range(2):
+        request_id = server.complete("a").headers["X-Request-Id"]
+        assert json.loads(eventually(lambda: path.exists() and path.read_text()))["request_id"] == request_id
+        path.rename(tmp_path / "old.log")

@@ -1,0 +1,69 @@
+import pytest
+from support.servers import INSTANT, refusal
+
+from tokenmill import SettingsError
+from tokenmill.cli.flags import read_settings
+from tokenmill.settings import ServerSettings
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_text(text, **flags):
+        (tmp_path / "serve.yaml").write_bytes(text.encode())
+        return read_settings(ServerSettings, {"config": tmp_path / "serve.yaml", "model": "m", **flags})
+
+    return from_text
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value"),
+    [
+        ("max-model-len: 4K", "max_model_len", 4096),
+        ("max_model_len: 4k", "max_model_len", 4000),
+        ("max-model-len: auto", "max_model_len", None),
+        ("kv-cache-memory-bytes: 1.5 GiB", "kv_cache_memory_bytes", 3 << 29),
+        ("kv-cache-memory-bytes: 2GB", "kv_cache_memory_bytes", 2 * 10**9),
+        ("\ufeffport: 0100\r\n", "port", 100),
+        ("api-key: one", "api_key", ["one"]),
+        ("api-key: [one, two]", "api_key", ["one", "two"]),
+        ("quantization: none", "quantization", "none"),
+        ("# nothing", "port", 8000),
+    ],
+)
+def test_values_are_read_as_people_write_them(read, text, name, value):
+    assert getattr(read(text), name) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("port: 1\nmax-num-seq: 2", "line 2: max-num-seq: there is no such setting. Did you mean max_num_seqs"),
+        ("max-num-seqs: 1\nmax_num_seqs: 2", "line 2: max_num_seqs is set twice"),
+        ("api-key:", "line 1: api-key: has no value"),
+        ("api-key: ''", "line 1: api-key: "),
+        ("api-key: 12345", "put it in quotes"),
+        ("threads: yes", "should be a number"),
+        ("port: yes", "should be a number"),
+        ("max-model-len: lots", "'lots' is not a size"),
+        ("allowed-origins: https://a.example/", "is not an origin"),
+        ("simulate-step-ms: 5", "no effect without --simulate"),
+        ("- port", "one `name: value` line"),
+        ("port: [", "line 1"),
+        ("port: !!python/name:os.getpid", "line 1"),
+    ],
+)
+def test_a_bad_config_names_the_line(read, text, message):
+    with pytest.raises(SettingsError, match=message):
+        read(text)
+
+
+def test_a_flag_wins_over_the_file_and_is_named_when_wrong(read, tiny):
+    assert read("port: 1\nthreads: 3", port="2").model_dump(include={"port", "threads"}) == {"port": 2, "threads": 3}
+    assert "Error: --max-num-seqs: " in refusal(tiny, "--max-num-seqs", 0)
+    assert "Give a MODEL" in refusal()
+
+
+def test_a_server_starts_from_a_config_file(serve, tmp_path):
+    (tmp_path / "serve.yaml").write_text("max-model-len: 100\n")
+    server = serve(*INSTANT, "--config", tmp_path / "serve.yaml")
+    assert server.request("/v1/models").json["data"][0]["max_model_len"] == 100

@@ -1,0 +1,51 @@
+import pytest
+
+from tokenmill import SettingsError
+from tokenmill.backends.cpu import CpuBackend
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.families import read_architecture
+from tokenmill.settings import EngineSettings
+from tokenmill.sizing.host import Allowance
+from tokenmill.sizing.memory import plan_memory, weight_bytes
+from tokenmill.sizing.shape import Shape
+
+GIB = 1 << 30
+EIGHT_B = Shape(32, 4096, 14336, 32, 8, 128, 128_256)
+
+
+def plan(free, **settings):
+    settings = EngineSettings.parse({"model": "m", **settings})
+    return plan_memory(EIGHT_B, 131_072, 8 * GIB, settings, Allowance(free, "free"), 4)
+
+
+@pytest.mark.parametrize("quantization", ["int4", "int8", "none"])
+def test_planned_weights_equal_the_packed_ones(tiny, quantization):
+    architecture = read_architecture(tiny)
+    model = Decoder(architecture, Weights(tiny), CpuBackend(quantization, 1, "portable"))
+    layers = [m for x in model.layers for m in (x.attention.qkv, x.attention.output, x.mlp.gate_up, x.mlp.down)]
+    packed = sum(matrix.bytes for matrix in [model.embedding, model.head, *layers])
+    assert weight_bytes(architecture.shape, quantization, 2, tied=False) == packed
+
+
+@pytest.mark.parametrize("free", [10 * GIB, 20 * GIB, 200 * GIB])
+def test_the_plan_fits_and_holds_a_whole_context(free):
+    result = plan(free)
+    assert result.weights + result.kv + result.overhead <= free
+    assert result.limits.max_model_len <= result.kv_tokens
+
+
+@pytest.mark.parametrize(
+    ("free", "settings", "message"),
+    [
+        (8 * GIB, {}, "The weights need 8.0 GiB .* --quantization int4"),
+        (64 * GIB, {"max_memory_bytes": "8GiB"}, "set by --max-memory-bytes"),
+        (12 * GIB, {"kv_cache_memory_bytes": "6GiB"}, "--kv-cache-memory-bytes is 6.0 GiB"),
+        (12 * GIB, {"kv_cache_memory_bytes": 1000}, "at least one block"),
+        (12 * GIB, {"kv_cache_memory_bytes": "1GiB", "max_model_len": "16K"}, "need 2.0 GiB .* --max-model-len 8192"),
+        (64 * GIB, {"max_model_len": 200_000}, "200,000, but the model supports 131,072"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(free, settings, message):
+    with pytest.raises(SettingsError, match=message):
+        plan(free, **settings)

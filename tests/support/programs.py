@@ -1,0 +1,35 @@
+"""Runs forward passes on a backend directly, with no scheduler."""
+
+import numpy as np
+
+from tokenmill.backends.step import Chunk, Sampling
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.families import read_architecture
+from tokenmill.sizing.limits import Limits, blocks_for
+
+
+def run_forward(backend, forward, shape, tokens, chunk_size=None, whole=True):
+    """The logits at every position, over blocks in a scrambled order.
+
+    A `whole` chunk scores its own tokens, so their ids must lie within the output's width.
+    """
+    blocks = np.random.default_rng(0).permutation(blocks_for(len(tokens)) + 3).tolist()
+    size = chunk_size or len(tokens)
+    program = backend.compile(forward, shape, Limits(len(tokens), 1, size, size, len(blocks)))
+    rows = []
+    for start in range(0, len(tokens), size):
+        end = min(start + size, len(tokens))
+        pieces = [(start, end)] if whole else [(at, at + 1) for at in range(start, end)]
+        program.run([Chunk(0, tokens[:b], b, a, b, b - a, blocks, Sampling(temperature=0)) for a, b in pieces])
+        rows.append(program.logits())
+    return np.concatenate(rows)
+
+
+def model_logits(backend, folder, tokens, chunk_size=None):
+    architecture = read_architecture(folder)
+    return run_forward(backend, Decoder(architecture, Weights(folder), backend), architecture.shape, tokens, chunk_size)
+
+
+def random_tokens(count, seed=0, vocabulary=300):
+    return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()

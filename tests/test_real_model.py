@@ -1,0 +1,56 @@
+"""SmolLM2-135M-Instruct, from the Hub. These skip if it is neither cached nor reachable."""
+
+import asyncio
+
+import openai
+import pytest
+import torch
+import transformers
+
+from tokenmill import LLM, CheckpointError, SamplingParams
+from tokenmill.checkpoint.source import Source
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = ["What is the capital of France?", "Write a Python function that reverses a list.", "Übersetze: 你好 🙂"]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        source = Source(MODEL, None)
+        source.fetch_weights()
+    except CheckpointError as error:
+        pytest.skip(str(error))
+    return source.folder
+
+
+def test_greedy_text_matches_transformers_up_to_near_ties(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    conversations = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    results = LLM(MODEL, quantization="none").chat(conversations, SamplingParams(temperature=0, max_tokens=64))
+    for messages, result in zip(conversations, results, strict=True):
+        prompt, reply = result.prompt_token_ids, result.choices[0].token_ids
+        assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert result.text == tokenizer.decode(reply, skip_special_tokens=True)
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        assert (logits.max(1).values - logits[range(len(reply)), reply]).max() < 0.02
+
+
+def test_sixteen_users_stream_from_a_cached_model_while_offline(folder, serve):
+    server = serve("--revision", folder.name, model=MODEL, env={"HF_HUB_OFFLINE": "1"})
+
+    async def ask(client):
+        messages = [{"role": "user", "content": QUESTIONS[0]}]
+        options = {"model": "tiny", "messages": messages, "temperature": 0, "max_tokens": 16, "stream": True}
+        return "".join(
+            [chunk.choices[0].delta.content async for chunk in await client.chat.completions.create(**options)]
+        )
+
+    async def crowd():
+        async with server.sdk(openai.AsyncOpenAI) as client:
+            return await asyncio.gather(*(ask(client) for _ in range(16)))
+
+    [answer] = set(asyncio.run(crowd()))
+    assert "Paris" in answer
