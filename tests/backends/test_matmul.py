@@ -1,8 +1,8 @@
-import ml_dtypes
 import numpy as np
 import pytest
 from support.programs import run_forward
 
+from tokenmill.arrays import BFLOAT16, to_float32
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
 from tokenmill.sizing.shape import Shape
 
@@ -86,11 +86,12 @@ def test_extreme_values_do_not_overflow(isa, quantization, tokens):
     assert_product(actual, normed(x), rows_of(backend, matrix, 32), 0, quantized=True)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32])
 def test_unquantized_weights_are_kept_exactly(isa, dtype):
     backend = CpuBackend("none", 1, isa)
-    weights = (normal(37, 45) * np.logspace(-7, 3, 45)).astype(dtype)
-    matrix = backend.matrix([weights])
+    values = normal(37, 45) * np.logspace(-7, 3, 45, dtype=np.float32)
+    stored = values.view(np.uint16)[:, 1::2].copy().view(dtype) if dtype is BFLOAT16 else values.astype(dtype)
+    matrix, weights = backend.matrix([stored]), to_float32(stored)
     assert np.array_equal(rows_of(backend, matrix, 37), weights.astype(np.float64))
     x = normal(5, 45)
     assert_product(

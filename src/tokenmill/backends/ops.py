@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.arrays import Array
 from tokenmill.backends.step import Draw, Step
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
@@ -15,7 +16,6 @@ Tensor: TypeAlias = Any
 """Activations, with one row for each token of the step."""
 Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
-Array: TypeAlias = NDArray[Any]
 
 
 @dataclass(frozen=True)

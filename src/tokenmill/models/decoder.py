@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.backends.ops import Array, AttentionLayer, Backend, Matrix, Norm, Ops, Rope, Tensor
+from tokenmill.arrays import Array, to_float32
+from tokenmill.backends.ops import AttentionLayer, Backend, Matrix, Norm, Ops, Rope, Tensor
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.errors import CheckpointError
 from tokenmill.sizing.shape import Shape
@@ -58,7 +59,7 @@ class _Loader:
         return tables[0], tables[-1]
 
     def _vector(self, name: str, width: int) -> Array:
-        vector = self.weights.read(name, width).astype(np.float32)
+        vector = to_float32(self.weights.read(name, width))
         if not np.isfinite(vector).all():
             raise CheckpointError(f"Tensor {name} is damaged: a value is not a finite number.")
         return vector

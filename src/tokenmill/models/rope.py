@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from tokenmill.backends.ops import Array, Rope
+from tokenmill.arrays import Array
+from tokenmill.backends.ops import Rope
 from tokenmill.sizing.config import Config
 
 

@@ -6,7 +6,6 @@ import gc
 import logging
 import signal
 import ssl
-import time
 from collections.abc import Awaitable
 
 import uvloop
@@ -28,7 +27,6 @@ _GRACE = 1
 
 
 def serve(settings: ServerSettings) -> None:
-    started = time.monotonic()
     check_exposure(settings)
     tls = tls_context(settings)
     setup = Setup(settings)
@@ -36,10 +34,10 @@ def serve(settings: ServerSettings) -> None:
         log.info("%s", line)
     if setup.context_warning:
         log.warning("%s", setup.context_warning)
-    uvloop.run(_serve(settings, setup, tls, started))
+    uvloop.run(_serve(settings, setup, tls))
 
 
-async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | None, started: float) -> None:
+async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | None) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -61,7 +59,7 @@ async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | N
             return
         # What exists by now lives as long as the process, so collections need not visit it.
         gc.freeze()
-        log.info("Ready on %s after %.1f s", address, time.monotonic() - started)
+        log.info("Ready on %s", address)
         await _first(service.engine.supervise(), _drain_when(signalled, service, app))
 
 

@@ -6,8 +6,9 @@ from types import ModuleType
 
 import numpy as np
 
+from tokenmill.arrays import Array, to_float32, type_name
 from tokenmill.backends.cpu.program import CpuProgram
-from tokenmill.backends.ops import Array, Forward, Matrix, Norm
+from tokenmill.backends.ops import Forward, Matrix, Norm
 from tokenmill.errors import SettingsError
 from tokenmill.settings import Quantization
 from tokenmill.sizing.limits import Limits
@@ -46,7 +47,7 @@ class CpuBackend:
         return self._pack(gate_up, biases, self._quantization, gated=True)
 
     def norm(self, weight: Array, epsilon: float) -> Norm:
-        return self._kernels.Norm(weight.astype(np.float32).tolist(), epsilon)
+        return self._kernels.Norm(to_float32(weight).tolist(), epsilon)
 
     def compile(self, forward: Forward, shape: Shape, limits: Limits) -> CpuProgram:
         return CpuProgram(self._kernels, self._pool, forward, shape, limits, self._quantization != "none")
@@ -54,8 +55,8 @@ class CpuBackend:
     def _pack(self, parts: Sequence[Array], biases: Sequence[Array], precision: str, gated: bool) -> Matrix:
         formats = self._kernels.Format
         if precision == "none":
-            stored = {part.dtype.name for part in parts}
+            stored = {type_name(part) for part in parts}
             precision = stored.pop() if len(stored) == 1 else "float32"
-        sources = [(np.ascontiguousarray(part).view(np.uint8), formats[part.dtype.name]) for part in parts]
-        bias = [value for part in biases for value in part.astype(np.float32).tolist()]
+        sources = [(np.ascontiguousarray(part).view(np.uint8), formats[type_name(part)]) for part in parts]
+        bias = [value for part in biases for value in to_float32(part).tolist()]
         return self._kernels.Matrix(self._pool, self._arena, sources, bias, formats[precision], gated)

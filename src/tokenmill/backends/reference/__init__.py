@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Array, AttentionLayer, Forward, Rope
+from tokenmill.arrays import Array, to_float32
+from tokenmill.backends.ops import AttentionLayer, Forward, Rope
 from tokenmill.backends.reference.sampling import draw
 from tokenmill.backends.step import Draw, Step
 from tokenmill.sizing.limits import BLOCK_SIZE, Limits
@@ -36,14 +37,14 @@ class ReferenceBackend:
         return self.matrix(gate_up, biases)
 
     def norm(self, weight: Array, epsilon: float) -> _Norm:
-        return _Norm(weight.astype(np.float32), epsilon)
+        return _Norm(to_float32(weight), epsilon)
 
     def compile(self, forward: Forward, shape: Shape, limits: Limits) -> "ReferenceProgram":
         return ReferenceProgram(forward, shape, limits)
 
 
 def _stack(parts: Sequence[Array]) -> Array:
-    return np.concatenate([part.astype(np.float32) for part in parts])
+    return np.concatenate([to_float32(part) for part in parts])
 
 
 class ReferenceProgram:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.backends.ops import Array
+from tokenmill.arrays import Array
 from tokenmill.backends.step import Chunk, Draw
 
 
