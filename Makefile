@@ -22,11 +22,13 @@ check: .venv/built .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/python scripts/settings_page.py --check
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/python scripts/settings_page.py
 
 .venv/tools: constraints.txt
 	@$(PYTHON) scripts/check_machine.py "$(CXX)"
