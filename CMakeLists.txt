@@ -11,7 +11,7 @@ find_package(Threads REQUIRED)
 # every build the widest copy of an inline function, which older processors cannot run.
 function(add_kernels isa)
   nanobind_add_module(_${isa} NOMINSIZE
-    csrc/attention.cpp csrc/bindings.cpp csrc/matmul.cpp csrc/pack.cpp csrc/pool.cpp
+    csrc/attention.cpp csrc/bindings.cpp csrc/ceilings.cpp csrc/matmul.cpp csrc/pack.cpp csrc/pool.cpp
     csrc/program.cpp csrc/rows.cpp csrc/sampler.cpp)
   target_compile_definitions(_${isa} PRIVATE
     TOKENMILL=tokenmill_${isa} TOKENMILL_MODULE=_${isa} TOKENMILL_SIMD="simd/${isa}.h")
@@ -22,7 +22,14 @@ function(add_kernels isa)
 endfunction()
 
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(TOKENMILL_EMULATE)
+  # For scripts/emulate.py: x86 builds for any processor, over a folder with a stand-in <immintrin.h>.
+  foreach(isa IN LISTS TOKENMILL_EMULATE)
+    add_kernels(${isa} -isystem ${CMAKE_SOURCE_DIR}/tests/emulation -Wno-psabi -O1)
+  endforeach()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

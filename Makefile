@@ -8,13 +8,16 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/*/*.cpp csrc/*/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test check format
+.PHONY: serve test emulate check format
 
 serve: .venv/built
 	exec $(BIN)/tokenmill serve $(MODEL) $(ARGS)
 
 test: .venv/built .venv/dev
 	$(BIN)/pytest $(ARGS)
+
+emulate: .venv/built .venv/dev
+	$(BIN)/python scripts/emulate.py $(ARGS)
 
 check: .venv/built .venv/dev
 	$(BIN)/ruff check .

@@ -7,6 +7,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "ceilings.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -30,6 +35,11 @@ std::vector<std::string> instruction_sets() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
     names.push_back("avx512");
   if (avx2) names.push_back("avx2");
+#elif defined(__aarch64__) && defined(__linux__)
+  // The compiler may use all of Armv8.2, which every processor with the dot product has.
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.push_back("neon");
+#elif defined(__aarch64__) && defined(__APPLE__)
+  names.push_back("neon");
 #endif
   names.push_back("portable");
   return names;
@@ -71,7 +81,6 @@ nb::tuple to_python(const Draw& draw) {
 
 nb::list run(Program& program, nb::list chunks) {
   Step step;
-  std::vector<SampleRequest> requests;
   for (nb::handle chunk : chunks) {
     auto tokens = get<nb::list>(chunk, "tokens");
     int start = get<int>(chunk, "start"), end = get<int>(chunk, "end"), logit_rows = get<int>(chunk, "logit_rows");
@@ -82,14 +91,14 @@ nb::list run(Program& program, nb::list chunks) {
       step.rows.push_back({nb::cast<int>(tokens[position]), position, int(step.chunks.size())});
     for (int position = end - logit_rows; position < end; position++) {
       step.logit_rows.push_back(first_row + position - start);
-      requests.push_back(read_request(chunk, position + 1));
+      step.requests.push_back(read_request(chunk, position + 1));
     }
     step.chunks.push_back({first_row, start, end - start, get<std::vector<int>>(chunk, "blocks")});
   }
   std::vector<Draw> draws;
   {
     nb::gil_scoped_release unlocked;
-    draws = program.run(step, requests);
+    draws = program.run(step);
   }
   nb::list result;
   for (const Draw& draw : draws) result.append(to_python(draw));
@@ -124,9 +133,25 @@ void copy_logits(const Program& program, Array2D<float> to) {
     std::copy_n(logits.row(row), logits.width, to.data() + size_t(row) * logits.width);
 }
 
+nb::list start_timing(Program& program) {
+  nb::list labels;
+  for (auto& operation : program.start_timing()) labels.append(nb::make_tuple(operation.name, operation.arithmetic));
+  return labels;
+}
+
+nb::bytes timings(const Program& program) {
+  return nb::bytes(program.timings().data(), program.timings().size() * sizeof(Timing));
+}
+
+nb::tuple ceilings(Pool& pool, size_t bytes) {
+  auto [memory, float32, int8, int4] = measure_ceilings(pool, bytes);
+  return nb::make_tuple(memory, float32, int8, int4);
+}
+
 void bind(nb::module_& module) {
   module.def("instruction_sets", instruction_sets, "The builds that this processor can run, best first.");
   module.def("sample", sample);
+  module.def("ceilings", ceilings);
   module.attr("BLOCK_SIZE") = kBlockSize;
 
   nb::enum_<Format>(module, "Format")
@@ -142,6 +167,7 @@ void bind(nb::module_& module) {
   nb::class_<Arena>(module, "Arena").def(nb::init<>());
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix)
+      .def_rw("name", &Matrix::name)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("columns", &Matrix::columns)
       .def_ro("gated", &Matrix::gated)
@@ -161,8 +187,11 @@ void bind(nb::module_& module) {
       .def("linear", &Program::linear)
       .def("attention", &Program::attention)
       .def("select_logit_rows", &Program::select_logit_rows)
-      .def("set_logits", &Program::set_logits)
+      .def("sample", &Program::sample)
       .def("run", run)
+      .def("start_timing", start_timing)
+      .def("timings", timings)
+      .def_prop_ro("cpu_seconds", &Program::cpu_seconds)
       .def("copy_logits", copy_logits);
 }
 

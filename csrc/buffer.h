@@ -17,7 +17,7 @@ struct QuantizedGroup {
 
 inline void quantize(const float* from, QuantizedGroup& to) {
   F32 largest{}, sum{};
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) largest = max(largest, abs(load(from + i)));
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) largest = max(largest, extent(load(from + i)));
   float range = reduce_max(largest);
   float inverse = range > 1e-30f ? 127 / range : 0;
   UNROLL for (int i = 0; i < kGroup; i += kLanes) {

@@ -29,7 +29,7 @@ inline void add_group(const Group& w, const std::byte* rows, size_t stride, int 
   UNROLL for (int q = 0; q < kQuads; q++) {
     I32 weights[2] = {w.quad(q, 0), w.quad(q, 1)};
     UNROLL for (int t = 0; t < T; t++) {
-      I32 quad = splat(load<int32_t>(x(t).values + 4 * q));
+      auto quad = load_quad(x(t).values, q);
       UNROLL for (int h = 0; h < 2; h++) sum[t][h] =
           kInt4 ? dot_int4(sum[t][h], weights[h], quad) : dot_int8(sum[t][h], weights[h], quad);
     }

@@ -3,6 +3,7 @@
 // A panel is two vectors of rows, stored as a run of groups of 32 columns. Each lane belongs to one row,
 // so a product needs no horizontal sum and one broadcast of activations feeds both vectors.
 #pragma once
+#include <string>
 #include <vector>
 
 #include "buffer.h"
@@ -89,6 +90,7 @@ struct Matrix {
   // Writes a stored row as floats, in whole groups.
   void unpack_row(int row, float* to) const;
 
+  std::string name;  // For the profile.
   Format format;
   bool gated;
   int outputs, columns, groups, panels;

@@ -55,13 +55,22 @@ void Pool::run(int items) {
   stage_++;
   if (sleepers_) stage_.notify_all();
   work(0);
+  double finished = timed_ ? now() : 0;
   while (!wait_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) continue;
+  if (timed_) runs_[0].help -= now() - finished;
+}
+
+double Pool::help() const {
+  double total = 0;
+  for (const Run& run : runs_) total += run.help;
+  return total;
 }
 
 // The body is read only after a claim. The stage cannot end until that claim is reported, so a thread
 // that arrives late never calls a stale body.
 void Pool::work(int thread) {
   int done = 0;
+  double started = thread && timed_ ? now() : 0;
   for (int offset = 0; offset < threads(); offset++) {
     auto& run = runs_[(thread + offset) % threads()].bounds;
     uint64_t bounds = run.load(std::memory_order_relaxed);
@@ -73,6 +82,7 @@ void Pool::work(int thread) {
       bounds = run.load(std::memory_order_relaxed);
     }
   }
+  if (done && started) runs_[thread].help += now() - started;
   if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 

@@ -1,11 +1,17 @@
 // A thread pool for stages that last microseconds.
 #pragma once
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <thread>
 #include <vector>
 
 namespace TOKENMILL {
+
+// Seconds, on the clock of Python's time.monotonic.
+inline double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 // Each thread starts on its own run of items, which keeps its reads sequential, then takes from the far
 // end of the others'. The caller waits for items, not for threads: one that is asleep or descheduled
@@ -16,6 +22,10 @@ class Pool {
   ~Pool();
 
   int threads() const { return int(runs_.size()); }
+
+  // From here on, help() grows by the time that the other threads work, less the time that the caller waits.
+  void start_timing() { timed_ = true; }
+  double help() const;
 
   // Calls body(item, thread) for every item, and returns when all are done. The body must not throw.
   template <class Body>
@@ -33,6 +43,7 @@ class Pool {
   // The unclaimed items, as first | end << 32. Two cache lines apart, since lines are fetched in pairs.
   struct alignas(128) Run {
     std::atomic<uint64_t> bounds{0};
+    double help = 0;
   };
 
   void run(int items);
@@ -46,7 +57,7 @@ class Pool {
   const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
   std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false}, timed_{false};
   alignas(128) std::atomic<int> unfinished_{0};
 };
 

@@ -7,6 +7,24 @@
 
 namespace TOKENMILL {
 
+// What an operation must at least read from memory and multiply.
+struct Work {
+  double bytes = 0, macs = 0;
+};
+
+struct Operation {
+  std::string name;
+  std::function<void(const Step&)> run;
+  std::function<Work(const Step&)> work = [](const Step&) { return Work{}; };
+  const char* arithmetic = "";  // The ceiling that bounds its multiplies.
+};
+
+struct Timing {
+  double start, seconds;
+  double waiting;  // The part of `seconds` in which the average thread had nothing to do.
+  Work work;
+};
+
 // Recording checks that shapes agree, and running checks every index, so no caller can make a kernel
 // touch memory that it does not own.
 class Program {
@@ -25,15 +43,21 @@ class Program {
   void linear(Tensor x, Weights weights, Tensor out);
   void attention(Tensor qkv, Tensor angles, Layer layer, Tensor out);
   void select_logit_rows(Tensor x, Tensor out);
-  void set_logits(Tensor logits);
+  void sample(Tensor logits);
 
-  // Takes a request for each logit row.
-  std::vector<Draw> run(const Step& step, const std::vector<SampleRequest>& requests);
+  // Returns a draw for each logit row.
+  const std::vector<Draw>& run(const Step& step);
 
   const Buffer& logits() const;
 
+  // From here on, each step leaves a timing for each of these operations, and the calling thread's CPU time.
+  const std::vector<Operation>& start_timing();
+  const std::vector<Timing>& timings() const { return timings_; }
+  double cpu_seconds() const { return cpu_seconds_; }
+
  private:
-  void check(const Step& step, const std::vector<SampleRequest>& requests) const;
+  void check(const Step& step) const;
+  void run_timed(const Step& step);
 
   std::shared_ptr<Pool> pool_;
   std::shared_ptr<KvCache> cache_;
@@ -41,8 +65,11 @@ class Program {
   int embedded_tokens_ = std::numeric_limits<int>::max();
   Attention attention_;
   std::vector<Sampler> samplers_;
-  std::vector<std::function<void(const Step&)>> operations_;
+  std::vector<Operation> operations_;
   Tensor logits_;
+  std::vector<Draw> draws_;
+  std::vector<Timing> timings_;
+  double cpu_seconds_ = 0;
 };
 
 void check_tokens(const SampleRequest& request, int vocabulary);

@@ -2,6 +2,8 @@
 //   kLanes                              32-bit lanes in a vector
 //   kTileTokens                         tokens in a matmul tile, which is two vectors of rows wide
 //   kAttentionRows, kAttentionVectors   the attention tile
+//   extent(activations)                 the magnitudes that quantization must bring within 127
+//   load_quad(values, index)            four activations, as the dot products take them
 //   dot_int8(sum, weights, quad)        adds each lane's 4 byte products; weights are stored plus kInt8Bias
 //   dot_int4(sum, nibbles, quad)        the same for 0..15; if kInt4Widens, a lane holds two 16-bit sums
 //                                       until widen(), which 32 columns cannot overflow
@@ -31,7 +33,6 @@ inline F32 splat(float x) { return x - F32{}; }
 inline I32 splat(int32_t x) { return x - I32{}; }
 inline F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 inline I32 to_int(F32 v) { return __builtin_convertvector(v, I32); }
-inline F32 abs(F32 v) { return F32(I32(v) & 0x7fffffff); }
 inline F32 clamp(F32 v, float low, float high) { return min(max(v, splat(low)), splat(high)); }
 
 inline I32 lane_indices() {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "pool.h"
+#include "sampler.h"
 #include "simd.h"
 
 namespace TOKENMILL {
@@ -21,6 +22,7 @@ struct Step {
   std::vector<Chunk> chunks;
   std::vector<Row> rows;
   std::vector<int> logit_rows;
+  std::vector<SampleRequest> requests;  // One for each logit row.
 };
 
 // Calls body(row, thread). A few rows stay on one thread, since sharing them costs more than it saves.

@@ -33,9 +33,14 @@ inline void store_bytes(int8_t* to, I32 v) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
 
+inline F32 extent(F32 v) { return abs(v); }
+inline I32 load_quad(const int8_t* values, int index) { return load<int32_t>(values + 4 * index) - I32{}; }
+
 // Stops the compiler from regrouping a chain of integer sums into a tree that spills.
 inline I32 pinned(I32 v) {
+#ifdef __AVX2__  // Not under emulation.
   asm("" : "+x"(v));
+#endif
   return v;
 }
 

@@ -37,6 +37,9 @@ inline F32 load_half(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i
 inline void store_half(uint16_t* to, F32 v) { store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 inline void store_bytes(int8_t* to, I32 v) { store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
 
+inline F32 extent(F32 v) { return abs(v); }
+inline I32 load_quad(const int8_t* values, int index) { return load<int32_t>(values + 4 * index) - I32{}; }
+
 inline I32 widen(I32 sum) { return sum; }
 inline I32 dot_int8(I32 sum, I32 weights, I32 quad) {
   return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(quad)));

@@ -45,6 +45,9 @@ inline void store_bytes(int8_t* to, I32 v) {
   for (int lane = 0; lane < kLanes; lane++) to[lane] = int8_t(v[lane]);
 }
 
+inline F32 extent(F32 v) { return abs(v); }
+inline I32 load_quad(const int8_t* values, int index) { return load<int32_t>(values + 4 * index) - I32{}; }
+
 using I16 = int16_t __attribute__((vector_size(16)));
 
 inline I16 pair_products(I32 weights, I32 quad) {

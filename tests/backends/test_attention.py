@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from support.programs import run_forward
+from support.programs import INSTRUCTION_SETS, run_forward
 
-from tokenmill.backends.cpu import CpuBackend, instruction_sets
+from tokenmill.backends.cpu import CpuBackend
 from tokenmill.backends.ops import AttentionLayer, Rope
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.sizing.shape import Shape
 
-pytestmark = pytest.mark.parametrize("isa", instruction_sets())
+pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
 
 def attend(backend, query_heads, kv_heads, head_size, length, *, chunk_size=None, window=None, norm=False, gain=1):

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from support.programs import run_forward
+from support.programs import INSTRUCTION_SETS, run_forward
 
 from tokenmill.arrays import BFLOAT16, to_float32
-from tokenmill.backends.cpu import CpuBackend, instruction_sets
+from tokenmill.backends.cpu import CpuBackend
 from tokenmill.sizing.shape import Shape
 
-pytestmark = pytest.mark.parametrize("isa", instruction_sets())
+pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
 NO_ATTENTION = Shape(1, 16, 16, 1, 1, 16, 16)
 EPSILON = 1e-6

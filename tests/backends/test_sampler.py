@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
+from support.programs import INSTRUCTION_SETS
 
-from tokenmill.backends.cpu import instruction_sets, load_kernels
+from tokenmill.backends.cpu import load_kernels
 from tokenmill.backends.reference.sampling import draw
 from tokenmill.backends.step import Chunk, Sampling
 
 
-@pytest.fixture(params=instruction_sets())
+@pytest.fixture(params=INSTRUCTION_SETS)
 def sample(request):
     kernels = load_kernels(request.param)
     return lambda logits, chunk: kernels.sample(list(logits), chunk)

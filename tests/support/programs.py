@@ -1,12 +1,18 @@
 """Runs forward passes on a backend directly, with no scheduler."""
 
+import os
+
 import numpy as np
 
+from tokenmill.backends.cpu import instruction_sets
 from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import read_architecture
 from tokenmill.sizing.limits import Limits, blocks_for
+
+# scripts/emulate.py names builds that this processor would not choose.
+INSTRUCTION_SETS = os.environ.get("TEST_INSTRUCTION_SETS", "").split() or instruction_sets()
 
 
 def run_forward(backend, forward, shape, tokens, chunk_size=None, whole=True):

@@ -73,10 +73,12 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    def matrix(self, parts: Sequence[Array], biases: Sequence[Array] = (), *, sensitive: bool = False) -> Matrix:
-        """Stacks [outputs, inputs] parts. A `sensitive` matrix is never quantized below 8 bits."""
+    def matrix(
+        self, parts: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "", sensitive: bool = False
+    ) -> Matrix:
+        """Stacks [outputs, inputs] parts, named for the profile. A `sensitive` matrix keeps at least 8 bits."""
 
-    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = ()) -> Matrix: ...
+    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "") -> Matrix: ...
 
     def norm(self, weight: Array, epsilon: float) -> Norm: ...
 

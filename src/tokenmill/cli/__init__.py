@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import serve
+from tokenmill.cli import quality, serve
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("serve")(serve.command)
+app.command("quality")(quality.command)
 
 
 def _print_version(asked: bool) -> None:

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from tokenmill.engine.generation import Tracker
-from tokenmill.engine.messages import Command, Failed, Frames, Load, Loading, Notice, Report, Spec, frame
-from tokenmill.engine.setup import Setup
+from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Load, Loading, Notice, Report, Spec, frame
+from tokenmill.engine.profiler import HttpProfiler
 from tokenmill.errors import EngineError
 from tokenmill.telemetry.metrics import Metrics
+from tokenmill.telemetry.profile import Profile
+from tokenmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class _Worker(asyncio.Protocol):
         self._on_progress = on_progress
         self._frames: Frames[Notice] = Frames(Notice)
         self._failure: str | None = None
+        self._profiles: asyncio.Queue[Profile] = asyncio.Queue()
         self._sent = self._taken = 0
         self._progressed = 0.0
 
@@ -77,6 +80,10 @@ class _Worker(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(frame(command))
 
+    async def profile(self) -> Profile:
+        self._transport.write(frame(AskProfile()))
+        return await self._profiles.get()
+
     @property
     def owes_progress(self) -> bool:
         return self._sent > self._taken or self.load.running + self.load.waiting > 0
@@ -93,6 +100,8 @@ class _Worker(asyncio.Protocol):
                 self._on_report(notice)
             elif isinstance(notice, Loading):
                 self._on_progress(notice.share)
+            elif isinstance(notice, Profile):
+                self._profiles.put_nowait(notice)
             elif isinstance(notice, Failed):
                 self._failure = notice.reason
             else:
@@ -104,10 +113,11 @@ class _Worker(asyncio.Protocol):
 
 
 class EngineClient:
-    def __init__(self, setup: Setup, stall_timeout: float, metrics: Metrics) -> None:
+    def __init__(self, spec: Spec, tokenizer: Tokenizer, stall_timeout: float, metrics: Metrics) -> None:
         self.state: Literal["loading", "ready", "restarting"] = "loading"
-        self.tracker = Tracker(setup.tokenizer, self._send, metrics)
-        self._spec = setup.spec
+        self.tracker = Tracker(tokenizer, self._send, metrics)
+        self._spec = spec
+        self._profiler: HttpProfiler | None = None
         self._stall_timeout = stall_timeout
         self._metrics = metrics
         self._worker = _Worker(self._on_report, lambda _: None)
@@ -123,6 +133,15 @@ class EngineClient:
         self._worker = _Worker(self._on_report, on_progress)
         await self._worker.start(self._spec)
         self.state = "ready"
+        # A profile covers one engine's life.
+        self._profiler = HttpProfiler() if self._spec.profile_bytes else None
+
+    async def profile(self) -> Profile | None:
+        """None if the engine is down."""
+        if self._profiler and self.state == "ready":
+            with contextlib.suppress(TimeoutError):
+                return self._profiler.add_to(await asyncio.wait_for(self._worker.profile(), self._stall_timeout))
+        return None
 
     async def supervise(self) -> None:
         """Keeps an engine running until this is cancelled."""
@@ -163,3 +182,5 @@ class EngineClient:
     def _on_report(self, report: Report) -> None:
         self.tracker.deliver(report)
         self._metrics.stepped(report.tokens, len(report.preempted))
+        if self._profiler:
+            self._profiler.stepped(report)

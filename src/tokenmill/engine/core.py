@@ -59,7 +59,9 @@ class Core:
             raise EngineError(f"{scheduler.pool.used} KV blocks are held by no request")
         load = Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.used)
         tokens = sum(piece.end - piece.start for piece in slices)
-        return Report(started, time.monotonic(), self._commands, tokens, scheduler.preempted, load, outputs)
+        return Report(
+            started, time.monotonic(), self._commands, tokens, len(slices), scheduler.preempted, load, outputs
+        )
 
     def _add(self, job: Job) -> None:
         key = root_key(self._spec.fingerprint, job.cache_salt) if self._spec.prefix_caching else None

@@ -9,6 +9,7 @@ import msgspec
 from tokenmill.backends.step import Draw, Sampling
 from tokenmill.settings import Quantization
 from tokenmill.sizing.limits import Limits
+from tokenmill.telemetry.profile import Profile
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -40,6 +41,8 @@ class Spec(msgspec.Struct, frozen=True, tag=True):
     limits: Limits
     prefix_caching: bool
     simulation: Simulation | None
+    profile_bytes: int = 0
+    """The memory that a profile may use to measure bandwidth; 0 for no profile."""
 
 
 class Job(msgspec.Struct, tag=True):
@@ -58,6 +61,10 @@ class Job(msgspec.Struct, tag=True):
 
 class Abort(msgspec.Struct, tag=True):
     sequences: list[int]
+
+
+class AskProfile(msgspec.Struct, tag=True):
+    pass
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -83,6 +90,7 @@ class Report(msgspec.Struct, array_like=True, tag=True):
     commands: int
     """How many commands the engine has ever taken in."""
     tokens: int
+    sequences: int
     preempted: list[int]
     load: Load
     outputs: list[Output]
@@ -101,14 +109,14 @@ class Failed(msgspec.Struct, array_like=True, tag=True):
 
 
 Command = Job | Abort
-Notice = Report | Loading | Ready | Failed
+Notice = Report | Loading | Ready | Failed | Profile
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 Message = TypeVar("Message")
 
 
-def frame(message: Spec | Command | Notice) -> bytes:
+def frame(message: Spec | Command | AskProfile | Notice) -> bytes:
     body = _encode(message)
     return _LENGTH.pack(len(body)) + body
 

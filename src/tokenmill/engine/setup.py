@@ -8,7 +8,7 @@ from tokenmill.checkpoint.source import Source
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.engine.messages import Spec
 from tokenmill.engine.script import read_simulation
-from tokenmill.models.decoder import EMBEDDING, HEAD
+from tokenmill.models.decoder import stores_one_table
 from tokenmill.models.families import read_architecture
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
@@ -43,8 +43,7 @@ class Setup:
         else:
             source.fetch_weights()
             weights = Weights(source.folder)
-            both = all(f"{table}.weight" in weights for table in (EMBEDDING, HEAD))
-            self.plan = self._plan(weights.stored_bytes, tied=not both)
+            self.plan = self._plan(weights.stored_bytes, stores_one_table(weights))
 
         self.context = self.plan.limits.max_model_len
         self.encoder = PromptEncoder(self.tokenizer, template, self.vocabulary, self.context)

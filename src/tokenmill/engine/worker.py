@@ -7,19 +7,22 @@ import socket
 import sys
 
 from tokenmill.engine.core import Core
-from tokenmill.engine.messages import Command, Failed, Frames, Loading, Ready, Spec, frame
+from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Loading, Ready, Spec, frame
+from tokenmill.engine.profiler import ProfiledRunner
 from tokenmill.engine.runner import load_runner
 from tokenmill.errors import TokenmillError
+
+_Message = Spec | Command | AskProfile
 
 
 class _Channel:
     def __init__(self, link: socket.socket) -> None:
         self._link = link
-        self._frames: Frames[Spec | Command] = Frames(Spec | Command)
+        self._frames: Frames[_Message] = Frames(_Message)
 
-    def receive(self, wait: bool) -> list[Spec | Command]:
+    def receive(self, wait: bool) -> list[_Message]:
         """Everything that has arrived; if `wait`, at least one message."""
-        messages: list[Spec | Command] = []
+        messages: list[_Message] = []
         while True:
             try:
                 data = self._link.recv(1 << 16, 0 if wait and not messages else socket.MSG_DONTWAIT)
@@ -34,15 +37,28 @@ def _serve(link: socket.socket) -> None:
     channel = _Channel(link)
     [spec] = channel.receive(wait=True)
     assert isinstance(spec, Spec)
-    core = Core(spec, load_runner(spec, lambda share: link.sendall(frame(Loading(share)))))
+
+    def show(share: float) -> None:
+        link.sendall(frame(Loading(share)))
+
+    profiled = ProfiledRunner(spec, show) if spec.profile_bytes else None
+    core = Core(spec, profiled or load_runner(spec, show))
     # What exists by now lives as long as the process, so collections need not visit it.
     gc.freeze()
     link.sendall(frame(Ready()))
     while True:
-        for command in channel.receive(wait=not core.busy):
-            assert not isinstance(command, Spec)
-            core.take(command)
-        link.sendall(frame(core.step()))
+        messages = [] if core.busy else channel.receive(wait=True)
+        if profiled:
+            profiled.begin()
+        for message in messages or channel.receive(wait=False):
+            if isinstance(message, Command):
+                core.take(message)
+            elif profiled:
+                link.sendall(frame(profiled.profile()))
+        report = core.step()
+        link.sendall(frame(report))
+        if profiled:
+            profiled.end(report)
 
 
 def main() -> None:

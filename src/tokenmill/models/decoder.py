@@ -29,6 +29,10 @@ class Architecture:
     qk_norm: bool = False
 
 
+def stores_one_table(weights: Weights) -> bool:
+    return not all(f"{table}.weight" in weights for table in (EMBEDDING, HEAD))
+
+
 @dataclass(frozen=True)
 class _Loader:
     """Hands a module's tensors from the checkpoint to the backend."""
@@ -40,11 +44,11 @@ class _Loader:
     def norm(self, module: str, width: int) -> Norm:
         return self.backend.norm(self._vector(f"{module}.weight", width), self.architecture.norm_epsilon)
 
-    def matrix(self, outputs: dict[str, int], inputs: int, bias: bool, gated: bool = False) -> Matrix:
+    def matrix(self, name: str, outputs: dict[str, int], inputs: int, bias: bool, gated: bool = False) -> Matrix:
         parts = [self.weights.read(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
         biases = [self._vector(f"{module}.bias", rows) for module, rows in outputs.items() if bias]
         pack = self.backend.gated_matrix if gated else self.backend.matrix
-        return _packed(" or ".join(outputs), pack, parts, biases)
+        return _packed(" or ".join(outputs), pack, parts, biases, name=name)
 
     def tables(self) -> tuple[Matrix, Matrix]:
         """The embedding and the head. A stored head that differs is a real one, whatever the config says."""
@@ -54,7 +58,7 @@ class _Loader:
         for module in modules or [EMBEDDING]:
             table = self.weights.read(f"{module}.weight", shape.vocabulary, shape.hidden)
             if previous is None or not np.array_equal(table.view(np.uint16), previous.view(np.uint16)):
-                tables.append(_packed(module, self.backend.matrix, [table], sensitive=True))
+                tables.append(_packed(module, self.backend.matrix, [table], name="head", sensitive=True))
             previous = table
         return tables[0], tables[-1]
 
@@ -77,8 +81,10 @@ class Attention:
         model = load.architecture
         shape = model.shape
         widths = {"q": shape.query_width, "k": shape.kv_width, "v": shape.kv_width}
-        self.qkv = load.matrix({f"{prefix}.{x}_proj": n for x, n in widths.items()}, shape.hidden, model.qkv_bias)
-        self.output = load.matrix({f"{prefix}.o_proj": shape.hidden}, shape.query_width, model.output_bias)
+        self.qkv = load.matrix(
+            "qkv", {f"{prefix}.{x}_proj": n for x, n in widths.items()}, shape.hidden, model.qkv_bias
+        )
+        self.output = load.matrix("output", {f"{prefix}.o_proj": shape.hidden}, shape.query_width, model.output_bias)
         norms = [load.norm(f"{prefix}.{x}_norm", shape.head_size) for x in "qk" if model.qk_norm]
         self.layer = AttentionLayer(index, shape.head_size**-0.5, model.windows[index], *norms)
 
@@ -90,8 +96,8 @@ class Mlp:
     def __init__(self, load: _Loader, prefix: str) -> None:
         shape, bias = load.architecture.shape, load.architecture.mlp_bias
         gate_up = {f"{prefix}.{x}_proj": shape.intermediate for x in ("gate", "up")}
-        self.gate_up = load.matrix(gate_up, shape.hidden, bias, gated=True)
-        self.down = load.matrix({f"{prefix}.down_proj": shape.hidden}, shape.intermediate, bias)
+        self.gate_up = load.matrix("gate and up", gate_up, shape.hidden, bias, gated=True)
+        self.down = load.matrix("down", {f"{prefix}.down_proj": shape.hidden}, shape.intermediate, bias)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.gated_mlp(x, self.gate_up, self.down)

@@ -7,6 +7,7 @@ import logging
 import signal
 import ssl
 from collections.abc import Awaitable
+from pathlib import Path
 
 import uvloop
 from aiohttp import web
@@ -29,6 +30,9 @@ _GRACE = 1
 def serve(settings: ServerSettings) -> None:
     check_exposure(settings)
     tls = tls_context(settings)
+    if settings.profile:
+        # Tried now, so that no run is profiled in vain.
+        _write_trace(settings.profile_trace, "ab", b"")
     setup = Setup(settings)
     for line in setup.describe():
         log.info("%s", line)
@@ -85,6 +89,26 @@ async def _drain_when(signalled: asyncio.Event, service: Service, app: App) -> N
     await _first(app.idle.wait(), signalled.wait(), asyncio.sleep(limit))
     service.engine.tracker.close_all(UnavailableError("The server shut down before the reply ended.", "draining"))
     await _first(app.idle.wait(), asyncio.sleep(_GRACE))
+    if service.settings.profile:
+        await _report_profile(service)
+
+
+async def _report_profile(service: Service) -> None:
+    profile = await service.engine.profile()
+    if profile is None:
+        log.error("The profile was lost with the engine.")
+        return
+    log.info("%s", profile.table())
+    _write_trace(service.settings.profile_trace, "wb", profile.chrome_trace())
+    log.info("The trace is in %s; open it in Perfetto or chrome://tracing.", service.settings.profile_trace)
+
+
+def _write_trace(path: Path, mode: str, data: bytes) -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(data)
+    except OSError as error:
+        raise SettingsError(f"Cannot write --profile-trace {path}: {error.strerror}.") from None
 
 
 async def _first(*awaitables: Awaitable[object]) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import msgspec
+
 from tokenmill.engine.client import EngineClient
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError, UnavailableError
@@ -40,7 +42,10 @@ class Service:
             "enable_prefix_caching": str(settings.enable_prefix_caching),
         }
         self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config)
-        self.engine = EngineClient(setup, settings.stall_timeout, self.metrics)
+        # The bandwidth test runs before the weights load, in memory that the plan has set aside for later.
+        test_bytes = min(1 << 30, setup.plan.weights + setup.plan.kv)
+        spec = msgspec.structs.replace(setup.spec, profile_bytes=test_bytes if settings.profile else 0)
+        self.engine = EngineClient(spec, setup.tokenizer, settings.stall_timeout, self.metrics)
         self.admission = Admission(settings.max_num_queued_reqs, setup.plan.max_logprobs_held)
         self.draining = False
         # One thread, so that only one large body at a time is blown up into objects.

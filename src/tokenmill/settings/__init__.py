@@ -1,5 +1,6 @@
 """Every setting, declared once. Flags, YAML keys, `LLM(...)` and the docs' table derive from these."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -10,12 +11,29 @@ from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Sec
 Quantization = Literal["int8", "int4", "none"]
 
 
-class EngineSettings(Section):
+class ModelSettings(Section):
     model: Text = Field(description="A Hugging Face Hub id or a folder.")
     revision: Text | None = Field(default=None, description="The Hub branch, tag or commit.")
     quantization: Quantization = Field(
         default="int8", description="Weight precision, applied at load. none keeps the checkpoint's own."
     )
+    threads: Count | None = Field(
+        default=None,
+        le=1024,
+        description="Compute threads. Unset: follows CPU affinity and the cgroup quota.",
+    )
+    instruction_set: Literal["auto", "avx512", "avx2", "neon", "portable"] = Field(
+        default="auto", description="Which build of the kernels to run. auto takes the fastest."
+    )
+
+
+class QualitySettings(ModelSettings):
+    text: Location | None = Field(default=None, description="A UTF-8 file to score. Unset: Python's help topics.")
+    context: Count = Field(default=512, ge=4, description="Tokens in a chunk, of which the second half is scored.")
+    chunks: Count = Field(default=8, description="The most chunks to take from the start of the text.")
+
+
+class EngineSettings(ModelSettings):
     max_model_len: Tokens | None = Field(
         default=None,
         description="The longest prompt plus output, such as 4096, 4K or auto. "
@@ -36,14 +54,6 @@ class EngineSettings(Section):
         description="A ceiling on all memory. Unset: what the machine and the cgroup have free.",
     )
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of repeated prefixes.")
-    threads: Count | None = Field(
-        default=None,
-        le=1024,
-        description="Compute threads. Unset: follows CPU affinity and the cgroup quota.",
-    )
-    instruction_set: Literal["auto", "avx512", "avx2", "portable"] = Field(
-        default="auto", description="Which build of the kernels to run. auto takes the fastest."
-    )
     chat_template: Location | None = Field(
         default=None, description="A Jinja file to use instead of the model's chat template."
     )
@@ -114,9 +124,17 @@ class ServerSettings(EngineSettings):
     access_log: Location | None = Field(
         default=None, description="A file to append the access log to. Unset: standard output."
     )
+    profile: bool = Field(default=False, description="Time every step, and report at shutdown.")
+    profile_trace: Location = Field(
+        default=Path("tokenmill-trace.json"), description="Where --profile writes its Chrome trace."
+    )
 
     @model_validator(mode="after")
-    def _check_tls(self) -> Self:
+    def _check_pairs(self) -> Self:
+        if self.profile and self.simulate:
+            raise ValueError("--profile times the kernels, which --simulate does not run")
+        if "profile_trace" in self.model_fields_set and not self.profile:
+            raise ValueError("--profile-trace has no effect without --profile")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         return self

@@ -13,6 +13,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.settings import Quantization
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
+from tokenmill.telemetry.profile import Ceilings
 
 
 def load_kernels(instruction_set: str) -> ModuleType:
@@ -31,6 +32,11 @@ def choose_instruction_set(wanted: str) -> str:
     return usable[0] if wanted == "auto" else wanted
 
 
+def measure_ceilings(instruction_set: str, threads: int, test_bytes: int) -> Ceilings:
+    kernels = load_kernels(instruction_set)
+    return Ceilings(*kernels.ceilings(kernels.Pool(threads), test_bytes))
+
+
 class CpuBackend:
     def __init__(self, quantization: Quantization, threads: int, instruction_set: str) -> None:
         self.instruction_set = instruction_set
@@ -39,12 +45,14 @@ class CpuBackend:
         self._pool = self._kernels.Pool(threads)
         self._arena = self._kernels.Arena()
 
-    def matrix(self, parts: Sequence[Array], biases: Sequence[Array] = (), *, sensitive: bool = False) -> Matrix:
+    def matrix(
+        self, parts: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "", sensitive: bool = False
+    ) -> Matrix:
         widen = sensitive and self._quantization == "int4"
-        return self._pack(parts, biases, "int8" if widen else self._quantization, gated=False)
+        return self._pack(parts, biases, "int8" if widen else self._quantization, name, gated=False)
 
-    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = ()) -> Matrix:
-        return self._pack(gate_up, biases, self._quantization, gated=True)
+    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "") -> Matrix:
+        return self._pack(gate_up, biases, self._quantization, name, gated=True)
 
     def norm(self, weight: Array, epsilon: float) -> Norm:
         return self._kernels.Norm(to_float32(weight).tolist(), epsilon)
@@ -52,11 +60,13 @@ class CpuBackend:
     def compile(self, forward: Forward, shape: Shape, limits: Limits) -> CpuProgram:
         return CpuProgram(self._kernels, self._pool, forward, shape, limits, self._quantization != "none")
 
-    def _pack(self, parts: Sequence[Array], biases: Sequence[Array], precision: str, gated: bool) -> Matrix:
+    def _pack(self, parts: Sequence[Array], biases: Sequence[Array], precision: str, name: str, gated: bool) -> Matrix:
         formats = self._kernels.Format
         if precision == "none":
             stored = {type_name(part) for part in parts}
             precision = stored.pop() if len(stored) == 1 else "float32"
         sources = [(np.ascontiguousarray(part).view(np.uint8), formats[type_name(part)]) for part in parts]
         bias = [value for part in biases for value in to_float32(part).tolist()]
-        return self._kernels.Matrix(self._pool, self._arena, sources, bias, formats[precision], gated)
+        matrix = self._kernels.Matrix(self._pool, self._arena, sources, bias, formats[precision], gated)
+        matrix.name = name
+        return matrix

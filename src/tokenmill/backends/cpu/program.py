@@ -80,7 +80,7 @@ class CpuProgram:
     ) -> None:
         recorder = _Recorder(kernels, shape, limits, quantized)
         logits = forward(recorder)
-        calls = [*recorder.calls, ("set_logits", (logits,))]
+        calls = [*recorder.calls, ("sample", (logits,))]
         cache = kernels.KvCache(limits.blocks, shape.layers, shape.kv_heads, shape.head_size)
         self._native = kernels.Program(pool, cache, shape.query_heads, limits.max_step_tokens, limits.max_logit_rows)
         self._logits_shape = (0, logits.width)
@@ -109,3 +109,16 @@ class CpuProgram:
         logits = np.empty(self._logits_shape, np.float32)
         self._native.copy_logits(logits)
         return logits
+
+    def start_timing(self) -> list[tuple[str, str]]:
+        """Times every later step. Returns each operation's name, and the arithmetic that bounds it."""
+        return list(self._native.start_timing())
+
+    def timings(self) -> NDArray[np.float64]:
+        """The last step, with a row for each operation: start, seconds, waiting, bytes, multiply-adds."""
+        return np.frombuffer(self._native.timings()).reshape(-1, 5)
+
+    @property
+    def native_cpu_seconds(self) -> float:
+        """The calling thread's share of the last step."""
+        return float(self._native.cpu_seconds)

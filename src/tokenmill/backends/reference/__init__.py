@@ -30,10 +30,12 @@ class _Norm:
 
 
 class ReferenceBackend:
-    def matrix(self, parts: Sequence[Array], biases: Sequence[Array] = (), *, sensitive: bool = False) -> _Matrix:
+    def matrix(
+        self, parts: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "", sensitive: bool = False
+    ) -> _Matrix:
         return _Matrix(_stack(parts), _stack(biases) if biases else 0.0)
 
-    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = ()) -> _Matrix:
+    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "") -> _Matrix:
         return self.matrix(gate_up, biases)
 
     def norm(self, weight: Array, epsilon: float) -> _Norm:

@@ -1,0 +1,161 @@
+"""Races Tokenmill against a llama-server over HTTP on loopback, one server at a time.
+
+llama.cpp is scored by its best setting for each scenario. The first round tries every setting, and later rounds
+only those that came close. Results gather in --out, where the table and the chart cover all that is there.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import platform
+import re
+import secrets
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+import psutil
+from report import OURS, write_report
+from roofline import Roofline
+from scenarios import SCENARIOS, Load
+
+from tokenmill.backends.cpu import choose_instruction_set, measure_ceilings
+from tokenmill.checkpoint.source import Source
+from tokenmill.models.families import read_architecture
+from tokenmill.settings import Quantization
+from tokenmill.sizing.host import usable_threads
+from tokenmill.text.tokenizer import Tokenizer
+
+PEER_SETTINGS = ["-fa on -kvu", "-fa on", "-fa off"]
+KV_TOKENS = 65_536
+# A setting within this factor of the best may be the best, given the noise.
+CLOSE = 1.15
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    """The sum of each process's own peak, which can only overstate the peak of the sum."""
+    statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children(recursive=True))]
+    return sum(1024 * int(status.split("VmHWM:")[1].split()[0]) for status in statuses)
+
+
+@contextlib.asynccontextmanager
+async def running(command: list[str], log: Path) -> AsyncIterator[tuple[aiohttp.ClientSession, psutil.Process]]:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    with log.open("w") as output:
+        process = psutil.Popen([*command, "--port", str(port)], stdout=output, stderr=subprocess.STDOUT)
+    options = {"timeout": aiohttp.ClientTimeout(), "connector": aiohttp.TCPConnector(force_close=True)}
+    try:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **options) as session:
+            while not await is_healthy(session):
+                if process.poll() is not None:
+                    sys.exit(f"{command[0]} did not start; see {log}.")
+                await asyncio.sleep(0.1)
+            yield session, process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for each in (*process.children(recursive=True), process):
+                each.kill()
+        process.wait()
+
+
+async def is_healthy(session: aiohttp.ClientSession) -> bool:
+    try:
+        async with session.get("/health") as response:
+            return response.ok
+    except aiohttp.ClientError:
+        return False
+
+
+def one_token_words(tokenizer: Tokenizer) -> list[str]:
+    pieces = (tokenizer.pieces[token] for token in range(min(tokenizer.size, 4000)))
+    words = [piece.decode() for piece in pieces if re.fullmatch(rb" [a-z]{4,}", piece)]
+    return [word for word in words if len(tokenizer.encode(word * 3)) - len(tokenizer.encode(word)) == 2]
+
+
+def contenders(scores: dict[str, list[float]]) -> list[str]:
+    medians = {server: statistics.median(runs) for server, runs in scores.items() if server != OURS}
+    return [OURS, *(server for server, score in medians.items() if score * CLOSE >= max(medians.values()))]
+
+
+async def race(options: argparse.Namespace, model: str, quantization: Quantization, gguf: str) -> dict[str, Any]:
+    folder, threads, isa = Source(model, None).folder, usable_threads().amount, choose_instruction_set("auto")
+    shape, words = read_architecture(folder).shape, one_token_words(Tokenizer(folder))
+    ours = f"--quantization {quantization} --kv-cache-memory-bytes {KV_TOKENS * shape.kv_bytes_per_token}"
+    commands = {OURS: [sys.executable, "-m", "tokenmill", "serve", model, *ours.split()]}
+    for setting in PEER_SETTINGS:
+        commands[setting] = [options.llama_server, "-m", gguf, *f"-t {threads} -np 16 -c {KV_TOKENS} {setting}".split()]
+
+    scores: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in options.only}
+    bounds, peaks, ceilings = defaultdict(list), defaultdict(list), []
+    for number in range(options.rounds):
+        entrants = {name: contenders(scores[name]) if number else list(commands) for name in options.only}
+        seed, quickest = secrets.randbits(32), {}
+        ceilings.append(measure_ceilings(isa, threads, 1 << 30))
+        for name in options.only:
+            bounds[name].append(SCENARIOS[name].bound(Roofline(shape, quantization, ceilings[-1])))
+        for server, command in commands.items():
+            if not (names := [name for name in options.only if server in entrants[name]]):
+                continue
+            async with running(command, options.out / "server.log") as (session, process):
+                await Load(session, words, 0).send(words[0] * 16, 8)
+                for name in names:
+                    scenario, started = SCENARIOS[name], time.monotonic()
+                    # A setting that is already well behind another need not finish, if nothing runs after it.
+                    patience = quickest.get(name) if not number and scenario.timed_whole and name == names[-1] else None
+                    with contextlib.suppress(TimeoutError):
+                        score = await asyncio.wait_for(scenario.run(Load(session, words, hash((seed, name)))), patience)
+                        scores[name][server].append(score)
+                        print(f"{model} {quantization} {name} {server}: {score:.1f}", file=sys.stderr)
+                        if server != OURS:
+                            quickest[name] = min(quickest.get(name, 1e9), CLOSE * (time.monotonic() - started))
+                peaks[server].append(peak_bytes(process))
+
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "version": 1,
+        "model": model,
+        "quantization": quantization,
+        "machine": f"{processor[1] if processor else platform.machine()}, {threads} threads, {isa}",
+        "ceilings": msgspec.to_builtins(ceilings),
+        "scores": scores,
+        "bounds": bounds,
+        "peak_bytes": peaks,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-server", required=True, metavar="PATH", help="built for this processor")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Hub id or a folder")
+    parser.add_argument("--q4", metavar="GGUF", help="the model in Q4_0, to race against int4")
+    parser.add_argument("--q8", metavar="GGUF", help="the model in Q8_0, to race against int8")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--out", type=Path, default=Path("build/race"), metavar="FOLDER")
+    options = parser.parse_args()
+    pairs: list[tuple[Quantization, str]] = [(q, f) for q, f in (("int4", options.q4), ("int8", options.q8)) if f]
+    if not pairs or options.rounds < 1:
+        parser.error("give --q4, --q8 or both, and at least one round")
+    for path in (options.llama_server, *(gguf for _, gguf in pairs)):
+        if not Path(path).is_file():
+            parser.error(f"there is no file {path}")
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    for quantization, gguf in pairs:
+        result = asyncio.run(race(options, options.model, quantization, gguf))
+        (options.out / f"{Path(options.model).name}-{quantization}.json").write_text(json.dumps(result, indent=1))
+    print(write_report(options.out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Five ways to load a server, each with the score that the machine's ceilings would allow."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import aiohttp
+from roofline import Roofline
+
+
+@dataclass(frozen=True)
+class Timing:
+    to_first_token: float
+    to_last_token: float
+
+
+class Load:
+    """Sends prompts of exact lengths, made of random one-token words so that no cache has seen them."""
+
+    def __init__(self, session: aiohttp.ClientSession, words: list[str], seed: int) -> None:
+        self.random = random.Random(seed)
+        self._session = session
+        self._words = words
+
+    def prompt(self, tokens: int) -> str:
+        return "".join(self.random.choices(self._words, k=tokens))
+
+    async def send(self, prompt: str, outputs: int) -> Timing:
+        sampling = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "max_tokens": outputs, "ignore_eos": True}
+        body = {"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}, **sampling}
+        start, times, usage = time.perf_counter(), [], {}
+        async with self._session.post("/v1/completions", json=body, raise_for_status=True) as response:
+            async for line in response.content:
+                event = json.loads(line.removeprefix(b"data:")) if line.startswith(b"data: {") else {}
+                usage = event.get("usage") or usage
+                if any(choice["text"] or choice["finish_reason"] for choice in event.get("choices", ())):
+                    times.append(time.perf_counter() - start)
+        # A server that did less work must not get a score for it. One extra prompt token may be a BOS.
+        if usage.get("completion_tokens") != outputs or usage["prompt_tokens"] - prompt.count(" ") not in (0, 1):
+            raise SystemExit(f"Sent {prompt.count(' ')} tokens and asked for {outputs}, but usage was {usage}.")
+        return Timing(times[0], times[-1])
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str
+    unit: str
+    run: Callable[[Load], Awaitable[float]]
+    bound: Callable[[Roofline], float]
+    timed_whole: bool = True
+    """Whether a run that takes longer must score lower."""
+
+
+def _one_stream(title: str, context: int, outputs: int) -> Scenario:
+    async def run(load: Load) -> float:
+        timing = await load.send(load.prompt(context), outputs)
+        return (outputs - 1) / (timing.to_last_token - timing.to_first_token)
+
+    return Scenario(title, "tokens/s", run, lambda limit: 1 / limit.decode(1, context + outputs // 2), False)
+
+
+async def _prefill(load: Load) -> float:
+    return 2048 / (await load.send(load.prompt(2048), 2)).to_first_token
+
+
+async def _chat(load: Load) -> float:
+    prompts = [load.prompt(load.random.randint(64, 192)) for _ in range(16)]
+    timings = await asyncio.gather(*(load.send(prompt, 96) for prompt in prompts))
+    return 16 * 96 / max(timing.to_last_token for timing in timings)
+
+
+def _chat_bound(limit: Roofline) -> float:
+    return 16 * 96 / (16 * limit.prefill(0, 128) + 95 * limit.decode(16, 128 + 48))
+
+
+async def _agents(load: Load) -> float:
+    async def agent(history: str, additions: list[str]) -> float:
+        seconds = 0.0
+        for addition in additions:
+            history += addition
+            seconds += (await load.send(history, 32)).to_last_token
+        return seconds
+
+    shared = load.prompt(1024)
+    return 24 * 60 / max(await asyncio.gather(*(agent(shared, [load.prompt(96) for _ in range(3)]) for _ in range(8))))
+
+
+def _agents_bound(limit: Roofline) -> float:
+    turns = (8 * limit.prefill(at, at + 96) + 31 * limit.decode(8, at + 112, 1024) for at in (1024, 1120, 1216))
+    return 24 * 60 / (limit.prefill(0, 1024) + sum(turns))
+
+
+SCENARIOS = {
+    "decode": _one_stream("Decode, one user", 32, 128),
+    "prefill": Scenario("Prefill, 2,048 tokens", "tokens/s", _prefill, lambda limit: 2048 / limit.prefill(0, 2048)),
+    "long_decode": _one_stream("Decode at 3,072 tokens", 3072, 64),
+    "chat": Scenario("Chat, 16 users", "tokens/s", _chat, _chat_bound),
+    "agents": Scenario("Agents, shared prefix", "turns/min", _agents, _agents_bound),
+}

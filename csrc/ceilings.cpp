@@ -1,0 +1,72 @@
+#include "ceilings.h"
+
+#include "memory.h"
+#include "simd.h"
+
+namespace TOKENMILL {
+namespace {
+
+// Enough independent sums to hide the latency of any multiplier.
+constexpr int kSums = 12;
+
+// The best of several tries, since noise only ever slows one down.
+template <class Body>
+double best_rate(Pool& pool, int items, double work_an_item, const Body& body) {
+  double best = 0;
+  for (int attempt = 0; attempt < 7; attempt++) {
+    double start = now();
+    pool.for_each(items, body);
+    best = std::max(best, items * work_an_item / (now() - start));
+  }
+  return best;
+}
+
+template <class Vector>
+void keep(const Vector& v) {
+  asm volatile("" : : "m"(v));
+}
+
+double memory_rate(Pool& pool, size_t bytes) {
+  // Several streams at once keep more reads in flight than one does.
+  constexpr size_t kItem = 4 << 20, kStreams = 4;
+  int items = int(std::max<size_t>(1, bytes / kItem));
+  Memory memory = allocate(items * kItem);
+  pool.for_each(items, [&](int item, int) { std::memset(memory.get() + item * kItem, 1, kItem); });
+  return best_rate(pool, items, kItem, [&](int item, int) {
+    I32 seen{};
+    for (const std::byte *at = memory.get() + item * kItem, *end = at + kItem / kStreams; at < end; at += kCacheLine)
+      UNROLL for (size_t stream = 0; stream < kStreams; stream++) seen |= load<I32>(at + stream * (kItem / kStreams));
+    keep(seen);
+  });
+}
+
+// Each sum is also its own operand, so that the compiler can hoist no product. All stay zero.
+template <class Vector, class Step>
+double arithmetic_rate(Pool& pool, int products_a_lane, Step step) {
+  constexpr int kRounds = 200'000;
+  return best_rate(pool, 16 * pool.threads(), double(kRounds) * kSums * kLanes * products_a_lane, [&](int, int) {
+    alignas(kCacheLine) int8_t zeros[kSums][kCacheLine] = {};
+    asm volatile("" : "+m"(zeros));
+    Vector sums[kSums];
+    UNROLL for (int i = 0; i < kSums; i++) sums[i] = load<Vector>(zeros[i]);
+    for (int round = 0; round < kRounds; round++) {
+      UNROLL for (Vector& sum : sums) sum = step(sum, zeros[0]);
+    }
+    Vector total{};
+    UNROLL for (Vector sum : sums) total += sum;
+    keep(total);
+  });
+}
+
+}  // namespace
+
+Ceilings measure_ceilings(Pool& pool, size_t bytes) {
+  return {
+      memory_rate(pool, bytes),
+      arithmetic_rate<F32>(pool, 1, [](F32 sum, const int8_t* x) { return fma(sum, load(x), sum); }),
+      arithmetic_rate<I32>(pool, 4, [](I32 sum, const int8_t* x) { return dot_int8(sum, sum, load_quad(x, 0)); }),
+      arithmetic_rate<I32>(pool, 4, [](I32 sum, const int8_t* x) { return dot_int4(sum, sum, load_quad(x, 0)); }),
+  };
+}
+
+}  // namespace TOKENMILL

@@ -1,0 +1,39 @@
+"""`tokenmill quality`."""
+
+import dataclasses
+import json
+from typing import Annotated, Any
+
+import typer
+
+from tokenmill.cli.flags import read_settings, with_flags
+from tokenmill.settings import QualitySettings
+from tokenmill.sizing.memory import format_bytes
+
+
+@with_flags(QualitySettings)
+def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False, **flags: Any) -> None:
+    """Measure what quantization costs, against the unquantized model."""
+    settings = read_settings(QualitySettings, flags)
+    # Imported here, so that --help and a mistyped flag answer at once.
+    from tokenmill.lab.quality import measure_quality
+
+    result = measure_quality(settings)
+    if as_json:
+        asked = {"version": 1, "model": settings.model, "quantization": settings.quantization}
+        print(json.dumps(asked | dataclasses.asdict(result)))
+        return
+    rows = {
+        "Tokens scored": f"{result.tokens:,}, from {result.chunks:,} x {settings.context:,} of text",
+        "KL divergence, mean": f"{result.kl_mean:.5f} +- {result.kl_mean_error:.5f}",
+        "  median": f"{result.kl_median:.5f}",
+        "  99th percentile": f"{result.kl_p99:.5f}",
+        "  99.9th percentile": f"{result.kl_p999:.5f}",
+        "  maximum": f"{result.kl_max:.5f}",
+        "Same top token": f"{result.same_top_token:.1%}",
+        "Perplexity": f"{result.perplexity:.3f} (unquantized {result.unquantized_perplexity:.3f})",
+        "Weights": f"{format_bytes(result.weight_bytes)} (unquantized {format_bytes(result.unquantized_weight_bytes)})",
+    }
+    print(f"{settings.model} at {settings.quantization}")
+    for name, value in rows.items():
+        print(f"{name:22}{value}")

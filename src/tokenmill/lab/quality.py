@@ -1,0 +1,145 @@
+"""How far a quantized model's predictions are from the unquantized model's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.backends.cpu import CpuBackend, choose_instruction_set
+from tokenmill.backends.ops import Program
+from tokenmill.backends.step import Chunk, Sampling
+from tokenmill.checkpoint.source import Source
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.models.decoder import Decoder, stores_one_table
+from tokenmill.models.families import read_architecture
+from tokenmill.settings import QualitySettings, Quantization
+from tokenmill.sizing.host import free_memory, usable_threads
+from tokenmill.sizing.limits import Limits, blocks_for
+from tokenmill.sizing.memory import format_bytes, weight_bytes
+from tokenmill.telemetry.progress import progress_bar
+from tokenmill.text.tokenizer import Tokenizer
+
+_STEP_TOKENS = 64
+# Characters to tokenize for each token wanted, so that a huge file is not read whole. Prose has about 4.
+_CHARACTERS_A_TOKEN = 64
+
+
+@dataclass(frozen=True)
+class Quality:
+    """KL divergence is in nats, from the unquantized model's distribution to the quantized one's."""
+
+    chunks: int
+    tokens: int
+    kl_mean: float
+    kl_mean_error: float
+    kl_median: float
+    kl_p99: float
+    kl_p999: float
+    kl_max: float
+    same_top_token: float
+    perplexity: float
+    unquantized_perplexity: float
+    weight_bytes: int
+    unquantized_weight_bytes: int
+
+
+def default_text() -> str:
+    """Python's own help topics: English and code that every installation has."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics.values())
+
+
+def _read_text(path: Path, characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise SettingsError(f"{path} is not UTF-8 text.")
+    return text
+
+
+def _chunks(settings: QualitySettings, tokenizer: Tokenizer) -> list[list[int]]:
+    size = settings.context
+    characters = _CHARACTERS_A_TOKEN * size * settings.chunks
+    text = _read_text(settings.text, characters) if settings.text else default_text()
+    tokens, start = tokenizer.encode(text, add_special_tokens=True), tokenizer.encode("", add_special_tokens=True)[:1]
+    if len(tokens) < size:
+        raise SettingsError(f"The text has {len(tokens):,} tokens, fewer than one --context of {size:,}.")
+    starts = range(0, len(tokens) - size + 1, size)[: settings.chunks]
+    # A model that expects a first token gets it in every chunk.
+    return [start + tokens[at + len(start) : at + size] for at in starts]
+
+
+def _log_probabilities(program: Program, tokens: list[int]) -> Iterator[tuple[Array, list[int]]]:
+    """Predictions and the tokens that they predict, for the half of a chunk that has the other as context."""
+    blocks, first = list(range(blocks_for(len(tokens)))), len(tokens) // 2
+    for start in range(0, len(tokens) - 1, _STEP_TOKENS):
+        end = min(start + _STEP_TOKENS, len(tokens) - 1)
+        rows = max(0, end - max(start, first))
+        draws = program.run([Chunk(0, tokens, len(tokens), start, end, rows, blocks, Sampling())])
+        if any(token < 0 for token, _, _ in draws):
+            raise CheckpointError("The model gives logits that are not finite numbers.")
+        if rows:
+            logits = program.logits().astype(np.float64)
+            logits -= logits.max(axis=1, keepdims=True)
+            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)), tokens[end - rows + 1 : end + 1]
+
+
+def measure_quality(settings: QualitySettings) -> Quality:
+    instruction_set = choose_instruction_set(settings.instruction_set)
+    source = Source(settings.model, settings.revision)
+    architecture = read_architecture(source.folder)
+    if settings.context > architecture.context:
+        raise SettingsError(f"--context is {settings.context:,}, but the model supports {architecture.context:,}.")
+    chunks = _chunks(settings, Tokenizer(source.folder))
+    source.fetch_weights()
+
+    shape, weights = architecture.shape, Weights(source.folder)
+    precisions: tuple[Quantization, ...] = ("none", settings.quantization)
+    sizes = [weight_bytes(shape, p, weights.stored_bytes, stores_one_table(weights)) for p in precisions]
+    needed = sum(sizes) + 2 * settings.context * shape.kv_bytes_per_token + 48 * _STEP_TOKENS * shape.vocabulary
+    if needed > (free := free_memory()).amount:
+        raise SettingsError(
+            f"Holding both models needs {format_bytes(needed)}, but {format_bytes(free.amount)} is {free.reason}."
+        )
+
+    def load(precision: Quantization) -> Program:
+        backend = CpuBackend(precision, settings.threads or usable_threads().amount, instruction_set)
+        with progress_bar("Loading weights") as show:
+            model = Decoder(architecture, Weights(source.folder, show), backend)
+        limits = Limits(settings.context, 1, _STEP_TOKENS, _STEP_TOKENS, blocks_for(settings.context))
+        return backend.compile(model, shape, limits)
+
+    programs, columns = [load(precision) for precision in precisions], []
+    with progress_bar("Scoring", len(chunks)) as show:
+        for done, tokens in enumerate(chunks, 1):
+            for (exact, targets), (rough, _) in zip(*(_log_probabilities(p, tokens) for p in programs), strict=True):
+                divergence = (np.exp(exact) * (exact - rough)).sum(axis=1)
+                at = (np.arange(len(targets)), targets)
+                columns.append([divergence, exact.argmax(axis=1) == rough.argmax(axis=1), exact[at], rough[at]])
+            show(done)
+    kl, same_top, exact_scores, rough_scores = np.concatenate(columns, axis=1)
+    median, p99, p999 = np.percentile(kl, [50, 99, 99.9]).tolist()
+    return Quality(
+        chunks=len(chunks),
+        tokens=len(kl),
+        kl_mean=float(kl.mean()),
+        kl_mean_error=float(kl.std() / np.sqrt(len(kl))),
+        kl_median=median,
+        kl_p99=p99,
+        kl_p999=p999,
+        kl_max=float(kl.max()),
+        same_top_token=float(same_top.mean()),
+        perplexity=float(np.exp(-rough_scores.mean())),
+        unquantized_perplexity=float(np.exp(-exact_scores.mean())),
+        weight_bytes=sizes[1],
+        unquantized_weight_bytes=sizes[0],
+    )
