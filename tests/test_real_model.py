@@ -1,7 +1,9 @@
 """SmolLM2-135M-Instruct, from the Hub. These skip if it is neither cached nor reachable."""
 
 import asyncio
+from pathlib import Path
 
+import huggingface_hub
 import openai
 import pytest
 import torch
@@ -17,11 +19,26 @@ QUESTIONS = ["What is the capital of France?", "Write a Python function that rev
 @pytest.fixture(scope="module")
 def folder():
     try:
-        source = Source(MODEL, None)
-        source.fetch_weights()
-    except CheckpointError as error:
-        pytest.skip(str(error))
-    return source.folder
+        return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    except OSError as error:
+        pytest.skip(f"{MODEL} is out of reach: {error}")
+
+
+def test_a_partly_cached_model_is_completed(folder, tmp_path, monkeypatch):
+    try:
+        for name in ("config.json", "tokenizer.json"):
+            huggingface_hub.hf_hub_download(MODEL, name, cache_dir=tmp_path)
+    except OSError as error:
+        pytest.skip(f"the Hub is out of reach: {error}")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    completed = Source(MODEL, None).folder
+    assert completed.is_relative_to(tmp_path)
+    assert {"generation_config.json", "tokenizer_config.json"} <= {path.name for path in completed.iterdir()}
+
+    (completed / "generation_config.json").unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"generation_config\.json"):
+        Source(MODEL, None)
 
 
 def test_greedy_text_matches_transformers_up_to_near_ties(folder):

@@ -42,6 +42,15 @@ class DeadlineError(TokenmillError):
     """The request's time limit passed before it finished."""
 
 
+def too_long(tokens: str, limit: int) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"this model's maximum context length is {limit} tokens, but the prompt has {tokens} tokens, "
+        "which leaves no room for a reply. Shorten the prompt.",
+        "prompt",
+        "context_length_exceeded",
+    )
+
+
 def first_fault(error: ValidationError) -> tuple[str, str]:
     """The path and a plain reason for the first fault that pydantic found."""
     fault = error.errors(include_url=False)[0]

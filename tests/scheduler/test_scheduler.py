@@ -12,7 +12,9 @@ class Bench:
     """Plays the engine's part, with a KV cache that remembers which prefix wrote each slot."""
 
     def __init__(self, blocks=64, max_seqs=8, step_tokens=64, logit_rows=64, **options):
-        self.limits = Limits(blocks * BLOCK_SIZE, max_seqs, step_tokens, logit_rows, blocks)
+        self.limits = Limits(
+            blocks * BLOCK_SIZE, min(max_seqs, step_tokens, logit_rows), step_tokens, logit_rows, blocks
+        )
         self.scheduler = Scheduler(self.limits, **options)
         self.live = {}
         self.finished = []
@@ -101,17 +103,20 @@ def test_random_arrivals_aborts_and_preemptions_lose_nothing():
     assert cached > 1000
 
 
-@pytest.mark.parametrize("priority", [0, 3])
-def test_a_big_request_is_not_starved_by_endless_urgent_ones(priority):
-    bench = Bench(blocks=8, steps_per_priority=20)
-    rng = random.Random(0)
+@pytest.mark.parametrize("seed", range(12))
+def test_nothing_starves_while_arrivals_and_aborts_go_on(seed):
+    rng = random.Random(seed)
+    bench = Bench(rng.randint(8, 16), rng.randint(1, 6), rng.choice([8, 64]), steps_per_priority=20)
     bench.add([5] * 20, 8)
-    big = bench.add(range(100), 20, priority=priority)
-    for _ in range(400):
-        if len(bench.live) < 10:
-            bench.add([rng.randrange(99) for _ in range(20)], 8)
+    # The least urgent and the biggest that can fit, behind a queue that never empties.
+    early = [bench.add(range(100), 20, priority=3), bench.add(range(7, 50), 30, priority=rng.randint(0, 3))]
+    for _ in range(600):
+        while len(bench.live) < 10:
+            late = bench.add([rng.randrange(99) for _ in range(rng.randint(1, 40))], 8, priority=rng.randint(-1, 0))
+            if rng.random() < 0.1:
+                bench.remove(late)
         bench.step()
-    assert big in bench.finished
+    assert set(early) <= set(bench.finished)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

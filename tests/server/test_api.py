@@ -71,7 +71,9 @@ def test_characters_split_over_tokens_arrive_whole_in_parallel_streams(server):
 
 
 def test_models(client):
-    assert [(card.id, card.max_model_len) for card in client.models.list()] == [("tiny", 512), ("org/alias", 512)]
+    assert [(card.id, card.max_model_len) for card in client.models.list()] == [
+        (n, 512) for n in ("tiny", "org/alias", "third")
+    ]
     assert client.models.retrieve("org/alias").id == "org/alias"
 
 

@@ -46,6 +46,8 @@ def assert_refused(reply, status, param=None):
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"seed": 2**64}, "seed"),
         ({"tools": [{"type": "function"}]}, "tools"),
+        ({"best_of": 2}, "best_of"),
+        ({"messages": [{"role": "assistant", "content": "", "prefix": True}]}, "messages[0].prefix"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
@@ -99,6 +101,15 @@ def test_body_size_has_a_limit_however_the_body_is_sent(server):
     assert_refused(server.request(COMPLETIONS, gzip.compress(body), {"Content-Encoding": "gzip"}), 413)
 
 
+def test_punctuation_inside_text_does_not_count_as_values(server):
+    assert server.complete("a", max_tokens=1, user='\\",' + "," * 600_000).status == 200
+
+
+def test_malformed_http_is_not_copied_to_the_log(server):
+    assert server.request("/v1/models", headers={"Authorization": "secret" * 2000}).status == 400
+    assert "secret" not in server.stderr
+
+
 def test_a_request_with_more_sequences_than_the_queue_holds_is_not_told_to_retry(server):
     assert_refused(server.complete(["a"] * 5, n=64), 400, "n")
 
@@ -107,6 +118,7 @@ def test_unknown_models_routes_and_methods(server):
     assert_refused(server.chat("x", model="other"), 404, "model")
     assert_refused(server.request("/v1/models/other"), 404, "model")
     assert_refused(server.request("/v1/nothing"), 404)
+    assert_refused(server.request("/a%0Ab"), 404)
     assert_refused(server.request(CHAT), 405)
     assert_refused(server.request("/detokenize", {"tokens": [400]}), 400, "tokens")
     assert_refused(server.request("/tokenize", {}), 400, "prompt")

@@ -2,16 +2,16 @@
 
 import contextlib
 import json
+import select
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
-import psutil
 import pytest
 from support import checkpoints
 from support.programs import random_tokens
-from support.servers import COMPLETIONS, HELLO, INSTANT, eventually, finish, refusal
+from support.servers import CHAT, COMPLETIONS, HELLO, INSTANT, eventually, finish, refusal
 
 SLOW = ("--simulate", "--simulate-step-ms", 100, "--simulate-token-ms", 0)
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 1000}
@@ -80,7 +80,7 @@ def test_keep_alives_carry_a_stream_through_queue_prefill_and_a_stalled_step(ser
 
 
 def test_a_client_that_stops_reading_stalls_no_one_and_is_cut_off(serve):
-    server = serve(*INSTANT, "--client-timeout", 1)
+    server = serve(*INSTANT, "--client-timeout", 3)
     body = json.dumps(
         {"messages": HELLO, "stream": True, "ignore_eos": True, "n": 32, "logprobs": True, "top_logprobs": 20}
     )
@@ -89,15 +89,34 @@ def test_a_client_that_stops_reading_stalls_no_one_and_is_cut_off(serve):
         idle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         idle.connect(("127.0.0.1", server.port))
         idle.sendall((head + body).encode())
+        # By this many tokens the reply is 10 MB, more than the kernel's buffers hold.
+        eventually(lambda: server.metric("vllm:generation_tokens_total") > 8000)
         assert server.complete("a").status == 200
         assert server.log_line("idle")["error"] == "client_stalled"
         eventually(server.is_idle)
 
 
-def test_a_client_that_stops_sending_loses_its_place(serve):
-    server = serve(*INSTANT, "--client-timeout", 0.2, "--max-num-queued-reqs", 1)
-    assert server.request(COMPLETIONS, b"{", {"Content-Length": "100"}).status == 408
-    assert server.complete("a").status == 200
+def test_a_client_that_trickles_holds_no_place_and_is_cut_off(serve):
+    server = serve(*INSTANT, "--client-timeout", 0.5, "--max-num-queued-reqs", 1)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as headless:
+        headless.sendall(b"POST /v1/completions HTTP/1.1\r\n")
+        slow = server.open(COMPLETIONS, b"{", {"Content-Length": "1000"})
+        assert server.complete("a").status == 200
+        for _ in range(900):
+            if select.select([slow.sock], [], [], 0.05)[0]:
+                break
+            slow.send(b" ")
+        else:
+            pytest.fail("the body was allowed to trickle")
+        assert finish(slow).status == 408
+        assert headless.recv(1) == b""
+
+
+def test_a_backlog_is_joined_with_nothing_lost(serve):
+    server = serve(*INSTANT, "--simulate-output-tokens", 900)
+    streamed, whole = (server.complete("a", n=3, logprobs=0, stream=stream) for stream in (True, False))
+    assert streamed.content == whole.content
+    assert [len(choice["logprobs"]["tokens"]) for choice in whole.json["choices"]] == [901] * 3
 
 
 def test_a_deadline_is_an_error_and_frees_the_blocks(serve):
@@ -126,27 +145,37 @@ def test_a_prompt_beyond_the_cache_is_refused_and_blocks_no_one(serve, tiny):
     assert server.complete("a", ignore_eos=True).json["usage"]["total_tokens"] == 256
 
 
-def test_a_full_batch_of_scored_prompts_stays_within_the_memory_budget(serve, tmp_path):
-    budget = 500 << 20
-    model = checkpoints.save(tmp_path / "wide", vocab_size=50_000)
-    server = serve("--max-memory-bytes", budget, "--max-num-seqs", 16, model=model)
-    processes, peak, done = [psutil.Process(server.process.pid), server.engine], [0], threading.Event()
+BUDGET = 500 << 20
 
-    def watch():
-        while not done.wait(0.01):
-            peak[0] = max(peak[0], sum(process.memory_info().rss for process in processes))
 
-    def score(seed):
-        return server.complete(random_tokens(1023, seed), echo=True, logprobs=20, max_tokens=1).status
-
-    with ThreadPoolExecutor(17) as pool:
-        watcher = pool.submit(watch)
-        try:
-            statuses = set(pool.map(score, range(16)))
-        finally:
-            done.set()
-        watcher.result()
-    assert {200} <= statuses <= {200, 503}
-    assert 0 < peak[0] <= budget
-    assert server.complete(random_tokens(1023), echo=True, logprobs=20, n=16).json["error"]["param"] == "logprobs"
+def statuses_within_budget(server, requests):
+    """Sends all at once, and checks the two processes' peak memory."""
+    with ThreadPoolExecutor(len(requests)) as pool:
+        statuses = set(pool.map(lambda request: server.request(*request).status, requests))
+    reports = [Path(f"/proc/{process.pid}/status").read_text() for process in (server.process, server.engine)]
+    assert sum(1024 * int(report.split("VmHWM:")[1].split()[0]) for report in reports) <= BUDGET
     assert server.complete("a", max_tokens=1).status == 200
+    return statuses
+
+
+def test_a_full_batch_of_scored_prompts_stays_within_the_memory_budget(serve, tmp_path):
+    model = checkpoints.save(tmp_path / "wide", vocab_size=50_000)
+    server = serve("--max-memory-bytes", BUDGET, "--max-num-seqs", 16, model=model)
+    scoring = {"echo": True, "logprobs": 20, "max_tokens": 1}
+    requests = [(COMPLETIONS, {"prompt": random_tokens(1023, seed), **scoring}) for seed in range(16)]
+    assert {200} <= statuses_within_budget(server, requests) <= {200, 503}
+    assert server.complete(random_tokens(1023), **scoring, n=16).json["error"]["param"] == "logprobs"
+
+
+def test_a_flood_of_huge_bodies_stays_within_the_memory_budget(serve):
+    server = serve(*INSTANT, "--max-memory-bytes", BUDGET)
+    bodies = [
+        ("/tokenize", {"prompt": "a b " * 2_000_000}),
+        (COMPLETIONS, {"prompt": "</s>" * 2_000_000}),
+        (CHAT, {"messages": [{"role": "user", "content": "</s>" * 2_000_000}]}),
+        (CHAT, {"messages": HELLO, "extra": [[]] * 2_000_000}),
+        (CHAT, {"messages": HELLO, "extra": ["ab"] * 1_300_000}),
+    ]
+    requests = [(path, json.dumps(body).encode()) for path, body in bodies]
+    assert [statuses_within_budget(server, [request]) for request in requests] == [{400}] * 3 + [{413}] * 2
+    assert statuses_within_budget(server, requests * 12) <= {400, 413, 503}

@@ -49,3 +49,7 @@ def test_the_plan_fits_and_holds_a_whole_context(free):
 def test_what_cannot_fit_is_refused_with_the_numbers(free, settings, message):
     with pytest.raises(SettingsError, match=message):
         plan(free, **settings)
+
+
+def test_no_more_sequences_run_than_a_step_has_tokens():
+    assert plan(20 * GIB, max_num_batched_tokens=16).limits.max_seqs == 16

@@ -103,3 +103,10 @@ def test_a_model_with_no_template_refuses_only_chat(tiny, tmp_path):
     assert encoder(folder).encode(RawPrompt("")) == [BOS]
     with pytest.raises(InvalidRequestError, match="--chat-template"):
         encoder(folder).encode(user("x"))
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "tool"])
+def test_a_role_that_the_template_would_drop_is_refused(tiny, tmp_path, role):
+    folder = with_template(tiny, tmp_path, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    with pytest.raises(InvalidRequestError, match=r"messages\[1\]\.role: .* would drop"):
+        encoder(folder).encode(Conversation([{"role": name, "content": "x"} for name in ("user", role)]))

@@ -1,10 +1,13 @@
 """Turns a Hub id or a folder into local files."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from tokenmill.checkpoint.weights import INDEX_FILE, weight_files
 from tokenmill.errors import CheckpointError
+
+log = logging.getLogger(__name__)
 
 _SMALL_FILES = [
     "config.json",
@@ -34,34 +37,48 @@ class Source:
         elif model.startswith(("/", ".", "~")):
             raise CheckpointError(f"There is no folder {model}.")
         else:
-            self.folder = self._snapshot(_SMALL_FILES, ["config.json", "tokenizer.json"])
+            self.folder = self._snapshot(_SMALL_FILES)
             # The weights must come from the same commit, even if the branch moves meanwhile.
             self._revision = self.folder.name
 
     def fetch_weights(self) -> None:
         if not self._local:
-            names = weight_files(self.folder)
-            self._snapshot(names, names)
+            self._snapshot(weight_files(self.folder))
 
-    def _snapshot(self, wanted: list[str], needed: list[str]) -> Path:
+    def _snapshot(self, wanted: list[str]) -> Path:
         # Imported here: it takes a tenth of a second, and a folder does not need it.
         import huggingface_hub
         from huggingface_hub import errors
 
         download: Callable[..., str] = huggingface_hub.snapshot_download
 
-        def snapshot(offline: bool) -> Path:
-            return Path(download(self._model, revision=self._revision, allow_patterns=wanted, local_files_only=offline))
+        def snapshot(revision: str | None, offline: bool) -> Path:
+            return Path(download(self._model, revision=revision, allow_patterns=wanted, local_files_only=offline))
+
+        def is_listed(folder: Path) -> bool:
+            """Only with the Hub's list of files can the cache tell a missing file from one that never existed."""
+            try:
+                return bool(huggingface_hub.get_cached_repo_tree(self._model, revision=folder.name))
+            except errors.CachedRepoTreeNotFoundError:
+                return False
 
         try:
             # The cache comes first, so a start never waits for the network or changes model unasked.
+            revision = self._revision
             try:
-                folder = snapshot(offline=True)
-                if all((folder / name).exists() for name in needed):
+                folder = snapshot(revision, offline=True)
+                if all((folder / name).exists() for name in wanted) or is_listed(folder):
                     return folder
+                revision = folder.name
+            except errors.IncompleteSnapshotError as error:
+                revision = Path(error.snapshot_path).name
             except errors.LocalEntryNotFoundError:
                 pass
-            return snapshot(offline=False)
+            folder = snapshot(revision, offline=False)
+            if not is_listed(folder):
+                absent = ", ".join(name for name in wanted if not (folder / name).exists())
+                log.warning("The cache lacks %s, and the Hub cannot be asked whether the model has them.", absent)
+            return folder
         except errors.GatedRepoError:
             reason = "it is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
         except errors.RevisionNotFoundError:
@@ -70,6 +87,6 @@ class Source:
             reason = "there is no such folder or Hub model. For a private one, run `hf auth login` or set HF_TOKEN"
         except Exception as error:  # The Hub client lets its HTTP library's own errors through.
             cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-            reason = f"it is not in the local cache, and the download failed: {cause}"
+            reason = f"it is not whole in the local cache, and the download failed: {cause}"
         at = f" at {self._revision}" if self._revision else ""
         raise CheckpointError(f"Cannot load {self._model}{at}: {reason}.")

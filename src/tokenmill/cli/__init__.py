@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from tokenmill.cli import quality, serve
+from tokenmill.cli.flags import repeat_list_flags
 from tokenmill.errors import TokenmillError
+from tokenmill.settings import ServerSettings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("serve")(serve.command)
@@ -33,6 +35,6 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())
     try:
-        app(prog_name="tokenmill")
+        app(repeat_list_flags(ServerSettings, sys.argv[1:]), prog_name="tokenmill")
     except TokenmillError as error:
         sys.exit(f"Error: {error}")

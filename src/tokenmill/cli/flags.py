@@ -67,6 +67,17 @@ def with_flags(settings: type[Section]) -> Callable[[Command], Command]:
     return decorate
 
 
+def repeat_list_flags(settings: type[Section], arguments: list[str]) -> list[str]:
+    """Rewrites vLLM's `--flag a b` as `--flag a --flag b`. MODEL must have come already, or b could be it."""
+    lists = {flag_of(n) for n, field in settings.model_fields.items() if typing.get_origin(field.annotation) is list}
+    result: list[str] = []
+    for argument in arguments:
+        if len(result) > 2 and result[-2] in lists and not argument.startswith("-") and not result[1].startswith("-"):
+            result.append(result[-2])
+        result.append(argument)
+    return result
+
+
 def read_settings(settings: type[Settings], flags: Mapping[str, Any], fallbacks: Mapping[str, Any] = {}) -> Settings:
     values, places = read_config(flags["config"]) if flags["config"] else ({}, {})
     given = {name: value for name, value in flags.items() if name != "config" and value not in (None, [])}

@@ -3,7 +3,6 @@
 from tokenmill.backends.step import Draw
 from tokenmill.engine.jobs import Order
 from tokenmill.engine.messages import Output
-from tokenmill.params import RawPrompt
 from tokenmill.results import Delta, FinishReason, TokenLogprob
 from tokenmill.text.decoding import IncrementalDecoder, StopStrings
 from tokenmill.text.tokenizer import Tokenizer
@@ -25,7 +24,7 @@ class ChoiceWriter:
         self._unscored = len(order.job.tokens) - 1 if order.job.sampling.prompt_logprobs is not None else 0
         self._scores: list[Draw] = []
         # A continuation keeps its first space, while an assistant's turn starts a text of its own.
-        if not params.echo and (isinstance(order.prompt, RawPrompt) or order.prompt.continue_final_message):
+        if not params.echo and order.continues:
             for token in order.job.tokens[-_PRIMING_TOKENS:]:
                 self._decoder.add(token, params.skip_special_tokens)
 
@@ -78,11 +77,11 @@ class ChoiceWriter:
         return delta
 
     def _echo(self, delta: Delta) -> None:
-        prompt, tokens = self._order.prompt, self._order.job.tokens
+        tokens = self._order.job.tokens
         pieces = [self._decoder.add(token, skip_special=False) for token in tokens]
         decoded = "".join(pieces)
         # The caller's own text comes back as it was, without what the tokenizer put in front of it.
-        given = prompt.content if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str) else decoded
+        given = self._order.echo_text or decoded
         if self._params.logprobs is not None:
             offset = len(given) - len(decoded)
             scores = [(tokens[0], None, []), *self._scores]

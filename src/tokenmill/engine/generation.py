@@ -12,6 +12,9 @@ from tokenmill.results import Delta, Usage
 from tokenmill.telemetry.timeline import Observer, Timeline
 from tokenmill.text.tokenizer import Tokenizer
 
+# A delta costs several times its token, so beyond this many untaken ones they are joined, up to this many tokens.
+_BACKLOG = 32
+
 
 class Generation:
     """One request's choices: `n` for each order, indexed in that order. Its owner takes the deltas."""
@@ -26,9 +29,21 @@ class Generation:
         self.error: TokenmillError | None = None
         self.sequences: set[int] = set()
         """Those still in the engine."""
+        self._last: dict[int, Delta] = {}
+
+    def add(self, delta: Delta) -> None:
+        last = self._last.get(delta.index)
+        if last and len(self.deltas) >= _BACKLOG and len(last.token_ids) < _BACKLOG:
+            last.text += delta.text
+            last.token_ids += delta.token_ids
+            last.logprobs += delta.logprobs
+            last.finish_reason, last.stop_reason = delta.finish_reason, delta.stop_reason
+        else:
+            self.deltas.append(delta)
+            self._last[delta.index] = delta
 
     def take(self) -> list[Delta]:
-        deltas, self.deltas = self.deltas, []
+        deltas, self.deltas, self._last = self.deltas, [], {}
         return deltas
 
     @property
@@ -118,7 +133,7 @@ class Tracker:
             self._end(output.sequence, delta.finish_reason, report.ended)
             if not output.finish:
                 self._send(Abort([output.sequence]))
-        generation.deltas.append(delta)
+        generation.add(delta)
         generation.on_change()
 
     def _end(self, sequence: int, outcome: str, now: float) -> None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from tokenmill.backends.step import Sampling
 from tokenmill.engine.messages import Job
 from tokenmill.engine.setup import Setup
-from tokenmill.errors import InvalidRequestError
-from tokenmill.params import Prompt, SamplingParams
-from tokenmill.text.prompts import check_token_ids, too_long
+from tokenmill.errors import InvalidRequestError, too_long
+from tokenmill.params import Conversation, Prompt, SamplingParams
+from tokenmill.sizing.memory import request_bytes
+from tokenmill.text.prompts import check_token_ids
 
 # Below this, dividing by the temperature could overflow, and the draw is the likeliest token anyway.
 _COLDEST = 1e-5
@@ -19,9 +20,11 @@ _COLDEST = 1e-5
 class Order:
     """A prompt that is ready to run."""
 
-    prompt: Prompt
     params: SamplingParams
     job: Job
+    continues: bool
+    """Whether the reply goes on with the prompt's own text, rather than starting a turn."""
+    echo_text: str | None
 
     @property
     def logprobs(self) -> int:
@@ -30,6 +33,13 @@ class Order:
             return 0
         positions = self.job.max_tokens + (len(self.job.tokens) if self.params.echo else 0)
         return self.params.n * positions * (self.params.logprobs + 1)
+
+    @property
+    def bytes(self) -> int:
+        """The most memory that the order can hold while it is open. Choices share their prompt's numbers."""
+        job, n = self.job, self.params.n
+        prompt = len(job.tokens) * (n if self.params.echo else 1 + n // 8)
+        return request_bytes(prompt + len(job.sampling.logit_bias) + n * job.max_tokens, self.logprobs)
 
 
 def make_order(setup: Setup, prompt: Prompt, params: SamplingParams) -> Order:
@@ -50,7 +60,9 @@ def make_order(setup: Setup, prompt: Prompt, params: SamplingParams) -> Order:
         priority=params.priority,
         cache_salt=params.cache_salt,
     )
-    return Order(prompt, params, job)
+    if isinstance(prompt, Conversation):
+        return Order(params, job, prompt.continue_final_message, None)
+    return Order(params, job, True, prompt.content if params.echo and isinstance(prompt.content, str) else None)
 
 
 def _choice_seed(seed: int, choice: int) -> int:

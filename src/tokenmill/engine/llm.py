@@ -1,9 +1,12 @@
 """The engine inside the caller's own process."""
 
+import heapq
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, cast
 
@@ -44,9 +47,9 @@ class LLM:
         with progress_bar("Loading weights") as show:
             self._runner = load_runner(setup.spec, show)
         self._core = Core(setup.spec, self._runner)
-        self._commands: list[Command] = []
+        self._commands: deque[Command] = deque()
         self._tracker = Tracker(setup.tokenizer, self._commands.append, Observer())
-        self._deadlines: dict[Generation, float] = {}
+        self._deadlines: list[tuple[float, int, Generation]] = []
         # Reentrant, because the garbage collector may close an abandoned stream in the middle of a step.
         self._lock = threading.RLock()
 
@@ -108,8 +111,8 @@ class LLM:
         orders = self._orders(prompts, params)
         generations = [Generation([order], time.monotonic()) for order in orders]
         with progress_bar("Generating", len(orders), progress) as show:
-            for _ in self._run(generations):
-                show(sum(not generation.sequences for generation in generations))
+            for left in self._run(generations):
+                show(len(orders) - left)
         return [Completion(g.orders[0].job.tokens, fold(g.deltas), g.usage) for g in generations]
 
     def _stream(self, orders: list[Order]) -> Iterator[Delta]:
@@ -119,36 +122,37 @@ class LLM:
                 deltas = generation.take()
             yield from deltas
 
-    def _run(self, generations: list[Generation]) -> Iterator[None]:
-        """Yields after each step until all have ended, and cancels them if it is closed early."""
+    def _run(self, generations: list[Generation]) -> Iterator[int]:
+        """Yields how many are left after each step, and cancels those if it is closed early."""
+        pending, changed = set(generations), set[Generation]()
         try:
             with self._lock:
                 for generation in generations:
+                    generation.on_change = partial(changed.add, generation)
                     self._tracker.open(generation)
                     if timeout := generation.orders[0].params.timeout:
-                        self._deadlines[generation] = time.monotonic() + timeout
-            pending = generations
+                        heapq.heappush(self._deadlines, (time.monotonic() + timeout, id(generation), generation))
             while pending:
                 with self._lock:
                     self._step()
-                    error = next((generation.error for generation in pending if generation.error), None)
-                    pending = [generation for generation in pending if generation.sequences]
-                yield
+                    error = next((generation.error for generation in changed if generation.error), None)
+                    pending.difference_update([generation for generation in changed if not generation.sequences])
+                    changed.clear()
+                yield len(pending)
                 if error:
                     raise error
         finally:
             with self._lock:
                 for generation in generations:
                     self._tracker.close(generation)
-                    self._deadlines.pop(generation, None)
+                self._deadlines[:] = sorted(entry for entry in self._deadlines if entry[-1].sequences)
 
     def _step(self) -> None:
         try:
-            now = time.monotonic()
-            for generation in [g for g, deadline in list(self._deadlines.items()) if now >= deadline]:
-                self._tracker.cut_short(generation)
+            while self._deadlines and self._deadlines[0][0] <= time.monotonic():
+                self._tracker.cut_short(heapq.heappop(self._deadlines)[-1])
             while self._commands:
-                self._core.take(self._commands.pop(0))
+                self._core.take(self._commands.popleft())
             self._tracker.deliver(self._core.step())
         except BaseException:
             # An interrupt can leave blocks promised but not computed, so the cache starts afresh.

@@ -83,5 +83,5 @@ class Setup:
             f"Threads: {self._threads.amount} ({self._threads.reason}), running {self.spec.instruction_set} kernels",
             f"Memory: weights {format_bytes(plan.weights)}, KV cache {format_bytes(plan.kv)}, overhead "
             f"{format_bytes(plan.overhead)}, out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
-            f"Conversations that fit: {fits}; up to {settings.max_num_seqs:,} run at once",
+            f"Conversations that fit: {fits}; up to {plan.limits.max_seqs:,} run at once",
         ]

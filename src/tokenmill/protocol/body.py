@@ -8,6 +8,7 @@ import msgspec
 from tokenmill.errors import InvalidRequestError
 
 MAX_NESTING = 64
+MAX_VALUES = 500_000
 
 _KINDS = {bool: "true or false", str: "text", int: "a whole number", list: "a list", dict: "an object"}
 Value = TypeVar("Value")
@@ -22,6 +23,9 @@ class Body:
 
     @classmethod
     def parse(cls, data: bytes) -> "Body":
+        # Decoded, a value can take 30 times its text, so they are counted first.
+        if _punctuation(data) > MAX_VALUES and _punctuation(_without_strings(data)) > MAX_VALUES:
+            raise InvalidRequestError(f"The body may hold at most {MAX_VALUES:,} values.", code="body_too_large")
         try:
             fields = msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -68,6 +72,16 @@ class Body:
 
     def unread(self) -> list[str]:
         return [self._prefix + name for name in self._unread]
+
+
+def _punctuation(data: bytes) -> int:
+    return data.count(b",") + data.count(b"[") + data.count(b"{")
+
+
+def _without_strings(data: bytes) -> bytes:
+    """Beyond a huge number of strings, the rest is kept whole, which can only raise the count."""
+    parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', MAX_VALUES)
+    return b"".join(parts[::2])
 
 
 def _too_deep(field: str | None) -> InvalidRequestError:

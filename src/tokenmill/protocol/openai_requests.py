@@ -20,15 +20,18 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "bad_words": ([],),
     "documents": ([],),
+    "stop_sequences": ([],),
     "logits_processors": ([],),
     **dict.fromkeys(("use_beam_search", "return_token_ids", "return_tokens_as_token_ids"), (False,)),
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty"), (1,)),
     **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
     **dict.fromkeys(("structured_outputs", "json_schema", "grammar", "regex", "ebnf", "allowed_token_ids"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "chat_template"), ()),
     **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "verbosity", "audio", "web_search_options"), ()),
     **dict.fromkeys(("n_predict", "max_new_tokens", "max_output_tokens", "lora_path", "kv_transfer_params"), ()),
+    **dict.fromkeys(("min_new_tokens", "n_probs"), (0,)),
+    **dict.fromkeys(("stop_regex", "logprob_token_ids", "reasoning"), ()),
 }
 
 
@@ -86,6 +89,7 @@ def _read(
     except InvalidRequestError as error:
         raise renamed(error, field_names) from None
 
+    body.refuse({"best_of": (params.n,)})
     stream = body.flag("stream")
     if "stream_options" in body and not stream:
         raise InvalidRequestError("needs stream to be true", "stream_options")

@@ -44,7 +44,8 @@ class Scheduler:
         bisect.insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        queue = self.running if sequence.blocks else self.waiting
+        del queue[bisect.bisect_left(queue, sequence.rank, key=_rank)]
         self.pool.release(reversed(sequence.blocks))
         sequence.blocks = []
 

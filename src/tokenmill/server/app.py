@@ -9,6 +9,7 @@ from aiohttp import web
 
 from tokenmill.errors import InvalidRequestError, TokenmillError
 from tokenmill.protocol.errors import Fault, describe
+from tokenmill.server.connections import Silent
 from tokenmill.server.exchange import ClientStalled, Exchange
 from tokenmill.server.guard import Guard
 from tokenmill.server.routes import ROUTES, Handler
@@ -27,6 +28,7 @@ class App:
     def __init__(self, service: Service, access_log: AccessLog) -> None:
         self.idle = asyncio.Event()
         self.idle.set()
+        self.silent = Silent()
         self._open = 0
         self._service = service
         self._access_log = access_log
@@ -34,12 +36,13 @@ class App:
         self.application = web.Application()
         for method, path, handler in ROUTES:
             self.application.router.add_route("*", path, self._wrap(method, handler))
-        self.application.router.add_route("*", "/{unknown:.*}", self._wrap(None, _not_found))
+        self.application.router.add_route("*", "/{unknown:(?s:.*)}", self._wrap(None, _not_found))
 
     def _wrap(self, method: str | None, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def handle(request: web.Request) -> web.StreamResponse:
             exchange = Exchange(request, self._service.settings, self._guard.cors_headers(request))
             record = exchange.record
+            self.silent.heard(request)
             self._open += 1
             self.idle.clear()
             try:

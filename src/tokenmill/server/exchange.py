@@ -3,18 +3,21 @@
 import asyncio
 import re
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 
 import msgspec
 from aiohttp import web
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.server.admission import Claim
 from tokenmill.settings import ServerSettings
 from tokenmill.telemetry.access_log import Record
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _NOT_A_NAME = re.compile(r"[^A-Za-z0-9_.-]")
 _SLICE = 1 << 16
+_SLOWEST_BYTES_A_SECOND = 1 << 16
 
 
 class ClientStalled(ConnectionError):
@@ -34,20 +37,23 @@ class Exchange:
         assert resource is not None
         self.record = Record(self.id, request.method, resource.canonical)
 
-    async def read(self) -> bytes:
+    async def read(self, claim: Claim) -> bytes:
         limit, patience = self._settings.max_body_bytes, self._settings.client_timeout
         body = bytearray()
         size = self.request.content_length or 0
         try:
             while size <= limit:
-                async with asyncio.timeout(patience):
+                # A body holds memory, so it must not trickle in for ever.
+                due = self.record.arrived + patience + len(body) / _SLOWEST_BYTES_A_SECOND
+                async with asyncio.timeout(min(patience, due - time.monotonic())):
                     data = await self.request.content.readany()
                 if not data:
                     return bytes(body)
-                body += data
-                size = len(body)
+                if (size := len(body) + len(data)) <= limit:
+                    claim.resize(size)
+                    body += data
         except TimeoutError:
-            raise InvalidRequestError(f"No more of the body came for {patience:g} s.", code="body_timeout") from None
+            raise InvalidRequestError("The body came too slowly (--client-timeout).", code="body_timeout") from None
         except web.RequestPayloadError:
             raise InvalidRequestError("The body's encoding is broken.", code="invalid_json") from None
         raise InvalidRequestError(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import msgspec
 
@@ -14,25 +15,26 @@ from tokenmill.protocol.body import Body
 from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import ReplyContext, Request, Writer, renamed
 from tokenmill.results import fold
+from tokenmill.server.admission import Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.service import Service
 
 # Deltas spelled at a time, so that a client which fell behind does not get its backlog in one piece.
-_BATCH = 64
+_BATCH = 16
 
 
 async def generate(read: Callable[[Body], Request], service: Service, exchange: Exchange) -> None:
     service.check_ready()
+    service.admission.check_room(1)
     with contextlib.ExitStack() as stack:
-        # A place is taken before the body is read, so that a full queue answers at once and holds no bodies.
-        stack.enter_context(service.admission.hold(sequences=1))
-        request, orders = await _prepare(read, service, await exchange.read())
-        exchange.report_ignored(request.ignored)
-        logprobs = sum(order.logprobs for order in orders)
+        claim = stack.enter_context(Claim(service.admission))
         try:
-            stack.enter_context(service.admission.hold(len(orders) * request.params.n - 1, logprobs))
-        except InvalidRequestError as error:
-            raise renamed(error, request.field_names) from None
+            async with asyncio.timeout(service.settings.request_timeout):
+                request, orders = await _prepare(read, service, await exchange.read(claim))
+        except TimeoutError:
+            raise _late(service.settings.request_timeout) from None
+        exchange.report_ignored(request.ignored)
+        claim.resize(sum(order.bytes for order in orders), len(orders) * request.params.n)
 
         service.check_ready(admitted=True)
         changed = asyncio.Event()
@@ -41,9 +43,8 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         stack.callback(_record, service, exchange, request, generation)
         stack.callback(service.engine.tracker.close, generation)
         if limit := min(filter(None, [request.params.timeout, service.settings.request_timeout]), default=None):
-            late = DeadlineError(f"The request did not finish within its limit of {limit:g} s.")
             left = exchange.record.arrived + limit - time.monotonic()
-            timer = asyncio.get_running_loop().call_later(left, service.engine.tracker.close, generation, late)
+            timer = asyncio.get_running_loop().call_later(left, service.engine.tracker.close, generation, _late(limit))
             stack.callback(timer.cancel)
 
         setup = service.setup
@@ -59,10 +60,14 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         if generation.error:
             raise generation.error
         body = await service.compute(
-            16 * (logprobs + len(generation.deltas)),
+            generation.usage.completion_tokens + 16 * sum(order.logprobs for order in orders),
             lambda: msgspec.json.encode(writer.whole(fold(generation.take()), generation.usage)),
         )
         await exchange.send(body, "application/json")
+
+
+def _late(limit: float | None) -> DeadlineError:
+    return DeadlineError(f"The request did not finish within its limit of {limit:g} s.")
 
 
 async def _prepare(read: Callable[[Body], Request], service: Service, data: bytes) -> tuple[Request, list[Order]]:
@@ -71,7 +76,13 @@ async def _prepare(read: Callable[[Body], Request], service: Service, data: byte
         service.check_model(request.model)
         service.admission.check_size(len(request.prompts), request.params.n)
         try:
-            return request, [make_order(service.setup, prompt, request.params) for prompt in request.prompts]
+            orders, size = [], 0
+            for prompt in request.prompts:
+                orders.append(make_order(service.setup, prompt, request.params))
+                size += orders[-1].bytes
+                service.admission.check_memory(size, "logprobs" if orders[-1].logprobs else "max_tokens")
+            # The body's own objects are not counted from here on, so they must not be kept.
+            return replace(request, prompts=(), ignored=request.ignored[:32]), orders
         except InvalidRequestError as error:
             raise renamed(error, request.field_names) from None
 

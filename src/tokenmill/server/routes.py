@@ -4,11 +4,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Prompt, RawPrompt
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.openai_requests import UNSUPPORTED, read_chat, read_completion, read_conversation
 from tokenmill.protocol.request import renamed
+from tokenmill.server.admission import Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.generate import generate
 from tokenmill.server.service import Service
@@ -78,15 +81,17 @@ def _detokenize(service: Service, body: Body) -> dict[str, Any]:
 
 
 async def _text_route(answer: Callable[[Service, Body], dict[str, Any]], service: Service, exchange: Exchange) -> None:
-    def work() -> tuple[dict[str, Any], list[str]]:
+    def work() -> tuple[bytes, list[str]]:
         body = Body.parse(data)
         service.check_model(body.optional("model", str))
-        return answer(service, body), body.unread()
+        return msgspec.json.encode(answer(service, body)), body.unread()
 
-    data = await exchange.read()
-    reply, ignored = await service.compute(len(data), work)
-    exchange.report_ignored(ignored)
-    await exchange.send_json(reply)
+    with Claim(service.admission) as claim:
+        data = await exchange.read(claim)
+        reply, ignored = await service.compute(len(data), work)
+        claim.resize(len(reply))
+        exchange.report_ignored(ignored)
+        await exchange.send(reply, "application/json")
 
 
 ROUTES: list[tuple[str, str, Handler]] = [

@@ -15,6 +15,7 @@ from aiohttp import web
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import SettingsError, UnavailableError
 from tokenmill.server.app import App
+from tokenmill.server.connections import http_logger
 from tokenmill.server.guard import check_exposure, tls_context
 from tokenmill.server.service import Service
 from tokenmill.settings import ServerSettings
@@ -52,7 +53,9 @@ async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | N
         access_log = AccessLog(settings.access_log, service.metrics.log_lines_lost.inc)
         stack.callback(access_log.close)
         app = App(service, access_log)
-        runner = web.AppRunner(app.application, handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE)
+        runner = web.AppRunner(
+            app.application, handler_cancellation=True, access_log=None, logger=http_logger(), shutdown_timeout=_GRACE
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         address = await _listen(runner, settings, tls)
@@ -64,7 +67,9 @@ async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | N
         # What exists by now lives as long as the process, so collections need not visit it.
         gc.freeze()
         log.info("Ready on %s", address)
-        await _first(service.engine.supervise(), _drain_when(signalled, service, app))
+        assert runner.server is not None
+        sweep = app.silent.sweep(runner.server, settings.client_timeout)
+        await _first(service.engine.supervise(), sweep, _drain_when(signalled, service, app))
 
 
 async def _listen(runner: web.AppRunner, settings: ServerSettings, tls: ssl.SSLContext | None) -> str:

@@ -10,16 +10,18 @@ import msgspec
 
 from tokenmill.engine.client import EngineClient
 from tokenmill.engine.setup import Setup
-from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.errors import InvalidRequestError, SettingsError, UnavailableError
 from tokenmill.server.admission import Admission
 from tokenmill.settings import ServerSettings
 from tokenmill.sizing.limits import BLOCK_SIZE
+from tokenmill.sizing.memory import format_bytes
 from tokenmill.telemetry.metrics import Metrics
 
 Result = TypeVar("Result")
 
 # Work on less than this many bytes takes a few milliseconds at most.
 _LIGHT_BYTES = 16 << 10
+_HEAVY_BYTES = 512 << 10
 
 _UNAVAILABLE = {
     "loading": "The model is still loading.",
@@ -46,10 +48,15 @@ class Service:
         test_bytes = min(1 << 30, setup.plan.weights + setup.plan.kv)
         spec = msgspec.structs.replace(setup.spec, profile_bytes=test_bytes if settings.profile else 0)
         self.engine = EngineClient(spec, setup.tokenizer, settings.stall_timeout, self.metrics)
-        self.admission = Admission(settings.max_num_queued_reqs, setup.plan.max_logprobs_held)
+        self.admission = Admission(settings.max_num_queued_reqs, setup.plan.requests)
+        if settings.max_body_bytes > setup.plan.requests:
+            raise SettingsError(
+                f"--max-body-bytes is {format_bytes(settings.max_body_bytes)}, but the memory budget leaves "
+                f"{format_bytes(setup.plan.requests)} for all open requests."
+            )
         self.draining = False
-        # One thread, so that only one large body at a time is blown up into objects.
-        self._heavy = ThreadPoolExecutor(1, "heavy")
+        # One thread each, so that few bodies at a time are blown up into objects and huge ones delay no others.
+        self._medium, self._heavy = ThreadPoolExecutor(1, "medium"), ThreadPoolExecutor(1, "heavy")
 
     @property
     def state(self) -> str:
@@ -70,7 +77,10 @@ class Service:
         """Runs work on `size` bytes, off the event loop if it would hold up other streams."""
         if size < _LIGHT_BYTES:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._heavy, work)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._medium if size < _HEAVY_BYTES else self._heavy, work
+        )
 
     def close(self) -> None:
-        self._heavy.shutdown(wait=False, cancel_futures=True)
+        for executor in (self._medium, self._heavy):
+            executor.shutdown(wait=False, cancel_futures=True)

@@ -103,7 +103,7 @@ class ServerSettings(EngineSettings):
     )
     max_body_bytes: Bytes = Field(default=8 << 20, description="The largest request body.")
     request_timeout: Number | None = Field(
-        default=None, gt=0, description="Seconds that any request may take. Unset: no limit."
+        default=None, gt=0, description="Seconds that any generation may take. Unset: no limit."
     )
     keep_alive_interval: Number = Field(
         default=10, gt=0, description="Seconds of silence after which a stream gets a comment line."

@@ -11,12 +11,14 @@ from tokenmill.sizing.shape import Shape
 GROUP = 32
 MIB = 1 << 20
 
-# Two interpreters with their libraries, attention's scratch, and requests being read and tokenized.
+# Two interpreters with their libraries, attention's scratch, and one large body being parsed.
 _PROCESS_BYTES = 256 * MIB
 # A tokenizer's tables and each thread's sampling scratch both grow with the vocabulary.
 _TOKENIZER_BYTES_PER_TOKEN = 800
 _SAMPLER_BYTES_PER_TOKEN = 24
-# One log probability held as Python objects, then as a piece of JSON, then in the joined body.
+# What an open request holds. A token is a Python number in both processes, and then text; a log probability
+# is Python objects, then a piece of JSON, then part of the joined body.
+_BYTES_PER_TOKEN = 100
 _BYTES_PER_LOGPROB = 400
 
 
@@ -27,7 +29,8 @@ class MemoryPlan:
     weights: int
     kv: int
     overhead: int
-    max_logprobs_held: int
+    requests: int
+    """The part of the overhead that open requests share."""
 
     @property
     def kv_tokens(self) -> int:
@@ -39,6 +42,10 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count / 1024:.0f} KiB"
+
+
+def request_bytes(tokens: int, logprobs: int) -> int:
+    return tokens * _BYTES_PER_TOKEN + logprobs * _BYTES_PER_LOGPROB
 
 
 def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, tied: bool) -> int:
@@ -79,8 +86,10 @@ def plan_memory(
     step_tokens = settings.max_num_batched_tokens
     # Scoring a prompt needs a row of logits for each token, so it is given some even with few sequences.
     logit_rows = min(step_tokens, max(settings.max_num_seqs, 64))
-    logprob_bytes = min(budget.amount // 16, 512 * MIB)
-    overhead = _working_bytes(shape, step_tokens, logit_rows, threads) + logprob_bytes
+    # Each running sequence must be able to get a token in every step.
+    max_seqs = min(settings.max_num_seqs, step_tokens)
+    requests = min(budget.amount // 16, 2048 * MIB)
+    overhead = _working_bytes(shape, step_tokens, logit_rows, threads) + requests
     block_bytes = shape.kv_bytes_per_token * BLOCK_SIZE
     left = budget.amount - overhead - weights
     if left < block_bytes:
@@ -93,7 +102,7 @@ def plan_memory(
     if settings.kv_cache_memory_bytes is None:
         # Leave half of what is left to the rest of the machine, unless one conversation needs it.
         share = max(left // 2 // block_bytes, blocks_for(context))
-        blocks = min(share, left // block_bytes, settings.max_num_seqs * blocks_for(context))
+        blocks = min(share, left // block_bytes, max_seqs * blocks_for(context))
     # A simulation holds no KV, so it may rehearse the cache of a bigger machine.
     elif settings.kv_cache_memory_bytes > left and not settings.simulate:
         raise SettingsError(
@@ -112,5 +121,5 @@ def plan_memory(
             f"but there is {format_bytes(blocks * block_bytes)}, which holds {capacity:,}. "
             f"Set --max-model-len {capacity} or give the cache more memory."
         )
-    limits = Limits(min(context, capacity), settings.max_num_seqs, step_tokens, logit_rows, blocks)
-    return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, logprob_bytes // _BYTES_PER_LOGPROB)
+    limits = Limits(min(context, capacity), max_seqs, step_tokens, logit_rows, blocks)
+    return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, requests)

@@ -1,10 +1,10 @@
 """Turns any kind of prompt into token ids."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, too_long
 from tokenmill.params import Conversation, Prompt
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -12,15 +12,6 @@ from tokenmill.text.tokenizer import Tokenizer
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Tokenizing takes over a hundred times its text in memory, so longer text is first measured in slices.
 _SLICE = 1 << 16
-
-
-def too_long(tokens: str, limit: int) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"this model's maximum context length is {limit} tokens, but the prompt has {tokens} tokens, "
-        "which leaves no room for a reply. Shorten the prompt.",
-        "prompt",
-        "context_length_exceeded",
-    )
 
 
 def check_token_ids(tokens: Iterable[object], vocabulary: int, field: str) -> None:
@@ -38,22 +29,26 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, Conversation):
-            tokens = self._encode_text(self._template.render(_checked(prompt)), prompt.add_special_tokens)
+            if isinstance(prompt.messages, list | tuple) and len(prompt.messages) > self._context:
+                raise too_long(f"at least {len(prompt.messages)}", self._context)
+            armed = self._template.render(_checked(prompt), self._context)
+            self._refuse_if_far_too_long(armed, str)
+            tokens = self._tokenizer.encode(armed, prompt.add_special_tokens)
         elif isinstance(prompt.content, str):
-            tokens = self._encode_text(self._tokenizer.arm(prompt.content), prompt.add_special_tokens)
+            self._refuse_if_far_too_long(prompt.content, self._tokenizer.arm)
+            tokens = self._tokenizer.encode(self._tokenizer.arm(prompt.content), prompt.add_special_tokens)
         else:
             tokens = list(prompt.content)
         check_token_ids(tokens, self._vocabulary, "prompt")
         return tokens
 
-    def _encode_text(self, armed: str, add_special_tokens: bool) -> list[int]:
-        if len(armed) > 4 * _SLICE:
-            starts = range(0, len(armed), _SLICE)
-            estimate = sum(len(self._tokenizer.encode(armed[start : start + _SLICE])) for start in starts)
+    def _refuse_if_far_too_long(self, text: str, arm: Callable[[str], str]) -> None:
+        least = 0
+        for start in range(0, len(text), _SLICE) if len(text) > 4 * _SLICE else ():
             # A cut adds a few tokens at most, so a prompt that is refused here is surely too long.
-            if estimate - 32 * len(starts) > self._context:
-                raise too_long(f"about {estimate}", self._context)
-        return self._tokenizer.encode(armed, add_special_tokens)
+            least += len(self._tokenizer.encode(arm(text[start : start + _SLICE]))) - 32
+            if least > self._context:
+                raise too_long(f"at least {least}", self._context)
 
 
 def _checked(conversation: Conversation) -> Conversation:
@@ -71,7 +66,7 @@ def _message(message: object, field: str) -> dict[str, Any]:
     role = message.get("role")
     if role not in _ROLES:
         raise InvalidRequestError(f"should be one of {', '.join(_ROLES)}", f"{field}.role")
-    for name in ("tool_calls", "function_call", "audio"):
+    for name in ("tool_calls", "function_call", "audio", "prefix"):
         if message.get(name):
             raise InvalidRequestError("is not supported", f"{field}.{name}")
     # Few templates know OpenAI's newer name for the system role, and some would drop the message.

@@ -15,7 +15,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.errors import CheckpointError, InvalidRequestError, too_long
 from tokenmill.params import Conversation
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -51,15 +51,18 @@ def _environment() -> jinja2.Environment:
 class _Shield:
     """Hides what could spell a control token in the caller's text while the template runs."""
 
-    def __init__(self, tokenizer: Tokenizer, openings: re.Pattern[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, openings: re.Pattern[str], context: int) -> None:
         self._control = tokenizer.control_pattern
         self._openings = openings
+        self._context = context
         self._hidden: list[str] = []
         # Digits survive trimming, case changes and JSON quoting.
         self._mark = str(10**29 + secrets.randbelow(10**29))
 
     def _hide(self, match: re.Match[str]) -> str:
         self._hidden.append(match[0])
+        if len(self._hidden) > self._context:
+            raise too_long(f"at least {len(self._hidden)}", self._context)
         return f"{self._mark}{len(self._hidden) - 1}{self._mark}"
 
     def cover(self, value: Any) -> Any:
@@ -93,8 +96,18 @@ class ChatTemplate:
             with contextlib.suppress(InvalidRequestError):
                 probe = self._render([{"role": role, "content": "x"} for role in roles], False, {})
                 tokenizer.protect(tokenizer.added_tokens_in(probe))
+        self._dropped_roles = [role for role in ("system", "tool") if self._drops(role)]
         openings = {word[:n] for word in tokenizer.control_spellings for n in range(1, min(len(word), 64))}
         self._openings = re.compile(f"(?:{'|'.join(map(re.escape, openings)) or '(?!)'})\\Z")
+
+    def _drops(self, role: str) -> bool:
+        """Whether the template leaves out this role's text with no complaint."""
+        roles = ("system", "user") if role == "system" else ("user", "assistant", role)
+        messages = [{"role": each, "content": "1234567" if each == role else "x"} for each in roles]
+        try:
+            return "1234567" not in self._render(messages, True, {})
+        except InvalidRequestError:
+            return False
 
     def _render(self, messages: object, add_generation_prompt: bool, extra: Mapping[str, Any]) -> str:
         if self._template is None:
@@ -109,9 +122,13 @@ class ChatTemplate:
         except Exception as error:  # A template is the checkpoint's code, and can fail in any way.
             raise InvalidRequestError(f"the model's chat template refused them: {error}", "messages") from None
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, context: int) -> str:
         """Text for `Tokenizer.encode`, in which only the template's own control tokens are armed."""
-        shield = _Shield(self._tokenizer, self._openings)
+        for index, message in enumerate(conversation.messages):
+            if message["role"] in self._dropped_roles:
+                reason = f"the model's chat template would drop a {message['role']} message"
+                raise InvalidRequestError(reason, f"messages[{index}].role")
+        shield = _Shield(self._tokenizer, self._openings, context)
         messages = shield.cover(conversation.messages)
         end_mark = secrets.token_hex(16)
         if conversation.continue_final_message:
