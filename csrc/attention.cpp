@@ -1,5 +1,7 @@
 #include "attention.h"
 
+#include <bit>
+
 namespace TOKENMILL {
 namespace {
 
@@ -9,7 +11,11 @@ constexpr int kSpan = 256, kSpanBlocks = kSpan / kBlockSize;
 constexpr int kItemRows = 96;
 // Room for spans that are computed apart. When it runs out, a token's spans stay in one item.
 constexpr size_t kPartialBytes = 16 << 20;
-constexpr int kTileColumns = kAttentionVectors * kLanes;
+
+// A tile with fewer rows is made wider, so that it still has enough sums to keep the multipliers busy.
+constexpr int tile_vectors(int rows) {
+  return std::bit_floor(unsigned(std::min(8, kAttentionRows * kAttentionVectors / rows)));
+}
 
 // Unnormalized softmax-weighted values. Scores are in units of log 2.
 struct Softmax {
@@ -40,32 +46,45 @@ void normalize(Softmax total, float* output, int head_size) {
 
 // The pages of one span, and of the next one for prefetching. Past the end, the last page repeats.
 struct Span {
-  const uint16_t* pages[2 * kSpanBlocks];
+  KvCache::Page pages[2 * kSpanBlocks];
   int head_size;
 };
 
-// Scores for kTileColumns keys from `first` on. The first tile to visit a span fetches its values.
-template <int R, bool kFetch>
-void score(const Span& span, int first, const float* const* queries, float (*scores)[kSpan]) {
-  const uint16_t* keys[kAttentionVectors];
-  UNROLL for (int v = 0; v < kAttentionVectors; v++) {
-    int token = first + v * kLanes;
-    keys[v] = span.pages[token / kBlockSize] + token % kBlockSize;
-  }
-  F32 sum[R][kAttentionVectors] = {};
-  for (int d = 0, size = span.head_size; d < size; d++) {
-    F32 key[kAttentionVectors];
-    UNROLL for (int v = 0; v < kAttentionVectors; v++) {
-      key[v] = load_half(keys[v] + d * kBlockSize);
-      if (kFetch && v * kLanes % kBlockSize == 0) __builtin_prefetch(keys[v] + (size + d) * kBlockSize);
+// sum[r][v] += scalar(r) x vector(v). Whichever operands are fewer stay in registers.
+template <int R, int V, class Scalar, class Vector>
+[[gnu::always_inline]] inline void add_outer_product(F32 (&sum)[R][V], Scalar scalar, Vector vector) {
+  F32 held[std::min(R, V)];
+  if constexpr (R < V) {
+    UNROLL for (int r = 0; r < R; r++) held[r] = splat(scalar(r));
+    UNROLL for (int v = 0; v < V; v++) {
+      F32 operand = vector(v);
+      UNROLL for (int r = 0; r < R; r++) sum[r][v] = fma(held[r], operand, sum[r][v]);
     }
+  } else {
+    UNROLL for (int v = 0; v < V; v++) held[v] = vector(v);
     UNROLL for (int r = 0; r < R; r++) {
-      F32 query = splat(queries[r][d]);
-      UNROLL for (int v = 0; v < kAttentionVectors; v++) sum[r][v] = fma(query, key[v], sum[r][v]);
+      F32 operand = splat(scalar(r));
+      UNROLL for (int v = 0; v < V; v++) sum[r][v] = fma(operand, held[v], sum[r][v]);
     }
+  }
+}
+
+// Scores for V vectors of keys from `first` on. The first tile to visit a span fetches its values.
+template <int R, int V, bool kFetch>
+void score(const Span& span, unsigned first, const float* const* queries, float (*scores)[kSpan]) {
+  constexpr int kPages = ceil_div(V * kLanes, kBlockSize);
+  const KvCache::Page* pages = span.pages + first / kBlockSize;
+  const uint16_t* keys[kPages];
+  UNROLL for (int p = 0; p < kPages; p++) keys[p] = pages[p].keys;
+  F32 sum[R][V] = {};
+  for (size_t d = 0, size = span.head_size; d < size; d++) {
+    UNROLL for (int p = 0; kFetch && p < kPages; p++) __builtin_prefetch(pages[p].values + d * kBlockSize);
+    add_outer_product(
+        sum, [&](int r) { return queries[r][d]; },
+        [&](int v) { return load_half(keys[v * kLanes / kBlockSize] + d * kBlockSize + v * kLanes % kBlockSize); });
   }
   UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < kAttentionVectors; v++) store(scores[r] + first + v * kLanes, sum[r][v]);
+    UNROLL for (int v = 0; v < V; v++) store(scores[r] + first + v * kLanes, sum[r][v]);
   }
 }
 
@@ -77,9 +96,12 @@ Softmax soften(float* scores, int from, int to, int begin, int end, float scale)
   }
   std::fill(scores + from, scores + begin, -kInfinity);
   std::fill(scores + end, scores + to, -kInfinity);
-  F32 top = splat(-kInfinity), sum{};
-  for (int i = from; i < to; i += kLanes) top = max(top, load(scores + i));
-  float highest = reduce_max(top);
+  F32 top[kAttentionVectors], sum{};
+  UNROLL for (F32& each : top) each = splat(-kInfinity);
+  for (int i = from; i < to; i += kAttentionVectors * kLanes)
+    UNROLL for (int v = 0; v < kAttentionVectors; v++) top[v] = max(top[v], load(scores + i + v * kLanes));
+  UNROLL for (F32 each : top) top[0] = max(top[0], each);
+  float highest = reduce_max(top[0]);
   for (int i = from; i < to; i += kLanes) {
     F32 weight = exp2((load(scores + i) - highest) * scale);
     store(scores + i, weight);
@@ -90,24 +112,29 @@ Softmax soften(float* scores, int from, int to, int begin, int end, float scale)
 
 // V vectors of output from dimension `d` on. The first tile to visit a span fetches the next span's keys.
 template <int R, int V, bool kFetch>
-void mix(const Span& span, int begin, int end, int d, const float (*weights)[kSpan], float (*out)[kMaxHeadSize]) {
+void mix(const Span& span, unsigned begin, unsigned end, int d, const float (*weights)[kSpan],
+         float (*out)[kMaxHeadSize]) {
   F32 sum[R][V] = {};
-  for (int token = begin, size = span.head_size; token < end;) {
-    int block = token / kBlockSize, offset = token % kBlockSize * size + d;
-    const uint16_t *values = span.pages[block] + kBlockSize * size, *next = span.pages[block + kSpanBlocks];
-    for (int stop = std::min(end, (block + 1) * kBlockSize); token < stop; token++, offset += size) {
-      F32 value[V];
-      UNROLL for (int v = 0; v < V; v++) {
-        value[v] = load_half(values + offset + v * kLanes);
-        if (kFetch && v * kLanes * 2 % kCacheLine == 0) __builtin_prefetch(next + offset + v * kLanes);
-      }
-      UNROLL for (int r = 0; r < R; r++) {
-        F32 weight = splat(weights[r][token]);
-        UNROLL for (int v = 0; v < V; v++) sum[r][v] = fma(weight, value[v], sum[r][v]);
-      }
+  for (size_t token = begin, size = span.head_size; token < end;) {
+    size_t block = token / kBlockSize, slot = token % kBlockSize;
+    const uint16_t* values = span.pages[block].values + slot * size + d;
+    // Each pass over the span takes its own part of every page, in order.
+    const uint16_t* next = span.pages[block + kSpanBlocks].keys + d * kBlockSize;
+    for (size_t stop = std::min<size_t>(end, (block + 1) * kBlockSize); token < stop; token++, values += size) {
+      UNROLL for (int i = 0; kFetch && i < V * kLanes; i += kCacheLine / 2) __builtin_prefetch(next + i);
+      next += V * kLanes;
+      add_outer_product(
+          sum, [&](int r) { return weights[r][token]; }, [&](int v) { return load_half(values + v * kLanes); });
     }
   }
   UNROLL for (int r = 0; r < R; r++) { UNROLL for (int v = 0; v < V; v++) store(out[r] + d + v * kLanes, sum[r][v]); }
+}
+
+// Covers [at, end) with calls of body<V>(at), at the widest V that fits, down to `Least` vectors.
+template <int V, int Least, class Body>
+[[gnu::always_inline]] inline void cover(int at, int end, const Body& body) {
+  for (; at + V * kLanes <= end; at += V * kLanes) body.template operator()<V>(at);
+  if constexpr (V > Least) cover<V / 2, Least>(at, end, body);
 }
 
 // R query rows, in order of position, against one span. Row r sees the span's tokens [begin[r], end[r]).
@@ -115,13 +142,14 @@ template <int R, bool kFetch>
 [[gnu::noinline]] void attend_span(const Span& span, const float* const* queries, const int* begin, const int* end,
                                    float scale, Softmax* softmax, float (*out)[kMaxHeadSize]) {
   alignas(kCacheLine) float scores[R][kSpan];
-  int from = begin[0] / kTileColumns * kTileColumns, to = round_up(end[R - 1], kTileColumns);
-  for (int first = from; first < to; first += kTileColumns) score<R, kFetch>(span, first, queries, scores);
+  constexpr int kColumns = kAttentionVectors * kLanes;
+  static_assert(kColumns % kBlockSize == 0, "a tile of scores starts at a page");
+  int from = begin[0] / kColumns * kColumns, to = round_up(end[R - 1], kColumns);
+  cover<tile_vectors(R), kAttentionVectors>(
+      from, to, [&]<int V>(int first) { score<R, V, kFetch>(span, first, queries, scores); });
   for (int r = 0; r < R; r++) softmax[r] = soften(scores[r], from, to, begin[r], end[r], scale);
-  int d = 0;
-  for (; d + kTileColumns <= span.head_size; d += kTileColumns)
-    mix<R, kAttentionVectors, kFetch>(span, begin[0], end[R - 1], d, scores, out);
-  for (; d < span.head_size; d += kLanes) mix<R, 1, kFetch>(span, begin[0], end[R - 1], d, scores, out);
+  cover<tile_vectors(R), 1>(0, span.head_size,
+                            [&]<int V>(int d) { mix<R, V, kFetch>(span, begin[0], end[R - 1], d, scores, out); });
 }
 
 void rotate(float* head, const float* angles, int half) {
@@ -151,10 +179,11 @@ void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const At
     auto [token, position, chunk] = step.rows[row];
     int block = step.chunks[chunk].blocks[position / kBlockSize], slot = position % kBlockSize;
     for (int head = 0; head < cache.heads; head++) {
-      uint16_t *page = cache.page(block, layer.layer, head), key[kMaxHeadSize];
+      KvCache::Page page = cache.page(block, layer.layer, head);
+      uint16_t key[kMaxHeadSize];
       to_halves(keys + head * size, key, size);
-      for (int d = 0; d < size; d++) page[d * kBlockSize + slot] = key[d];
-      to_halves(values + head * size, page + cache.values_offset() + slot * size, size);
+      for (int d = 0; d < size; d++) page.keys[d * kBlockSize + slot] = key[d];
+      to_halves(values + head * size, page.values + slot * size, size);
     }
   });
 }
@@ -186,6 +215,8 @@ void Attention::plan(const Step& step, int kv_heads, int threads) {
         for (int span = split ? 0 : -1; span < end; span++) items_.push_back({chunk.first_row + t, tokens, head, span});
       }
   }
+  // Merging this many takes longer than a stage costs.
+  many_partials_ = used >= 128;
 }
 
 float* Attention::partial(int row, int head, int span) const {
@@ -248,18 +279,27 @@ void Attention::run(Pool& pool, const Step& step, const KvCache& cache, const At
                     Buffer& out) {
   out.rows = qkv.rows;
   pool.for_each(int(items_.size()), [&](int item, int) { attend(items_[item], step, cache, layer, qkv); });
-  for_each_row(pool, out.rows, [&](int row, int) {
-    for (int head = 0; first_partial_[row] >= 0 && head < query_heads_; head++) {
-      Softmax total;
-      float* output = merged_.row(row) + head * head_size_;
-      for (int span = 0; span <= step.rows[row].position / kSpan; span++) {
-        const float* part = partial(row, head, span);
-        merge(total, output, {part[head_size_], part[head_size_ + 1]}, part, head_size_);
-      }
-      normalize(total, output, head_size_);
-    }
-    out.put(row, 0, out.groups, merged_.row(row));
+  if (!many_partials_)
+    return for_each_row(pool, out.rows, [&](int row, int) { finish(row, 0, query_heads_, step, out); });
+  // Two heads always make whole groups.
+  int pairs = ceil_div(query_heads_, 2);
+  pool.for_each(out.rows * pairs, [&](int item, int) {
+    finish(item / pairs, item % pairs * 2, std::min(item % pairs * 2 + 2, query_heads_), step, out);
   });
+}
+
+void Attention::finish(int row, int first_head, int end_head, const Step& step, Buffer& out) {
+  for (int head = first_head; first_partial_[row] >= 0 && head < end_head; head++) {
+    Softmax total;
+    float* output = merged_.row(row) + head * head_size_;
+    for (int span = 0; span <= step.rows[row].position / kSpan; span++) {
+      const float* part = partial(row, head, span);
+      merge(total, output, {part[head_size_], part[head_size_ + 1]}, part, head_size_);
+    }
+    normalize(total, output, head_size_);
+  }
+  int first = first_head * head_size_ / kGroup, end = ceil_div(end_head * head_size_, kGroup);
+  out.put(row, first, end - first, merged_.row(row) + first * kGroup);
 }
 
 }  // namespace TOKENMILL

@@ -38,11 +38,13 @@ class Attention {
   };
 
   void attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv);
+  void finish(int row, int first_head, int end_head, const Step& step, Buffer& out);
   float* partial(int row, int head, int span) const;
 
   int query_heads_, head_size_;
   Buffer merged_;
   Memory partials_;
+  bool many_partials_ = false;
   std::vector<Item> items_;
   std::vector<int> first_partial_;  // For each row; negative unless its spans are separate items.
 };

@@ -116,13 +116,13 @@ nb::tuple sample(std::vector<float> logits, nb::handle chunk) {
 
 void make_matrix(Matrix* matrix, Pool& pool, Arena& arena,
                  const std::vector<std::pair<Array2D<const uint8_t>, Format>>& parts, const std::vector<float>& biases,
-                 Format format, bool gated) {
+                 Format format, bool gated, Conditioning conditioning) {
   std::vector<Source> sources;
   for (auto& [bytes, type] : parts)
     sources.push_back(
         {bytes.data(), type, int(bytes.shape(0)), int(bytes.shape(1)) / (type == Format::float32 ? 4 : 2)});
   nb::gil_scoped_release unlocked;
-  new (matrix) Matrix(pool, arena, sources, biases, format, gated);
+  new (matrix) Matrix(pool, arena, sources, biases, format, gated, conditioning);
 }
 
 void copy_logits(const Program& program, Array2D<float> to) {
@@ -131,6 +131,13 @@ void copy_logits(const Program& program, Array2D<float> to) {
     throw std::invalid_argument("the array is not the shape of the last step's logits");
   for (int row = 0; row < logits.rows; row++)
     std::copy_n(logits.row(row), logits.width, to.data() + size_t(row) * logits.width);
+}
+
+// The same memory, to be filled for this matrix.
+Buffer input_of(Buffer buffer, const Matrix& matrix) {
+  if (buffer.width != matrix.columns) throw std::invalid_argument("the buffer is not as wide as the matrix");
+  buffer.basis = matrix.basis;
+  return buffer;
 }
 
 nb::list start_timing(Program& program) {
@@ -160,6 +167,10 @@ void bind(nb::module_& module) {
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
       .value("float32", Format::float32);
+  nb::enum_<Conditioning>(module, "Conditioning")
+      .value("none", Conditioning::none)
+      .value("rotate", Conditioning::rotate)
+      .value("balance", Conditioning::balance);
   nb::class_<Pool>(module, "Pool").def(nb::new_([](int threads) {
     if (threads < 1) throw std::invalid_argument("a pool needs a thread");
     return std::make_shared<Pool>(threads);
@@ -168,12 +179,14 @@ void bind(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix)
       .def_rw("name", &Matrix::name)
+      .def_prop_ro("column_scales",
+                   [](const Matrix& matrix) { return matrix.basis ? matrix.basis->scales : std::vector<float>(); })
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("columns", &Matrix::columns)
       .def_ro("gated", &Matrix::gated)
       .def_ro("bytes", &Matrix::bytes);
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>()).def_ro("width", &Norm::width);
-  nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>());
+  nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>()).def("input_of", input_of);
   nb::class_<KvCache>(module, "KvCache").def(nb::init<int, int, int, int>()).def_ro("bytes", &KvCache::bytes);
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<int, int, int, float, std::optional<Norm>, std::optional<Norm>>(), nb::arg(), nb::arg(), nb::arg(),

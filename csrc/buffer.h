@@ -1,27 +1,24 @@
 // Activations: one row a token, as floats or quantized for an integer matmul.
 #pragma once
+#include "basis.h"
 #include "memory.h"
-#include "simd.h"
 
 namespace TOKENMILL {
-
-// Columns that share a scale. A scale for a whole row would be ruined by outliers.
-constexpr int kGroup = 32;
 
 struct QuantizedGroup {
   int8_t values[kGroup];
   float scale;
-  // What to add to a dot product with weights that are stored plus 8, or plus kInt8Bias.
+  // Where a dot product starts, with weights that are stored plus 8, or plus kInt8Bias.
   int32_t int4_offset, int8_offset;
 };
 
-inline void quantize(const float* from, QuantizedGroup& to) {
+inline void quantize(const GroupValues& values, QuantizedGroup& to) {
   F32 largest{}, sum{};
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) largest = max(largest, extent(load(from + i)));
+  UNROLL for (F32 v : values) largest = max(largest, extent(v));
   float range = reduce_max(largest);
   float inverse = range > 1e-30f ? 127 / range : 0;
   UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    F32 rounded = round(load(from + i) * inverse);
+    F32 rounded = round(values[i / kLanes] * inverse);
     store_bytes(to.values + i, to_int(rounded));
     sum += rounded;
   }
@@ -30,6 +27,8 @@ inline void quantize(const float* from, QuantizedGroup& to) {
   bool finite = total == total;
   to.scale = finite ? range * (1.f / 127) : total;
   to.int4_offset = finite ? -8 * int32_t(total) : 0;
+  // As the first of two 16-bit sums it cannot overflow either: each activation counts at most 8 times in it.
+  if (kInt4Widens) to.int4_offset &= 0xffff;
   to.int8_offset = finite ? -kInt8Bias * int32_t(total) : 0;
 }
 
@@ -53,14 +52,21 @@ struct Buffer {
       std::memcpy(row(index) + first_group * kGroup, values, count * kGroup * sizeof(float));
       return;
     }
-    for (int g = 0; g < count; g++) quantize(values + g * kGroup, row<QuantizedGroup>(index)[first_group + g]);
+    for (int group = first_group; group < first_group + count; group++, values += kGroup) {
+      GroupValues scaled;
+      UNROLL for (int i = 0; i < kGroup; i += kLanes) scaled[i / kLanes] =
+          load(values + i) * load(&basis->scales[group * kGroup + i]);
+      if (basis->rotated) rotate_group(scaled);
+      quantize(scaled, row<QuantizedGroup>(index)[group]);
+    }
   }
 
   const int capacity, width, groups;
   const bool quantized;
   const size_t row_bytes;
   const Memory memory;
-  int rows = 0;  // In this step; set by the operation that writes the buffer.
+  std::shared_ptr<const Basis> basis;  // If quantized: that of the matrix which will multiply it.
+  int rows = 0;                        // In this step; set by the operation that writes the buffer.
 };
 
 }  // namespace TOKENMILL

@@ -26,18 +26,25 @@ void keep(const Vector& v) {
   asm volatile("" : : "m"(v));
 }
 
-double memory_rate(Pool& pool, size_t bytes) {
-  // Several streams at once keep more reads in flight than one does.
-  constexpr size_t kItem = 4 << 20, kStreams = 4;
-  int items = int(std::max<size_t>(1, bytes / kItem));
-  Memory memory = allocate(items * kItem);
-  pool.for_each(items, [&](int item, int) { std::memset(memory.get() + item * kItem, 1, kItem); });
-  return best_rate(pool, items, kItem, [&](int item, int) {
+template <size_t kStreams>
+double memory_rate(Pool& pool, const std::byte* memory, size_t share) {
+  // Streams that lie a power of two apart would fight over the same cache sets.
+  size_t length = share / kStreams / kCacheLine * kCacheLine - 33 * kCacheLine;
+  return best_rate(pool, pool.threads(), double(length * kStreams), [&](int item, int) {
     I32 seen{};
-    for (const std::byte *at = memory.get() + item * kItem, *end = at + kItem / kStreams; at < end; at += kCacheLine)
-      UNROLL for (size_t stream = 0; stream < kStreams; stream++) seen |= load<I32>(at + stream * (kItem / kStreams));
+    for (const std::byte *at = memory + item * share, *end = at + length; at < end; at += kCacheLine)
+      UNROLL for (size_t stream = 0; stream < kStreams; stream++) seen |= load<I32>(at + stream * length);
     keep(seen);
   });
+}
+
+// Processors differ in how many streams at once they read fastest.
+double memory_rate(Pool& pool, size_t bytes) {
+  size_t share = std::max<size_t>(bytes / pool.threads() / kCacheLine * kCacheLine, 1 << 20);
+  Memory memory = allocate(share * pool.threads());
+  pool.for_each(pool.threads(), [&](int item, int) { std::memset(memory.get() + item * share, 1, share); });
+  return std::max({memory_rate<1>(pool, memory.get(), share), memory_rate<4>(pool, memory.get(), share),
+                   memory_rate<8>(pool, memory.get(), share)});
 }
 
 // Each sum is also its own operand, so that the compiler can hoist no product. All stay zero.

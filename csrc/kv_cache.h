@@ -13,20 +13,24 @@ class KvCache {
         layers(layers),
         heads(heads),
         head_size(head_size),
-        bytes(size_t(blocks) * layers * heads * 2 * values_offset() * sizeof(uint16_t)),
+        bytes(size_t(blocks) * layers * heads * 2 * kBlockSize * head_size * sizeof(uint16_t)),
         memory_(allocate(bytes)) {}
 
-  // One head of one block: keys as [dimension][token], so that scores need no horizontal sum, then
-  // values as [token][dimension].
-  uint16_t* page(int block, int layer, int head) const {
-    // A head's pages for neighbouring blocks lie together, so reads stream. Only a run of blocks does,
-    // so that memory is touched in step with the number of blocks in use.
-    constexpr int kRun = 16;
-    size_t first = block / kRun * kRun, run = std::min<size_t>(kRun, blocks - first);
-    size_t index = first * layers * heads + (layer * heads + head) * run + block % kRun;
-    return reinterpret_cast<uint16_t*>(memory_.get()) + index * 2 * values_offset();
+  // One head of one block. Keys are [dimension][token], so that scores need no horizontal sum, and values
+  // are [token][dimension].
+  struct Page {
+    uint16_t *keys, *values;
+  };
+
+  Page page(unsigned block, int layer, int head) const {
+    // A head's keys for neighbouring blocks lie together, and then its values, so reads stream. Only a run
+    // of blocks does, so that memory is touched in step with the number of blocks in use.
+    constexpr size_t kRun = 16;
+    size_t first = block / kRun * kRun, run = std::min(kRun, blocks - first), size = kBlockSize * head_size;
+    size_t index = 2 * (first * layers * heads + (layer * heads + head) * run) + block % kRun;
+    uint16_t* keys = reinterpret_cast<uint16_t*>(memory_.get()) + index * size;
+    return {keys, keys + run * size};
   }
-  int values_offset() const { return kBlockSize * head_size; }
 
   const int blocks, layers, heads, head_size;
   const size_t bytes;

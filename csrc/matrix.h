@@ -75,11 +75,21 @@ struct Source {
   int rows, columns;
 };
 
+// How to choose the basis of a quantized matrix.
+enum class Conditioning {
+  none,
+  // Spreads an outlier among the activations over its group, instead of letting it coarsen the others.
+  // That halves the error of int8, where activations cause most of it, but adds to that of int4.
+  rotate,
+  // Evens out the columns' sizes, so that those with small weights keep some precision.
+  balance,
+};
+
 struct Matrix {
   // Stacks the sources. A gated matrix has two, gate and up, and each panel takes a vector of rows from
   // both. `biases` is empty or has a value for each source row. Throws if a weight cannot be held.
   Matrix(Pool& pool, Arena& arena, const std::vector<Source>& sources, const std::vector<float>& biases, Format format,
-         bool gated);
+         bool gated, Conditioning conditioning);
 
   template <class Group>
   Group* panel(int index) const {
@@ -87,7 +97,7 @@ struct Matrix {
   }
   bool quantized() const { return format == Format::int4 || format == Format::int8; }
 
-  // Writes a stored row as floats, in whole groups.
+  // Writes a stored row as floats in the checkpoint's basis, in whole groups.
   void unpack_row(int row, float* to) const;
 
   std::string name;  // For the profile.
@@ -96,7 +106,8 @@ struct Matrix {
   int outputs, columns, groups, panels;
   size_t bytes;
   Memory memory;
-  std::vector<float> bias;  // In stored row order; empty if there is none.
+  std::shared_ptr<const Basis> basis;  // Null unless quantized.
+  std::vector<float> bias;             // In stored row order; empty if there is none.
 };
 
 // out = x W^T + bias, or silu(gate) * up of that for a gated matrix.

@@ -1,4 +1,5 @@
 // Quantizes a checkpoint's weights and packs them into panels.
+#include <cmath>
 #include <stdexcept>
 #include <type_traits>
 
@@ -54,7 +55,7 @@ F32 inverse_or_zero(F32 v) { return abs(v) > 1e-30f ? 1.f / v : F32{}; }
 
 // Stores the scale, and returns the inverse of what was stored so that its rounding adds no error.
 F32 store_scale(uint16_t* to, F32 scale) {
-  store_half(to, scale);
+  store_half(to, clamp(scale, -kMaxHalf, kMaxHalf));
   return inverse_or_zero(load_half(to));
 }
 
@@ -110,6 +111,34 @@ void pack(const Columns& w, Float32Group& to, int half) {
   for (int c = 0; c < kGroup; c++) to.columns[c][half] = w[c];
 }
 
+// The size of each column relative to the others, softened: evening them out fully is worse for some models.
+std::vector<float> column_sizes(Pool& pool, const Matrix& matrix, const std::vector<Source>& sources) {
+  constexpr int kSampledRows = 512;
+  constexpr float kSoftening = 0.75f, kWidest = 8;
+  std::vector<float> sizes(matrix.groups * kGroup);
+  // Counted in the checkpoint's order, so that every instruction set samples the same rows.
+  int rows = matrix.outputs * (matrix.gated ? 2 : 1), stride = ceil_div(rows, kSampledRows) | 1;
+  pool.for_each(matrix.groups, [&](int group, int) {
+    float values[kGroup], squares[kGroup] = {};
+    for (int row = 0; row < rows; row += stride) {
+      read_group(locate(sources, false, row), group, values);
+      for (int c = 0; c < kGroup; c++) squares[c] += values[c] * values[c];
+    }
+    std::copy_n(squares, kGroup, &sizes[group * kGroup]);
+  });
+  double mean = 0;
+  for (float size : sizes) mean += size / matrix.columns;
+  for (float& size : sizes)
+    size = mean > 0 ? std::clamp<float>(std::pow(size / mean, kSoftening / 2), 1 / kWidest, kWidest) : 1;
+  return sizes;
+}
+
+Basis choose_basis(Pool& pool, const Matrix& matrix, const std::vector<Source>& sources, Conditioning conditioning) {
+  if (conditioning == Conditioning::balance) return {column_sizes(pool, matrix, sources), false};
+  bool rotated = conditioning == Conditioning::rotate;
+  return {std::vector<float>(matrix.groups * kGroup, rotated ? 1.f / kGroup : 1), rotated};
+}
+
 // Returns whether every weight was within the range of a half, as scales must be.
 template <class Group>
 bool pack_panel(const Matrix& matrix, const std::vector<Source>& sources, int panel) {
@@ -126,6 +155,11 @@ bool pack_panel(const Matrix& matrix, const std::vector<Source>& sources, int pa
         UNROLL for (int lane = 0; lane < kLanes; lane++) columns[c][lane] = values[lane][c];
         faults = abs(columns[c]) <= kMaxHalf ? faults : splat(1.f);
       }
+      if (const Basis* basis = matrix.basis.get(); basis && basis->rotated) {
+        rotate_vectors(columns);
+      } else if (basis) {
+        for (int c = 0; c < kGroup; c++) columns[c] *= 1 / basis->scales[group * kGroup + c];
+      }
       pack(columns, matrix.panel<Group>(panel)[group], half);
     }
   return reduce_max(faults) == 0;
@@ -134,7 +168,7 @@ bool pack_panel(const Matrix& matrix, const std::vector<Source>& sources, int pa
 }  // namespace
 
 Matrix::Matrix(Pool& pool, Arena& arena, const std::vector<Source>& sources, const std::vector<float>& biases,
-               Format format, bool gated)
+               Format format, bool gated, Conditioning conditioning)
     : format(format), gated(gated), outputs(0), columns(sources.at(0).columns), groups(ceil_div(columns, kGroup)) {
   int rows = 0;
   for (const Source& source : sources) {
@@ -147,6 +181,7 @@ Matrix::Matrix(Pool& pool, Arena& arena, const std::vector<Source>& sources, con
   outputs = gated ? rows / 2 : rows;
   panels = round_up(outputs, kGroup) * (gated ? 2 : 1) / kPanelRows;
 
+  if (quantized()) basis = std::make_shared<Basis>(choose_basis(pool, *this, sources, conditioning));
   std::atomic<bool> valid = true;
   with_group_type(format, [&]<class Group>() {
     bytes = sizeof(Group) * groups * panels;
@@ -173,6 +208,11 @@ void Matrix::unpack_row(int row, float* to) const {
         float scale = load_half(group->scales[half])[lane];
         int bias = std::is_same_v<Group, Int4Group> ? 8 : kInt8Bias;
         for (int c = 0; c < kGroup; c++) to[c] = scale * int8_t((group->quad(c / 4, half)[lane] >> c % 4 * 8) - bias);
+        GroupValues values;
+        std::memcpy(values, to, sizeof values);
+        if (basis->rotated) rotate_group(values);
+        for (int c = 0; c < kGroup; c += kLanes)
+          store(to + c, values[c / kLanes] * load(&basis->scales[g * kGroup + c]));
       } else {
         for (int c = 0; c < kGroup; c++) to[c] = group->column(c, half)[lane];
       }

@@ -12,6 +12,8 @@ void require(bool holds, const char* fault) {
 
 bool within(int index, int size) { return index >= 0 && index < size; }
 
+bool is_writable(const Buffer& buffer) { return !buffer.quantized || buffer.basis; }
+
 bool holds_floats(const Buffer& buffer, int rows, int width) {
   return !buffer.quantized && buffer.capacity >= rows && buffer.width == width;
 }
@@ -64,7 +66,7 @@ void Program::rope_angles(std::vector<float> frequencies, float scale, Tensor ou
 }
 
 void Program::add_norm(Tensor x, Tensor residual, Norm norm, Tensor out) {
-  require(holds_floats(*x, 0, norm.width) && holds_floats(*residual, x->capacity, norm.width) &&
+  require(holds_floats(*x, 0, norm.width) && holds_floats(*residual, x->capacity, norm.width) && is_writable(*out) &&
               out->width == norm.width && out->capacity >= x->capacity,
           "add_norm: shapes differ");
   operations_.push_back(
@@ -72,8 +74,9 @@ void Program::add_norm(Tensor x, Tensor residual, Norm norm, Tensor out) {
 }
 
 void Program::linear(Tensor x, Weights weights, Tensor out) {
-  require(x->width == weights->columns && x->quantized == weights->quantized() && out->width == weights->outputs &&
-              out->capacity >= x->capacity && (weights->gated || !out->quantized),
+  require(x->width == weights->columns && x->quantized == weights->quantized() && x->basis == weights->basis &&
+              is_writable(*out) && out->width == weights->outputs && out->capacity >= x->capacity &&
+              (weights->gated || !out->quantized),
           "linear: shapes differ");
   operations_.push_back({weights->name + " matmul", [=, this](const Step&) { matmul(*pool_, *x, *weights, *out); },
                          [=](const Step&) {
@@ -88,7 +91,7 @@ void Program::linear(Tensor x, Weights weights, Tensor out) {
 void Program::attention(Tensor qkv, Tensor angles, Layer layer, Tensor out) {
   int size = cache_->head_size;
   require(holds_floats(*qkv, max_tokens_, (query_heads_ + 2 * cache_->heads) * size) &&
-              holds_floats(*angles, max_tokens_, size) && out->width == query_heads_ * size &&
+              holds_floats(*angles, max_tokens_, size) && out->width == query_heads_ * size && is_writable(*out) &&
               out->capacity >= max_tokens_ && layer->query_heads == query_heads_ &&
               within(layer->layer, cache_->layers) && layer->window >= 0 && layer->scale > 0,
           "attention: shapes differ");
@@ -103,7 +106,7 @@ void Program::attention(Tensor qkv, Tensor angles, Layer layer, Tensor out) {
 
 void Program::select_logit_rows(Tensor x, Tensor out) {
   require(x->capacity >= max_tokens_ && out->capacity >= max_logit_rows_ && out->width == x->width &&
-              out->quantized == x->quantized,
+              out->quantized == x->quantized && out->basis == x->basis,
           "select_logit_rows: shapes differ");
   operations_.push_back({"select rows", [=](const Step& step) { TOKENMILL::select_logit_rows(step, *x, *out); }});
 }
@@ -163,9 +166,11 @@ const std::vector<Operation>& Program::start_timing() {
 void Program::run_timed(const Step& step) {
   double cpu = thread_cpu_seconds(), start = now(), help = pool_->help();
   for (size_t index = 0; index < operations_.size(); index++) {
+    pool_->most_items = 1;
     operations_[index].run(step);
     double end = now(), helped = pool_->help(), working = (end - start + helped - help) / pool_->threads();
-    timings_[index] = {start, end - start, std::max(0., end - start - working), operations_[index].work(step)};
+    timings_[index] = {start, end - start, std::max(0., end - start - working), operations_[index].work(step),
+                       double(pool_->most_items)};
     start = end, help = helped;
   }
   cpu_seconds_ = thread_cpu_seconds() - cpu;

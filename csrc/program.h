@@ -23,6 +23,7 @@ struct Timing {
   double start, seconds;
   double waiting;  // The part of `seconds` in which the average thread had nothing to do.
   Work work;
+  double items;  // The most threads that it could have kept busy.
 };
 
 // Recording checks that shapes agree, and running checks every index, so no caller can make a kernel

@@ -52,11 +52,10 @@ inline float reduce_max(F32 v) {
 constexpr float kRounder = 0x1.8p23f;
 inline F32 round(F32 v) { return v + kRounder - kRounder; }
 
-// 2^x within 2e-7. Exactly 1 at 0, and exactly 0 below -100, so masked scores vanish and no product
-// with the result is subnormal, which would be slow.
+// 2^x within 2e-7, for x below 127. Exactly 1 at 0, and exactly 0 below -100, so masked scores vanish and no
+// product with the result is subnormal, which would be slow.
 inline F32 exp2(F32 x) {
-  F32 bounded = clamp(x, -100.f, 126.f), shifted = bounded + kRounder, f = bounded - (shifted - kRounder);
-  F32 p = splat(1.3264727e-3f);
+  F32 shifted = x + kRounder, f = x - (shifted - kRounder), p = splat(1.3264727e-3f);
   for (float coefficient : {9.6715129e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f})
     p = fma(p, f, splat(coefficient));
   return x < -100.f ? F32{} : F32(U32(p) + (U32(shifted) << 23));

@@ -8,7 +8,7 @@ constexpr int kLanes = 8;
 // Sixteen registers: 8 sums in a matmul tile and 12 in an attention tile leave room for the operands.
 constexpr int kTileTokens = 4;
 constexpr int kAttentionRows = 6, kAttentionVectors = 2;
-constexpr int kInt8Bias = 0;
+constexpr int kInt8Bias = 128;  // The multiply takes unsigned weights.
 constexpr bool kInt4Widens = true;
 
 #include "types.h"
@@ -33,7 +33,9 @@ inline void store_bytes(int8_t* to, I32 v) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
 
-inline F32 extent(F32 v) { return abs(v); }
+// The multiply adds neighbouring products in 16 bits, and would saturate. It cannot if the neighbours' sum is
+// in range too: 255 x 128 fits. That costs a fraction of a bit, and saves moving signs for every product.
+inline F32 extent(F32 v) { return max(abs(v), abs(v + F32(_mm256_permute_ps(v, 0xb1)))); }
 inline I32 load_quad(const int8_t* values, int index) { return load<int32_t>(values + 4 * index) - I32{}; }
 
 // Stops the compiler from regrouping a chain of integer sums into a tree that spills.
@@ -46,10 +48,8 @@ inline I32 pinned(I32 v) {
 
 inline I32 widen(I32 pairs) { return I32(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }
 
-// The multiply wants one unsigned side, so the weight's sign moves onto the activation.
 inline I32 dot_int8(I32 sum, I32 weights, I32 quad) {
-  __m256i w = __m256i(weights);
-  return pinned(sum + widen(I32(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(quad), w)))));
+  return pinned(sum + widen(I32(_mm256_maddubs_epi16(__m256i(weights), __m256i(quad)))));
 }
 
 inline I32 dot_int4(I32 sum, I32 nibbles, I32 quad) {

@@ -5,7 +5,7 @@ namespace TOKENMILL {
 
 constexpr int kLanes = 4;
 constexpr int kTileTokens = 2;
-constexpr int kAttentionRows = 4, kAttentionVectors = 2;
+constexpr int kAttentionRows = 3, kAttentionVectors = 4;
 constexpr int kInt8Bias = 0;
 constexpr bool kInt4Widens = true;
 

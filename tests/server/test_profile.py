@@ -41,7 +41,7 @@ def test_work_is_counted_from_the_models_shape(tiny):
     names = [name for name, _ in runner.program.start_timing()]
     runner.program.run([Chunk(0, random_tokens(10), 10, 0, 10, 1, [0], Sampling())])
     timings = runner.program.timings()
-    work = {name: tuple(timings[names.index(name), 3:]) for name in names}
+    work = {name: tuple(timings[names.index(name), 3:5]) for name in names}
     assert work["qkv matmul"] == (128 * 64 * 34 / 32, 10 * 128 * 64)
     assert work["head matmul"][1] == 400 * 64
     assert work["attention"] == (10 * 128, 55 * 2 * 64)

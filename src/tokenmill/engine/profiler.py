@@ -45,7 +45,7 @@ class ProfiledRunner(ModelRunner):
         phase.tokens += report.tokens
         phase.seconds += seconds
         phase.python += python
-        self._totals[kind] = self._totals.get(kind, 0) + timings[:, 1:]
+        self._totals[kind] = self._totals.get(kind, 0) + timings[:, 1:5]
         details = {"tokens": report.tokens, "sequences": report.sequences, "python_us": python * 1e6}
         self._recent.append((Span("Steps", kind, self._began, seconds, details), timings))
 
@@ -54,8 +54,10 @@ class ProfiledRunner(ModelRunner):
         spans = []
         for step, timings in self._recent:
             spans.append(step)
-            for (name, _), (start, seconds, waiting, *_) in zip(self._operations, timings.tolist(), strict=True):
-                spans.append(Span("Operations", name, start, seconds, {"waiting_us": round(waiting * 1e6, 2)}))
+            for (name, _), (start, seconds, waiting, *_, items) in zip(self._operations, timings.tolist(), strict=True):
+                spans.append(
+                    Span("Operations", name, start, seconds, {"waiting_us": round(waiting * 1e6, 2), "items": items})
+                )
         return Profile(self._ceilings, phases, spans)
 
     def _costs(self, kind: str) -> list[Cost]:

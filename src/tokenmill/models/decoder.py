@@ -112,7 +112,12 @@ class Layer:
         self.mlp = Mlp(load, f"{prefix}.mlp")
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor, angles: Tensor) -> Tensor:
-        x = self.attention(ops, ops.add_norm(x, residual, self.attention_norm), angles)
+        return self.feed_forward(ops, self.attend(ops, x, residual, angles), residual)
+
+    def attend(self, ops: Ops, x: Tensor, residual: Tensor, angles: Tensor) -> Tensor:
+        return self.attention(ops, ops.add_norm(x, residual, self.attention_norm), angles)
+
+    def feed_forward(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
         return self.mlp(ops, ops.add_norm(x, residual, self.mlp_norm))
 
 
@@ -129,7 +134,11 @@ class Decoder:
     def __call__(self, ops: Ops) -> Tensor:
         x, residual = ops.embed(self.embedding), ops.zeros(self.architecture.shape.hidden)
         angles = ops.rope_angles(self.architecture.rope)
-        for layer in self.layers:
+        *layers, last = self.layers
+        for layer in layers:
             x = layer(ops, x, residual, angles)
-        x = ops.add_norm(ops.select_logit_rows(x), ops.select_logit_rows(residual), self.norm)
-        return ops.linear(x, self.head)
+        # Once the last layer has stored its keys and values, only rows that give logits matter.
+        x = ops.select_logit_rows(last.attend(ops, x, residual, angles))
+        residual = ops.select_logit_rows(residual)
+        x = last.feed_forward(ops, x, residual)
+        return ops.linear(ops.add_norm(x, residual, self.norm), self.head)

@@ -67,6 +67,7 @@ class CpuBackend:
             precision = stored.pop() if len(stored) == 1 else "float32"
         sources = [(np.ascontiguousarray(part).view(np.uint8), formats[type_name(part)]) for part in parts]
         bias = [value for part in biases for value in to_float32(part).tolist()]
-        matrix = self._kernels.Matrix(self._pool, self._arena, sources, bias, formats[precision], gated)
+        conditioning = self._kernels.Conditioning[{"int8": "rotate", "int4": "balance"}.get(precision, "none")]
+        matrix = self._kernels.Matrix(self._pool, self._arena, sources, bias, formats[precision], gated, conditioning)
         matrix.name = name
         return matrix

@@ -18,6 +18,8 @@ class _Tensor:
     rows: int
     width: int
     quantized: bool = False
+    consumer: Matrix | None = None
+    """The matrix that multiplies it, in whose basis it is quantized."""
 
     @property
     def layout(self) -> tuple[int, int, bool]:
@@ -52,6 +54,7 @@ class _Recorder:
         return self._record("add_norm", x, residual, norm, out=_Tensor(x.rows, x.width, self._quantized))
 
     def linear(self, x: _Tensor, weights: Matrix) -> _Tensor:
+        x.consumer = weights
         out = _Tensor(x.rows, weights.outputs, self._quantized and weights.gated)
         return self._record("linear", x, weights, out=out)
 
@@ -94,7 +97,8 @@ class CpuProgram:
             for tensor in tensors:
                 if tensor not in buffers:
                     fitting = spare.get(tensor.layout)
-                    buffers[tensor] = fitting.pop() if fitting else kernels.Buffer(*tensor.layout)
+                    buffer = fitting.pop() if fitting else kernels.Buffer(*tensor.layout)
+                    buffers[tensor] = buffer.input_of(tensor.consumer) if tensor.consumer else buffer
             getattr(self._native, name)(*(buffers[a] if isinstance(a, _Tensor) else a for a in arguments))
             for tensor in tensors:
                 if last_use[tensor] == index:
@@ -115,8 +119,8 @@ class CpuProgram:
         return list(self._native.start_timing())
 
     def timings(self) -> NDArray[np.float64]:
-        """The last step, with a row for each operation: start, seconds, waiting, bytes, multiply-adds."""
-        return np.frombuffer(self._native.timings()).reshape(-1, 5)
+        """The last step, with a row for each operation: start, seconds, waiting, bytes, multiply-adds, items."""
+        return np.frombuffer(self._native.timings()).reshape(-1, 6)
 
     @property
     def native_cpu_seconds(self) -> float:

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from support.programs import INSTRUCTION_SETS
+
+from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.ops import AttentionLayer, Rope
+from tokenmill.backends.step import Chunk, Sampling
+from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.shape import Shape
+
+CONTEXT = 16_384
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("tokens", [1, 16, 100])
+def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens):
+    rng = np.random.default_rng(0)
+    table, weights = rng.standard_normal((8, 96), np.float32), rng.standard_normal((2048, 64), np.float32)
+
+    def run(threads):
+        backend = CpuBackend("int4", threads, isa)
+        embedding, output = backend.matrix([table]), backend.matrix([weights], name="output")
+
+        def forward(ops):
+            angles = ops.rope_angles(Rope(np.ones(8, np.float32), 1))
+            x = ops.attention(ops.embed(embedding), angles, AttentionLayer(0, 0.25))
+            return ops.select_logit_rows(ops.linear(x, output))
+
+        program = backend.compile(forward, Shape(1, 64, 64, 4, 1, 16, 8), Limits(CONTEXT, 1, 100, 1, CONTEXT // 16))
+        names, blocks = [name for name, _ in program.start_timing()], list(range(CONTEXT // 16))
+        program.run([Chunk(0, [1, 2] * (CONTEXT // 2), CONTEXT, CONTEXT - tokens, CONTEXT, 1, blocks, Sampling())])
+        return dict(zip(names, program.timings()[:, -1], strict=True)), program.logits()
+
+    (items, logits), (_, alone) = run(64), run(1)
+    assert min(items["attention"], items["output matmul"]) >= 64
+    assert np.array_equal(logits, alone)
