@@ -22,9 +22,17 @@ namespace {
 template <class Element>
 using Array2D = nb::ndarray<Element, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-template <class T>
-T get(nb::handle object, const char* name) {
-  return nb::cast<T>(object.attr(name));
+template <size_t N>
+struct Name {
+  constexpr Name(const char (&from)[N]) { std::copy_n(from, N, text); }
+  char text[N];
+};
+
+// Each name is made once: a step reads a score of them, with cold caches.
+template <class T, Name name>
+T get(nb::handle object) {
+  static PyObject* key = PyUnicode_InternFromString(name.text);
+  return nb::cast<T>(nb::getattr(object, nb::handle(key)));
 }
 
 std::vector<std::string> instruction_sets() {
@@ -47,27 +55,27 @@ std::vector<std::string> instruction_sets() {
 
 // The request for the token at `position`: scored if the chunk already knows it, else drawn.
 SampleRequest read_request(nb::handle chunk, int position) {
-  nb::object sampling = chunk.attr("sampling");
-  auto tokens = get<nb::list>(chunk, "tokens");
+  nb::object sampling = get<nb::object, "sampling">(chunk);
+  auto tokens = get<nb::list, "tokens">(chunk);
   SampleRequest request;
   request.position = position;
-  request.logprobs = get<std::optional<int>>(sampling, "logprobs").value_or(-1);
+  request.logprobs = get<std::optional<int>, "logprobs">(sampling).value_or(-1);
   if (position < int(tokens.size())) {
     request.given = nb::cast<int>(tokens[position]);
-    request.logprobs = get<std::optional<int>>(sampling, "prompt_logprobs").value_or(-1);
+    request.logprobs = get<std::optional<int>, "prompt_logprobs">(sampling).value_or(-1);
     return request;
   }
-  request.temperature = get<float>(sampling, "temperature");
-  request.top_p = get<float>(sampling, "top_p");
-  request.min_p = get<float>(sampling, "min_p");
-  request.top_k = get<int>(sampling, "top_k");
-  request.repetition_penalty = get<float>(sampling, "repetition_penalty");
-  request.presence_penalty = get<float>(sampling, "presence_penalty");
-  request.frequency_penalty = get<float>(sampling, "frequency_penalty");
-  request.seed = get<uint64_t>(sampling, "seed");
-  request.bias = get<decltype(request.bias)>(sampling, "logit_bias");
-  request.banned = get<std::vector<int>>(chunk, "banned");
-  request.prompt_length = get<int>(chunk, "prompt_length");
+  request.temperature = get<float, "temperature">(sampling);
+  request.top_p = get<float, "top_p">(sampling);
+  request.min_p = get<float, "min_p">(sampling);
+  request.top_k = get<int, "top_k">(sampling);
+  request.repetition_penalty = get<float, "repetition_penalty">(sampling);
+  request.presence_penalty = get<float, "presence_penalty">(sampling);
+  request.frequency_penalty = get<float, "frequency_penalty">(sampling);
+  request.seed = get<uint64_t, "seed">(sampling);
+  request.bias = get<decltype(request.bias), "logit_bias">(sampling);
+  request.banned = get<std::vector<int>, "banned">(chunk);
+  request.prompt_length = get<int, "prompt_length">(chunk);
   if (request.repetition_penalty != 1 || request.presence_penalty != 0 || request.frequency_penalty != 0)
     request.history = nb::cast<std::vector<int>>(tokens);
   return request;
@@ -82,8 +90,8 @@ nb::tuple to_python(const Draw& draw) {
 nb::list run(Program& program, nb::list chunks) {
   Step step;
   for (nb::handle chunk : chunks) {
-    auto tokens = get<nb::list>(chunk, "tokens");
-    int start = get<int>(chunk, "start"), end = get<int>(chunk, "end"), logit_rows = get<int>(chunk, "logit_rows");
+    auto tokens = get<nb::list, "tokens">(chunk);
+    int start = get<int, "start">(chunk), end = get<int, "end">(chunk), logit_rows = get<int, "logit_rows">(chunk);
     if (start < 0 || start >= end || end > int(tokens.size()) || logit_rows > end - start)
       throw std::invalid_argument("a chunk lies outside its tokens");
     int first_row = int(step.rows.size());
@@ -93,7 +101,7 @@ nb::list run(Program& program, nb::list chunks) {
       step.logit_rows.push_back(first_row + position - start);
       step.requests.push_back(read_request(chunk, position + 1));
     }
-    step.chunks.push_back({first_row, start, end - start, get<std::vector<int>>(chunk, "blocks")});
+    step.chunks.push_back({first_row, start, end - start, get<std::vector<int>, "blocks">(chunk)});
   }
   std::vector<Draw> draws;
   {
@@ -109,7 +117,7 @@ nb::list run(Program& program, nb::list chunks) {
 nb::tuple sample(std::vector<float> logits, nb::handle chunk) {
   int vocabulary = int(logits.size());
   logits.resize(round_up(vocabulary, kLanes));
-  SampleRequest request = read_request(chunk, get<int>(chunk, "end"));
+  SampleRequest request = read_request(chunk, get<int, "end">(chunk));
   check_tokens(request, vocabulary);
   return to_python(Sampler().draw(logits.data(), vocabulary, request));
 }

@@ -74,16 +74,18 @@ void pack(const Columns& w, Int8Group& to, int half) {
 }
 
 // Tries several ways to map the extreme weight near -8, and keeps the scale with the least squared error.
+// Errors count in proportion to their weight's size: clipping a large weight hurts a model the most.
 F32 search_int4_scale(const Columns& w) {
   F32 extreme{};
   for (F32 column : w) extreme = abs(column) > abs(extreme) ? column : extreme;
   F32 unit = inverse_or_zero(extreme), best_scale{}, best_fit{};
-  for (float level = -9; level <= -7; level += 0.125f) {
+  for (float level = -9; level <= -7; level += 0.25f) {
     F32 inverse = unit * level, cross{}, square{};
     for (F32 column : w) {
       F32 q = round(clamp(column * inverse, -8, 7));
-      cross = fma(column, q, cross);
-      square = fma(q, q, square);
+      F32 weighted = q * abs(column * unit);
+      cross = fma(column, weighted, cross);
+      square = fma(q, weighted, square);
     }
     F32 scale = cross * inverse_or_zero(square), fit = scale * cross;
     best_scale = fit > best_fit ? scale : best_scale;

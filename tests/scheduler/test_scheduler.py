@@ -52,10 +52,11 @@ class Bench:
         assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
         assert pool.used + pool.free == pool.size
 
-        for sequence, start, end, _ in step:
+        pieces = [(piece.sequence, piece.start, piece.end, piece.logit_rows) for piece in step]
+        for sequence, start, end, _ in pieces:
             self._slots.update({slot: prefix for at, slot, prefix in self._contents(sequence, end) if at >= start})
             self.computed += end - start
-        for sequence, start, end, logit_rows in step:
+        for sequence, start, end, logit_rows in pieces:
             assert start < end
             assert all(self._slots.get(slot) == prefix for _, slot, prefix in self._contents(sequence, end))
             if logit_rows:

@@ -1,5 +1,6 @@
 """The routes, mostly through the official SDK."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -98,3 +99,12 @@ def test_a_sane_request_id_is_kept(server, given, kept):
     returned = server.request(CHAT, {"messages": HELLO}, {"X-Request-Id": given}).headers["X-Request-Id"]
     assert (returned == given) == kept
     assert server.log_line(returned)["status"] == 200
+
+
+def test_a_stream_to_an_http_1_0_client_is_not_chunked(serve):
+    server = serve("--simulate", "--simulate-step-ms", 5, "--simulate-output-tokens", 9)
+    body = b'{"prompt": "a", "stream": true}'
+    with socket.create_connection(("127.0.0.1", server.port)) as link, link.makefile("rb") as reader:
+        link.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        events = reader.read().partition(b"\r\n\r\n")[2].split(b"\n\n")
+    assert [event[:6] for event in events] == [b"data: "] * 11 + [b""]

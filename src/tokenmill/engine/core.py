@@ -47,18 +47,20 @@ class Core:
         started = time.monotonic()
         scheduler = self._scheduler
         slices = scheduler.schedule()
-        outputs = []
-        if slices:
-            self._runner.submit([self._chunk(piece) for piece in slices])
-            draws, row = self._runner.collect(), 0
+        chunks, outputs, tokens, row = [], [], 0, 0
+        for piece in slices:
+            chunks.append(self._chunk(piece))
+            tokens += piece.end - piece.start
+        if chunks:
+            self._runner.submit(chunks)
+            draws = self._runner.collect()
             for piece in slices:
                 if output := self._absorb(piece, draws[row : row + piece.logit_rows]):
                     outputs.append(output)
                 row += piece.logit_rows
-        if not self._tasks and scheduler.pool.used:
-            raise EngineError(f"{scheduler.pool.used} KV blocks are held by no request")
         load = Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.used)
-        tokens = sum(piece.end - piece.start for piece in slices)
+        if load.blocks and not self._tasks:
+            raise EngineError(f"{load.blocks} KV blocks are held by no request")
         return Report(
             started, time.monotonic(), self._commands, tokens, len(slices), scheduler.preempted, load, outputs
         )
@@ -75,7 +77,7 @@ class Core:
         self._scheduler.remove(self._tasks.pop(sequence).sequence)
 
     def _chunk(self, piece: Slice) -> Chunk:
-        sequence, start, end, logit_rows = piece
+        sequence, start, end, logit_rows = piece.sequence, piece.start, piece.end, piece.logit_rows
         task = self._tasks[sequence.id]
         prompt_length = len(task.job.tokens)
         banned = tuple(task.job.stop_tokens) if len(sequence.tokens) - prompt_length < task.job.min_tokens else ()
@@ -98,7 +100,7 @@ class Core:
             return None
         job, output = task.job, Output(sequence.id, draws, cached=None if task.started else sequence.cached)
         task.started = True
-        if any(token < 0 for token, _, _ in draws):
+        if draws and min(draws)[0] < 0:
             output.draws, output.finish = [], "error"
         elif piece.end == len(sequence.tokens) and job.max_tokens == 0:
             output.draws, output.finish = draws[:-1], "length"

@@ -1,7 +1,6 @@
 """The plain data that passes between a frontend and its engine, and how it is framed on a socket."""
 
 import struct
-from collections.abc import Iterator
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -128,13 +127,13 @@ class Frames(Generic[Message]):
         self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kinds)
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Message]:
-        buffer = self._buffer
+    def feed(self, data: bytes) -> list[Message]:
+        # Nearly always, what arrives is exactly one message.
+        if not self._buffer and len(data) - _LENGTH.size == int.from_bytes(data[: _LENGTH.size], "little"):
+            return [self._decoder.decode(data[_LENGTH.size :])]
+        buffer, messages = self._buffer, []
         buffer += data
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                return
-            body = buffer[_LENGTH.size : end]
+        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            messages.append(self._decoder.decode(buffer[_LENGTH.size : end]))
             del buffer[:end]
-            yield self._decoder.decode(body)
+        return messages

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import select
 import signal
 import socket
 import sys
@@ -18,19 +19,19 @@ _Message = Spec | Command | AskProfile
 class _Channel:
     def __init__(self, link: socket.socket) -> None:
         self._link = link
+        self._poll = select.poll()
+        self._poll.register(link, select.POLLIN)
         self._frames: Frames[_Message] = Frames(_Message)
 
     def receive(self, wait: bool) -> list[_Message]:
         """Everything that has arrived; if `wait`, at least one message."""
         messages: list[_Message] = []
-        while True:
-            try:
-                data = self._link.recv(1 << 16, 0 if wait and not messages else socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return messages
+        while self._poll.poll(None if wait and not messages else 0):
+            data = self._link.recv(1 << 16)
             if not data:
                 raise ConnectionResetError
             messages += self._frames.feed(data)
+        return messages
 
 
 def _serve(link: socket.socket) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ import msgspec
 
 from tokenmill.errors import TokenmillError
 from tokenmill.protocol.errors import describe
-from tokenmill.protocol.request import ReplyContext
+from tokenmill.protocol.request import Progress, ReplyContext
 from tokenmill.results import Choice, Delta, TokenLogprob, Usage
 
 Json = dict[str, Any]
@@ -53,12 +53,15 @@ class _Writer(ABC):
             "model": context.model,
             "system_fingerprint": context.fingerprint,
         }
+        # What surrounds the choice is the same in every event, so it is spelled once.
+        self._opening = b'data: %b,"choices":[' % _encode(self._head)[:-1]
+        self._closing = b'],"usage":null}\n\n' if options.final_usage else b"]}\n\n"
 
     @abstractmethod
     def _content(self, text: str) -> Json: ...
 
     @abstractmethod
-    def _chunks(self, delta: Delta) -> Iterator[Json]: ...
+    def _chunks(self, delta: Delta) -> list[Json]: ...
 
     @abstractmethod
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json: ...
@@ -67,12 +70,15 @@ class _Writer(ABC):
         spelled = [self._choice(index, self._content(choice.text), choice) for index, choice in enumerate(choices)]
         return {**self._head, "object": self.whole_object, "choices": spelled, "usage": _usage(usage)}
 
-    def events(self, deltas: Sequence[Delta], usage: Callable[[], Usage]) -> bytes:
-        tail: Json = {"usage": None} if self._options.final_usage else {}
+    def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes:
+        closing = self._closing
         if self._options.continuous_usage:
-            tail = {"usage": _usage(usage())}
-        chunks = (chunk for delta in deltas for chunk in self._chunks(delta))
-        return b"".join([_event({**self._head, "choices": [chunk], **tail}) for chunk in chunks])
+            closing = b'],"usage":%b}\n\n' % _encode(_usage(progress.usage))
+        events = b""
+        for delta in deltas:
+            for chunk in self._chunks(delta):
+                events += self._opening + _encode(chunk) + closing
+        return events
 
     def end(self, usage: Usage) -> bytes:
         last = _event({**self._head, "choices": [], "usage": _usage(usage)}) if self._options.final_usage else b""
@@ -108,13 +114,14 @@ class ChatWriter(_Writer):
     def _content(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _chunks(self, delta: Delta) -> Iterator[Json]:
+    def _chunks(self, delta: Delta) -> list[Json]:
+        chunk = self._choice(delta.index, {"delta": {"content": delta.text}}, delta)
+        if delta.index in self._started:
+            return [chunk]
         # The role waits for the first token, since load testers time the first chunk.
-        if delta.index not in self._started:
-            self._started.add(delta.index)
-            role = {"role": "assistant", "content": ""}
-            yield {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
-        yield self._choice(delta.index, {"delta": {"content": delta.text}}, delta)
+        self._started.add(delta.index)
+        role = {"role": "assistant", "content": ""}
+        return [{"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}, chunk]
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
@@ -133,8 +140,8 @@ class CompletionWriter(_Writer):
     def _content(self, text: str) -> Json:
         return {"text": text}
 
-    def _chunks(self, delta: Delta) -> Iterator[Json]:
-        yield self._choice(delta.index, {"text": delta.text}, delta)
+    def _chunks(self, delta: Delta) -> list[Json]:
+        return [self._choice(delta.index, {"text": delta.text}, delta)]
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
         return {

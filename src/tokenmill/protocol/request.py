@@ -17,12 +17,17 @@ class ReplyContext:
     pieces: Mapping[int, bytes]
 
 
+class Progress(Protocol):
+    @property
+    def usage(self) -> Usage: ...
+
+
 class Writer(Protocol):
     """Spells one reply, whole or as server-sent events."""
 
     def whole(self, choices: Sequence[Choice], usage: Usage) -> dict[str, Any]: ...
 
-    def events(self, deltas: Sequence[Delta], usage: Callable[[], Usage]) -> bytes: ...
+    def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes: ...
 
     def end(self, usage: Usage) -> bytes: ...
 

@@ -1,9 +1,8 @@
 """Continuous batching with one kind of step: each sequence computes some of the tokens that it owes."""
 
 import bisect
-from collections import deque
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 from tokenmill.scheduler.blocks import BlockPool
 from tokenmill.scheduler.sequence import Sequence
@@ -15,7 +14,8 @@ STEPS_PER_PRIORITY = 2000
 _rank = attrgetter("rank")
 
 
-class Slice(NamedTuple):
+@dataclass(slots=True)
+class Slice:
     sequence: Sequence
     start: int
     end: int
@@ -58,8 +58,15 @@ class Scheduler:
         self._make_way()
 
         # Streams go before prompts, so a long prompt delays each of them by one step at most.
-        step = [self._take(s) for s in self.running if s.owed == 1 and self._has_budget()]
-        prefilling = deque(s for s in self.running if s.owed > 1)
+        step, prefilling = [], []
+        for sequence in self.running:
+            if sequence.owed > 1:
+                prefilling.append(sequence)
+            else:
+                step.append(self._take(sequence))
+        if not prefilling and not self.waiting:
+            return step
+
         admitting = True
         while self._has_budget():
             if admitting and self.waiting and not (prefilling and prefilling[0].rank < self.waiting[0].rank):
@@ -68,7 +75,7 @@ class Scheduler:
                 if admitting := self._admit(sequence):
                     step.append(self._take(sequence))
             elif prefilling:
-                step.append(self._take(prefilling.popleft()))
+                step.append(self._take(prefilling.pop(0)))
             else:
                 break
         return step
@@ -86,7 +93,7 @@ class Scheduler:
         sequence.next_logits += logit_rows
         # Published before they are computed: a step stores all its KV before it attends, so a sequence
         # admitted later in this very step can share them, and a common prefix is computed once.
-        if sequence.root_key is not None:
+        if end // BLOCK_SIZE > start // BLOCK_SIZE and sequence.root_key is not None:
             for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
                 self.pool.publish(sequence.blocks[index], sequence.key(index))
         return Slice(sequence, start, end, logit_rows)

@@ -29,6 +29,8 @@ class Exchange:
         self.request = request
         self.response = web.StreamResponse(headers=headers)
         self._settings = settings
+        self._transport = request.transport
+        self._chunked = False
         given = request.headers.get("X-Request-Id", "")
         self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
         self.response.headers["X-Request-Id"] = self.id
@@ -73,16 +75,23 @@ class Exchange:
             self.response.headers["Content-Type"] = content_type
         self.record.status = status
         await self.response.prepare(self.request)
+        self._chunked = self.response.headers.get("Transfer-Encoding") == "chunked"
+
+    def can_push(self) -> bool:
+        """Whether the client has taken all that was written."""
+        transport = self._transport
+        return transport is not None and not transport.is_closing() and not transport.get_write_buffer_size()
+
+    def push(self, data: bytes) -> None:
+        """Writes with no waiting, which aiohttp has no call for."""
+        if data and self._transport:
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     async def write(self, data: bytes) -> None:
         """Writes in slices, so that the time limit is on progress and little waits in the socket's buffer."""
         transport = self.request.transport
         if transport is None:
             raise ConnectionResetError
-        # The usual case cannot block, and a timer for each token would cost more than the write.
-        if len(data) + transport.get_write_buffer_size() < _SLICE // 4:
-            await self.response.write(data)
-            return
         try:
             for start in range(0, len(data), _SLICE):
                 async with asyncio.timeout(self._settings.client_timeout):

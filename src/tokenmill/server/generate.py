@@ -12,15 +12,12 @@ from tokenmill.engine.generation import Generation
 from tokenmill.engine.jobs import Order, make_order
 from tokenmill.errors import DeadlineError, InvalidRequestError
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.errors import describe
-from tokenmill.protocol.request import ReplyContext, Request, Writer, renamed
+from tokenmill.protocol.request import ReplyContext, Request, renamed
 from tokenmill.results import fold
 from tokenmill.server.admission import Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.service import Service
-
-# Deltas spelled at a time, so that a client which fell behind does not get its backlog in one piece.
-_BATCH = 16
+from tokenmill.server.stream import Stream
 
 
 async def generate(read: Callable[[Body], Request], service: Service, exchange: Exchange) -> None:
@@ -52,7 +49,7 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
             ReplyContext(exchange.id, service.names[0], setup.spec.fingerprint, setup.tokenizer.pieces)
         )
         if request.stream:
-            await _stream(exchange, generation, changed, writer, service.settings.keep_alive_interval)
+            await Stream(exchange, generation, writer, service.settings.keep_alive_interval).send()
             return
         while generation.sequences:
             await changed.wait()
@@ -87,42 +84,6 @@ async def _prepare(read: Callable[[Body], Request], service: Service, data: byte
             raise renamed(error, request.field_names) from None
 
     return await service.compute(len(data), prepare)
-
-
-async def _stream(
-    exchange: Exchange, generation: Generation, changed: asyncio.Event, writer: Writer, keep_alive: float
-) -> None:
-    # The second header stops nginx from holding the stream back.
-    exchange.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-    await exchange.begin("text/event-stream; charset=utf-8")
-    last_write = time.monotonic()
-
-    # One timer that checks the last write, rather than a new timer for each token.
-    async def wake_when_silent() -> None:
-        while True:
-            left = last_write + keep_alive - time.monotonic()
-            if left <= 0:
-                changed.set()
-            await asyncio.sleep(left if left > 0 else keep_alive)
-
-    timer = asyncio.create_task(wake_when_silent())
-    try:
-        while generation.sequences or generation.deltas:
-            await changed.wait()
-            changed.clear()
-            deltas = generation.take()
-            for start in range(0, len(deltas), _BATCH):
-                await exchange.write(writer.events(deltas[start : start + _BATCH], lambda: generation.usage))
-            if not deltas and generation.sequences:
-                await exchange.write(b": keep-alive\n\n")
-            last_write = time.monotonic()
-    finally:
-        timer.cancel()
-    if generation.error:
-        exchange.record.error = describe(generation.error).code
-        await exchange.write(writer.failure(generation.error))
-    else:
-        await exchange.write(writer.end(generation.usage))
 
 
 def _record(service: Service, exchange: Exchange, request: Request, generation: Generation) -> None:

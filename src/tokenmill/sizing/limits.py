@@ -9,7 +9,7 @@ BLOCK_SIZE = 16
 class Limits:
     max_model_len: int
     max_seqs: int
-    """At most `max_step_tokens`, or streams could leave no budget for anything else."""
+    """At most `max_step_tokens` and `max_logit_rows`, so that every stream fits in every step."""
     max_step_tokens: int
     max_logit_rows: int
     blocks: int

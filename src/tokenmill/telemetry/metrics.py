@@ -66,6 +66,11 @@ class Metrics(Observer):
         self._max_tokens = histogram("vllm:request_params_max_tokens", "A sequence's output cap.", lengths)
         self._step_tokens = histogram("vllm:iteration_tokens_total", "Tokens computed in a step.", _STEP_TOKENS)
 
+        # Between two tokens the weights flush every cache, so samples cost far less when recorded in batches.
+        self._unrecorded_gaps: list[float] = []
+        self._unrecorded_steps: list[int] = []
+        self._unrecorded_tokens = 0
+
         self.restarts = counter("tokenmill:engine_restarts", "Times that the engine died or stalled.")
         self.log_lines_lost = counter("tokenmill:access_log_lost", "Access-log lines that could not be written.")
         self._responses = Counter(
@@ -73,6 +78,7 @@ class Metrics(Observer):
         )
 
     def render(self, running: int, waiting: int, blocks: int) -> bytes:
+        self._record()
         self._running.set(running)
         self._waiting.set(waiting)
         self._kv_usage.set(blocks / self._blocks)
@@ -83,9 +89,19 @@ class Metrics(Observer):
 
     def stepped(self, tokens: int, preemptions: int) -> None:
         if tokens:
-            self._step_tokens.observe(tokens)
+            self._unrecorded_steps.append(tokens)
+        if len(self._unrecorded_steps) + len(self._unrecorded_gaps) > 256:
+            self._record()
         if preemptions:
             self._preemptions.inc(preemptions)
+
+    def _record(self) -> None:
+        for gap in self._unrecorded_gaps:
+            self._gap.observe(gap)
+        for tokens in self._unrecorded_steps:
+            self._step_tokens.observe(tokens)
+        self._output_tokens.inc(self._unrecorded_tokens)
+        self._unrecorded_gaps, self._unrecorded_steps, self._unrecorded_tokens = [], [], 0
 
     def scheduled(self, timeline: Timeline) -> None:
         assert timeline.scheduled is not None
@@ -96,11 +112,11 @@ class Metrics(Observer):
             counter.inc(timeline.cached_tokens)
 
     def generated(self, timeline: Timeline, count: int, now: float) -> None:
-        self._output_tokens.inc(count)
+        self._unrecorded_tokens += count
         if timeline.last_token is None:
             self._first_token.observe(now - timeline.arrived)
         else:
-            self._gap.observe(now - timeline.last_token)
+            self._unrecorded_gaps.append(now - timeline.last_token)
 
     def ended(self, timeline: Timeline) -> None:
         assert timeline.outcome is not None

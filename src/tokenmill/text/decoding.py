@@ -11,7 +11,7 @@ class IncrementalDecoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = b""
         self._strip_space = tokenizer.pieces.strips_first_space
 
     def add(self, token: int, skip_special: bool) -> str:
@@ -20,10 +20,14 @@ class IncrementalDecoder:
         piece = self._tokenizer.pieces[token]
         if self._strip_space and piece:
             piece, self._strip_space = piece.removeprefix(b" "), False
-        return self._utf8.decode(piece)
+        data = self._unfinished + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        data, self._unfinished = self._unfinished, b""
+        return data.decode(errors="replace")
 
 
 def decode(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:

@@ -1,0 +1,71 @@
+"""Sends a generation as server-sent events."""
+
+import asyncio
+import time
+
+from tokenmill.engine.generation import Generation
+from tokenmill.protocol.errors import describe
+from tokenmill.protocol.request import Writer
+from tokenmill.server.exchange import Exchange
+
+# Deltas spelled at a time, so that a client which fell behind does not get its backlog in one piece.
+_BATCH = 16
+
+
+class Stream:
+    """A token goes straight from the engine's report to the socket: waking a task for each would cost as much
+    as all the rest of its handling. The task sends a slow client's backlog, keep-alives and the end.
+    """
+
+    def __init__(self, exchange: Exchange, generation: Generation, writer: Writer, keep_alive: float) -> None:
+        self._exchange = exchange
+        self._generation = generation
+        self._writer = writer
+        self._keep_alive = keep_alive
+        self._wake = asyncio.Event()
+        self._task_writes = True
+        self._last_write = 0.0
+
+    async def send(self) -> None:
+        exchange, generation = self._exchange, self._generation
+        generation.on_change = self._on_change
+        # The second header stops nginx from holding the stream back.
+        exchange.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        await exchange.begin("text/event-stream; charset=utf-8")
+        self._last_write = time.monotonic()
+        while generation.sequences or generation.deltas:
+            if deltas := generation.take():
+                for start in range(0, len(deltas), _BATCH):
+                    await self._write(self._writer.events(deltas[start : start + _BATCH], generation))
+            elif (left := self._last_write + self._keep_alive - time.monotonic()) <= 0:
+                await self._write(b": keep-alive\n\n")
+            else:
+                await self._rest(left)
+        if generation.error:
+            exchange.record.error = describe(generation.error).code
+        await self._write(
+            self._writer.failure(generation.error) if generation.error else self._writer.end(generation.usage)
+        )
+
+    async def _write(self, data: bytes) -> None:
+        await self._exchange.write(data)
+        self._last_write = time.monotonic()
+
+    async def _rest(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
+        self._wake.clear()
+        self._task_writes = False
+        try:
+            await self._wake.wait()
+        finally:
+            self._task_writes = True
+            timer.cancel()
+
+    def _on_change(self) -> None:
+        generation = self._generation
+        if self._task_writes or not generation.sequences or not self._exchange.can_push():
+            self._task_writes = True
+            self._wake.set()
+        else:
+            self._exchange.push(self._writer.events(generation.take(), generation))
+            self._last_write = time.monotonic()
