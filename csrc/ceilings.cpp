@@ -26,14 +26,16 @@ void keep(const Vector& v) {
   asm volatile("" : : "m"(v));
 }
 
-template <size_t kStreams>
+template <size_t kStreams, int kBytesAhead = 0>
 double memory_rate(Pool& pool, const std::byte* memory, size_t share) {
   // Streams that lie a power of two apart would fight over the same cache sets.
   size_t length = share / kStreams / kCacheLine * kCacheLine - 33 * kCacheLine;
   return best_rate(pool, pool.threads(), double(length * kStreams), [&](int item, int) {
     I32 seen{};
-    for (const std::byte *at = memory + item * share, *end = at + length; at < end; at += kCacheLine)
+    for (const std::byte *at = memory + item * share, *end = at + length; at < end; at += kCacheLine) {
+      if (kBytesAhead) __builtin_prefetch(at + kBytesAhead);
       UNROLL for (size_t stream = 0; stream < kStreams; stream++) seen |= load<I32>(at + stream * length);
+    }
     keep(seen);
   });
 }
@@ -43,8 +45,8 @@ double memory_rate(Pool& pool, size_t bytes) {
   size_t share = std::max<size_t>(bytes / pool.threads() / kCacheLine * kCacheLine, 1 << 20);
   Memory memory = allocate(share * pool.threads());
   pool.for_each(pool.threads(), [&](int item, int) { std::memset(memory.get() + item * share, 1, share); });
-  return std::max({memory_rate<1>(pool, memory.get(), share), memory_rate<4>(pool, memory.get(), share),
-                   memory_rate<8>(pool, memory.get(), share)});
+  return std::max({memory_rate<1>(pool, memory.get(), share), memory_rate<1, 4096>(pool, memory.get(), share),
+                   memory_rate<4>(pool, memory.get(), share), memory_rate<8>(pool, memory.get(), share)});
 }
 
 // Each sum is also its own operand, so that the compiler can hoist no product. All stay zero.

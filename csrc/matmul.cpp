@@ -8,9 +8,8 @@ namespace {
 
 // Tokens that pass over a panel while it is hot. Their activations stay in the second-level cache.
 constexpr int kBlockTokens = 96;
-// With few tokens, memory is the limit. A core reads it fastest as several distant streams, with no
-// prefetch instructions to confuse the hardware's own.
-constexpr int kStreams = 4;
+// The two ways of `Reading`.
+constexpr int kStreams = 4, kBytesAhead = 4096;
 
 template <int T, Quantized Group>
 [[gnu::always_inline]] inline void add_group(const Group& w, const std::byte* rows, size_t stride, int group,
@@ -77,34 +76,40 @@ void activate(const GateAndUp* both, int first, int tokens, int band, Buffer& ou
 }
 
 // All T tokens against `streams` panels that lie `apart` panels from each other.
-template <int T, class Group>
+template <int T, class Group, bool kAhead>
 [[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, const Buffer& x,
                                    F32 (*__restrict sums)[T][2]) {
+  if (kAhead) streams = 1;
   for (int s = 0; s < streams; s++) start_sums(weights, panel + s * apart, sums[s]);
   const Group* w = weights.panel<Group>(panel);
   const std::byte* rows = x.row<std::byte>(0);
   size_t stride = x.row_bytes, distance = size_t(apart) * x.groups;
-  for (int group = 0, groups = x.groups; group < groups; group++)
+  for (int group = 0, groups = x.groups; group < groups; group++) {
+    UNROLL for (size_t at = 0; kAhead && at < sizeof(Group); at += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<const char*>(w + group) + kBytesAhead + at);
     for (int s = 0; s < streams; s++) add_group<T>(w[s * distance + group], rows, stride, group, sums[s]);
+  }
 }
 
 template <int T, class Group>
-void multiply_few(Pool& pool, const Buffer& x, const Matrix& weights, Buffer& out) {
+void multiply_few(Pool& pool, const Buffer& x, const Matrix& weights, Buffer& out, Reading reading) {
   // A unit is a panel or a gated band. Many threads need many items more than they need streams.
   int units = weights.gated ? out.groups : weights.panels;
-  int items = ceil_div(units, std::clamp(units / (2 * pool.threads()), 1, kStreams));
+  int items =
+      reading == Reading::ahead ? units : ceil_div(units, std::clamp(units / (2 * pool.threads()), 1, kStreams));
+  auto tile = items == units ? stream_tile<T, Group, true> : stream_tile<T, Group, false>;
   pool.for_each(items, [&](int item, int) {
     int streams = ceil_div(units - item, items);
     F32 sums[kStreams][T][2];
     if (!weights.gated) {
-      stream_tile<T, Group>(weights, item, items, streams, x, sums);
+      tile(weights, item, items, streams, x, sums);
       for (int s = 0; s < streams; s++)
         store_sums(sums[s], out.row(0) + (item + s * items) * kPanelRows, out.groups * kGroup);
       return;
     }
     alignas(kCacheLine) GateAndUp both[kStreams][T];
     for (int p = 0; p < kGatedPanels; p++) {
-      stream_tile<T, Group>(weights, item * kGatedPanels + p, items * kGatedPanels, streams, x, sums);
+      tile(weights, item * kGatedPanels + p, items * kGatedPanels, streams, x, sums);
       for (int s = 0; s < streams; s++) store_sums(sums[s], both[s][0] + p * kPanelRows, 2 * kGroup);
     }
     for (int s = 0; s < streams; s++) activate(both[s], 0, T, item + s * items, out);
@@ -163,12 +168,12 @@ void multiply_many(Pool& pool, const Buffer& x, const Matrix& weights, Buffer& o
 
 }  // namespace
 
-void matmul(Pool& pool, const Buffer& x, const Matrix& weights, Buffer& out) {
+void matmul(Pool& pool, const Buffer& x, const Matrix& weights, Buffer& out, Reading reading) {
   out.rows = x.rows;
   if (!x.rows) return;
   with_group_type(weights.format, [&]<class Group>() {
     if (x.rows > kTileTokens) return multiply_many<Group>(pool, x, weights, out);
-    with_constant<kTileTokens>(x.rows, [&]<int T>() { multiply_few<T, Group>(pool, x, weights, out); });
+    with_constant<kTileTokens>(x.rows, [&]<int T>() { multiply_few<T, Group>(pool, x, weights, out, reading); });
   });
 }
 

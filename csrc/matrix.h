@@ -8,6 +8,7 @@
 
 #include "buffer.h"
 #include "pool.h"
+#include "reading.h"
 
 namespace TOKENMILL {
 
@@ -111,6 +112,6 @@ struct Matrix {
 };
 
 // out = x W^T + bias, or silu(gate) * up of that for a gated matrix.
-void matmul(Pool& pool, const Buffer& x, const Matrix& weights, Buffer& out);
+void matmul(Pool& pool, const Buffer& x, const Matrix& weights, Buffer& out, Reading reading);
 
 }  // namespace TOKENMILL

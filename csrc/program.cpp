@@ -78,7 +78,8 @@ void Program::linear(Tensor x, Weights weights, Tensor out) {
               is_writable(*out) && out->width == weights->outputs && out->capacity >= x->capacity &&
               (weights->gated || !out->quantized),
           "linear: shapes differ");
-  operations_.push_back({weights->name + " matmul", [=, this](const Step&) { matmul(*pool_, *x, *weights, *out); },
+  operations_.push_back({weights->name + " matmul",
+                         [=, this](const Step&) { matmul(*pool_, *x, *weights, *out, reading_); },
                          [=](const Step&) {
                            double products = double(weights->outputs) * weights->columns * (weights->gated ? 2 : 1);
                            return Work{x->rows ? double(weights->bytes) : 0, products * x->rows};
@@ -149,11 +150,17 @@ void Program::check(const Step& step) const {
 const std::vector<Draw>& Program::run(const Step& step) {
   check(step);
   attention_.plan(step, cache_->heads, pool_->threads());
+  // A larger step reads this way only for its few logit rows, which its time says nothing about.
+  bool few = step.rows.size() <= kTileTokens;
+  ReadingTrial& trial = trials_[few ? step.rows.size() : 1];
+  reading_ = trial.next();
+  double start = now();
   if (timings_.empty()) {
     for (const Operation& operation : operations_) operation.run(step);
   } else {
     run_timed(step);
   }
+  if (few) trial.record(now() - start);
   return draws_;
 }
 

@@ -67,6 +67,8 @@ class Program {
   Attention attention_;
   std::vector<Sampler> samplers_;
   std::vector<Operation> operations_;
+  ReadingTrial trials_[kTileTokens + 1];  // For each number of tokens.
+  Reading reading_ = Reading::ahead;
   Tensor logits_;
   std::vector<Draw> draws_;
   std::vector<Timing> timings_;

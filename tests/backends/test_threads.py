@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.programs import INSTRUCTION_SETS
+from support.programs import INSTRUCTION_SETS, run_forward
 
 from tokenmill.backends.cpu import CpuBackend
 from tokenmill.backends.ops import AttentionLayer, Rope
@@ -34,3 +34,20 @@ def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens)
     (items, logits), (_, alone) = run(64), run(1)
     assert min(items["attention"], items["output matmul"]) >= 64
     assert np.array_equal(logits, alone)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("quantization", ["int4", "int8", "none"])
+def test_both_ways_of_reading_weights_give_the_same_bits(isa, quantization):
+    rng = np.random.default_rng(0)
+    backend, norm = CpuBackend(quantization, 2, isa), np.ones(96)
+    table, down = (backend.matrix([rng.standard_normal(size, np.float32)]) for size in ((8, 96), (1001, 700)))
+    gate_up, norm = backend.gated_matrix(rng.standard_normal((2, 700, 96), np.float32)), backend.norm(norm, 1e-6)
+
+    def forward(ops):
+        return ops.select_logit_rows(ops.gated_mlp(ops.add_norm(ops.embed(table), ops.zeros(96), norm), gate_up, down))
+
+    # A program's first steps alternate between the two.
+    first, second = run_forward(backend, forward, Shape(1, 16, 16, 1, 1, 16, 16), [3, 3], chunk_size=1)
+    assert first.any()
+    assert np.array_equal(first, second)
