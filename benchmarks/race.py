@@ -11,22 +11,18 @@ import json
 import platform
 import re
 import secrets
-import socket
 import statistics
-import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import msgspec
-import psutil
 from report import OURS, write_report
 from roofline import Roofline
-from scenarios import SCENARIOS, Load
+from scenarios import SCENARIOS, Load, one_token_words
+from servers import peak_bytes, running
 
 from tokenmill.backends.cpu import choose_instruction_set, measure_ceilings
 from tokenmill.checkpoint.source import Source
@@ -41,47 +37,6 @@ KV_TOKENS = 65_536
 CLOSE = 1.15
 
 
-def peak_bytes(process: psutil.Process) -> int:
-    """The sum of each process's own peak, which can only overstate the peak of the sum."""
-    statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children(recursive=True))]
-    return sum(1024 * int(status.split("VmHWM:")[1].split()[0]) for status in statuses)
-
-
-@contextlib.asynccontextmanager
-async def running(command: list[str], log: Path) -> AsyncIterator[tuple[aiohttp.ClientSession, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    with log.open("w") as output:
-        process = psutil.Popen([*command, "--port", str(port)], stdout=output, stderr=subprocess.STDOUT)
-    options = {"timeout": aiohttp.ClientTimeout(), "connector": aiohttp.TCPConnector(force_close=True)}
-    try:
-        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **options) as session:
-            while not await is_healthy(session):
-                if process.poll() is not None:
-                    sys.exit(f"{command[0]} did not start; see {log}.")
-                await asyncio.sleep(0.1)
-            yield session, process
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for each in (*process.children(recursive=True), process):
-                each.kill()
-        process.wait()
-
-
-async def is_healthy(session: aiohttp.ClientSession) -> bool:
-    try:
-        async with session.get("/health") as response:
-            return response.ok
-    except aiohttp.ClientError:
-        return False
-
-
-def one_token_words(tokenizer: Tokenizer) -> list[str]:
-    pieces = (tokenizer.pieces[token] for token in range(min(tokenizer.size, 4000)))
-    words = [piece.decode() for piece in pieces if re.fullmatch(rb" [a-z]{4,}", piece)]
-    return [word for word in words if len(tokenizer.encode(word * 3)) - len(tokenizer.encode(word)) == 2]
-
-
 def contenders(scores: dict[str, list[float]]) -> list[str]:
     medians = {server: statistics.median(runs) for server, runs in scores.items() if server != OURS}
     return [OURS, *(server for server, score in medians.items() if score * CLOSE >= max(medians.values()))]
@@ -90,7 +45,8 @@ def contenders(scores: dict[str, list[float]]) -> list[str]:
 async def race(options: argparse.Namespace, model: str, quantization: Quantization, gguf: str) -> dict[str, Any]:
     folder, threads, isa = Source(model, None).folder, usable_threads().amount, choose_instruction_set("auto")
     shape, words = read_architecture(folder).shape, one_token_words(Tokenizer(folder))
-    ours = f"--quantization {quantization} --kv-cache-memory-bytes {KV_TOKENS * shape.kv_bytes_per_token}"
+    kv_bytes = KV_TOKENS * shape.kv_bytes_per_token()
+    ours = f"--quantization {quantization} --kv-cache-memory-bytes {kv_bytes} --speculate off"
     commands = {OURS: [sys.executable, "-m", "tokenmill", "serve", model, *ours.split()]}
     for setting in PEER_SETTINGS:
         commands[setting] = [options.llama_server, "-m", gguf, *f"-t {threads} -np 16 -c {KV_TOKENS} {setting}".split()]

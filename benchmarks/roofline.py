@@ -30,6 +30,6 @@ class Roofline:
         parts = [
             (layer_bytes, tokens * layer_macs / getattr(ceilings, self.quantization)),
             (head_bytes, logit_rows * shape.vocabulary * shape.hidden / ceilings.int8),
-            (kv_tokens * shape.kv_bytes_per_token, tokens * attention_macs / ceilings.float32),
+            (kv_tokens * shape.kv_bytes_per_token(), tokens * attention_macs / ceilings.float32),
         ]
         return float(sum(max(moved / ceilings.memory, computing) for moved, computing in parts))

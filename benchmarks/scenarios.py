@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,11 +11,19 @@ from dataclasses import dataclass
 import aiohttp
 from roofline import Roofline
 
+from tokenmill.text.tokenizer import Tokenizer
+
 
 @dataclass(frozen=True)
 class Timing:
     to_first_token: float
     to_last_token: float
+
+
+def one_token_words(tokenizer: Tokenizer) -> list[str]:
+    pieces = (tokenizer.pieces[token] for token in range(min(tokenizer.size, 4000)))
+    words = [piece.decode() for piece in pieces if re.fullmatch(rb" [a-z]{4,}", piece)]
+    return [word for word in words if len(tokenizer.encode(word * 3)) - len(tokenizer.encode(word)) == 2]
 
 
 class Load:

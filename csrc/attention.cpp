@@ -50,6 +50,17 @@ struct Span {
   int head_size;
 };
 
+F32 load_cached(const uint16_t* from) { return load_half(from); }
+F32 load_cached(const int8_t* from) { return load_bytes(from); }
+
+template <class Element>
+constexpr bool kScaled = sizeof(Element) == 1;
+
+// The scales of the vector of tokens from `token` on.
+F32 load_scales(std::byte* tile, int head_size, unsigned token) {
+  return load(scales_of(tile, head_size) + token % kBlockSize);
+}
+
 // sum[r][v] += scalar(r) x vector(v). Whichever operands are fewer stay in registers.
 template <int R, int V, class Scalar, class Vector>
 [[gnu::always_inline]] inline void add_outer_product(F32 (&sum)[R][V], Scalar scalar, Vector vector) {
@@ -70,21 +81,24 @@ template <int R, int V, class Scalar, class Vector>
 }
 
 // Scores for V vectors of keys from `first` on. The first tile to visit a span fetches its values.
-template <int R, int V, bool kFetch>
+template <class Element, int R, int V, bool kFetch>
 void score(const Span& span, unsigned first, const float* const* queries, float (*scores)[kSpan]) {
   constexpr int kPages = ceil_div(V * kLanes, kBlockSize);
   const KvCache::Page* pages = span.pages + first / kBlockSize;
-  const uint16_t* keys[kPages];
-  UNROLL for (int p = 0; p < kPages; p++) keys[p] = pages[p].keys;
+  const Element* keys[kPages];
+  UNROLL for (int p = 0; p < kPages; p++) keys[p] = reinterpret_cast<const Element*>(pages[p].keys);
   F32 sum[R][V] = {};
   for (size_t d = 0, size = span.head_size; d < size; d++) {
-    UNROLL for (int p = 0; kFetch && p < kPages; p++) __builtin_prefetch(pages[p].values + d * kBlockSize);
+    UNROLL for (int p = 0; kFetch && p < kPages; p++)
+        __builtin_prefetch(pages[p].values + d * kBlockSize * sizeof(Element));
     add_outer_product(
         sum, [&](int r) { return queries[r][d]; },
-        [&](int v) { return load_half(keys[v * kLanes / kBlockSize] + d * kBlockSize + v * kLanes % kBlockSize); });
+        [&](int v) { return load_cached(keys[v * kLanes / kBlockSize] + d * kBlockSize + v * kLanes % kBlockSize); });
   }
-  UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < V; v++) store(scores[r] + first + v * kLanes, sum[r][v]);
+  UNROLL for (int v = 0; v < V; v++) {
+    F32 scales =
+        kScaled<Element> ? load_scales(pages[v * kLanes / kBlockSize].keys, span.head_size, v * kLanes) : splat(1.f);
+    UNROLL for (int r = 0; r < R; r++) store(scores[r] + first + v * kLanes, sum[r][v] * scales);
   }
 }
 
@@ -111,20 +125,20 @@ Softmax soften(float* scores, int from, int to, int begin, int end, float scale)
 }
 
 // V vectors of output from dimension `d` on. The first tile to visit a span fetches the next span's keys.
-template <int R, int V, bool kFetch>
+template <class Element, int R, int V, bool kFetch>
 void mix(const Span& span, unsigned begin, unsigned end, int d, const float (*weights)[kSpan],
          float (*out)[kMaxHeadSize]) {
   F32 sum[R][V] = {};
   for (size_t token = begin, size = span.head_size; token < end;) {
     size_t block = token / kBlockSize, slot = token % kBlockSize;
-    const uint16_t* values = span.pages[block].values + slot * size + d;
+    auto* values = reinterpret_cast<const Element*>(span.pages[block].values) + slot * size + d;
     // Each pass over the span takes its own part of every page, in order.
-    const uint16_t* next = span.pages[block + kSpanBlocks].keys + d * kBlockSize;
+    auto* next = reinterpret_cast<const Element*>(span.pages[block + kSpanBlocks].keys) + d * kBlockSize;
     for (size_t stop = std::min<size_t>(end, (block + 1) * kBlockSize); token < stop; token++, values += size) {
-      UNROLL for (int i = 0; kFetch && i < V * kLanes; i += kCacheLine / 2) __builtin_prefetch(next + i);
+      UNROLL for (int i = 0; kFetch && i < V * kLanes; i += kCacheLine / sizeof(Element)) __builtin_prefetch(next + i);
       next += V * kLanes;
       add_outer_product(
-          sum, [&](int r) { return weights[r][token]; }, [&](int v) { return load_half(values + v * kLanes); });
+          sum, [&](int r) { return weights[r][token]; }, [&](int v) { return load_cached(values + v * kLanes); });
     }
   }
   UNROLL for (int r = 0; r < R; r++) { UNROLL for (int v = 0; v < V; v++) store(out[r] + d + v * kLanes, sum[r][v]); }
@@ -138,7 +152,7 @@ template <int V, int Least, class Body>
 }
 
 // R query rows, in order of position, against one span. Row r sees the span's tokens [begin[r], end[r]).
-template <int R, bool kFetch>
+template <class Element, int R, bool kFetch>
 [[gnu::noinline]] void attend_span(const Span& span, const float* const* queries, const int* begin, const int* end,
                                    float scale, Softmax* softmax, float (*out)[kMaxHeadSize]) {
   alignas(kCacheLine) float scores[R][kSpan];
@@ -146,47 +160,17 @@ template <int R, bool kFetch>
   static_assert(kColumns % kBlockSize == 0, "a tile of scores starts at a page");
   int from = begin[0] / kColumns * kColumns, to = round_up(end[R - 1], kColumns);
   cover<tile_vectors(R), kAttentionVectors>(
-      from, to, [&]<int V>(int first) { score<R, V, kFetch>(span, first, queries, scores); });
+      from, to, [&]<int V>(int first) { score<Element, R, V, kFetch>(span, first, queries, scores); });
   for (int r = 0; r < R; r++) softmax[r] = soften(scores[r], from, to, begin[r], end[r], scale);
-  cover<tile_vectors(R), 1>(0, span.head_size,
-                            [&]<int V>(int d) { mix<R, V, kFetch>(span, begin[0], end[R - 1], d, scores, out); });
-}
-
-void rotate(float* head, const float* angles, int half) {
-  for (int i = 0; i < half; i++) {
-    float a = head[i], b = head[half + i], cosine = angles[i], sine = angles[half + i];
-    head[i] = a * cosine - b * sine;
-    head[half + i] = b * cosine + a * sine;
+  for (int at = from; kScaled<Element> && at < to; at += kLanes) {
+    F32 scales = load_scales(span.pages[at / kBlockSize].values, span.head_size, at);
+    UNROLL for (int r = 0; r < R; r++) store(scores[r] + at, load(scores[r] + at) * scales);
   }
-}
-
-// Saturates, because an infinity in the cache would turn a masked zero weight into NaN.
-void to_halves(const float* from, uint16_t* to, int count) {
-  for (int i = 0; i < count; i += kLanes) store_half(to + i, clamp(load(from + i), -kMaxHalf, kMaxHalf));
+  cover<tile_vectors(R), 1>(
+      0, span.head_size, [&]<int V>(int d) { mix<Element, R, V, kFetch>(span, begin[0], end[R - 1], d, scores, out); });
 }
 
 }  // namespace
-
-void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer,
-                    const Buffer& angles, Buffer& qkv) {
-  int size = cache.head_size;
-  for_each_row(pool, qkv.rows, [&](int row, int) {
-    float *queries = qkv.row(row), *keys = queries + layer.query_heads * size, *values = keys + cache.heads * size;
-    for (float* head = queries; head < values; head += size) {
-      if (auto& norm = head < keys ? layer.query_norm : layer.key_norm) norm->apply(head, head);
-      rotate(head, angles.row(row), size / 2);
-    }
-    auto [token, position, chunk] = step.rows[row];
-    int block = step.chunks[chunk].blocks[position / kBlockSize], slot = position % kBlockSize;
-    for (int head = 0; head < cache.heads; head++) {
-      KvCache::Page page = cache.page(block, layer.layer, head);
-      uint16_t key[kMaxHeadSize];
-      to_halves(keys + head * size, key, size);
-      for (int d = 0; d < size; d++) page.keys[d * kBlockSize + slot] = key[d];
-      to_halves(values + head * size, page.values + slot * size, size);
-    }
-  });
-}
 
 Attention::Attention(int max_tokens, int query_heads, int head_size)
     : query_heads_(query_heads),
@@ -259,7 +243,8 @@ void Attention::attend(const Item& item, const Step& step, const KvCache& cache,
       Softmax parts[kAttentionRows];
       alignas(kCacheLine) float outputs[kAttentionRows][kMaxHeadSize];
       with_constant<kAttentionRows>(count, [&]<int R>() {
-        auto kernel = done == 0 ? attend_span<R, true> : attend_span<R, false>;
+        auto kernel = done == 0 ? attend_span<uint16_t, R, true> : attend_span<uint16_t, R, false>;
+        if (cache.quantized) kernel = done == 0 ? attend_span<int8_t, R, true> : attend_span<int8_t, R, false>;
         kernel(span, queries, begin, end, layer.scale * kLog2E, parts, outputs);
       });
       for (int r = 0; r < count; r++, done++) {

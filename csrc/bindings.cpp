@@ -60,7 +60,7 @@ SampleRequest read_request(nb::handle chunk, int position) {
   SampleRequest request;
   request.position = position;
   request.logprobs = get<std::optional<int>, "logprobs">(sampling).value_or(-1);
-  if (position < int(tokens.size())) {
+  if (position < int(tokens.size()) - get<int, "drafted">(chunk)) {
     request.given = nb::cast<int>(tokens[position]);
     request.logprobs = get<std::optional<int>, "prompt_logprobs">(sampling).value_or(-1);
     return request;
@@ -76,8 +76,10 @@ SampleRequest read_request(nb::handle chunk, int position) {
   request.bias = get<decltype(request.bias), "logit_bias">(sampling);
   request.banned = get<std::vector<int>, "banned">(chunk);
   request.prompt_length = get<int, "prompt_length">(chunk);
-  if (request.repetition_penalty != 1 || request.presence_penalty != 0 || request.frequency_penalty != 0)
+  if (request.repetition_penalty != 1 || request.presence_penalty != 0 || request.frequency_penalty != 0) {
     request.history = nb::cast<std::vector<int>>(tokens);
+    request.history.resize(position);
+  }
   return request;
 }
 
@@ -141,6 +143,19 @@ void copy_logits(const Program& program, Array2D<float> to) {
     std::copy_n(logits.row(row), logits.width, to.data() + size_t(row) * logits.width);
 }
 
+// Copies one block out of the cache, or into it.
+template <bool kOut>
+void copy_block(const KvCache& cache, int block,
+                nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu> packed) {
+  if (block < 0 || block >= cache.blocks || packed.size() != cache.block_bytes)
+    throw std::invalid_argument("there is no such block, or the array is not the size of one");
+  nb::gil_scoped_release unlocked;
+  cache.for_each_tile(block, [&](void* tile, size_t offset) {
+    void* copy = packed.data() + offset;
+    std::memcpy(kOut ? copy : tile, kOut ? tile : copy, cache.tile_bytes);
+  });
+}
+
 // The same memory, to be filled for this matrix.
 Buffer input_of(Buffer buffer, const Matrix& matrix) {
   if (buffer.width != matrix.columns) throw std::invalid_argument("the buffer is not as wide as the matrix");
@@ -195,7 +210,12 @@ void bind(nb::module_& module) {
       .def_ro("bytes", &Matrix::bytes);
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>()).def_ro("width", &Norm::width);
   nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>()).def("input_of", input_of);
-  nb::class_<KvCache>(module, "KvCache").def(nb::init<int, int, int, int>()).def_ro("bytes", &KvCache::bytes);
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<int, int, int, int, bool>())
+      .def("read", copy_block<true>)
+      .def("write", copy_block<false>)
+      .def_ro("block_bytes", &KvCache::block_bytes)
+      .def_ro("bytes", &KvCache::bytes);
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<int, int, int, float, std::optional<Norm>, std::optional<Norm>>(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none(), nb::arg().none());

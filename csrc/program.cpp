@@ -28,7 +28,7 @@ Work attention_work(const Step& step, const KvCache& cache, const AttentionLayer
   auto seen = [&](int position) { return layer.window ? std::min(position + 1, layer.window) : position + 1; };
   Work work;
   for (const Chunk& chunk : step.chunks)
-    work.bytes += 2. * sizeof(uint16_t) * cache.heads * cache.head_size * (seen(chunk.start) + chunk.count - 1);
+    work.bytes += 2. * cache.tile_bytes / kBlockSize * cache.heads * (seen(chunk.start) + chunk.count - 1);
   for (const Row& row : step.rows) work.macs += 2. * layer.query_heads * cache.head_size * seen(row.position);
   return work;
 }

@@ -7,7 +7,7 @@
 //   dot_int8(sum, weights, quad)        adds each lane's 4 byte products; weights are stored plus kInt8Bias
 //   dot_int4(sum, nibbles, quad)        the same for 0..15; if kInt4Widens, a lane holds two 16-bit sums
 //                                       until widen(), which 32 columns cannot overflow
-//   fma, max, min, any_greater, reduce, load_half, store_half, store_bytes
+//   fma, max, min, any_greater, reduce, load_half, store_half, load_bytes, store_bytes
 #pragma once
 #include <cstddef>
 #include <cstdint>

@@ -28,6 +28,10 @@ inline float reduce(F32 v, Fold fold) {
 inline F32 load_half(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 inline void store_half(uint16_t* to, F32 v) { store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
+inline F32 load_bytes(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+
 inline void store_bytes(int8_t* to, I32 v) {
   __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));

@@ -35,6 +35,9 @@ inline float reduce(F32 v, Fold fold) {
 
 inline F32 load_half(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 inline void store_half(uint16_t* to, F32 v) { store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+inline F32 load_bytes(const int8_t* from) {
+  return __builtin_convertvector(I32(_mm512_cvtepi8_epi32(load<__m128i>(from))), F32);
+}
 inline void store_bytes(int8_t* to, I32 v) { store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
 
 inline F32 extent(F32 v) { return abs(v); }

@@ -28,6 +28,10 @@ inline float reduce(F32 v, Fold fold) {
 inline F32 load_half(const uint16_t* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 inline void store_half(uint16_t* to, F32 v) { store(to, vcvt_f16_f32(v)); }
 
+inline F32 load_bytes(const int8_t* from) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from)))))));
+}
+
 inline void store_bytes(int8_t* to, I32 v) {
   int16x4_t words = vmovn_s32(v);
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(words, words))), 0));

@@ -41,6 +41,10 @@ inline void store_half(uint16_t* to, F32 v) {
   store(to, __builtin_convertvector(half, U16));
 }
 
+inline F32 load_bytes(const int8_t* from) {
+  return __builtin_convertvector(I32{from[0], from[1], from[2], from[3]}, F32);
+}
+
 inline void store_bytes(int8_t* to, I32 v) {
   for (int lane = 0; lane < kLanes; lane++) to[lane] = int8_t(v[lane]);
 }

@@ -10,7 +10,7 @@ from tokenmill.errors import (
     TokenmillError,
 )
 from tokenmill.params import SamplingParams
-from tokenmill.results import Choice, Completion, Delta, TokenLogprob, Usage
+from tokenmill.results import Choice, Completion, Delta, Timings, TokenLogprob, Usage
 
 if TYPE_CHECKING:
     from tokenmill.engine.llm import LLM
@@ -34,6 +34,7 @@ __all__ = [
     "InvalidRequestError",
     "SamplingParams",
     "SettingsError",
+    "Timings",
     "TokenLogprob",
     "TokenmillError",
     "Usage",

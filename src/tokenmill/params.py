@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -41,6 +41,8 @@ class SamplingParams(BaseModel):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     priority: int = Field(default=0, ge=-1000, le=1000)
+    service_tier: Literal["auto", "default", "priority", "scale", "flex", "batch"] = "auto"
+    user: str | None = Field(default=None, max_length=1024)
     timeout: float | None = Field(default=None, gt=0)
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
 
@@ -50,6 +52,10 @@ class SamplingParams(BaseModel):
         except ValidationError as error:
             path, reason = first_fault(error)
             raise InvalidRequestError(reason, path) from None
+
+    @property
+    def is_batch(self) -> bool:
+        return self.service_tier in ("flex", "batch")
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -1,7 +1,7 @@
 """What comes back: a stream of deltas, or the same deltas folded into a completion."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "timeout"]
@@ -52,10 +52,30 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class Timings:
+    """Where a request's time went. A phase that it never finished is None."""
+
+    queue_ms: float | None
+    prefill_ms: float | None
+    first_token_ms: float | None
+    decode_ms: float | None
+    longest_gap_ms: float
+    preemptions: int
+    preempted_ms: float
+    """The part of prefill and decode that was spent preempted."""
+    cached_tokens: int
+    disk_tokens: int
+    """The part of `cached_tokens` that came from disk."""
+    draft_tokens: int
+    accepted_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     prompt_token_ids: list[int]
     choices: list[Choice]
     usage: Usage
+    timeline: Timings = field(compare=False)
 
     @property
     def text(self) -> str:

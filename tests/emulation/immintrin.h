@@ -42,6 +42,7 @@ inline __m512 shuffle_ps(__m512 a, __m512 b, int order) {
 #undef _mm256_cvtps_ph
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_shuffle_ps
 #undef _mm512_shuffle_f32x4
@@ -49,6 +50,7 @@ inline __m512 shuffle_ps(__m512 a, __m512 b, int order) {
 #define _mm256_cvtps_ph(v, nearest) emulated::convert<__m128i, 8, float, emulated::Half>(v)
 #define _mm512_cvtph_ps(v) emulated::convert<__m512, 16, emulated::Half, float>(v)
 #define _mm512_cvtps_ph(v, nearest) emulated::convert<__m256i, 16, float, emulated::Half>(v)
+#define _mm512_cvtepi8_epi32(v) emulated::convert<__m512i, 16, int8_t, int32_t>(v)
 #define _mm512_cvtepi32_epi8(v) emulated::convert<__m128i, 16, int32_t, int8_t>(v)
 #define _mm512_shuffle_ps emulated::shuffle_ps
 #define _mm512_shuffle_f32x4(a, b, order) __m512(_mm512_shuffle_i32x4(__m512i(a), __m512i(b), order))

@@ -52,7 +52,7 @@ def test_leaving_a_stream_cancels_it(llm):
     for _ in llm.stream("hello", greedy(max_tokens=900)):
         break
     llm.generate("x", greedy(max_tokens=1))
-    assert not llm._core.busy
+    assert not llm._engine._core.busy
 
 
 def test_threads_can_share_an_engine(llm):

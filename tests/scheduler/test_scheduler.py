@@ -1,123 +1,74 @@
 import random
+from collections import Counter
 
 import pytest
+from support.scheduling import Bench
 
-from tokenmill.scheduler.blocks import root_key
-from tokenmill.scheduler.scheduler import Scheduler
-from tokenmill.scheduler.sequence import Sequence
-from tokenmill.sizing.limits import BLOCK_SIZE, Limits
+from tokenmill.scheduler.blocks import Outlook
+from tokenmill.scheduler.sequence import Rank
+from tokenmill.scheduler.targets import Targets
+from tokenmill.sizing.cost import StepCost
 
-
-class Bench:
-    """Plays the engine's part, with a KV cache that remembers which prefix wrote each slot."""
-
-    def __init__(self, blocks=64, max_seqs=8, step_tokens=64, logit_rows=64, **options):
-        self.limits = Limits(
-            blocks * BLOCK_SIZE, min(max_seqs, step_tokens, logit_rows), step_tokens, logit_rows, blocks
-        )
-        self.scheduler = Scheduler(self.limits, **options)
-        self.live = {}
-        self.finished = []
-        self.computed = self.preemptions = self.added = 0
-        self._slots = {}
-        self._next_logits = {}
-
-    def add(self, tokens, outputs=1, salt=None, **options):
-        sequence = Sequence(self.added, list(tokens), root_key("engine", salt), **options)
-        self.added += 1
-        self.live[sequence] = len(tokens) + outputs
-        self._next_logits[sequence] = sequence.next_logits
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence):
-        del self.live[sequence]
-        self.scheduler.remove(sequence)
-
-    def _contents(self, sequence, end):
-        prefix = hash(sequence.root_key)
-        for at in range(end):
-            prefix = hash((prefix, sequence.tokens[at]))
-            yield at, (sequence.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE), prefix
-
-    def step(self):
-        step, pool = self.scheduler.schedule(), self.scheduler.pool
-        self.preemptions += len(self.scheduler.preempted)
-        assert bool(step) == bool(self.live)
-        assert len({piece.sequence for piece in step}) == len(step)
-        assert sum(piece.end - piece.start for piece in step) <= self.limits.max_step_tokens
-        assert sum(piece.logit_rows for piece in step) <= self.limits.max_logit_rows
-        assert len(self.scheduler.running) <= self.limits.max_seqs
-        held = [block for sequence in self.live for block in sequence.blocks]
-        assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
-        assert pool.used + pool.free == pool.size
-
-        pieces = [(piece.sequence, piece.start, piece.end, piece.logit_rows) for piece in step]
-        for sequence, start, end, _ in pieces:
-            self._slots.update({slot: prefix for at, slot, prefix in self._contents(sequence, end) if at >= start})
-            self.computed += end - start
-        for sequence, start, end, logit_rows in pieces:
-            assert start < end
-            assert all(self._slots.get(slot) == prefix for _, slot, prefix in self._contents(sequence, end))
-            if logit_rows:
-                assert end - logit_rows == self._next_logits[sequence] >= start
-                self._next_logits[sequence] = end
-            if end == len(sequence.tokens):
-                assert logit_rows
-                sequence.tokens.append(end % 3)
-                if len(sequence.tokens) == self.live[sequence]:
-                    self.remove(sequence)
-                    self.finished.append(sequence)
-        return step
-
-    def drain(self):
-        for _ in range(20_000):
-            if not self.live:
-                assert self.scheduler.pool.used == 0
-                return
-            self.step()
-        pytest.fail("the queue never drained")
+COST = StepCost(fixed=0.01, token=0.002)
 
 
-def test_random_arrivals_aborts_and_preemptions_lose_nothing():
-    preemptions = cached = 0
-    for seed in range(60):
+def mixed_options(rng):
+    """Any caller and class."""
+    batch = {"rank": Rank.BATCH, "outlook": Outlook.BATCH} if rng.random() < 0.2 else {}
+    return {"caller": (rng.choice("aab"), rng.choice("xxy")), "outlook": rng.choice(list(Outlook)[1:])} | batch
+
+
+def test_random_arrivals_aborts_drafts_and_preemptions_lose_nothing():
+    totals = Counter()
+    for seed in range(150):
         rng = random.Random(seed)
         sizes = (rng.randint(6, 24), rng.randint(1, 6), rng.choice([1, 7, 32, 200]), rng.choice([1, 4, 64]))
-        bench = Bench(*sizes, steps_per_priority=rng.choice([3, 2000]))
+        targets = Targets(rng.choice([None, 0.001, 0.02, 0.05]), rng.choice([None, None, 0.1, 0.5]))
+        bench = Bench(*sizes, COST, targets, rng.choice([0, 20]), steps_per_priority=rng.choice([3, 2000]))
         stems = [[rng.randrange(3) for _ in range(60)] for _ in range(3)]
-        aborted = 0
+        aborted, rate = 0, rng.choice([0.05, 0.25, 0.6])
         for _ in range(80):
-            if rng.random() < 0.25:
+            if rng.random() < rate:
                 tokens = rng.choice(stems)[: rng.randint(1, 60)] + [rng.randrange(3) for _ in range(rng.randint(0, 5))]
                 options = {"priority": rng.randint(-2, 2), "next_logits": rng.choice([-1, -1, -1, 0])}
-                bench.add(tokens, rng.randint(1, 30), rng.choice([None, None, "salt"]), **options)
+                bench.add(tokens, rng.randint(1, 30), rng.choice([None, None, "salt"]), **options, **mixed_options(rng))
             if bench.live and rng.random() < 0.06:
                 bench.remove(rng.choice(list(bench.live)))
                 aborted += 1
-            bench.step()
+            bench.step(drafts=rng.randrange(20), right=rng.randrange(20))
         bench.drain()
-        assert len(bench.finished) + aborted == bench.added
-        preemptions += bench.preemptions
-        cached += sum(sequence.cached for sequence in bench.finished)
-    assert preemptions > 50
-    assert cached > 1000
+        assert len(bench.finished) + len(bench.shed) + aborted == bench.added
+        counts = {name: getattr(bench, name) for name in ("preemptions", "restored", "accepted")}
+        totals.update(counts, cached=bench.cached.total(), shed=len(bench.shed))
+    assert len(totals) == 5
+    assert min(totals.values()) > 100, totals
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_nothing_starves_while_arrivals_and_aborts_go_on(seed):
     rng = random.Random(seed)
-    bench = Bench(rng.randint(8, 16), rng.randint(1, 6), rng.choice([8, 64]), steps_per_priority=20)
+    # Slow enough that batch work runs out of patience within the test.
+    cost, targets = StepCost(fixed=0.1, token=0.02), Targets(rng.choice([None, 0.3]), rng.choice([None, 2]))
+    bench = Bench(rng.randint(8, 16), rng.randint(1, 6), rng.choice([8, 64]), 64, cost, targets, steps_per_priority=20)
     bench.add([5] * 20, 8)
-    # The least urgent and the biggest that can fit, behind a queue that never empties.
-    early = [bench.add(range(100), 20, priority=3), bench.add(range(7, 50), 30, priority=rng.randint(0, 3))]
-    for _ in range(600):
-        while len(bench.live) < 10:
-            late = bench.add([rng.randrange(99) for _ in range(rng.randint(1, 40))], 8, priority=rng.randint(-1, 0))
+    # The least urgent, the biggest that can fit, and batch work, behind a queue that never empties.
+    early = [
+        bench.add(range(100), 20, priority=3, sheddable=False),
+        bench.add(range(7, 50), 30, priority=rng.randint(0, 3), sheddable=False),
+        bench.add(range(9, 70), 10, rank=Rank.BATCH),
+    ]
+    for _ in range(1500):
+        while len(bench.live) < 14:
+            # Some come from callers who have never been seen, and so owe nothing.
+            caller = rng.choice([("", ""), ("", str(bench.added)), (str(bench.added), "")])
+            tokens = [rng.randrange(99) for _ in range(rng.randint(1, 40))]
+            late = bench.add(tokens, 8, priority=rng.randint(-1, 0), caller=caller)
             if rng.random() < 0.1:
                 bench.remove(late)
         bench.step()
-    assert set(early) <= set(bench.finished)
+        if set(early) <= set(bench.finished):
+            return
+    pytest.fail(f"starved: {[sequence.id for sequence in early if sequence in bench.live]}")
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -125,14 +76,14 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     sequences = [bench.add([*range(160), last]) for last in range(4)]
     bench.drain()
     assert bench.computed == 160 + 4
-    assert [sequence.cached for sequence in sequences] == [0, 160, 160, 160]
+    assert [bench.cached[sequence] for sequence in sequences] == [0, 160, 160, 160]
 
 
 def test_a_salt_partitions_the_cache():
     bench = Bench()
     sequences = [bench.add(range(40), salt=salt) for salt in ("a", "b", None, "a")]
     bench.drain()
-    assert [sequence.cached for sequence in sequences] == [0, 0, 0, 32]
+    assert [bench.cached[sequence] for sequence in sequences] == [0, 0, 0, 32]
 
 
 def test_the_tail_of_a_cached_prefix_is_evicted_first():
@@ -140,7 +91,7 @@ def test_the_tail_of_a_cached_prefix_is_evicted_first():
     for tokens in (range(65), range(100, 140), range(65)):
         last = bench.add(tokens)
         bench.drain()
-    assert last.cached == 48
+    assert bench.cached[last] == 48
 
 
 def test_streams_get_a_token_in_every_step_of_a_long_prompt():
@@ -159,3 +110,80 @@ def test_an_urgent_request_preempts_and_its_victim_resumes():
     equal, urgent = bench.add([2], 5, priority=1), bench.add([3], 5)
     bench.drain()
     assert (bench.finished, bench.preemptions) == ([urgent, slow, equal], 1)
+
+
+def test_prompts_that_take_turns_still_compute_their_prefix_once():
+    bench = Bench(blocks=600, step_tokens=100)
+    for user in "abc":
+        bench.add([*range(3000), ord(user)], caller=("", user))
+    bench.drain()
+    assert bench.computed < 3300
+
+
+def test_a_short_prompt_overtakes_a_long_one_but_not_for_ever():
+    bench = Bench(blocks=200, cost=COST)
+    long = bench.add(range(1000))
+    bench.step()
+    while long in bench.live:
+        while len(bench.live) < 4:
+            bench.add([bench.added] * 60)
+        bench.step()
+    assert len(bench.finished) > 10
+    assert bench.now < 4.5 * COST.prompt(0, 1000)
+
+
+@pytest.mark.parametrize(
+    ("outlook", "traffic", "survives"),
+    [
+        (Outlook.ONE_OFF, Outlook.ONE_OFF, range(1)),
+        (Outlook.ONE_OFF, Outlook.BATCH, range(1, 2)),
+        (Outlook.OPENING, Outlook.ONE_OFF, range(2, 4)),
+        (Outlook.CONTINUING, Outlook.ONE_OFF, range(6, 9)),
+    ],
+)
+def test_a_conversation_outlasts_other_traffic_for_a_while(outlook, traffic, survives):
+    def is_cached_after(turnovers):
+        bench = Bench(blocks=20)
+        bench.add(range(65), outlook=outlook)
+        for _ in range(5 * turnovers):
+            bench.drain()
+            bench.add([bench.added + 100] * 64, outlook=traffic)
+        bench.drain()
+        again = bench.add(range(65))
+        bench.drain()
+        return bench.cached[again] == 64
+
+    assert next(turnovers for turnovers in range(20) if not is_cached_after(turnovers + 1)) in survives
+
+
+def test_a_prefix_that_was_reused_outlasts_prompts_that_were_not():
+    bench = Bench(blocks=20)
+    for tokens in (range(65), range(65), *([n] * 64 for n in range(100, 115)), range(65)):
+        last = bench.add(tokens)
+        bench.drain()
+    assert bench.cached[last] == 64
+
+
+def test_restoring_blocks_keeps_to_the_target_gap():
+    bench = Bench(blocks=30, step_tokens=512, cost=COST, targets=Targets(gap=0.1), cold=100)
+    for tokens in (range(97), range(500, 975)):
+        bench.add(tokens)
+        bench.drain()
+    bench.add([1], 100)
+    bench.step()
+    again = bench.add(range(97))
+    while again in bench.live:
+        before = bench.now
+        bench.step()
+        assert bench.now - before <= 0.1 + bench.cold.seconds_per_block
+    assert bench.restored == 96
+
+
+def test_a_caller_with_no_place_gets_one_at_once_from_a_caller_with_all():
+    bench = Bench(max_seqs=2)
+    for _ in range(5):
+        bench.add([1], 500, caller=("", "flood"))
+    bench.step()
+    light = bench.add([2], caller=("", "light"))
+    bench.step()
+    assert (bench.finished, bench.preemptions) == ([light], 1)

@@ -87,7 +87,7 @@ def test_tokenize_and_detokenize(server):
 def test_nulls_and_harmless_values_are_accepted_and_unknown_fields_are_reported(server):
     harmless = {"stop": None, "n": None, "tools": [], "response_format": {"type": "text"}, "top_k": 10**30}
     reply = server.chat("greet", **harmless, user="u", **{"tempera\nture": 0})
-    assert (reply.content, reply.headers["X-Tokenmill-Ignored-Fields"]) == (GREETING, "user, tempera?ture")
+    assert (reply.content, reply.headers["X-Tokenmill-Ignored-Fields"]) == (GREETING, "tempera?ture")
 
 
 def test_max_completion_tokens_beats_max_tokens(server):

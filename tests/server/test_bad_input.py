@@ -102,7 +102,7 @@ def test_body_size_has_a_limit_however_the_body_is_sent(server):
 
 
 def test_punctuation_inside_text_does_not_count_as_values(server):
-    assert server.complete("a", max_tokens=1, user='\\",' + "," * 600_000).status == 200
+    assert server.complete("a", max_tokens=1, note='\\",' + "," * 600_000).status == 200
 
 
 def test_malformed_http_is_not_copied_to_the_log(server):

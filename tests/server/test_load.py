@@ -52,13 +52,13 @@ def test_a_full_queue_refuses_at_once_and_serves_the_rest(serve):
     # With the engine frozen, a refusal can only have come at once.
     server.engine.suspend()
     connections = [server.open(COMPLETIONS, {"prompt": "a", "stream": True}) for _ in range(20)]
-    responses = [connection.getresponse() for connection in connections]
-    assert sorted((r.status, r.headers["Retry-After"]) for r in responses) == [(200, None)] * 6 + [(503, "1")] * 14
+    sockets = [connection.sock for connection in connections]
+    eventually(lambda: len(select.select(sockets, [], [], 0)[0]) == 14)
     assert server.load() == (0, 6)
     server.engine.resume()
-    assert sum(response.read().endswith(b"[DONE]\n\n") for response in responses) == 6
-    for connection in connections:
-        connection.close()
+    replies = [finish(connection) for connection in connections]
+    assert sorted((r.status, r.headers["Retry-After"]) for r in replies) == [(200, None)] * 6 + [(503, "1")] * 14
+    assert sum(reply.text.endswith("[DONE]\n\n") for reply in replies) == 6
     assert server.complete("a").status == 200
 
 
@@ -179,3 +179,11 @@ def test_a_flood_of_huge_bodies_stays_within_the_memory_budget(serve):
     requests = [(path, json.dumps(body).encode()) for path, body in bodies]
     assert [statuses_within_budget(server, [request]) for request in requests] == [{400}] * 3 + [{413}] * 2
     assert statuses_within_budget(server, requests * 12) <= {400, 413, 503}
+
+
+def test_a_conversation_of_32000_tokens_keeps_to_the_budget_and_its_next_turn_is_cached(serve, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = checkpoints.save(tmp_path / "long", max_position_embeddings=32_768, **sizes)
+    server, tokens = serve("--max-memory-bytes", BUDGET, model=model), random_tokens(32_100)
+    assert statuses_within_budget(server, [(COMPLETIONS, {"prompt": tokens[:32_000], "max_tokens": 2})]) == {200}
+    assert server.complete(tokens, max_tokens=2).json["usage"]["prompt_tokens_details"]["cached_tokens"] == 32_000

@@ -27,6 +27,8 @@ def read(tmp_path):
         ("api-key: one", "api_key", ["one"]),
         ("api-key: [one, two]", "api_key", ["one", "two"]),
         ("quantization: none", "quantization", "none"),
+        ("speculate: off", "speculate", "off"),
+        ("target-itl-ms: 62.5", "target_itl_ms", 62.5),
         ("# nothing", "port", 8000),
     ],
 )
@@ -47,6 +49,9 @@ def test_values_are_read_as_people_write_them(read, text, name, value):
         ("max-model-len: lots", "'lots' is not a size"),
         ("allowed-origins: https://a.example/", "is not an origin"),
         ("simulate-step-ms: 5", "no effect without --simulate"),
+        ("kv-disk-bytes: 1GiB", "no effect without --kv-disk-path"),
+        ("kv-cache-dtype: fp8", "line 1: kv-cache-dtype: .*int8"),
+        ("target-ttft-ms: 0.5", "line 1: target-ttft-ms: .* equal to 1"),
         ("- port", "one `name: value` line"),
         ("port: [", "line 1"),
         ("port: !!python/name:os.getpid", "line 1"),

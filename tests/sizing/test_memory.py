@@ -1,7 +1,7 @@
 import pytest
 
 from tokenmill import SettingsError
-from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import read_architecture
@@ -53,3 +53,19 @@ def test_what_cannot_fit_is_refused_with_the_numbers(free, settings, message):
 
 def test_no_more_sequences_run_than_a_step_has_tokens():
     assert plan(20 * GIB, max_num_batched_tokens=16).limits.max_seqs == 16
+
+
+@pytest.mark.parametrize(("head_size", "gain"), [(64, 1.88), (128, 1.93)])
+def test_an_int8_cache_holds_nearly_twice_the_tokens_and_is_planned_exactly(head_size, gain):
+    shape, per_token = Shape(3, 16, 16, 4, 2, head_size, 16), {}
+    for dtype in ("float16", "int8"):
+        per_token[dtype] = shape.kv_bytes_per_token(dtype)
+        assert load_kernels("portable").KvCache(5, 3, 2, head_size, dtype == "int8").bytes == 80 * per_token[dtype]
+    assert per_token["float16"] / per_token["int8"] >= gain
+
+
+def test_a_draft_model_takes_its_part_of_the_cache():
+    settings = EngineSettings.parse({"model": "m", "kv_cache_memory_bytes": "2GiB"})
+    alone, drafted = (plan_memory(EIGHT_B, 4096, 0, settings, Allowance(20 * GIB, ""), 4, d) for d in (None, EIGHT_B))
+    assert (drafted.kv, 2 * drafted.kv_tokens) == (alone.kv, alone.kv_tokens)
+    assert drafted.overhead > alone.overhead

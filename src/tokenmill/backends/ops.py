@@ -62,6 +62,18 @@ class Ops(Protocol):
 Forward = Callable[[Ops], Tensor]
 
 
+class BlockMemory(Protocol):
+    """A KV cache's blocks as opaque bytes, which only an engine with the same fingerprint can use."""
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def read(self, block: int, into: NDArray[np.uint8], /) -> None:
+        """May be called from another thread, during a step."""
+
+    def write(self, block: int, packed: NDArray[np.uint8], /) -> None: ...
+
+
 class Program(Protocol):
     """A forward pass bound to its KV cache."""
 

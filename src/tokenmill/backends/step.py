@@ -23,7 +23,7 @@ class Sampling(msgspec.Struct, frozen=True):
 class Chunk(msgspec.Struct):
     """Compute `tokens[start:end]` of one sequence, with logits for the last `logit_rows` of them.
 
-    A row of logits scores the next token if `tokens` already has it, and draws it otherwise.
+    A row of logits scores the next token if that is known, and draws it otherwise.
     """
 
     sequence: int
@@ -35,6 +35,8 @@ class Chunk(msgspec.Struct):
     blocks: list[int]
     sampling: Sampling
     banned: tuple[int, ...] = ()
+    drafted: int = 0
+    """This many of the last tokens are only guesses, so their positions are drawn too."""
 
 
 Step = list[Chunk]

@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import quality, serve
+from tokenmill.cli import batch, quality, serve
 from tokenmill.cli.flags import repeat_list_flags
 from tokenmill.errors import TokenmillError
 from tokenmill.settings import ServerSettings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("serve")(serve.command)
+app.command("batch")(batch.command)
 app.command("quality")(quality.command)
 
 

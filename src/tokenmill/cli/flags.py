@@ -28,14 +28,16 @@ def default_of(field: FieldInfo) -> str:
     return "" if field.is_required() or field.default in (None, []) else str(field.default)
 
 
-def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+def _parameter(name: str, field: FieldInfo, model_is_option: bool) -> inspect.Parameter:
     """Values arrive as text, or None if absent, so that flags and files are checked by the same rules."""
     flag, default = flag_of(name), default_of(field)
     text = f"{field.description} Default: {default}." if default else field.description
     origin = typing.get_origin(field.annotation)
     metavar = "|".join(typing.get_args(field.annotation)) if origin is Literal else "VALUE"
     annotation: Any
-    if name == "model":
+    if name == "model" and model_is_option:
+        annotation = Annotated[str | None, typer.Option("--model", metavar=flag, help=text)]
+    elif name == "model":
         annotation = Annotated[str | None, typer.Argument(metavar=flag, help=text)]
     elif field.annotation is bool:
         annotation = Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=text, show_default=False)]
@@ -46,7 +48,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def with_flags(settings: type[Section]) -> Callable[[Command], Command]:
+def with_flags(settings: type[Section], model_is_option: bool = False) -> Callable[[Command], Command]:
     """Gives a command that takes `**flags` one flag for each setting, and --config."""
 
     def decorate(command: Command) -> Command:
@@ -58,7 +60,7 @@ def with_flags(settings: type[Section]) -> Callable[[Command], Command]:
         parameters = [
             *own,
             inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=config),
-            *(_parameter(name, field) for name, field in settings.model_fields.items()),
+            *(_parameter(name, field, model_is_option) for name, field in settings.model_fields.items()),
         ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -78,10 +80,15 @@ def repeat_list_flags(settings: type[Section], arguments: list[str]) -> list[str
     return result
 
 
-def read_settings(settings: type[Settings], flags: Mapping[str, Any], fallbacks: Mapping[str, Any] = {}) -> Settings:
+def read_settings(
+    settings: type[Settings],
+    flags: Mapping[str, Any],
+    fallbacks: Mapping[str, Any] = {},
+    no_model: str = "Give a MODEL: a Hugging Face Hub id or a folder.",
+) -> Settings:
     values, places = read_config(flags["config"]) if flags["config"] else ({}, {})
     given = {name: value for name, value in flags.items() if name != "config" and value not in (None, [])}
     values = {**fallbacks, **values, **given}
     if "model" not in values:
-        raise SettingsError("Give a MODEL: a Hugging Face Hub id or a folder.")
+        raise SettingsError(no_model)
     return settings.parse(values, places | {name: flag_of(name) for name in given})

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from tokenmill.engine.disk import FLUSH_SECONDS
 from tokenmill.engine.generation import Tracker
 from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Load, Loading, Notice, Report, Spec, frame
 from tokenmill.engine.profiler import HttpProfiler
@@ -60,12 +61,12 @@ class _Worker(asyncio.Protocol):
         if self.gone.is_set():
             raise EngineError(await self.stop())
 
-    async def stop(self) -> str:
-        """Ends the process if need be, and says why it ended."""
-        if self.gone.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._process.wait(), 1)
+    async def stop(self, patience: float = 0) -> str:
+        """Ends the process if it has not ended itself after `patience` seconds, and says why it ended."""
+        patience = max(patience, self.gone.is_set())
         self._transport.abort()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), patience)
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
         status = await self._process.wait()
@@ -115,6 +116,8 @@ class _Worker(asyncio.Protocol):
 class EngineClient:
     def __init__(self, spec: Spec, tokenizer: Tokenizer, stall_timeout: float, metrics: Metrics) -> None:
         self.state: Literal["loading", "ready", "restarting"] = "loading"
+        self.life = 0
+        """How many engines, each with its own cache in memory, came before this one."""
         self.tracker = Tracker(tokenizer, self._send, metrics)
         self._spec = spec
         self._profiler: HttpProfiler | None = None
@@ -146,13 +149,16 @@ class EngineClient:
     async def supervise(self) -> None:
         """Keeps an engine running until this is cancelled."""
         while True:
+            # An engine that is told to stop first saves its last blocks.
+            patience = FLUSH_SECONDS + 1 if self._spec.disk_folder else 0
             try:
                 stalled = await self._wait_for_fault()
-                self.state = "restarting"
+                self.state, patience = "restarting", 0
+                self.life += 1
                 fault = f"made no progress for {self._stall_timeout:g} s" if stalled else "stopped unexpectedly"
                 self.tracker.close_all(EngineError(f"The engine {fault}, and is being restarted."))
             finally:
-                cause = await self._worker.stop()
+                cause = await self._worker.stop(patience)
             log.error("The engine %s. Restarting it.", fault if stalled else f"stopped: {cause}")
             self._metrics.restarts.inc()
             await self._restart()
@@ -181,6 +187,6 @@ class EngineClient:
 
     def _on_report(self, report: Report) -> None:
         self.tracker.deliver(report)
-        self._metrics.stepped(report.tokens, len(report.preempted))
+        self._metrics.stepped(report.tokens, len(report.events.preempted) if report.events else 0)
         if self._profiler:
             self._profiler.stepped(report)

@@ -1,6 +1,8 @@
-"""The step loop: schedule, run, append what was drawn, and retire what has finished."""
+"""The step loop: schedule, draft, run, append what was drawn, and retire what has finished."""
 
+import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -8,10 +10,17 @@ import msgspec
 from tokenmill.backends.step import Chunk, Draw, Sampling
 from tokenmill.engine.messages import Command, Job, Load, Output, Report, Spec
 from tokenmill.engine.runner import Runner
+from tokenmill.engine.speculation.drafts import Spare, Stream
+from tokenmill.engine.speculation.ngram import NgramDrafter
 from tokenmill.errors import EngineError
-from tokenmill.scheduler.blocks import root_key
-from tokenmill.scheduler.scheduler import Scheduler, Slice
-from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.blocks import Outlook, root_key
+from tokenmill.scheduler.plan import Events, Plan, Slice
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.sequence import Rank, Sequence
+from tokenmill.scheduler.targets import TIGHTEST_GAP
+from tokenmill.sizing.cost_fit import CostFit
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -19,16 +28,23 @@ class _Task:
     job: Job
     sequence: Sequence
     sampling: Sampling
-    started: bool = False
 
 
 class Core:
-    def __init__(self, spec: Spec, runner: Runner) -> None:
+    def __init__(self, spec: Spec, runner: Runner, clock: Callable[[], float] = time.monotonic) -> None:
         self._spec = spec
         self._runner = runner
-        self._scheduler = Scheduler(spec.limits)
+        self._clock = clock
+        self._fit = CostFit(runner.probes)
+        self._scheduler = Scheduler(spec.limits, spec.targets, runner.cold)
+        self._drafter = runner.drafter() or (NgramDrafter() if spec.ngram else None)
         self._tasks: dict[int, _Task] = {}
         self._commands = 0
+        if spec.targets.gap and spec.targets.gap < (tightest := TIGHTEST_GAP * self._fit.cost.lone_step):
+            log.warning(
+                "--target-itl-ms is %g, but one token takes %.0f ms here, so steps will aim for about %.0f ms.",
+                *(1000 * seconds for seconds in (spec.targets.gap, self._fit.cost.lone_step, tightest)),
+            )
 
     @property
     def busy(self) -> bool:
@@ -44,37 +60,60 @@ class Core:
             self._retire(sequence)
 
     def step(self) -> Report:
-        started = time.monotonic()
-        scheduler = self._scheduler
-        slices = scheduler.schedule()
-        chunks, outputs, tokens, row = [], [], 0, 0
-        for piece in slices:
-            chunks.append(self._chunk(piece))
-            tokens += piece.end - piece.start
-        if chunks:
+        started = self._clock()
+        plan = self._scheduler.schedule(started, self._fit.cost)
+        if plan.events:
+            self._note(plan.events)
+        outputs, undrafted = [], plan.work.tokens
+        if plan.slices:
+            chunks = [self._chunk(piece) for piece in plan.slices]
+            if self._drafter and plan.quiet:
+                self._draft(plan, chunks)
+            submitted, row = self._clock(), 0
             self._runner.submit(chunks)
             draws = self._runner.collect()
-            for piece in slices:
-                if output := self._absorb(piece, draws[row : row + piece.logit_rows]):
-                    outputs.append(output)
-                row += piece.logit_rows
-        load = Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.used)
+            self._fit.observe(plan.work, self._clock() - submitted)
+            for chunk in chunks:
+                if chunk.logit_rows:
+                    outputs.append(self._absorb(chunk, draws[row : (row := row + chunk.logit_rows)]))
+        seats = self._scheduler.seats
+        load = Load(len(seats.running), seats.waiting.count, self._scheduler.cache.pool.used)
         if load.blocks and not self._tasks:
             raise EngineError(f"{load.blocks} KV blocks are held by no request")
-        return Report(
-            started, time.monotonic(), self._commands, tokens, len(slices), scheduler.preempted, load, outputs
-        )
+        tokens = plan.work.tokens
+        sizes = tokens, len(plan.slices), tokens - undrafted
+        return Report(started, self._clock(), self._commands, *sizes, plan.prompt_share, plan.events, load, outputs)
 
     def _add(self, job: Job) -> None:
-        key = root_key(self._spec.fingerprint, job.cache_salt) if self._spec.prefix_caching else None
-        first_logits = len(job.tokens) - 1 if job.sampling.prompt_logprobs is None else 0
+        spec = self._spec
+        key = root_key(spec.fingerprint + self._runner.identity, job.owner, job.cache_salt)
         for number, seed in enumerate(job.seeds, job.first_sequence):
-            sequence = Sequence(number, list(job.tokens), key, job.priority, first_logits)
+            sequence = Sequence(
+                number,
+                list(job.tokens),
+                key if spec.prefix_caching else None,
+                job.priority,
+                next_logits=len(job.tokens) - 1 if job.sampling.prompt_logprobs is None else 0,
+                arrived=job.arrived,
+                caller=job.caller,
+                rank=Rank.BATCH if job.outlook is Outlook.BATCH else Rank.ON_TIME,
+                outlook=job.outlook,
+                sheddable=job.leads and number == job.first_sequence,
+            )
             self._tasks[number] = _Task(job, sequence, msgspec.structs.replace(job.sampling, seed=seed))
-            self._scheduler.add(sequence)
+            self._scheduler.add(sequence, self._fit.cost)
+
+    def _note(self, events: Events) -> None:
+        for sequence, _ in events.shed:
+            del self._tasks[sequence]
+        if self._drafter:
+            for sequence in events.preempted:
+                self._drafter.forget(sequence)
 
     def _retire(self, sequence: int) -> None:
         self._scheduler.remove(self._tasks.pop(sequence).sequence)
+        if self._drafter:
+            self._drafter.forget(sequence)
 
     def _chunk(self, piece: Slice) -> Chunk:
         sequence, start, end, logit_rows = piece.sequence, piece.start, piece.end, piece.logit_rows
@@ -82,31 +121,43 @@ class Core:
         prompt_length = len(task.job.tokens)
         banned = tuple(task.job.stop_tokens) if len(sequence.tokens) - prompt_length < task.job.min_tokens else ()
         return Chunk(
-            sequence.id,
-            sequence.tokens,
-            prompt_length,
-            start,
-            end,
-            logit_rows,
-            sequence.blocks,
-            task.sampling,
-            banned,
+            sequence.id, sequence.tokens, prompt_length, start, end, logit_rows, sequence.blocks, task.sampling, banned
         )
 
-    def _absorb(self, piece: Slice, draws: list[Draw]) -> Output | None:
-        sequence = piece.sequence
-        task = self._tasks[sequence.id]
-        if task.started and not draws:
-            return None
-        job, output = task.job, Output(sequence.id, draws, cached=None if task.started else sequence.cached)
-        task.started = True
-        if draws and min(draws)[0] < 0:
+    def _draft(self, plan: Plan, chunks: list[Chunk]) -> None:
+        assert self._drafter is not None
+        spare, streams = Spare(plan, self._scheduler.reserve), []
+        if not spare.seconds or spare.bar(0) >= 1:
+            return
+        for chunk in chunks:
+            task = self._tasks[chunk.sequence]
+            # All rows of a chunk share its banned tokens, so drafts stop short of where the ban lifts.
+            last = chunk.prompt_length + (task.job.min_tokens if chunk.banned else task.job.max_tokens)
+            streams.append(Stream(task.sequence, task.sampling, chunk.prompt_length, last - chunk.end - 1, []))
+        self._drafter.propose(streams, spare)
+        for chunk, stream in zip(chunks, streams, strict=True):
+            if stream.drafts:
+                chunk.tokens, chunk.drafted = chunk.tokens + stream.drafts, len(stream.drafts)
+                chunk.end += chunk.drafted
+                chunk.logit_rows += chunk.drafted
+
+    def _absorb(self, chunk: Chunk, draws: list[Draw]) -> Output:
+        task = self._tasks[chunk.sequence]
+        job, sequence, new = task.job, task.sequence, 1
+        if chunk.drafted:
+            for draft in chunk.tokens[-chunk.drafted :]:
+                if draws[new - 1][0] != draft or draft in job.stop_tokens:
+                    break
+                new += 1
+            draws = draws[:new]
+        output, complete = Output(sequence.id, draws, chunk.drafted), chunk.end == len(chunk.tokens)
+        if min(draws)[0] < 0:
             output.draws, output.finish = [], "error"
-        elif piece.end == len(sequence.tokens) and job.max_tokens == 0:
+        elif complete and job.max_tokens == 0:
             output.draws, output.finish = draws[:-1], "length"
-        elif piece.end == len(sequence.tokens):
-            sequence.tokens.append(token := draws[-1][0])
-            if token in job.stop_tokens:
+        elif complete:
+            self._scheduler.advance(sequence, [token for token, _, _ in draws[-new:]])
+            if sequence.tokens[-1] in job.stop_tokens:
                 output.finish = "stop"
             elif len(sequence.tokens) - len(job.tokens) == job.max_tokens:
                 output.finish = "length"

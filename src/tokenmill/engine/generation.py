@@ -1,19 +1,23 @@
 """Follows requests through an engine, whether it runs in this process or another."""
 
+import math
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenmill.engine.choice import ChoiceWriter
 from tokenmill.engine.jobs import Order
 from tokenmill.engine.messages import Abort, Command, Output, Report
-from tokenmill.errors import EngineError, TokenmillError
-from tokenmill.results import Delta, Usage
-from tokenmill.telemetry.timeline import Observer, Timeline
+from tokenmill.errors import EngineError, TokenmillError, UnavailableError
+from tokenmill.results import Delta, Timings, Usage
+from tokenmill.scheduler.plan import Events
+from tokenmill.telemetry.timeline import Observer, Timeline, summarize
 from tokenmill.text.tokenizer import Tokenizer
 
 # A delta costs several times its token, so beyond this many untaken ones they are joined, up to this many tokens.
 _BACKLOG = 32
+_LONGEST_RETRY = 60
 
 
 class Generation:
@@ -26,12 +30,16 @@ class Generation:
             Timeline(arrived, len(order.job.tokens), order.job.max_tokens) for order in orders for _ in order.job.seeds
         ]
         self.deltas: list[Delta] = []
+        self.reply = array("I")
+        """The first choice's tokens."""
         self.error: TokenmillError | None = None
         self.sequences: set[int] = set()
         """Those still in the engine."""
         self._last: dict[int, Delta] = {}
 
     def add(self, delta: Delta) -> None:
+        if not delta.index:
+            self.reply.extend(delta.token_ids)
         last = self._last.get(delta.index)
         if last and len(self.deltas) >= _BACKLOG and len(last.token_ids) < _BACKLOG:
             last.text += delta.text
@@ -45,6 +53,15 @@ class Generation:
     def take(self) -> list[Delta]:
         deltas, self.deltas, self._last = self.deltas, [], {}
         return deltas
+
+    @property
+    def started(self) -> bool:
+        """From here on it is not shed."""
+        return self.timelines[0].scheduled is not None
+
+    @property
+    def timeline(self) -> Timings:
+        return summarize(self.timelines, self.orders[0].params.n)
 
     @property
     def usage(self) -> Usage:
@@ -62,6 +79,8 @@ class _Route:
     generation: Generation
     writer: ChoiceWriter
     timeline: Timeline
+    tokens_mark: int = 0
+    prompt_seconds_mark: float = 0
 
 
 class Tracker:
@@ -71,14 +90,20 @@ class Tracker:
         self._observer = observer
         self._routes: dict[int, _Route] = {}
         self._next_sequence = 0
+        # Running totals for the whole engine, of which each sequence takes its own stretch.
+        self._tokens = 0
+        self._prompt_seconds = 0.0
 
     @property
     def open_sequences(self) -> int:
         return len(self._routes)
 
     def open(self, generation: Generation) -> None:
+        for timeline in generation.timelines:
+            timeline.ahead = len(self._routes)
         for order in generation.orders:
-            order.job.first_sequence = self._next_sequence
+            order.job.first_sequence, order.job.leads = self._next_sequence, not generation.sequences
+            order.job.arrived = generation.timelines[0].arrived
             for _ in order.job.seeds:
                 index = len(generation.sequences)
                 writer = ChoiceWriter(index, order, self._tokenizer)
@@ -107,19 +132,46 @@ class Tracker:
             self.close(generation, error)
 
     def deliver(self, report: Report) -> None:
-        for sequence in report.preempted:
-            if route := self._routes.get(sequence):
-                route.timeline.preemptions += 1
+        if report.events:
+            self._note(report.events, report.started)
+        self._tokens += report.tokens
+        self._prompt_seconds += report.prompt_share * (report.ended - report.started)
         for output in report.outputs:
             # An aborted sequence may have run for another step.
             if route := self._routes.get(output.sequence):
                 self._deliver(route, output, report)
 
+    def _note(self, events: Events, now: float) -> None:
+        for sequence in events.preempted:
+            if route := self._routes.get(sequence):
+                route.timeline.preemptions += 1
+                route.timeline.preempted_at = now
+        for sequence, from_memory, from_disk in events.reused:
+            if route := self._routes.get(sequence):
+                route.timeline.cached_tokens += from_memory + from_disk
+                route.timeline.disk_tokens += from_disk
+                self._observer.reused(from_memory, from_disk)
+        for route in filter(None, map(self._routes.get, events.admitted)):
+            if route.timeline.scheduled is None:
+                route.timeline.scheduled, route.tokens_mark = now, self._tokens
+                self._observer.scheduled(route.timeline)
+                route.generation.on_change()
+            route.timeline.resume(now)
+        for sequence, backlog in events.shed:
+            if route := self._routes.get(sequence):
+                message = "The server is too busy to start this request within its target (--target-ttft-ms)."
+                retry_after = min(max(1, math.ceil(backlog)), _LONGEST_RETRY)
+                self.close(route.generation, UnavailableError(message, "overloaded", retry_after))
+
     def _deliver(self, route: _Route, output: Output, report: Report) -> None:
         generation, timeline = route.generation, route.timeline
-        if output.cached is not None:
-            timeline.scheduled, timeline.cached_tokens = report.started, output.cached
-            self._observer.scheduled(timeline)
+        if timeline.first_token is None:
+            timeline.engine_tokens, route.prompt_seconds_mark = self._tokens - route.tokens_mark, self._prompt_seconds
+        timeline.behind_prompts = self._prompt_seconds - route.prompt_seconds_mark
+        if output.drafted and output.draws:
+            timeline.draft_tokens += output.drafted
+            timeline.accepted_tokens += len(output.draws) - 1
+            self._observer.drafted(output.drafted, len(output.draws) - 1)
         if output.finish == "error":
             self.close(generation, EngineError("The model gave logits that are not finite, or no token was allowed."))
             return
@@ -139,5 +191,6 @@ class Tracker:
     def _end(self, sequence: int, outcome: str, now: float) -> None:
         route = self._routes.pop(sequence)
         route.generation.sequences.remove(sequence)
+        route.timeline.resume(now)
         route.timeline.ended, route.timeline.outcome = now, outcome
         self._observer.ended(route.timeline)

@@ -9,6 +9,7 @@ from tokenmill.engine.messages import Job
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError, too_long
 from tokenmill.params import Conversation, Prompt, SamplingParams
+from tokenmill.scheduler.blocks import Outlook
 from tokenmill.sizing.memory import request_bytes
 from tokenmill.text.prompts import check_token_ids
 
@@ -42,7 +43,9 @@ class Order:
         return request_bytes(prompt + len(job.sampling.logit_bias) + n * job.max_tokens, self.logprobs)
 
 
-def make_order(setup: Setup, prompt: Prompt, params: SamplingParams) -> Order:
+def make_order(
+    setup: Setup, prompt: Prompt, params: SamplingParams, owner: str | None = None, tenant: str = ""
+) -> Order:
     check_token_ids(params.logit_bias, setup.vocabulary, "logit_bias")
     check_token_ids(params.stop_token_ids, setup.vocabulary, "stop_token_ids")
     tokens = setup.encoder.encode(prompt)
@@ -59,10 +62,23 @@ def make_order(setup: Setup, prompt: Prompt, params: SamplingParams) -> Order:
         stop_tokens=frozenset(params.stop_token_ids).union(() if params.ignore_eos else setup.defaults.end_tokens),
         priority=params.priority,
         cache_salt=params.cache_salt,
+        owner=owner,
+        caller=(tenant, params.user or ""),
+        outlook=_outlook(prompt, params),
     )
     if isinstance(prompt, Conversation):
         return Order(params, job, prompt.continue_final_message, None)
     return Order(params, job, True, prompt.content if params.echo and isinstance(prompt.content, str) else None)
+
+
+def _outlook(prompt: Prompt, params: SamplingParams) -> Outlook:
+    if params.is_batch:
+        return Outlook.BATCH
+    if not isinstance(prompt, Conversation):
+        return Outlook.ONE_OFF
+    # A conversation that has come back once, as an agent's does after each tool, probably will again.
+    answered = any(message["role"] == "assistant" for message in prompt.messages[:-1])
+    return Outlook.CONTINUING if answered else Outlook.OPENING
 
 
 def _choice_seed(seed: int, choice: int) -> int:

@@ -1,31 +1,23 @@
 """The engine inside the caller's own process."""
 
-import heapq
-import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import Any, cast
 
-from tokenmill.engine.core import Core
-from tokenmill.engine.generation import Generation, Tracker
+from tokenmill.engine.generation import Generation
 from tokenmill.engine.jobs import Order, make_order
-from tokenmill.engine.messages import Command
-from tokenmill.engine.runner import load_runner
+from tokenmill.engine.local import LocalEngine
 from tokenmill.engine.setup import Setup
-from tokenmill.errors import EngineError, InvalidRequestError
+from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
 from tokenmill.results import Completion, Delta, fold
 from tokenmill.settings import EngineSettings
 from tokenmill.telemetry.progress import progress_bar
-from tokenmill.telemetry.timeline import Observer
 from tokenmill.text.decoding import decode
 from tokenmill.text.prompts import check_token_ids
-
-log = logging.getLogger(__name__)
 
 Text = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -39,17 +31,8 @@ class LLM:
     """
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
-        self._setup = setup = Setup(EngineSettings.parse({"model": model, **settings}))
-        for line in setup.describe():
-            log.info("%s", line)
-        if setup.context_warning:
-            log.warning("%s", setup.context_warning)
-        with progress_bar("Loading weights") as show:
-            self._runner = load_runner(setup.spec, show)
-        self._core = Core(setup.spec, self._runner)
-        self._commands: deque[Command] = deque()
-        self._tracker = Tracker(setup.tokenizer, self._commands.append, Observer())
-        self._deadlines: list[tuple[float, int, Generation]] = []
+        self._setup = Setup(EngineSettings.parse({"model": model, **settings}))
+        self._engine = LocalEngine(self._setup)
         # Reentrant, because the garbage collector may close an abandoned stream in the middle of a step.
         self._lock = threading.RLock()
 
@@ -92,6 +75,11 @@ class LLM:
         check_token_ids(tokens, self._setup.vocabulary, "tokens")
         return decode(self._setup.tokenizer, tokens)
 
+    def close(self) -> None:
+        """Ends open requests, finishes saving to `kv_disk_path` and gives it up. It also happens at exit."""
+        with self._lock:
+            self._engine.close()
+
     def _orders(self, prompts: Sequence[Prompt], params: Params) -> list[Order]:
         """Checks the whole batch before any of it runs."""
         params = SamplingParams() if params is None else params
@@ -113,7 +101,7 @@ class LLM:
         with progress_bar("Generating", len(orders), progress) as show:
             for left in self._run(generations):
                 show(len(orders) - left)
-        return [Completion(g.orders[0].job.tokens, fold(g.deltas), g.usage) for g in generations]
+        return [Completion(g.orders[0].job.tokens, fold(g.deltas), g.usage, g.timeline) for g in generations]
 
     def _stream(self, orders: list[Order]) -> Iterator[Delta]:
         generation = Generation(orders, time.monotonic())
@@ -129,12 +117,10 @@ class LLM:
             with self._lock:
                 for generation in generations:
                     generation.on_change = partial(changed.add, generation)
-                    self._tracker.open(generation)
-                    if timeout := generation.orders[0].params.timeout:
-                        heapq.heappush(self._deadlines, (time.monotonic() + timeout, id(generation), generation))
+                    self._engine.open(generation)
             while pending:
                 with self._lock:
-                    self._step()
+                    self._engine.step()
                     error = next((generation.error for generation in changed if generation.error), None)
                     pending.difference_update([generation for generation in changed if not generation.sequences])
                     changed.clear()
@@ -143,23 +129,7 @@ class LLM:
                     raise error
         finally:
             with self._lock:
-                for generation in generations:
-                    self._tracker.close(generation)
-                self._deadlines[:] = sorted(entry for entry in self._deadlines if entry[-1].sequences)
-
-    def _step(self) -> None:
-        try:
-            while self._deadlines and self._deadlines[0][0] <= time.monotonic():
-                self._tracker.cut_short(heapq.heappop(self._deadlines)[-1])
-            while self._commands:
-                self._core.take(self._commands.popleft())
-            self._tracker.deliver(self._core.step())
-        except BaseException:
-            # An interrupt can leave blocks promised but not computed, so the cache starts afresh.
-            self._tracker.close_all(EngineError("The engine was interrupted in the middle of a step."))
-            self._commands.clear()
-            self._core = Core(self._setup.spec, self._runner)
-            raise
+                self._engine.cancel(generations)
 
 
 def _starts_with(items: object, kind: type) -> bool:

@@ -6,7 +6,11 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from tokenmill.backends.step import Draw, Sampling
-from tokenmill.settings import Quantization
+from tokenmill.scheduler.blocks import Outlook
+from tokenmill.scheduler.plan import Events
+from tokenmill.scheduler.sequence import Caller
+from tokenmill.scheduler.targets import Targets
+from tokenmill.settings import KvDtype, Quantization
 from tokenmill.sizing.limits import Limits
 from tokenmill.telemetry.profile import Profile
 
@@ -40,6 +44,12 @@ class Spec(msgspec.Struct, frozen=True, tag=True):
     limits: Limits
     prefix_caching: bool
     simulation: Simulation | None
+    kv_dtype: KvDtype = "float16"
+    targets: Targets = Targets()
+    ngram: bool = False
+    draft_folder: str | None = None
+    disk_folder: str | None = None
+    disk_bytes: int = 0
     profile_bytes: int = 0
     """The memory that a profile may use to measure bandwidth; 0 for no profile."""
 
@@ -56,6 +66,13 @@ class Job(msgspec.Struct, tag=True):
     stop_tokens: frozenset[int] = frozenset()
     priority: int = 0
     cache_salt: str | None = None
+    owner: str | None = None
+    """A digest of the API key. No two owners share cached blocks."""
+    caller: Caller = ("", "")
+    outlook: Outlook = Outlook.ONE_OFF
+    arrived: float = 0
+    leads: bool = True
+    """Whether this is its request's first job, whose first sequence is shed or served for them all."""
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -70,9 +87,9 @@ class Output(msgspec.Struct, array_like=True):
     sequence: int
     draws: list[Draw]
     """Scores of prompt tokens, if they were asked for, and then generated tokens."""
+    drafted: int = 0
+    """Drafts that the step checked. If any, all but the last draw are accepted ones."""
     finish: Literal["stop", "length", "error"] | None = None
-    cached: int | None = None
-    """In a sequence's first output only: the prompt tokens that came from the cache."""
 
 
 class Load(msgspec.Struct, array_like=True):
@@ -90,7 +107,9 @@ class Report(msgspec.Struct, array_like=True, tag=True):
     """How many commands the engine has ever taken in."""
     tokens: int
     sequences: int
-    preempted: list[int]
+    drafted: int
+    prompt_share: float
+    events: Events | None
     load: Load
     outputs: list[Output]
 

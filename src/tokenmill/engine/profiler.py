@@ -39,7 +39,7 @@ class ProfiledRunner(ModelRunner):
         python, seconds = self._python + time.thread_time(), time.monotonic() - self._began
         if not report.tokens:
             return
-        kind, timings = step_kind(report.tokens, report.sequences), self.program.timings()
+        kind, timings = step_kind(report.tokens, report.sequences, report.drafted), self.program.timings()
         phase = self._phases.setdefault(kind, Phase())
         phase.steps += 1
         phase.tokens += report.tokens
@@ -82,7 +82,7 @@ class HttpProfiler:
         since, cpu = self._since, self._cpu
         self._mark()
         if report.tokens:
-            self._seconds[step_kind(report.tokens, report.sequences)] += self._cpu - cpu
+            self._seconds[step_kind(report.tokens, report.sequences, report.drafted)] += self._cpu - cpu
             self._spans.append(Span("HTTP (CPU time)", "HTTP", since, self._cpu - cpu))
 
     def add_to(self, profile: Profile) -> Profile:

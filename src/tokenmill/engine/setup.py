@@ -6,12 +6,16 @@ from tokenmill.backends.cpu import choose_instruction_set
 from tokenmill.checkpoint.defaults import read_defaults
 from tokenmill.checkpoint.source import Source
 from tokenmill.checkpoint.weights import Weights
+from tokenmill.engine.disk_folder import DiskFolder
 from tokenmill.engine.messages import Spec
 from tokenmill.engine.script import read_simulation
-from tokenmill.models.decoder import stores_one_table
+from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.models.decoder import Architecture, stores_one_table
 from tokenmill.models.families import read_architecture
-from tokenmill.settings import EngineSettings
+from tokenmill.scheduler.targets import Targets
+from tokenmill.settings import EngineSettings, ServerSettings
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
+from tokenmill.sizing.limits import BLOCK_SIZE
 from tokenmill.sizing.memory import MemoryPlan, format_bytes, plan_memory, weight_bytes
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.template import ChatTemplate
@@ -35,19 +39,29 @@ class Setup:
         self.defaults = read_defaults(source.folder, self.tokenizer.eos_id, self.vocabulary)
         self.default_max_tokens = settings.default_max_tokens or self.defaults.max_tokens or _DEFAULT_MAX_TOKENS
 
+        models = [(source, self._architecture)]
+        if settings.draft_model:
+            models.append(_find_draft(settings.draft_model, self.tokenizer))
+        self._draft_shape = models[1][1].shape if settings.draft_model else None
+
         # Planned from the config first, so that a model which cannot fit is refused before it downloads.
-        self.plan = self._plan(stored_bytes=2, tied=self._architecture.tied)
+        self.plan = self._plan(sum(weight_bytes(a.shape, settings.quantization, 2, a.tied) for _, a in models))
+        block_bytes = BLOCK_SIZE * self._architecture.shape.kv_bytes_per_token(settings.kv_dtype)
+        self.disk = (
+            DiskFolder(settings.kv_disk_path, settings.kv_disk_bytes, block_bytes) if settings.kv_disk_path else None
+        )
         simulation = None
         if settings.simulate:
             simulation = read_simulation(settings, self.tokenizer, self.vocabulary, self.defaults.end_tokens)
         else:
-            source.fetch_weights()
-            weights = Weights(source.folder)
-            self.plan = self._plan(weights.stored_bytes, stores_one_table(weights))
+            self.plan = self._plan(sum(self._fetch(*model) for model in models))
 
         self.context = self.plan.limits.max_model_len
         self.encoder = PromptEncoder(self.tokenizer, template, self.vocabulary, self.context)
         kernels = "simulated" if simulation else f"{settings.quantization}-{instruction_set}"
+        if settings.kv_dtype == "int8" and not simulation:
+            kernels += "-kv8"
+        first_token_ms = settings.target_ttft_ms if isinstance(settings, ServerSettings) else None
         self.spec = Spec(
             folder=str(source.folder),
             quantization=settings.quantization,
@@ -57,12 +71,29 @@ class Setup:
             limits=self.plan.limits,
             prefix_caching=settings.enable_prefix_caching,
             simulation=simulation,
+            kv_dtype=settings.kv_dtype,
+            targets=Targets(*(None if ms is None else ms / 1000 for ms in (settings.target_itl_ms, first_token_ms))),
+            # A simulation's filler repeats, so drafts would make it faster than its set speeds.
+            ngram=settings.speculate == "ngram" or (settings.speculate == "auto" and not simulation),
+            draft_folder=str(models[1][0].folder) if settings.draft_model else None,
+            disk_folder=str(self.disk.path) if self.disk else None,
+            disk_bytes=settings.kv_disk_bytes,
         )
 
-    def _plan(self, stored_bytes: int, tied: bool) -> MemoryPlan:
-        shape, settings = self._architecture.shape, self.settings
-        weights = 0 if settings.simulate else weight_bytes(shape, settings.quantization, stored_bytes, tied)
-        return plan_memory(shape, self._architecture.context, weights, settings, free_memory(), self._threads.amount)
+    def _fetch(self, source: Source, architecture: Architecture) -> int:
+        """Returns the size of the weights once they are packed."""
+        source.fetch_weights()
+        weights = Weights(source.folder)
+        return weight_bytes(
+            architecture.shape, self.settings.quantization, weights.stored_bytes, stores_one_table(weights)
+        )
+
+    def _plan(self, weights: int) -> MemoryPlan:
+        model, settings = self._architecture, self.settings
+        weights = 0 if settings.simulate else weights
+        return plan_memory(
+            model.shape, model.context, weights, settings, free_memory(), self._threads.amount, self._draft_shape
+        )
 
     @property
     def context_warning(self) -> str | None:
@@ -84,4 +115,19 @@ class Setup:
             f"Memory: weights {format_bytes(plan.weights)}, KV cache {format_bytes(plan.kv)}, overhead "
             f"{format_bytes(plan.overhead)}, out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
             f"Conversations that fit: {fits}; up to {plan.limits.max_seqs:,} run at once",
+            *([f"Drafts: {settings.draft_model}, included in the memory above"] if settings.draft_model else []),
+            *([f"Disk cache: up to {format_bytes(settings.kv_disk_bytes)} in {self.disk.path}"] if self.disk else []),
         ]
+
+
+def _find_draft(name: str, tokenizer: Tokenizer) -> tuple[Source, Architecture]:
+    try:
+        source = Source(name, None)
+        architecture, theirs = read_architecture(source.folder), Tokenizer(source.folder)
+    except CheckpointError as error:
+        raise CheckpointError(f"--speculate takes auto, off, ngram or a draft model. {error}") from None
+    for token in range(min(tokenizer.size, theirs.size)):
+        # A base model may lack the names of its chat model's control tokens.
+        if token not in tokenizer.special_ids and tokenizer.pieces[token] != theirs.pieces[token]:
+            raise SettingsError(f"--speculate {name} needs the model's own tokenizer, but token {token} differs.")
+    return source, architecture

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from tokenmill.backends.step import Chunk, Draw, Step
 from tokenmill.engine.messages import Reply, Simulation
+from tokenmill.engine.probes import probe_steps
 from tokenmill.errors import EngineError
+from tokenmill.scheduler.cache import ColdTier
+from tokenmill.sizing.limits import Limits
 from tokenmill.text.decoding import decode
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -15,17 +18,20 @@ _LOG_HALF = -0.6931471805599453
 
 
 class SimulatedRunner:
-    def __init__(self, simulation: Simulation, folder: Path, max_seqs: int) -> None:
+    def __init__(self, simulation: Simulation, folder: Path, limits: Limits) -> None:
         self._simulation = simulation
         self._tokenizer = Tokenizer(folder)
         self._replies: OrderedDict[int, Reply] = OrderedDict()
-        self._max_seqs = max_seqs
+        self._max_seqs = limits.max_seqs
+        self.probes = [(work, self._seconds(work.tokens)) for _, work in probe_steps(limits)]
+        self.identity = ""
+        self.cold: ColdTier | None = None
         self._draws: list[Draw] = []
         self._ends = 0.0
 
     def submit(self, step: Step) -> None:
         tokens = sum(chunk.end - chunk.start for chunk in step)
-        self._ends = time.monotonic() + self._simulation.step_seconds + tokens * self._simulation.token_seconds
+        self._ends = time.monotonic() + self._seconds(tokens)
         self._draws = [
             self._draw(chunk, position + 1)
             for chunk in step
@@ -36,16 +42,25 @@ class SimulatedRunner:
         time.sleep(max(0, self._ends - time.monotonic()))
         return self._draws
 
+    def drafter(self) -> None:
+        """It has no weights to draft with."""
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def _seconds(self, tokens: int) -> float:
+        return self._simulation.step_seconds + tokens * self._simulation.token_seconds
+
     def _draw(self, chunk: Chunk, position: int) -> Draw:
-        if position < len(chunk.tokens):
+        if position < len(chunk.tokens) - chunk.drafted:
             token, alternatives = chunk.tokens[position], chunk.sampling.prompt_logprobs
         else:
-            token, alternatives = self._next_token(chunk), chunk.sampling.logprobs
+            token, alternatives = self._next_token(chunk, position), chunk.sampling.logprobs
         top = [((token + rank) % self._tokenizer.size, _LOG_HALF * (rank + 1)) for rank in range(alternatives or 0)]
         return token, _LOG_HALF, top
 
-    def _next_token(self, chunk: Chunk) -> int:
-        reply, said = self._reply(chunk), len(chunk.tokens) - chunk.prompt_length
+    def _next_token(self, chunk: Chunk, position: int) -> int:
+        reply, said = self._reply(chunk), position - chunk.prompt_length
         if said == reply.crash_after:
             raise EngineError("the simulation's script asked for a crash")
         if said == reply.stall_after:
@@ -55,7 +70,7 @@ class SimulatedRunner:
         if said < len(reply.tokens):
             wanted.insert(0, reply.tokens[said])
         # Once only: a request that ignores the end token goes on with text.
-        elif end is not None and end not in chunk.tokens[chunk.prompt_length + len(reply.tokens) :]:
+        elif end is not None and end not in chunk.tokens[chunk.prompt_length + len(reply.tokens) : position]:
             wanted.insert(0, end)
         return next((token for token in wanted if token not in chunk.banned), -1)
 

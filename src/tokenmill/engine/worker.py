@@ -34,7 +34,7 @@ class _Channel:
         return messages
 
 
-def _serve(link: socket.socket) -> None:
+def _serve(link: socket.socket, on_exit: contextlib.ExitStack) -> None:
     channel = _Channel(link)
     [spec] = channel.receive(wait=True)
     assert isinstance(spec, Spec)
@@ -43,7 +43,9 @@ def _serve(link: socket.socket) -> None:
         link.sendall(frame(Loading(share)))
 
     profiled = ProfiledRunner(spec, show) if spec.profile_bytes else None
-    core = Core(spec, profiled or load_runner(spec, show))
+    runner = profiled or load_runner(spec, show)
+    on_exit.callback(runner.close)
+    core = Core(spec, runner)
     # What exists by now lives as long as the process, so collections need not visit it.
     gc.freeze()
     link.sendall(frame(Ready()))
@@ -66,9 +68,13 @@ def main() -> None:
     # A signal to the whole group must leave the engine running while the server drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    with socket.socket(fileno=int(sys.argv[1])) as link, contextlib.suppress(ConnectionError):
+    with (
+        socket.socket(fileno=int(sys.argv[1])) as link,
+        contextlib.suppress(ConnectionError),
+        contextlib.ExitStack() as on_exit,
+    ):
         try:
-            _serve(link)
+            _serve(link, on_exit)
         except (TokenmillError, MemoryError) as error:
             link.sendall(frame(Failed(str(error) if isinstance(error, TokenmillError) else "out of memory")))
             sys.exit(1)

@@ -15,7 +15,7 @@ from tokenmill.checkpoint.weights import Weights
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.models.decoder import Decoder, stores_one_table
 from tokenmill.models.families import read_architecture
-from tokenmill.settings import QualitySettings, Quantization
+from tokenmill.settings import KvDtype, QualitySettings, Quantization
 from tokenmill.sizing.host import free_memory, usable_threads
 from tokenmill.sizing.limits import Limits, blocks_for
 from tokenmill.sizing.memory import format_bytes, weight_bytes
@@ -105,20 +105,20 @@ def measure_quality(settings: QualitySettings) -> Quality:
     shape, weights = architecture.shape, Weights(source.folder)
     precisions: tuple[Quantization, ...] = ("none", settings.quantization)
     sizes = [weight_bytes(shape, p, weights.stored_bytes, stores_one_table(weights)) for p in precisions]
-    needed = sum(sizes) + 2 * settings.context * shape.kv_bytes_per_token + 48 * _STEP_TOKENS * shape.vocabulary
+    needed = sum(sizes) + 2 * settings.context * shape.kv_bytes_per_token() + 48 * _STEP_TOKENS * shape.vocabulary
     if needed > (free := free_memory()).amount:
         raise SettingsError(
             f"Holding both models needs {format_bytes(needed)}, but {format_bytes(free.amount)} is {free.reason}."
         )
 
-    def load(precision: Quantization) -> Program:
-        backend = CpuBackend(precision, settings.threads or usable_threads().amount, instruction_set)
+    def load(precision: Quantization, kv_dtype: KvDtype) -> Program:
+        backend = CpuBackend(precision, settings.threads or usable_threads().amount, instruction_set, kv_dtype)
         with progress_bar("Loading weights") as show:
             model = Decoder(architecture, Weights(source.folder, show), backend)
         limits = Limits(settings.context, 1, _STEP_TOKENS, _STEP_TOKENS, blocks_for(settings.context))
         return backend.compile(model, shape, limits)
 
-    programs, columns = [load(precision) for precision in precisions], []
+    programs, columns = [load("none", "float16"), load(settings.quantization, settings.kv_dtype)], []
     with progress_bar("Scoring", len(chunks)) as show:
         for done, tokens in enumerate(chunks, 1):
             for (exact, targets), (rough, _) in zip(*(_log_probabilities(p, tokens) for p in programs), strict=True):

@@ -22,18 +22,18 @@ class Body:
         self._prefix = prefix
 
     @classmethod
-    def parse(cls, data: bytes) -> "Body":
+    def parse(cls, data: bytes, what: str = "body") -> "Body":
         # Decoded, a value can take 30 times its text, so they are counted first.
         if _punctuation(data) > MAX_VALUES and _punctuation(_without_strings(data)) > MAX_VALUES:
-            raise InvalidRequestError(f"The body may hold at most {MAX_VALUES:,} values.", code="body_too_large")
+            raise InvalidRequestError(f"The {what} may hold at most {MAX_VALUES:,} values.", code="body_too_large")
         try:
             fields = msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise InvalidRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+            raise InvalidRequestError(f"The {what} is not valid JSON: {error}.", code="invalid_json") from None
         except RecursionError:
             raise _too_deep(None) from None
         if not isinstance(fields, dict):
-            raise InvalidRequestError("The body should be a JSON object.", code="invalid_json")
+            raise InvalidRequestError(f"The {what} should be a JSON object.", code="invalid_json")
         if data.count(b"[") + data.count(b"{") > MAX_NESTING:
             for name, value in fields.items():
                 _check_nesting(name, value)

@@ -9,6 +9,7 @@ _STATUS_OF_CODE = {
     "invalid_api_key": 401,
     "origin_not_allowed": 403,
     "model_not_found": 404,
+    "request_not_found": 404,
     "route_not_found": 404,
     "method_not_allowed": 405,
     "body_timeout": 408,

@@ -23,6 +23,7 @@ class ReplyOptions:
     logprobs: bool
     final_usage: bool
     continuous_usage: bool
+    timeline: bool
 
 
 def _event(body: Json) -> bytes:
@@ -66,9 +67,9 @@ class _Writer(ABC):
     @abstractmethod
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json: ...
 
-    def whole(self, choices: Sequence[Choice], usage: Usage) -> Json:
+    def whole(self, choices: Sequence[Choice], progress: Progress) -> Json:
         spelled = [self._choice(index, self._content(choice.text), choice) for index, choice in enumerate(choices)]
-        return {**self._head, "object": self.whole_object, "choices": spelled, "usage": _usage(usage)}
+        return {**self._head, "object": self.whole_object, "choices": spelled, **self._totals(progress, True)}
 
     def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes:
         closing = self._closing
@@ -80,12 +81,17 @@ class _Writer(ABC):
                 events += self._opening + _encode(chunk) + closing
         return events
 
-    def end(self, usage: Usage) -> bytes:
-        last = _event({**self._head, "choices": [], "usage": _usage(usage)}) if self._options.final_usage else b""
+    def end(self, progress: Progress) -> bytes:
+        totals = self._totals(progress, self._options.final_usage)
+        last = _event({**self._head, "choices": [], **totals}) if totals else b""
         return last + b"data: [DONE]\n\n"
 
     def failure(self, error: TokenmillError) -> bytes:
         return _event(describe(error).openai())
+
+    def _totals(self, progress: Progress, with_usage: bool) -> Json:
+        usage = {"usage": _usage(progress.usage)} if with_usage else {}
+        return usage | ({"timeline": progress.timeline} if self._options.timeline else {})
 
     def _choice(self, index: int, content: Json, part: Choice | Delta) -> Json:
         return {

@@ -77,11 +77,9 @@ def _read(
     field_names: dict[str, str],
 ) -> Request:
     fields = {name: body.take(name) for name in SamplingParams.model_fields if name in body} | given
-    if "max_completion_tokens" in body:
-        fields["max_tokens"], field_names["max_tokens"] = (
-            body.take("max_completion_tokens"),
-            "max_completion_tokens",
-        )
+    for newer, name in (("max_completion_tokens", "max_tokens"), ("safety_identifier", "user")):
+        if newer in body:
+            fields[name], field_names[name] = body.take(newer), newer
     try:
         params = SamplingParams(**fields)
         if params.max_tokens == 0 and writer is ChatWriter:
@@ -98,6 +96,7 @@ def _read(
         logprobs=params.logprobs is not None,
         final_usage=streaming.flag("include_usage"),
         continuous_usage=streaming.flag("continuous_usage_stats"),
+        timeline=body.flag("include_timeline"),
     )
     model = body.optional("model", str)
     ignored = body.unread() + streaming.unread()

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from tokenmill.errors import InvalidRequestError, TokenmillError
 from tokenmill.params import Prompt, SamplingParams
-from tokenmill.results import Choice, Delta, Usage
+from tokenmill.results import Choice, Delta, Timings, Usage
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,18 @@ class Progress(Protocol):
     @property
     def usage(self) -> Usage: ...
 
+    @property
+    def timeline(self) -> Timings: ...
+
 
 class Writer(Protocol):
     """Spells one reply, whole or as server-sent events."""
 
-    def whole(self, choices: Sequence[Choice], usage: Usage) -> dict[str, Any]: ...
+    def whole(self, choices: Sequence[Choice], progress: Progress) -> dict[str, Any]: ...
 
     def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes: ...
 
-    def end(self, usage: Usage) -> bytes: ...
+    def end(self, progress: Progress) -> bytes: ...
 
     def failure(self, error: TokenmillError) -> bytes:
         """Ends a stream in a way that no client can take for success."""
@@ -46,6 +49,12 @@ class Request:
     field_names: Mapping[str, str]
     """The wire's name for each of ours that differs."""
     writer: Callable[[ReplyContext], Writer]
+
+
+def check_model(name: str | None, served: Sequence[str]) -> None:
+    if name is not None and name not in served:
+        reason = f"{name[:200]!r} is not served here; use {', '.join(served)}, or add it with --served-model-name"
+        raise InvalidRequestError(reason, "model", "model_not_found")
 
 
 def renamed(error: InvalidRequestError, field_names: Mapping[str, str]) -> InvalidRequestError:

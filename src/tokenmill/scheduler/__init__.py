@@ -1,1 +1,1 @@
-"""Decides what each step computes. Integers only: no tensors, no I/O and no clock."""
+"""Decides what each step computes. Plain numbers only: no tensors, and no I/O or clock of its own."""

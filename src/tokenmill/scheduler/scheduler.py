@@ -1,162 +1,245 @@
 """Continuous batching with one kind of step: each sequence computes some of the tokens that it owes."""
 
-import bisect
-from dataclasses import dataclass
-from operator import attrgetter
+from collections import Counter
 
-from tokenmill.scheduler.blocks import BlockPool
-from tokenmill.scheduler.sequence import Sequence
-from tokenmill.sizing.limits import BLOCK_SIZE, Limits, blocks_for
+from tokenmill.scheduler.cache import ColdTier, PrefixCache
+from tokenmill.scheduler.order import Order
+from tokenmill.scheduler.plan import Plan, Slice
+from tokenmill.scheduler.seats import Seats, decoding
+from tokenmill.scheduler.sequence import Caller, Rank, Sequence
+from tokenmill.scheduler.targets import Targets, Triage
+from tokenmill.sizing.cost import StepCost, Work
+from tokenmill.sizing.limits import Limits
 
-# One level of priority counts as arriving this many steps earlier, so even the lowest is served in the end.
 STEPS_PER_PRIORITY = 2000
-
-_rank = attrgetter("rank")
-
-
-@dataclass(slots=True)
-class Slice:
-    sequence: Sequence
-    start: int
-    end: int
-    logit_rows: int
+# Seconds without a token for any batch sequence, after which one of them is treated as interactive.
+BATCH_PATIENCE = 60
+# Shorter prompts may overtake a long one for this many times its own computing time.
+_STRETCH = 2
+# A caller with this many sequences waiting is flooding, and its streams may sit out this many steps in a row.
+_FLOOD, _LONGEST_REST = 8, 3
 
 
 class Scheduler:
-    """The caller runs each step that it gets, and appends the tokens drawn, before any other call."""
+    """The caller runs each plan that it gets, and calls `advance` with the tokens drawn, before any other call."""
 
-    def __init__(self, limits: Limits, steps_per_priority: int = STEPS_PER_PRIORITY) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        targets: Targets,
+        cold: ColdTier | None = None,
+        steps_per_priority: int = STEPS_PER_PRIORITY,
+    ) -> None:
         self.limits = limits
-        self.pool = BlockPool(limits.blocks)
-        self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self.preempted: list[int] = []
-        """The sequences that gave up their blocks for the last step."""
-        self._steps_per_priority = steps_per_priority
-        self._steps = 0
-        self._arrivals = 0
-        self._tokens_left = 0
-        self._logit_rows_left = 0
+        self.cache = PrefixCache(limits.blocks, cold)
+        self._targets = targets
+        self._order = Order(steps_per_priority)
+        self.seats = Seats(self.cache, self._order, targets)
+        self._batch_served = 0.0
+        self._rested = 0
 
-    def add(self, sequence: Sequence) -> None:
-        self._arrivals += 1
-        sequence.rank = (self._steps + sequence.priority * self._steps_per_priority, self._arrivals)
-        bisect.insort(self.waiting, sequence, key=_rank)
+    def add(self, sequence: Sequence, cost: StepCost) -> None:
+        self.cache.expect(sequence)
+        sequence.first_step, sequence.due = self._order.steps, sequence.arrived
+        # Under a target all have the same time, and a prompt that was judged able to meet it keeps its place.
+        if self._targets.first_token is None:
+            sequence.due += _STRETCH * cost.prompt(sequence.settled, len(sequence.tokens))
+        if sequence.leader:
+            sequence.due = max(sequence.due, sequence.leader[0].due)
+        self.seats.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.running if sequence.blocks else self.waiting
-        del queue[bisect.bisect_left(queue, sequence.rank, key=_rank)]
-        self.pool.release(reversed(sequence.blocks))
-        sequence.blocks = []
+        if not sequence.answered:
+            sequence.dropped = True
+            self.cache.end_prompt(sequence)
+        self.seats.remove(sequence)
 
-    def schedule(self) -> list[Slice]:
-        self._steps += 1
-        self.preempted = []
-        self._tokens_left, self._logit_rows_left = self.limits.max_step_tokens, self.limits.max_logit_rows
+    def reserve(self, sequence: Sequence, drafts: int) -> bool:
+        """Makes room for draft tokens, if that preempts no one."""
+        return self.cache.grow(sequence, len(sequence.tokens) + drafts)
+
+    def advance(self, sequence: Sequence, drawn: list[int]) -> None:
+        """All but the last of `drawn` are accepted drafts, which the step has computed."""
+        if not sequence.answered:
+            self.cache.end_prompt(sequence)
+            self.cache.back_up(sequence)
+            sequence.answered = True
+            sequence.rank = Rank.BATCH if sequence.rank is Rank.BATCH else Rank.ON_TIME
+        sequence.tokens += drawn
+        if len(drawn) > 1:
+            sequence.next_logits = len(sequence.tokens) - 1
+            self.cache.advance(sequence, sequence.next_logits)
+
+    def schedule(self, now: float, cost: StepCost) -> Plan:
+        seats, plan = self.seats, Plan(self.limits, cost, Work(), [])
+        self._order.steps += 1
         # All preemption comes first, so that nothing is taken from a sequence once it is in the step.
-        self._grow_running()
-        self._make_way()
+        seats.grow(plan)
+        if not seats.waiting.count and all(s.answered and s.owed == 1 and not s.rank for s in seats.running):
+            self._batch_served = now
+            for sequence in seats.running:
+                self._take(plan, sequence, 1)
+            plan.limit = self._targets.paced_step(cost, plan.seconds)
+            if len(plan.slices) > 1:
+                self._settle(plan, set())
+            return plan
 
-        # Streams go before prompts, so a long prompt delays each of them by one step at most.
-        step, prefilling = [], []
-        for sequence in self.running:
-            if sequence.owed > 1:
-                prefilling.append(sequence)
+        plan.quiet = False
+        self._rescue_batch(now)
+        seats.make_way(plan)
+        if self._targets.first_token is not None:
+            self._triage(plan, now, self._targets.first_token)
+        pending = [*seats.waiting.heads(), *(s for s in seats.running if not _streams(s))]
+        prompts = [sequence for sequence in pending if sequence.rank is not Rank.BATCH]
+        if not self._fill_interactive(plan, prompts):
+            self._fill_batch(plan, now)
+        self._settle(plan, {(s.rank is Rank.BATCH, s.caller) for s in pending})
+        return plan
+
+    def _fill_interactive(self, plan: Plan, prompts: list[Sequence]) -> bool:
+        """Streams go first, and prompts take the rest of the time. Returns whether a prompt advanced."""
+        streams = [s for s in self.seats.running if _streams(s) and s.rank is not Rank.BATCH]
+        resting = self._resting(plan, streams, prompts)
+        for sequence in streams:
+            if sequence.caller not in resting:
+                self._take(plan, sequence, 1)
+        streaming, taken = plan.seconds, len(plan.slices)
+        plan.limit = self._targets.paced_step(plan.cost, streaming) if streams else self._targets.open_step(plan.cost)
+        served = self._fill(plan, False, resting, owed=True)
+        if served:
+            plan.prompt_share = 1 - streaming / plan.seconds if taken and plan.seconds else 1
+            passed_over = any(s.rank is Rank.LATE for s in prompts) and all(s.rank is not Rank.LATE for s in served)
+            self._order.late_passed_over = self._order.late_passed_over + 1 if passed_over else 0
+        return bool(served)
+
+    def _resting(self, plan: Plan, streams: list[Sequence], prompts: list[Sequence]) -> set[Caller]:
+        """Flooding callers who sit this step out, so that a lighter caller's prompt has it to itself."""
+        resting: set[Caller] = set()
+        if streams and prompts and self._rested < _LONGEST_REST and self.seats.waiting.count >= _FLOOD:
+            first, waiting = min(prompts, key=self._order.key), self.seats.waiting.interactive()
+            tenants = Counter(tenant for tenant, _ in waiting.elements())
+            for sequence in (*streams, *prompts):
+                caller = sequence.caller
+                queued = waiting[caller] if caller[0] == first.caller[0] else tenants[caller[0]]
+                if queued >= _FLOOD and self._order.ahead_of(sequence, first):
+                    resting.add(caller)
+            is_next = first is self.seats.first_waiting() and self.seats.has_room(first, plan)
+            if not first.blocks and not is_next:
+                resting.clear()
+        self._rested = self._rested + 1 if resting else 0
+        return resting
+
+    def _fill_batch(self, plan: Plan, now: float) -> None:
+        streams = [s for s in self.seats.running if _streams(s) and s.rank is Rank.BATCH]
+        interactive, before = bool(plan.slices), len(plan.slices)
+        if interactive:
+            plan.limit = self._targets.batch_step(plan.cost, plan.seconds)
+        for sequence in sorted(streams, key=self._order.key):
+            if not interactive or plan.affordable(sequence):
+                self._take(plan, sequence, 1)
+        if len(plan.slices) > before:
+            self._batch_served = now
+        if not interactive:
+            # Paced although no stream waits, so that an interactive arrival does not.
+            plan.limit = max(
+                self._targets.paced_step(plan.cost, plan.seconds), Targets().paced_step(plan.cost, plan.seconds)
+            )
+        if self._fill(plan, True, set(), owed=not interactive) and not interactive:
+            self._batch_served = now
+
+    def _fill(self, plan: Plan, batch: bool, resting: set[Caller], owed: bool) -> list[Sequence]:
+        """Gives what is left to the prompts of one class, in order. If `owed`, the first advances whatever it costs."""
+        seats, key, served = self.seats, self._order.key, list[Sequence]()
+        started = [s for s in seats.running if (s.rank is Rank.BATCH) == batch and s.caller not in resting]
+        started = sorted((s for s in started if s.owed and not _streams(s)), key=key)
+        first = seats.first_waiting()
+        while plan.has_rows and (plan.seconds < plan.limit or (owed and not served)):
+            if first and ((first.rank is Rank.BATCH) != batch or first.caller in resting):
+                first = None
+            if started and not (first and key(first) < key(started[0])):
+                sequence = started.pop(0)
+                self._skip_cached(plan, sequence, sequence.computed, owed and not served)
+            elif first is None:
+                break
+            elif seats.has_room(first, plan):
+                seats.admit(sequence := first, plan)
+                self._skip_cached(plan, sequence, 0, owed and not served)
+                first = seats.first_waiting()
             else:
-                step.append(self._take(sequence))
-        if not prefilling and not self.waiting:
-            return step
-
-        admitting = True
-        while self._has_budget():
-            if admitting and self.waiting and not (prefilling and prefilling[0].rank < self.waiting[0].rank):
                 # Nothing overtakes a sequence that does not fit, or it might never run.
-                sequence = self.waiting[0]
-                if admitting := self._admit(sequence):
-                    step.append(self._take(sequence))
-            elif prefilling:
-                step.append(self._take(prefilling.pop(0)))
-            else:
+                first = None
+                continue
+            restoring = self._in_cold_tier(sequence)
+            if not restoring and (count := max(plan.affordable(sequence), int(owed and not served))):
+                self._take(plan, sequence, count)
+            elif not plan.aside:
                 break
-        return step
+            served.append(sequence)
+            if sequence.owed:
+                break
+        return served
 
-    def _has_budget(self) -> bool:
-        return self._tokens_left > 0 and self._logit_rows_left > 0
+    def _skip_cached(self, plan: Plan, sequence: Sequence, start: int, owed: bool) -> None:
+        cache, restored = self.cache, 0
+        while key := cache.next_key(sequence):
+            before = max(sequence.computed, sequence.reached)
+            if cache.adopt(sequence, key):
+                continue
+            if cache.cold is None or key not in cache.cold or (plan.seconds >= plan.limit and not owed):
+                break
+            plan.aside, owed = plan.aside + cache.cold.seconds_per_block, False
+            if cache.restore(sequence, key):
+                restored += max(0, sequence.computed - before)
+        # What it computed itself before a preemption is no saving.
+        if not sequence.answered and (skipped := sequence.computed - max(start, sequence.reached)) > 0:
+            plan.note().reused.append((sequence.id, skipped - restored, restored))
 
-    def _take(self, sequence: Sequence) -> Slice:
-        start = sequence.computed
-        end = min(len(sequence.tokens), start + self._tokens_left, sequence.next_logits + self._logit_rows_left)
+    def _in_cold_tier(self, sequence: Sequence) -> bool:
+        cold = self.cache.cold
+        return cold is not None and (key := self.cache.next_key(sequence)) is not None and key in cold
+
+    def _take(self, plan: Plan, sequence: Sequence, count: int) -> None:
+        start, end = sequence.computed, sequence.computed + count
         logit_rows = max(0, end - sequence.next_logits)
-        self._tokens_left -= end - start
-        self._logit_rows_left -= logit_rows
-        sequence.computed = end
         sequence.next_logits += logit_rows
-        # Published before they are computed: a step stores all its KV before it attends, so a sequence
-        # admitted later in this very step can share them, and a common prefix is computed once.
-        if end // BLOCK_SIZE > start // BLOCK_SIZE and sequence.root_key is not None:
-            for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], sequence.key(index))
-        return Slice(sequence, start, end, logit_rows)
+        self.cache.advance(sequence, end)
+        plan.work.add(start, end, logit_rows)
+        plan.slices.append(Slice(sequence, start, end, logit_rows))
 
-    def _grow_running(self) -> None:
-        """Gives each sequence room for its newest token, at the cost of the last in rank if need be."""
-        for sequence in list(self.running):
-            while sequence.blocks and len(sequence.blocks) * BLOCK_SIZE < len(sequence.tokens):
-                if self.pool.free:
-                    sequence.blocks.append(self.pool.allocate())
-                else:
-                    self._preempt(self.running[-1])
+    def _triage(self, plan: Plan, now: float, target: float) -> None:
+        seats, cost = self.seats, plan.cost
+        prompts = [s for s in (*seats.running, *seats.waiting) if s.rank is not Rank.BATCH and not _streams(s)]
+        streams = decoding([sequence for sequence in seats.running if _streams(sequence)])
+        busy = cost.step(streams)
+        limit = self._targets.paced_step(cost, busy) if streams.tokens else self._targets.open_step(cost)
+        triage = Triage(target, cost, now, 1 - busy / limit, lambda sequence: seats.has_room(sequence, plan))
+        on_time = self._order.forecast(s for s in prompts if s.rank is Rank.ON_TIME)
+        for sequence, retry_after in triage.misses(on_time, [s for s in prompts if s.rank is Rank.LATE]):
+            if retry_after is None:
+                seats.rerank(sequence, Rank.LATE)
+            else:
+                self.remove(sequence)
+                plan.note().shed.append((sequence.id, retry_after))
 
-    def _make_way(self) -> None:
-        """Preempts less urgent sequences for the first one waiting, if that would let it in."""
-        if not self.waiting:
-            return
-        first = self.waiting[0]
-        victims = [s for s in self.running if s.rank > first.rank and s.priority > first.priority]
-        if not victims:
-            return
-        cached = self._cached_blocks(first)
-        spared = set(self.running).difference(victims)
-        kept = {block for sequence in spared for block in sequence.blocks}
-        if len(kept) + blocks_for(len(first.tokens)) - len(kept.intersection(cached)) > self.pool.size:
-            return
-        while not self._fits(first, cached):
-            self._preempt(victims.pop())
+    def _rescue_batch(self, now: float) -> None:
+        batch = [s for s in (*self.seats.running, *self.seats.waiting.heads()) if s.rank is Rank.BATCH]
+        oldest = min(batch, key=lambda sequence: sequence.id, default=None)
+        if oldest is None or now - max(self._batch_served, oldest.arrived) > BATCH_PATIENCE:
+            self._batch_served = now
+            if oldest:
+                oldest.sheddable = False
+                self.seats.rerank(oldest, Rank.ON_TIME if oldest.answered else Rank.LATE)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        sequence.computed = 0
-        self.preempted.append(sequence.id)
-        bisect.insort(self.waiting, sequence, key=_rank)
+    def _settle(self, plan: Plan, backlogged: set[tuple[bool, Caller]]) -> None:
+        served: dict[bool, Counter[Caller]] = {False: Counter(), True: Counter()}
+        for piece in plan.slices:
+            served[piece.sequence.rank is Rank.BATCH][piece.sequence.caller] += piece.end - piece.start
+        for batch, tokens in served.items():
+            if tokens:
+                callers = {caller for is_batch, caller in backlogged if is_batch == batch}
+                self._order.shares[Rank.BATCH if batch else Rank.ON_TIME].settle(tokens, callers)
 
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        blocks: list[int] = []
-        # Stop short of any position whose logits are wanted: it must run to produce them.
-        for index in range(0 if sequence.root_key is None else sequence.next_logits // BLOCK_SIZE):
-            block = self.pool.find(sequence.key(index))
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
 
-    def _fits(self, sequence: Sequence, cached: list[int]) -> bool:
-        needed = blocks_for(len(sequence.tokens)) - sum(self.pool.holders(block) > 0 for block in cached)
-        return len(self.running) < self.limits.max_seqs and needed <= self.pool.free
-
-    def _admit(self, sequence: Sequence) -> bool:
-        """Takes blocks for all known tokens at once, so a prompt is never started only to be dropped."""
-        if len(self.running) >= self.limits.max_seqs:
-            return False
-        cached = self._cached_blocks(sequence)
-        if not self._fits(sequence, cached):
-            return False
-        for block in cached:
-            self.pool.share(block)
-        fresh = [self.pool.allocate() for _ in range(blocks_for(len(sequence.tokens)) - len(cached))]
-        sequence.blocks = cached + fresh
-        sequence.computed = len(cached) * BLOCK_SIZE
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
-        self.waiting.remove(sequence)
-        bisect.insort(self.running, sequence, key=_rank)
-        return True
+def _streams(sequence: Sequence) -> bool:
+    """Whether it needs only its next token, or has that in the step already."""
+    return sequence.answered and sequence.owed <= 1

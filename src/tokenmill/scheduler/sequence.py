@@ -1,14 +1,26 @@
 """One choice of one request, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 
-from tokenmill.scheduler.blocks import child_key
+from tokenmill.scheduler.blocks import Outlook, child_key
 from tokenmill.sizing.limits import BLOCK_SIZE
+
+Caller = tuple[str, str]
+"""A tenant, and a user within it."""
+
+
+class Rank(IntEnum):
+    ON_TIME = 0
+    LATE = 1
+    """Interactive, but unable to meet the target for the first token."""
+    BATCH = 2
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: int
+    """Rises with arrival."""
     tokens: list[int]
     """The prompt, then each token as it is drawn."""
     root_key: bytes | None = None
@@ -16,14 +28,28 @@ class Sequence:
     priority: int = 0
     next_logits: int = -1
     """The first position whose logits are still wanted: 0 to score the prompt, else its last token."""
+    arrived: float = 0
+    caller: Caller = ("", "")
+    rank: Rank = Rank.ON_TIME
+    outlook: Outlook = Outlook.ONE_OFF
+    sheddable: bool = True
 
-    rank: tuple[int, int] = (0, 0)
-    """Lower goes first."""
+    first_step: int = 0
+    due: float = 0
+    """Among equals, the earliest goes first."""
     computed: int = 0
     """Tokens whose KV is stored, or will be by the step that has been scheduled."""
+    reached: int = 0
+    """The most that `computed` was before a preemption."""
     blocks: list[int] = field(default_factory=list)
-    cached: int | None = None
-    """Prompt tokens that the cache supplied at first admission; None until then."""
+    answered: bool = False
+    """Whether it has had a token."""
+    expected: int = 0
+    """Prompt tokens that the cache held at arrival."""
+    leader: "tuple[Sequence, int] | None" = None
+    """An earlier prompt that is about to compute most of this one, and up to which token."""
+    dropped: bool = False
+    """Whether it left before its first token."""
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -33,6 +59,12 @@ class Sequence:
     @property
     def owed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def settled(self) -> int:
+        """Tokens that this sequence probably need not compute from here on."""
+        promised = self.leader[1] if self.leader and not self.leader[0].dropped else 0
+        return max(self.computed, self.expected, self.reached, promised)
 
     def key(self, index: int) -> bytes:
         """The key of a full block."""

@@ -15,6 +15,7 @@ from tokenmill.server.guard import Guard
 from tokenmill.server.routes import ROUTES, Handler
 from tokenmill.server.service import Service
 from tokenmill.telemetry.access_log import AccessLog
+from tokenmill.telemetry.metrics import SHED_REASONS
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,9 @@ class App:
 
     def _wrap(self, method: str | None, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def handle(request: web.Request) -> web.StreamResponse:
-            exchange = Exchange(request, self._service.settings, self._guard.cors_headers(request))
+            exchange = Exchange(
+                request, self._service.settings, self._guard.cors_headers(request), self._guard.owner(request)
+            )
             record = exchange.record
             self.silent.heard(request)
             self._open += 1
@@ -56,6 +59,8 @@ class App:
                 if record.route not in _UNLOGGED:
                     record.ended = time.monotonic()
                     self._service.metrics.answered(record.route, record.status)
+                    if record.error in SHED_REASONS:
+                        self._service.metrics.refused(record.error)
                     self._access_log.write(record)
                 self._open -= 1
                 if not self._open:

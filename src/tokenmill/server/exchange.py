@@ -25,8 +25,12 @@ class ClientStalled(ConnectionError):
 
 
 class Exchange:
-    def __init__(self, request: web.Request, settings: ServerSettings, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, request: web.Request, settings: ServerSettings, headers: Mapping[str, str], owner: str | None
+    ) -> None:
         self.request = request
+        self.owner = owner
+        self.tenant = owner or request.remote or ""
         self.response = web.StreamResponse(headers=headers)
         self._settings = settings
         self._transport = request.transport

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
+from array import array
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import msgspec
 
@@ -12,22 +13,24 @@ from tokenmill.engine.generation import Generation
 from tokenmill.engine.jobs import Order, make_order
 from tokenmill.errors import DeadlineError, InvalidRequestError
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import ReplyContext, Request, renamed
 from tokenmill.results import fold
-from tokenmill.server.admission import Claim
+from tokenmill.server.admission import Account, Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.service import Service
 from tokenmill.server.stream import Stream
+from tokenmill.sizing.memory import check_request_bytes
+from tokenmill.telemetry.explanation import Trace
 
 
 async def generate(read: Callable[[Body], Request], service: Service, exchange: Exchange) -> None:
     service.check_ready()
-    service.admission.check_room(1)
     with contextlib.ExitStack() as stack:
-        claim = stack.enter_context(Claim(service.admission))
+        claim = stack.enter_context(Claim(service.admission, exchange.tenant))
         try:
             async with asyncio.timeout(service.settings.request_timeout):
-                request, orders = await _prepare(read, service, await exchange.read(claim))
+                request, orders = await _prepare(read, service, claim, exchange.owner, await exchange.read(claim))
         except TimeoutError:
             raise _late(service.settings.request_timeout) from None
         exchange.report_ignored(request.ignored)
@@ -35,9 +38,10 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
 
         service.check_ready(admitted=True)
         changed = asyncio.Event()
-        generation = Generation(orders, exchange.record.arrived, changed.set)
+        generation = claim.generation = Generation(orders, exchange.record.arrived, changed.set)
         service.engine.tracker.open(generation)
-        stack.callback(_record, service, exchange, request, generation)
+        service.history.add(trace := _trace(service, exchange, generation))
+        stack.callback(_record, service, exchange, request, generation, trace)
         stack.callback(service.engine.tracker.close, generation)
         if limit := min(filter(None, [request.params.timeout, service.settings.request_timeout]), default=None):
             left = exchange.record.arrived + limit - time.monotonic()
@@ -58,7 +62,7 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
             raise generation.error
         body = await service.compute(
             generation.usage.completion_tokens + 16 * sum(order.logprobs for order in orders),
-            lambda: msgspec.json.encode(writer.whole(fold(generation.take()), generation.usage)),
+            lambda: msgspec.json.encode(writer.whole(fold(generation.take()), generation)),
         )
         await exchange.send(body, "application/json")
 
@@ -67,17 +71,22 @@ def _late(limit: float | None) -> DeadlineError:
     return DeadlineError(f"The request did not finish within its limit of {limit:g} s.")
 
 
-async def _prepare(read: Callable[[Body], Request], service: Service, data: bytes) -> tuple[Request, list[Order]]:
+async def _prepare(
+    read: Callable[[Body], Request], service: Service, claim: Claim, owner: str | None, data: bytes
+) -> tuple[Request, list[Order]]:
     def prepare() -> tuple[Request, list[Order]]:
         request = read(Body.parse(data))
         service.check_model(request.model)
         service.admission.check_size(len(request.prompts), request.params.n)
+        claim.account = Account(request.params.is_batch, claim.account.tenant, request.params.user or "")
+        # Before the tokenizer runs, so that a flood costs little to refuse.
+        service.admission.check_room(claim, 0, len(request.prompts) * request.params.n)
         try:
             orders, size = [], 0
             for prompt in request.prompts:
-                orders.append(make_order(service.setup, prompt, request.params))
+                orders.append(make_order(service.setup, prompt, request.params, owner, claim.account.tenant))
                 size += orders[-1].bytes
-                service.admission.check_memory(size, "logprobs" if orders[-1].logprobs else "max_tokens")
+                check_request_bytes(size, service.admission.max_bytes, bool(orders[-1].logprobs))
             # The body's own objects are not counted from here on, so they must not be kept.
             return replace(request, prompts=(), ignored=request.ignored[:32]), orders
         except InvalidRequestError as error:
@@ -86,16 +95,33 @@ async def _prepare(read: Callable[[Body], Request], service: Service, data: byte
     return await service.compute(len(data), prepare)
 
 
-def _record(service: Service, exchange: Exchange, request: Request, generation: Generation) -> None:
+def _trace(service: Service, exchange: Exchange, generation: Generation) -> Trace:
+    job = generation.orders[0].job
+    return Trace(
+        id=exchange.id,
+        owner=exchange.owner,
+        cache_salt=job.cache_salt,
+        uses_cache=service.settings.enable_prefix_caching and job.sampling.prompt_logprobs is None,
+        engine_life=service.engine.life,
+        choices=len(job.seeds),
+        timelines=generation.timelines,
+        prompt=array("I", job.tokens),
+        reply=generation.reply,
+    )
+
+
+def _record(service: Service, exchange: Exchange, request: Request, generation: Generation, trace: Trace) -> None:
     record, usage = exchange.record, generation.usage
-    record.timelines = generation.timelines
+    trace.error = describe(generation.error).code if generation.error else None
     record.prompts = [order.job.tokens for order in generation.orders]
     record.cache_salt = request.params.cache_salt
     record.details |= {
         "model": service.names[0],
         "stream": request.stream,
         "priority": request.params.priority,
+        "batch": request.params.is_batch,
         "prompt_tokens": usage.prompt_tokens,
-        "cached_tokens": usage.cached_tokens,
         "completion_tokens": usage.completion_tokens,
+        "finish_reasons": [timeline.outcome for timeline in generation.timelines],
+        **asdict(generation.timeline),
     }

@@ -48,6 +48,11 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
+def _presented(request: web.Request) -> bytes:
+    scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    return _digest(key.strip()) if scheme.lower() == "bearer" else b""
+
+
 class Guard:
     def __init__(self, settings: ServerSettings) -> None:
         self._keys = [_digest(key) for key in settings.api_key]
@@ -70,14 +75,17 @@ class Guard:
                 "Access-Control-Max-Age": "600",
             }
         if self._keys and request.path not in _OPEN_ROUTES:
-            scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-            given = _digest(key.strip())
-            if scheme.lower() != "bearer" or not any(hmac.compare_digest(given, known) for known in self._keys):
+            given = _presented(request)
+            if not any(hmac.compare_digest(given, known) for known in self._keys):
                 raise InvalidRequestError(
                     "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
                     code="invalid_api_key",
                 )
         return None
+
+    def owner(self, request: web.Request) -> str | None:
+        """Names the API key of a request that passes `check`. With no keys, all requests have one owner."""
+        return _presented(request).hex() if self._keys else None
 
     def cors_headers(self, request: web.Request) -> dict[str, str]:
         origin = request.headers.get(hdrs.ORIGIN)

@@ -1,5 +1,6 @@
 """Every route, and the handlers of those that generate nothing."""
 
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ from tokenmill.server.admission import Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.generate import generate
 from tokenmill.server.service import Service
+from tokenmill.sizing.limits import BLOCK_SIZE
+from tokenmill.telemetry.explanation import explain
 from tokenmill.telemetry.metrics import CONTENT_TYPE
 from tokenmill.text.decoding import decode
 from tokenmill.text.prompts import check_token_ids
@@ -49,6 +52,12 @@ async def model(service: Service, exchange: Exchange) -> None:
     name = exchange.request.match_info["name"]
     service.check_model(name)
     await exchange.send_json(_card(service, name))
+
+
+async def request(service: Service, exchange: Exchange) -> None:
+    trace, earlier = service.history.find(exchange.request.match_info["id"], exchange.owner)
+    size = sum(200 + len(other.prompt) // 16 for other in earlier)
+    await exchange.send_json(await service.compute(size, lambda: explain(trace, earlier, BLOCK_SIZE, time.monotonic())))
 
 
 def _tokenize(service: Service, body: Body) -> dict[str, Any]:
@@ -86,7 +95,7 @@ async def _text_route(answer: Callable[[Service, Body], dict[str, Any]], service
         service.check_model(body.optional("model", str))
         return msgspec.json.encode(answer(service, body)), body.unread()
 
-    with Claim(service.admission) as claim:
+    with Claim(service.admission, exchange.tenant) as claim:
         data = await exchange.read(claim)
         reply, ignored = await service.compute(len(data), work)
         claim.resize(len(reply))
@@ -99,6 +108,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/completions", partial(generate, read_completion)),
     ("GET", "/v1/models", models),
     ("GET", "/v1/models/{name:.+}", model),
+    ("GET", "/v1/requests/{id}", request),
     ("POST", "/tokenize", partial(_text_route, _tokenize)),
     ("POST", "/detokenize", partial(_text_route, _detokenize)),
     ("GET", "/health", health),

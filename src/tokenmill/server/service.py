@@ -10,8 +10,10 @@ import msgspec
 
 from tokenmill.engine.client import EngineClient
 from tokenmill.engine.setup import Setup
-from tokenmill.errors import InvalidRequestError, SettingsError, UnavailableError
+from tokenmill.errors import SettingsError, UnavailableError
+from tokenmill.protocol.request import check_model
 from tokenmill.server.admission import Admission
+from tokenmill.server.history import History
 from tokenmill.settings import ServerSettings
 from tokenmill.sizing.limits import BLOCK_SIZE
 from tokenmill.sizing.memory import format_bytes
@@ -34,13 +36,13 @@ class Service:
     def __init__(self, settings: ServerSettings, setup: Setup) -> None:
         self.settings = settings
         self.setup = setup
-        self.names = settings.served_model_name or [settings.model]
+        self.names = settings.names
         self.created = int(time.time())
         blocks = setup.plan.limits.blocks
         cache_config = {
             "block_size": str(BLOCK_SIZE),
             "num_gpu_blocks": str(blocks),
-            "cache_dtype": "float16",
+            "cache_dtype": settings.kv_dtype,
             "enable_prefix_caching": str(settings.enable_prefix_caching),
         }
         self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config)
@@ -48,12 +50,13 @@ class Service:
         test_bytes = min(1 << 30, setup.plan.weights + setup.plan.kv)
         spec = msgspec.structs.replace(setup.spec, profile_bytes=test_bytes if settings.profile else 0)
         self.engine = EngineClient(spec, setup.tokenizer, settings.stall_timeout, self.metrics)
-        self.admission = Admission(settings.max_num_queued_reqs, setup.plan.requests)
+        self.admission = Admission(settings.max_num_queued_reqs, setup.plan.requests, self.engine.tracker.close)
         if settings.max_body_bytes > setup.plan.requests:
             raise SettingsError(
                 f"--max-body-bytes is {format_bytes(settings.max_body_bytes)}, but the memory budget leaves "
                 f"{format_bytes(setup.plan.requests)} for all open requests."
             )
+        self.history = History()
         self.draining = False
         # One thread each, so that few bodies at a time are blown up into objects and huge ones delay no others.
         self._medium, self._heavy = ThreadPoolExecutor(1, "medium"), ThreadPoolExecutor(1, "heavy")
@@ -69,9 +72,7 @@ class Service:
             raise UnavailableError(_UNAVAILABLE[state], state)
 
     def check_model(self, name: str | None) -> None:
-        if name is not None and name not in self.names:
-            served = ", ".join(self.names)
-            raise InvalidRequestError(f"{name[:200]!r} is not served here; use {served}", "model", "model_not_found")
+        check_model(name, self.names)
 
     async def compute(self, size: int, work: Callable[[], Result]) -> Result:
         """Runs work on `size` bytes, off the event loop if it would hold up other streams."""

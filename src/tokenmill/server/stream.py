@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from tokenmill.engine.generation import Generation
+from tokenmill.errors import UnavailableError
 from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import Writer
 from tokenmill.server.exchange import Exchange
@@ -24,28 +25,36 @@ class Stream:
         self._keep_alive = keep_alive
         self._wake = asyncio.Event()
         self._task_writes = True
+        self._begun = False
         self._last_write = 0.0
 
     async def send(self) -> None:
         exchange, generation = self._exchange, self._generation
         generation.on_change = self._on_change
+        # A request that is shed while it waits should get a status that clients retry, so the status waits too.
+        self._last_write = exchange.record.arrived
+        while generation.sequences and not generation.started and (left := self._silence_left()) > 0:
+            await self._rest(left)
+        if isinstance(generation.error, UnavailableError) and not generation.started:
+            raise generation.error
         # The second header stops nginx from holding the stream back.
         exchange.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         await exchange.begin("text/event-stream; charset=utf-8")
-        self._last_write = time.monotonic()
+        self._begun = True
         while generation.sequences or generation.deltas:
             if deltas := generation.take():
                 for start in range(0, len(deltas), _BATCH):
                     await self._write(self._writer.events(deltas[start : start + _BATCH], generation))
-            elif (left := self._last_write + self._keep_alive - time.monotonic()) <= 0:
+            elif (left := self._silence_left()) <= 0:
                 await self._write(b": keep-alive\n\n")
             else:
                 await self._rest(left)
         if generation.error:
             exchange.record.error = describe(generation.error).code
-        await self._write(
-            self._writer.failure(generation.error) if generation.error else self._writer.end(generation.usage)
-        )
+        await self._write(self._writer.failure(generation.error) if generation.error else self._writer.end(generation))
+
+    def _silence_left(self) -> float:
+        return self._last_write + self._keep_alive - time.monotonic()
 
     async def _write(self, data: bytes) -> None:
         await self._exchange.write(data)
@@ -54,7 +63,7 @@ class Stream:
     async def _rest(self, seconds: float) -> None:
         timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
         self._wake.clear()
-        self._task_writes = False
+        self._task_writes = not self._begun
         try:
             await self._wake.wait()
         finally:
@@ -66,6 +75,6 @@ class Stream:
         if self._task_writes or not generation.sequences or not self._exchange.can_push():
             self._task_writes = True
             self._wake.set()
-        else:
+        elif generation.deltas:
             self._exchange.push(self._writer.events(generation.take(), generation))
             self._last_write = time.monotonic()

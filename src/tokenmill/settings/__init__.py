@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens, Whole
 
 Quantization = Literal["int8", "int4", "none"]
+KvDtype = Literal["float16", "int8"]
 
 
 class ModelSettings(Section):
@@ -16,6 +17,9 @@ class ModelSettings(Section):
     revision: Text | None = Field(default=None, description="The Hub branch, tag or commit.")
     quantization: Quantization = Field(
         default="int8", description="Weight precision, applied at load. none keeps the checkpoint's own."
+    )
+    kv_cache_dtype: Literal["auto", "float16", "int8"] = Field(
+        default="auto", description="The precision of cached keys and values. auto is float16."
     )
     threads: Count | None = Field(
         default=None,
@@ -26,11 +30,20 @@ class ModelSettings(Section):
         default="auto", description="Which build of the kernels to run. auto takes the fastest."
     )
 
+    @property
+    def kv_dtype(self) -> KvDtype:
+        return "int8" if self.kv_cache_dtype == "int8" else "float16"
+
 
 class QualitySettings(ModelSettings):
     text: Location | None = Field(default=None, description="A UTF-8 file to score. Unset: Python's help topics.")
     context: Count = Field(default=512, ge=4, description="Tokens in a chunk, of which the second half is scored.")
     chunks: Count = Field(default=8, description="The most chunks to take from the start of the text.")
+
+
+def _switch(value: object) -> object:
+    # YAML reads a bare `off` as false, and `on` as true.
+    return ("auto" if value else "off") if isinstance(value, bool) else value
 
 
 class EngineSettings(ModelSettings):
@@ -40,7 +53,16 @@ class EngineSettings(ModelSettings):
         "Unset: the model's limit, or the longest that fits.",
     )
     max_num_seqs: Count = Field(default=64, le=4096, description="Sequences that run at once.")
-    max_num_batched_tokens: Count = Field(default=512, le=65536, description="Tokens computed in one step.")
+    max_num_batched_tokens: Count = Field(default=512, le=65536, description="The most tokens in one step.")
+    target_itl_ms: Number | None = Field(
+        default=None,
+        ge=1,
+        description="The gap between a stream's tokens to stay within. Unset: about 250, or more for a slow model.",
+    )
+    speculate: Annotated[Text, BeforeValidator(_switch)] = Field(
+        default="auto",
+        description="Where draft tokens come from: auto, off, ngram, or a smaller model's Hub id or folder.",
+    )
     default_max_tokens: Count | None = Field(
         default=None,
         description="The output cap for a request that sets none. Unset: the model's own, or 2048.",
@@ -54,6 +76,10 @@ class EngineSettings(ModelSettings):
         description="A ceiling on all memory. Unset: what the machine and the cgroup have free.",
     )
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of repeated prefixes.")
+    kv_disk_path: Location | None = Field(
+        default=None, description="A folder in which cached prefixes outlast eviction and restarts. Unset: none."
+    )
+    kv_disk_bytes: Bytes = Field(default=10 << 30, description="The most that --kv-disk-path may hold.")
     chat_template: Location | None = Field(
         default=None, description="A Jinja file to use instead of the model's chat template."
     )
@@ -68,7 +94,31 @@ class EngineSettings(ModelSettings):
         for name in sorted(self.model_fields_set):
             if name.startswith("simulate_") and not self.simulate:
                 raise ValueError(f"--{name.replace('_', '-')} has no effect without --simulate")
+        if self.simulate and (self.draft_model or self.kv_disk_path):
+            raise ValueError("a draft model and --kv-disk-path need real weights, which --simulate does not load")
         return self
+
+    @model_validator(mode="after")
+    def _check_disk(self) -> Self:
+        if "kv_disk_bytes" in self.model_fields_set and not self.kv_disk_path:
+            raise ValueError("--kv-disk-bytes has no effect without --kv-disk-path")
+        if self.kv_disk_path and not self.enable_prefix_caching:
+            raise ValueError("--kv-disk-path needs prefix caching")
+        return self
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate in ("auto", "off", "ngram") else self.speculate
+
+
+class BatchSettings(EngineSettings):
+    served_model_name: Names = Field(
+        default=[], description="A name that requests use; repeat for aliases. Unset: MODEL."
+    )
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
 
 
 def _check_origins(origins: list[str]) -> list[str]:
@@ -79,12 +129,9 @@ def _check_origins(origins: list[str]) -> list[str]:
     return origins
 
 
-class ServerSettings(EngineSettings):
+class ServerSettings(BatchSettings):
     host: Text = Field(default="127.0.0.1", description="The address to listen on.")
     port: Whole = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
-    served_model_name: Names = Field(
-        default=[], description="A name that clients use; repeat for aliases. Unset: MODEL."
-    )
     api_key: Names = Field(
         default=[],
         repr=False,
@@ -100,6 +147,11 @@ class ServerSettings(EngineSettings):
     )
     max_num_queued_reqs: Count = Field(
         default=256, description="Sequences running or waiting, beyond which requests get 503."
+    )
+    target_ttft_ms: Number | None = Field(
+        default=None,
+        ge=1,
+        description="The time to the first token to stay within, by shedding requests. Unset: all wait their turn.",
     )
     max_body_bytes: Bytes = Field(default=8 << 20, description="The largest request body.")
     request_timeout: Number | None = Field(
@@ -133,6 +185,8 @@ class ServerSettings(EngineSettings):
     def _check_pairs(self) -> Self:
         if self.profile and self.simulate:
             raise ValueError("--profile times the kernels, which --simulate does not run")
+        if self.profile and self.draft_model:
+            raise ValueError("--profile times one model, so it cannot be used with a draft model")
         if "profile_trace" in self.model_fields_set and not self.profile:
             raise ValueError("--profile-trace has no effect without --profile")
         if self.ssl_keyfile and not self.ssl_certfile:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenmill.errors import SettingsError
+from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.settings import EngineSettings, Quantization
 from tokenmill.sizing.host import Allowance
 from tokenmill.sizing.limits import BLOCK_SIZE, Limits, blocks_for
@@ -11,7 +11,7 @@ from tokenmill.sizing.shape import Shape
 GROUP = 32
 MIB = 1 << 20
 
-# Two interpreters with their libraries, attention's scratch, and one large body being parsed.
+# Two interpreters with their libraries, attention's scratch, recent requests, and one large body being parsed.
 _PROCESS_BYTES = 256 * MIB
 # A tokenizer's tables and each thread's sampling scratch both grow with the vocabulary.
 _TOKENIZER_BYTES_PER_TOKEN = 800
@@ -20,6 +20,8 @@ _SAMPLER_BYTES_PER_TOKEN = 24
 # is Python objects, then a piece of JSON, then part of the joined body.
 _BYTES_PER_TOKEN = 100
 _BYTES_PER_LOGPROB = 400
+# An entry in the index of the disk tier.
+_BYTES_PER_DISK_BLOCK = 250
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,15 @@ def request_bytes(tokens: int, logprobs: int) -> int:
     return tokens * _BYTES_PER_TOKEN + logprobs * _BYTES_PER_LOGPROB
 
 
+def check_request_bytes(size: int, room: int, has_logprobs: bool) -> None:
+    if size > room:
+        raise InvalidRequestError(
+            f"the request could need {format_bytes(size)}, but all requests share {format_bytes(room)}. "
+            "Ask for fewer tokens, choices or log probabilities",
+            "logprobs" if has_logprobs else "max_tokens",
+        )
+
+
 def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, tied: bool) -> int:
     """The packed size. `stored_bytes` is the width of one weight in the checkpoint."""
 
@@ -69,13 +80,22 @@ def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, ti
 def _working_bytes(shape: Shape, step_tokens: int, logit_rows: int, threads: int) -> int:
     floats_per_token = 4 * shape.hidden + 3 * shape.query_width + 2 * shape.kv_width + shape.intermediate
     per_token = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
-    return _PROCESS_BYTES + 4 * floats_per_token * step_tokens + per_token * shape.vocabulary
+    return 4 * floats_per_token * step_tokens + per_token * shape.vocabulary
 
 
 def plan_memory(
-    shape: Shape, model_len: int, weights: int, settings: EngineSettings, free: Allowance, threads: int
+    shape: Shape,
+    model_len: int,
+    weights: int,
+    settings: EngineSettings,
+    free: Allowance,
+    threads: int,
+    draft: Shape | None = None,
 ) -> MemoryPlan:
-    """Divides memory between weights, overhead and KV, or says which setting to change."""
+    """Divides memory between weights, overhead and KV, or says which setting to change.
+
+    A `draft` model has its own part in every block, and `weights` includes it.
+    """
     budget = free
     if settings.max_memory_bytes and settings.max_memory_bytes <= free.amount:
         budget = Allowance(settings.max_memory_bytes, "set by --max-memory-bytes")
@@ -89,8 +109,15 @@ def plan_memory(
     # Each running sequence must be able to get a token in every step.
     max_seqs = min(settings.max_num_seqs, step_tokens)
     requests = min(budget.amount // 16, 2048 * MIB)
-    overhead = _working_bytes(shape, step_tokens, logit_rows, threads) + requests
-    block_bytes = shape.kv_bytes_per_token * BLOCK_SIZE
+    shapes = [shape, draft] if draft else [shape]
+    overhead = (
+        _PROCESS_BYTES + sum(_working_bytes(each, step_tokens, logit_rows, threads) for each in shapes) + requests
+    )
+    block_bytes = sum(each.kv_bytes_per_token(settings.kv_dtype) for each in shapes) * BLOCK_SIZE
+    if settings.kv_disk_path:
+        overhead += (
+            settings.kv_disk_bytes // (shape.kv_bytes_per_token(settings.kv_dtype) * BLOCK_SIZE) * _BYTES_PER_DISK_BLOCK
+        )
     left = budget.amount - overhead - weights
     if left < block_bytes:
         smaller = "" if settings.quantization == "int4" else "--quantization int4, "
@@ -116,10 +143,11 @@ def plan_memory(
 
     capacity = blocks * BLOCK_SIZE
     if settings.max_model_len and context > capacity:
+        halve = "" if settings.kv_dtype == "int8" else ", use --kv-cache-dtype int8"
         raise SettingsError(
             f"{context:,} tokens of context need {format_bytes(blocks_for(context) * block_bytes)} of KV cache, "
             f"but there is {format_bytes(blocks * block_bytes)}, which holds {capacity:,}. "
-            f"Set --max-model-len {capacity} or give the cache more memory."
+            f"Set --max-model-len {capacity}{halve} or give the cache more memory."
         )
     limits = Limits(min(context, capacity), max_seqs, step_tokens, logit_rows, blocks)
     return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, requests)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from tokenmill.settings import KvDtype
 from tokenmill.sizing.config import Config
 
 
@@ -40,7 +41,6 @@ class Shape:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_size
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        """Keys and values at 16 bits each."""
-        return self.layers * 2 * self.kv_width * 2
+    def kv_bytes_per_token(self, dtype: KvDtype = "float16") -> int:
+        """Under int8, each head of a key or value also has a 32-bit scale."""
+        return self.layers * 2 * self.kv_heads * (self.head_size + 4 if dtype == "int8" else 2 * self.head_size)

@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.errors import SettingsError
-from tokenmill.telemetry.timeline import Timeline
+from tokenmill.telemetry.timeline import milliseconds
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,6 @@ class Record:
     status: int = 0
     error: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
-    timelines: Sequence[Timeline] = ()
     prompts: Sequence[Sequence[int]] = ()
     cache_salt: str | None = None
 
@@ -103,11 +102,10 @@ class AccessLog:
             "route": record.route,
             "status": record.status,
             "error": record.error,
-            "total_ms": _milliseconds(record.ended - record.arrived),
+            "total_ms": milliseconds(record.ended - record.arrived),
             **record.details,
         }
-        if record.timelines:
-            line |= _times(record.arrived, record.timelines)
+        if record.prompts:
             line["hash_scope"] = self._scope
             line["prefix_hashes"] = [self._hashes(prompt, record.cache_salt) for prompt in record.prompts]
         return line
@@ -120,25 +118,3 @@ class AccessLog:
             chain.update(array("I", tokens[end - HASH_TOKENS : end]))
             hashes.append(chain.hexdigest())
         return hashes
-
-
-def _milliseconds(seconds: float) -> float:
-    return round(seconds * 1000, 1)
-
-
-def _times(arrived: float, timelines: Sequence[Timeline]) -> dict[str, Any]:
-    def span(start: float | None, end: float | None) -> float | None:
-        return None if start is None or end is None else _milliseconds(end - start)
-
-    scheduled = min((t.scheduled for t in timelines if t.scheduled is not None), default=None)
-    first = min((t.first_token for t in timelines if t.first_token is not None), default=None)
-    last = max((t.last_token for t in timelines if t.last_token is not None), default=None)
-    return {
-        "finish_reasons": [timeline.outcome for timeline in timelines],
-        "preemptions": sum(timeline.preemptions for timeline in timelines),
-        "queue_ms": span(arrived, scheduled),
-        "prefill_ms": span(scheduled, first),
-        "first_token_ms": span(arrived, first),
-        "decode_ms": span(first, last),
-        "longest_gap_ms": _milliseconds(max(timeline.longest_gap for timeline in timelines)),
-    }

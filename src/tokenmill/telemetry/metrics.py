@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from tokenmill.telemetry.timeline import Observer, Timeline
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SHED_REASONS = ("queue_full", "overloaded")
 
 # fmt: off
 _FIRST_TOKEN = (.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
@@ -48,6 +49,16 @@ class Metrics(Observer):
         self._output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self._cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._cache_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._disk_hits = counter("vllm:external_prefix_cache_hits", "The part of the hits that came from disk.")
+        self._drafts = counter("vllm:spec_decode_num_drafts", "Times that a sequence had drafts checked.")
+        self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.")
+        self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        self._accepted_at = Counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens accepted, by depth.",
+            [*labels, "position"],
+            registry=registry,
+        )
         self._preemptions = counter("vllm:num_preemptions", "Times that a sequence gave up its blocks.")
         ends = Counter("vllm:request_success", "Sequences ended.", [*labels, "finished_reason"], registry=registry)
         self._ends = {end: ends.labels(**labels, finished_reason=end) for end in ("stop", "length", "abort", "error")}
@@ -69,10 +80,16 @@ class Metrics(Observer):
         # Between two tokens the weights flush every cache, so samples cost far less when recorded in batches.
         self._unrecorded_gaps: list[float] = []
         self._unrecorded_steps: list[int] = []
+        self._unrecorded_drafts: list[tuple[int, int]] = []
         self._unrecorded_tokens = 0
 
         self.restarts = counter("tokenmill:engine_restarts", "Times that the engine died or stalled.")
         self.log_lines_lost = counter("tokenmill:access_log_lost", "Access-log lines that could not be written.")
+        self._refusals = Counter(
+            "tokenmill:requests_shed", "Requests turned away.", [*labels, "reason"], registry=registry
+        )
+        for reason in SHED_REASONS:
+            self._refusals.labels(**labels, reason=reason)
         self._responses = Counter(
             "tokenmill:http_requests", "Requests answered.", [*labels, "route", "status"], registry=registry
         )
@@ -100,6 +117,13 @@ class Metrics(Observer):
             self._gap.observe(gap)
         for tokens in self._unrecorded_steps:
             self._step_tokens.observe(tokens)
+        if drafts := self._unrecorded_drafts:
+            self._drafts.inc(len(drafts))
+            self._draft_tokens.inc(sum(checked for checked, _ in drafts))
+            self._accepted.inc(sum(accepted for _, accepted in drafts))
+            for depth in range(max(accepted for _, accepted in drafts)):
+                self._accepted_at.labels(**self._labels, position=depth).inc(sum(a > depth for _, a in drafts))
+            drafts.clear()
         self._output_tokens.inc(self._unrecorded_tokens)
         self._unrecorded_gaps, self._unrecorded_steps, self._unrecorded_tokens = [], [], 0
 
@@ -108,8 +132,17 @@ class Metrics(Observer):
         self._queue.observe(timeline.scheduled - timeline.arrived)
         for counter in (self._prompt_tokens, self._cache_queries):
             counter.inc(timeline.prompt_tokens)
+
+    def reused(self, from_memory: int, from_disk: int) -> None:
         for counter in (self._cached_tokens, self._cache_hits):
-            counter.inc(timeline.cached_tokens)
+            counter.inc(from_memory + from_disk)
+        self._disk_hits.inc(from_disk)
+
+    def drafted(self, drafts: int, accepted: int) -> None:
+        self._unrecorded_drafts.append((drafts, accepted))
+
+    def refused(self, reason: str) -> None:
+        self._refusals.labels(**self._labels, reason=reason).inc()
 
     def generated(self, timeline: Timeline, count: int, now: float) -> None:
         self._unrecorded_tokens += count

@@ -8,10 +8,13 @@ import msgspec
 TRACED_STEPS = 200
 
 _ONE, _SEVERAL, _PROMPTS = "Decoding for one user", "Decoding for several users", "Steps with prompt tokens"
+_DRAFTS = "Decoding with drafts"
 
 
-def step_kind(tokens: int, sequences: int) -> str:
+def step_kind(tokens: int, sequences: int, drafted: int) -> str:
     """Each kind has its own limit: memory for one token, arithmetic for many."""
+    if drafted:
+        return _DRAFTS
     return _ONE if tokens == 1 else _SEVERAL if tokens == sequences else _PROMPTS
 
 
@@ -65,7 +68,7 @@ class Profile(msgspec.Struct, tag=True, array_like=True):
             f"Measured ceilings: memory {ceilings.memory / 1e9:.1f} GB/s; float32 {ceilings.float32 / 1e9:.0f}, "
             f"int8 {ceilings.int8 / 1e9:.0f} and int4 {ceilings.int4 / 1e9:.0f} GMAC/s"
         ]
-        for kind in (_ONE, _SEVERAL, _PROMPTS):
+        for kind in (_ONE, _SEVERAL, _DRAFTS, _PROMPTS):
             if kind in self.phases:
                 lines += ["", *self._rows(kind, self.phases[kind])]
         return "\n".join(lines if self.phases else [*lines, "No step has run."])

@@ -10,7 +10,7 @@ from tokenmill.arrays import Array, to_float32, type_name
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.backends.ops import Forward, Matrix, Norm
 from tokenmill.errors import SettingsError
-from tokenmill.settings import Quantization
+from tokenmill.settings import KvDtype, Quantization
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
 from tokenmill.telemetry.profile import Ceilings
@@ -38,8 +38,11 @@ def measure_ceilings(instruction_set: str, threads: int, test_bytes: int) -> Cei
 
 
 class CpuBackend:
-    def __init__(self, quantization: Quantization, threads: int, instruction_set: str) -> None:
+    def __init__(
+        self, quantization: Quantization, threads: int, instruction_set: str, kv_dtype: KvDtype = "float16"
+    ) -> None:
         self.instruction_set = instruction_set
+        self._kv_dtype = kv_dtype
         self._quantization = quantization
         self._kernels = load_kernels(instruction_set)
         self._pool = self._kernels.Pool(threads)
@@ -58,7 +61,9 @@ class CpuBackend:
         return self._kernels.Norm(to_float32(weight).tolist(), epsilon)
 
     def compile(self, forward: Forward, shape: Shape, limits: Limits) -> CpuProgram:
-        return CpuProgram(self._kernels, self._pool, forward, shape, limits, self._quantization != "none")
+        sizes = limits.blocks, shape.layers, shape.kv_heads, shape.head_size
+        cache = self._kernels.KvCache(*sizes, self._kv_dtype == "int8")
+        return CpuProgram(self._kernels, self._pool, cache, forward, shape, limits, self._quantization != "none")
 
     def _pack(self, parts: Sequence[Array], biases: Sequence[Array], precision: str, name: str, gated: bool) -> Matrix:
         formats = self._kernels.Format

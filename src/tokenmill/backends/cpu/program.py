@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import AttentionLayer, Forward, Matrix, Norm, Rope
+from tokenmill.backends.ops import AttentionLayer, BlockMemory, Forward, Matrix, Norm, Rope
 from tokenmill.backends.step import Draw, Step
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
@@ -79,12 +79,19 @@ class _Recorder:
 
 class CpuProgram:
     def __init__(
-        self, kernels: ModuleType, pool: Any, forward: Forward, shape: Shape, limits: Limits, quantized: bool
+        self,
+        kernels: ModuleType,
+        pool: Any,
+        cache: Any,
+        forward: Forward,
+        shape: Shape,
+        limits: Limits,
+        quantized: bool,
     ) -> None:
         recorder = _Recorder(kernels, shape, limits, quantized)
         logits = forward(recorder)
         calls = [*recorder.calls, ("sample", (logits,))]
-        cache = kernels.KvCache(limits.blocks, shape.layers, shape.kv_heads, shape.head_size)
+        self.cache: BlockMemory = cache
         self._native = kernels.Program(pool, cache, shape.query_heads, limits.max_step_tokens, limits.max_logit_rows)
         self._logits_shape = (0, logits.width)
 

@@ -24,9 +24,9 @@ def _choose(logits: Array, chunk: Chunk, position: int) -> int:
     logits = logits.copy()
     for token, bias in sampling.logit_bias:
         logits[token] += bias
-    seen, penalty = np.unique(chunk.tokens), sampling.repetition_penalty
+    seen, penalty = np.unique(chunk.tokens[:position]), sampling.repetition_penalty
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    counts = np.bincount(np.array(chunk.tokens[chunk.prompt_length :], int), minlength=len(logits))
+    counts = np.bincount(np.array(chunk.tokens[chunk.prompt_length : position], int), minlength=len(logits))
     logits -= sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
     logits[list(chunk.banned)] = -np.inf
 
@@ -42,11 +42,11 @@ def _choose(logits: Array, chunk: Chunk, position: int) -> int:
 
 
 def draw(logits: Array, chunk: Chunk, position: int) -> Draw:
-    """Scores the chunk's token at `position` if it has one, and draws it otherwise."""
+    """Scores the chunk's token at `position` if that is known, and draws it otherwise."""
     if not np.isfinite(logits).all():
         return -1, 0.0, []
     logits = logits.astype(np.float64)
-    if position < len(chunk.tokens):
+    if position < len(chunk.tokens) - chunk.drafted:
         token, alternatives = chunk.tokens[position], chunk.sampling.prompt_logprobs
     else:
         token, alternatives = _choose(logits, chunk, position), chunk.sampling.logprobs

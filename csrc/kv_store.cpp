@@ -1,0 +1,73 @@
+// Rotates queries and keys, and writes keys and values into the cache.
+#include "attention.h"
+
+namespace TOKENMILL {
+namespace {
+
+void rotate(float* head, const float* angles, int half) {
+  for (int i = 0; i < half; i++) {
+    float a = head[i], b = head[half + i], cosine = angles[i], sine = angles[half + i];
+    head[i] = a * cosine - b * sine;
+    head[half + i] = b * cosine + a * sine;
+  }
+}
+
+// Keys have a few huge channels, which would set the scale for all the rest. Queries undergo the same
+// orthogonal transform, so scores stay as they were.
+void spread_outliers(float* head, int size) {
+  constexpr float kInverseRoot = 0.17677669f;
+  static_assert(kGroup == 32);
+  for (float* end = head + size / kGroup * kGroup; head < end; head += kGroup) {
+    GroupValues group;
+    std::memcpy(group, head, sizeof group);
+    rotate_group(group);
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) store(head + i, group[i / kLanes] * kInverseRoot);
+  }
+}
+
+// An infinity in the cache would turn a masked zero weight into NaN.
+F32 saturated(const float* from) { return clamp(load(from), -kMaxHalf, kMaxHalf); }
+
+void encode(const float* from, uint16_t* to, int size, std::byte*, int) {
+  for (int i = 0; i < size; i += kLanes) store_half(to + i, saturated(from + i));
+}
+
+void encode(const float* from, int8_t* to, int size, std::byte* tile, int slot) {
+  F32 largest{};
+  for (int i = 0; i < size; i += kLanes) largest = max(largest, abs(saturated(from + i)));
+  float range = reduce_max(largest);
+  bool visible = range > 1e-6f;
+  for (int i = 0; i < size; i += kLanes)
+    store_bytes(to + i, to_int(round(saturated(from + i) * (visible ? 127 / range : 0))));
+  scales_of(tile, size)[slot] = visible ? range * (1.f / 127) : 0;
+}
+
+template <class Element>
+void store_token(KvCache::Page page, int slot, const float* key, const float* value, int size) {
+  Element encoded[kMaxHeadSize], *keys = reinterpret_cast<Element*>(page.keys);
+  encode(key, encoded, size, page.keys, slot);
+  for (int d = 0; d < size; d++) keys[d * kBlockSize + slot] = encoded[d];
+  encode(value, reinterpret_cast<Element*>(page.values) + slot * size, size, page.values, slot);
+}
+
+}  // namespace
+
+void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer,
+                    const Buffer& angles, Buffer& qkv) {
+  int size = cache.head_size;
+  auto put = cache.quantized ? store_token<int8_t> : store_token<uint16_t>;
+  for_each_row(pool, qkv.rows, [&](int row, int) {
+    float *queries = qkv.row(row), *keys = queries + layer.query_heads * size, *values = keys + cache.heads * size;
+    for (float* head = queries; head < values; head += size) {
+      if (auto& norm = head < keys ? layer.query_norm : layer.key_norm) norm->apply(head, head);
+      rotate(head, angles.row(row), size / 2);
+      if (cache.quantized) spread_outliers(head, size);
+    }
+    auto [token, position, chunk] = step.rows[row];
+    int block = step.chunks[chunk].blocks[position / kBlockSize], slot = position % kBlockSize;
+    for (int head = 0; head < cache.heads; head++)
+      put(cache.page(block, layer.layer, head), slot, keys + head * size, values + head * size, size);
+  });
+}
+
+}  // namespace TOKENMILL

@@ -1,0 +1,77 @@
+"""Reads a batch's input, in which a bad line spoils only itself."""
+
+import codecs
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from tokenmill.errors import InvalidRequestError, SettingsError
+from tokenmill.protocol.body import Body
+from tokenmill.protocol.openai_requests import read_chat, read_completion
+from tokenmill.protocol.request import Request
+
+MAX_LINE_BYTES = 16 << 20
+
+_READERS: dict[str, Callable[[Body], Request]] = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion}
+
+
+@dataclass
+class Line:
+    number: int
+    id: str
+    """Follows from what the line asks, so that a result is known as its own after lines have moved."""
+    custom_id: str | None = None
+    request: Request | None = None
+    error: InvalidRequestError | None = None
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    first_use: dict[str, int] = {}
+    for number, data in _numbered(path):
+        line = Line(number, f"batch_req_line_{number}")
+        try:
+            _parse(line, data, first_use)
+        except InvalidRequestError as error:
+            line.error = error
+        yield line
+
+
+def _numbered(path: Path) -> Iterator[tuple[int, bytes]]:
+    try:
+        if path.exists() and not path.is_file():
+            raise SettingsError(f"{path} should be a plain file, since it is read more than once.")
+        with path.open("rb") as file:
+            if b"\0" in (start := file.read(len(codecs.BOM_UTF8) + 1)):
+                raise SettingsError(f"{path} is not UTF-8 text. If it is UTF-16 or compressed, convert it.")
+            file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
+            for number, data in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
+                rest = data
+                while rest and not rest.endswith(b"\n"):
+                    rest = file.readline(MAX_LINE_BYTES)
+                if data.strip():
+                    yield number, data
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parse(line: Line, data: bytes, first_use: dict[str, int]) -> None:
+    if len(data) > MAX_LINE_BYTES:
+        raise InvalidRequestError(f"The line has over {MAX_LINE_BYTES:,} bytes.", code="body_too_large")
+    fields = Body.parse(data, "line")
+    line.custom_id = custom_id = fields.required("custom_id", str)
+    if (first := first_use.setdefault(custom_id, line.number)) != line.number:
+        raise InvalidRequestError(f"is already used on line {first}", "custom_id", "duplicate_custom_id")
+    if fields.optional("method", str) not in ("POST", None):
+        raise InvalidRequestError("should be POST", "method")
+    if (url := fields.required("url", str)) not in _READERS:
+        raise InvalidRequestError(f"should be {' or '.join(_READERS)}", "url", "invalid_url")
+    body = fields.required("body", dict)
+    line.id = (
+        "batch_req_" + hashlib.sha256(msgspec.json.encode([custom_id, url, body], order="sorted")).hexdigest()[:32]
+    )
+    request = Body(body)
+    request.refuse({"stream": (False,), "timeout": ()})
+    line.request = _READERS[url](request)

@@ -1,0 +1,129 @@
+"""Feeds a batch's lines to an engine, a bounded number at a time."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tokenmill.batch.lines import Line, read_lines
+from tokenmill.batch.output import OutputFile
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.jobs import make_order
+from tokenmill.engine.local import LocalEngine
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import InvalidRequestError, SettingsError, TokenmillError
+from tokenmill.protocol.request import ReplyContext, check_model, renamed
+from tokenmill.results import fold
+from tokenmill.settings import BatchSettings
+from tokenmill.sizing.memory import check_request_bytes
+from tokenmill.telemetry.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Tally:
+    earlier: int = 0
+    answered: int = 0
+    failed: int = 0
+
+
+def first_model(source: Path) -> str | None:
+    return next((line.request.model for line in read_lines(source) if line.request and line.request.model), None)
+
+
+def run_batch(settings: BatchSettings, source: Path, target: Path) -> Tally:
+    ids = {line.id for line in read_lines(source)}
+    if not ids:
+        raise SettingsError(f"{source} has no requests.")
+    if target.exists() and target.samefile(source):
+        raise SettingsError(f"{target} is both the input and the output.")
+    with contextlib.closing(OutputFile(target, ids, settings.names[0])) as output:
+        run = _Run(settings, source, output)
+        if len(output.done) < len(ids):
+            with contextlib.closing(run.engine), progress_bar("Requests", len(ids)) as show:
+                run.finish(show)
+        return run.tally
+
+
+class _Run:
+    def __init__(self, settings: BatchSettings, source: Path, output: OutputFile) -> None:
+        self.tally = Tally(earlier=len(output.done))
+        self._settings = settings
+        self._source = source
+        self._output = output
+        self._open: dict[Generation, Line] = {}
+        self._ignored: set[str] = set()
+
+    @cached_property
+    def setup(self) -> Setup:
+        return Setup(self._settings)
+
+    @cached_property
+    def engine(self) -> LocalEngine:
+        return LocalEngine(self.setup)
+
+    def finish(self, show: Callable[[float], None]) -> None:
+        tally, prepared = self.tally, self._prepared()
+        upcoming = next(prepared, None)
+        while upcoming or self._open:
+            while upcoming and self._has_room(upcoming[0]):
+                generation, self._open[upcoming[0]] = upcoming
+                self.engine.open(generation)
+                upcoming = next(prepared, None)
+            self.engine.step()
+            for generation in [generation for generation in self._open if not generation.sequences]:
+                self._write(generation, self._open.pop(generation))
+            show(tally.earlier + tally.answered + tally.failed)
+
+    def _has_room(self, generation: Generation) -> bool:
+        plan, generations = self.setup.plan, [*self._open, generation]
+        # A few wait, so that a place which falls free is filled in the same step.
+        few = sum(len(each.timelines) for each in generations) <= plan.limits.max_seqs + 4
+        return not self._open or (few and sum(o.bytes for each in generations for o in each.orders) <= plan.requests)
+
+    def _prepared(self) -> Iterator[tuple[Generation, Line]]:
+        for line in read_lines(self._source):
+            try:
+                if line.error:
+                    raise line.error
+                if line.id not in self._output.done:
+                    yield self._prepare(line), line
+            except InvalidRequestError as error:
+                self._fail(line, error)
+
+    def _prepare(self, line: Line) -> Generation:
+        request = line.request
+        assert request is not None
+        check_model(request.model, self._settings.names)
+        orders, size = [], 0
+        try:
+            for prompt in request.prompts:
+                orders.append(make_order(self.setup, prompt, request.params))
+                check_request_bytes(
+                    size := size + orders[-1].bytes, self.setup.plan.requests, bool(orders[-1].logprobs)
+                )
+        except InvalidRequestError as error:
+            raise renamed(error, request.field_names) from None
+        if unknown := set(request.ignored) - self._ignored:
+            self._ignored |= unknown
+            log.warning("%s, line %d: ignoring the unknown fields %.200a.", self._source, line.number, sorted(unknown))
+        return Generation(orders, time.monotonic())
+
+    def _write(self, generation: Generation, line: Line) -> None:
+        if generation.error:
+            self._fail(line, generation.error)
+            return
+        assert line.request is not None
+        setup, request_id = self.setup, line.id.removeprefix("batch_req_")
+        context = ReplyContext(request_id, self._settings.names[0], setup.spec.fingerprint, setup.tokenizer.pieces)
+        self._output.answer(line, request_id, line.request.writer(context).whole(fold(generation.take()), generation))
+        self.tally.answered += 1
+
+    def _fail(self, line: Line, error: TokenmillError) -> None:
+        log.error("%s, line %d: %s", self._source, line.number, error)
+        self._output.fail(line, error)
+        self.tally.failed += 1

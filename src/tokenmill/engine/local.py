@@ -1,0 +1,71 @@
+"""An engine in this process, which its owner drives a step at a time."""
+
+import heapq
+import logging
+import time
+import weakref
+from collections import deque
+
+from tokenmill.engine.core import Core
+from tokenmill.engine.disk_folder import DiskFolder
+from tokenmill.engine.generation import Generation, Tracker
+from tokenmill.engine.messages import Command
+from tokenmill.engine.runner import Runner, load_runner
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import EngineError
+from tokenmill.telemetry.progress import progress_bar
+from tokenmill.telemetry.timeline import Observer
+
+log = logging.getLogger(__name__)
+
+
+class LocalEngine:
+    def __init__(self, setup: Setup) -> None:
+        for line in setup.describe():
+            log.info("%s", line)
+        if setup.context_warning:
+            log.warning("%s", setup.context_warning)
+        with progress_bar("Loading weights") as show:
+            self._runner = load_runner(setup.spec, show)
+        self._spec = setup.spec
+        self._core = Core(setup.spec, self._runner)
+        self._commands: deque[Command] = deque()
+        self._tracker = Tracker(setup.tokenizer, self._commands.append, Observer())
+        self._deadlines: list[tuple[float, int, Generation]] = []
+        self._shut_down = weakref.finalize(self, _shut_down, self._runner, setup.disk)
+
+    def open(self, generation: Generation) -> None:
+        if not self._shut_down.alive:
+            raise EngineError("The engine has been closed.")
+        self._tracker.open(generation)
+        if timeout := generation.orders[0].params.timeout:
+            heapq.heappush(self._deadlines, (time.monotonic() + timeout, id(generation), generation))
+
+    def cancel(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            self._tracker.close(generation)
+        self._deadlines[:] = sorted(entry for entry in self._deadlines if entry[-1].sequences)
+
+    def step(self) -> None:
+        try:
+            while self._deadlines and self._deadlines[0][0] <= time.monotonic():
+                self._tracker.cut_short(heapq.heappop(self._deadlines)[-1])
+            while self._commands:
+                self._core.take(self._commands.popleft())
+            self._tracker.deliver(self._core.step())
+        except BaseException:
+            # An interrupt can leave blocks promised but not computed, so the cache starts afresh.
+            self._tracker.close_all(EngineError("The engine was interrupted in the middle of a step."))
+            self._commands.clear()
+            self._core = Core(self._spec, self._runner)
+            raise
+
+    def close(self) -> None:
+        self._tracker.close_all(EngineError("The engine has been closed."))
+        self._shut_down()
+
+
+def _shut_down(runner: Runner, disk: DiskFolder | None) -> None:
+    runner.close()
+    if disk:
+        disk.release()

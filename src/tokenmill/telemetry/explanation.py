@@ -1,0 +1,143 @@
+"""Says where a request's time went, and why the cache did not supply more of its prompt."""
+
+import dataclasses
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenmill.telemetry.timeline import Timeline, milliseconds, summarize
+
+
+@dataclass(slots=True)
+class Trace:
+    """What is kept of a request. The tokens are those of its first prompt and first choice."""
+
+    id: str
+    owner: str | None
+    cache_salt: str | None
+    uses_cache: bool
+    engine_life: int
+    choices: int
+    timelines: Sequence[Timeline]
+    prompt: "array[int]"
+    reply: "array[int]"
+    error: str | None = None
+
+
+def explain(trace: Trace, earlier: Iterable[Trace], block_size: int, now: float) -> dict[str, Any]:
+    """`earlier` are the same owner's requests, oldest first."""
+    slowest = max(trace.timelines, key=lambda timeline: timeline.ended or now)
+    phases = _phases(slowest, now)
+    dominant = max(phases, key=phases.__getitem__)
+    cache = _cache(trace, earlier, block_size) if trace.timelines[0].scheduled is not None else None
+    total = sum(phases.values())
+    summary = f"Of {total:.2f} s, {phases[dominant]:.2f} s {_reason(dominant, slowest)}."
+    return {
+        "object": "request",
+        "version": 1,
+        "id": trace.id,
+        "finish_reasons": [timeline.outcome for timeline in trace.timelines],
+        "error": trace.error,
+        "summary": f"{summary} {_CACHE_REASONS[cache['outcome']].format_map(cache)}" if cache else summary,
+        "dominant": dominant,
+        "total_ms": milliseconds(total),
+        "phases_ms": {name: milliseconds(seconds) for name, seconds in phases.items()},
+        "timeline": dataclasses.asdict(summarize(trace.timelines, trace.choices)),
+        "cache": cache,
+    }
+
+
+def _phases(timeline: Timeline, now: float) -> dict[str, float]:
+    """They add up to the whole, also for a request that is still open or was cut off."""
+    end, timeline = timeline.ended or now, dataclasses.replace(timeline)
+    timeline.resume(end)
+    scheduled, first = timeline.scheduled or end, timeline.first_token or end
+    decode = end - first - timeline.preempted_in_decode
+    behind = min(decode, timeline.behind_prompts)
+    return {
+        "queue": scheduled - timeline.arrived,
+        "prefill": first - scheduled - timeline.preempted_in_prefill,
+        "decode": decode - behind,
+        "other_prompts": behind,
+        "preempted": timeline.preempted_in_prefill + timeline.preempted_in_decode,
+    }
+
+
+def _reason(phase: str, timeline: Timeline) -> str:
+    computed = timeline.prompt_tokens - timeline.cached_tokens
+    others = max(0, timeline.engine_tokens - computed)
+    shared = f", in steps shared with {others:,} tokens of other sequences" if others else ""
+    return {
+        "queue": f"went to waiting for a first step, with {timeline.ahead:,} other sequences open at its arrival",
+        "prefill": f"went to the prompt, of which {computed:,} tokens needed computing{shared}",
+        "decode": f"went to generating {timeline.output_tokens:,} tokens",
+        "other_prompts": "went to other requests' prompts, between its own tokens",
+        "preempted": f"went to waiting after it was preempted ({timeline.preemptions:,} in all)",
+    }[phase]
+
+
+_CACHE_REASONS = {
+    "off": "The prefix cache was not used: it is off, or the prompt was scored.",
+    "hit": "The cache supplied {cached_tokens:,} of {prompt_tokens:,} prompt tokens, and the rest was new.",
+    "new": "No recent request of yours began like this one.",
+    "diverged": "The prompt diverged from request {compared_with} at token {diverged_at:,}.",
+    "evicted": "{lost_tokens:,} tokens that request {compared_with} had computed were evicted from the cache.",
+    "restarted": "{lost_tokens:,} tokens that request {compared_with} had computed were lost in an engine restart.",
+    "salted": "Request {compared_with} began like this one, but had another cache_salt.",
+}
+
+
+def _cache(trace: Trace, earlier: Iterable[Trace], block_size: int) -> dict[str, Any]:
+    timeline, prompt = trace.timelines[0], np.array(trace.prompt)
+    cached = timeline.cached_tokens
+
+    def verdict(outcome: str, other: Trace | None = None, at: int | None = None, lost: int = 0) -> dict[str, Any]:
+        return {
+            "outcome": outcome,
+            "prompt_tokens": len(prompt),
+            "cached_tokens": cached,
+            "compared_with": other.id if other else None,
+            "diverged_at": at,
+            "lost_tokens": lost,
+        }
+
+    def reusable(tokens: int) -> int:
+        # The last token always runs, since it gives the logits.
+        return min(tokens, len(prompt) - 1) // block_size * block_size
+
+    if not trace.uses_cache:
+        return verdict("off")
+    # Newest first, so that it wins a tie.
+    matches = [(_common(prompt, other), other) for other in earlier if other.timelines[0].scheduled is not None][::-1]
+    own = [(common, other) for common, other in matches if other.cache_salt == trace.cache_salt]
+    common, closest = max(own, key=lambda match: match[0], default=(0, None))
+    diverged = closest and 0 < common < min(len(prompt), len(closest.prompt) + len(closest.reply)) and common >= cached
+    at = common if diverged else None
+
+    held = [(reusable(min(common, _computed(other, timeline))), other) for common, other in own]
+    most, holder = max(held, key=lambda match: match[0], default=(0, None))
+    if holder and most > cached:
+        return verdict("evicted" if holder.engine_life == trace.engine_life else "restarted", holder, at, most - cached)
+    salted, other = max(matches, key=lambda match: match[0], default=(0, None))
+    if reusable(salted) > max(cached, reusable(common)):
+        return verdict("salted", other)
+    if diverged:
+        return verdict("diverged", closest, at)
+    return verdict("hit" if cached or common else "new", closest if common else None)
+
+
+def _common(prompt: np.ndarray[Any, Any], other: Trace) -> int:
+    tokens = np.array((other.prompt + other.reply)[: len(prompt)])
+    different = np.flatnonzero(tokens != prompt[: len(tokens)])
+    return int(different[0]) if len(different) else len(tokens)
+
+
+def _computed(other: Trace, timeline: Timeline) -> int:
+    """How many of another request's tokens were surely in the cache before this one began."""
+    theirs, began = other.timelines[0], timeline.scheduled or 0
+    if theirs.first_token is None or theirs.first_token > began:
+        return 0
+    return len(other.prompt) + (len(other.reply) - 1 if theirs.last_token and theirs.last_token <= began else 0)

@@ -1,0 +1,118 @@
+"""The real step loop on a fake clock, over a runner whose costs it has to find out."""
+
+import heapq
+import itertools
+import random
+from dataclasses import dataclass, field
+
+from tokenmill.backends.step import Sampling
+from tokenmill.engine.core import Core
+from tokenmill.engine.messages import Job, Spec
+from tokenmill.engine.probes import probe_steps
+from tokenmill.scheduler.blocks import Outlook
+from tokenmill.scheduler.targets import Targets
+from tokenmill.sizing.cost import Work
+from tokenmill.sizing.limits import Limits
+
+LIMITS = Limits(8192, 64, 512, 64, 8192)
+
+
+def true_seconds(work):
+    """Shaped like a 360M model on two cores, and not a sum of the cost model's terms."""
+    matmuls = (0.012**2 + (0.0016 * work.tokens + 0.0003 * work.logit_rows) ** 2) ** 0.5
+    return matmuls + max(1.3e-6 * work.kv_reads, 0.8e-6 * work.pairs)
+
+
+@dataclass
+class Request:
+    arrived: float
+    then: object = None
+    times: list = field(default_factory=list)
+    retry_after: float | None = None
+    shed_at: float | None = None
+    finished: bool = False
+    drafted: int = 0
+
+    @property
+    def first_token(self):
+        return self.times[0] - self.arrived
+
+    @property
+    def gaps(self):
+        return [later - earlier for earlier, later in itertools.pairwise(self.times)]
+
+
+def percentile(values, share):
+    values = sorted(values)
+    return values[min(len(values) - 1, int(share * len(values)))]
+
+
+class FakeEngine:
+    identity, cold = "", None
+
+    def __init__(self, gap=None, first_token=None, ngram=False, says=None, seed=0):
+        self.now, self.slowdown, self.steps, self.drafts = 0.0, 1, [], []
+        self.random = random.Random(seed)
+        self.probes = [(work, true_seconds(work)) for _, work in probe_steps(LIMITS)]
+        self._says = says or (lambda sequence, position: hash((sequence, position)) % 50_000)
+        spec = Spec("", "int8", 1, "", "fake", LIMITS, True, None, targets=Targets(gap, first_token), ngram=ngram)
+        self._core = Core(spec, self, lambda: self.now)
+        self._requests, self._arrivals = [], []
+
+    def drafter(self):
+        return None
+
+    def submit(self, step):
+        self._step = step
+
+    def collect(self):
+        work = Work()
+        for chunk in self._step:
+            work.add(chunk.start, chunk.end, chunk.logit_rows)
+        self.now += true_seconds(work) * self.slowdown * self.random.lognormvariate(0, 0.05)
+        self.steps.append(work)
+        rows = [(c.sequence, at + 1) for c in self._step for at in range(c.end - c.logit_rows, c.end)]
+        return [(self._says(*row), 0.0, []) for row in rows]
+
+    def send(self, prompt, outputs, at=None, caller=("", ""), batch=False, then=None):
+        """`prompt` is a length, or the tokens themselves."""
+        number, request = len(self._requests), Request(self.now if at is None else at, then)
+        tokens = [100_000 + number] * prompt if isinstance(prompt, int) else prompt
+        outlook = Outlook.BATCH if batch else Outlook.ONE_OFF
+        job = Job(number, tokens, Sampling(), [0], outputs, caller=caller, outlook=outlook, arrived=request.arrived)
+        self._requests.append(request)
+        heapq.heappush(self._arrivals, (request.arrived, number, job))
+        return request
+
+    def loop(self, prompt, outputs, pause=0, **options):
+        """A client that sends again `pause` seconds after each reply. Returns the growing list of its requests."""
+        sent = []
+
+        def again():
+            delay = pause * self.random.uniform(0.5, 1.5) + (sent[-1].retry_after or 0 if sent else 0)
+            sent.append(self.send(prompt, outputs, self.now + delay, then=again, **options))
+
+        again()
+        return sent
+
+    def run(self, seconds=10_000, until=lambda: False):
+        end = self.now + seconds
+        while self.now < end and not until() and (self._core.busy or self._arrivals):
+            if not self._core.busy:
+                self.now = max(self.now, self._arrivals[0][0])
+            while self._arrivals and self._arrivals[0][0] <= self.now:
+                self._core.take(heapq.heappop(self._arrivals)[-1])
+            report, ended = self._core.step(), []
+            self.drafts.append((report.sequences, report.drafted))
+            for number, retry_after in report.events.shed if report.events else ():
+                ended.append(request := self._requests[number])
+                request.retry_after, request.shed_at = max(1, retry_after), self.now
+            for output in report.outputs:
+                request = self._requests[output.sequence]
+                request.times += [self.now] * len(output.draws)
+                request.drafted += output.drafted
+                request.finished = bool(output.finish)
+                ended += [request] * request.finished
+            for request in ended:
+                if request.then:
+                    request.then()

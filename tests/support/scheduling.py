@@ -1,0 +1,139 @@
+"""Drives the scheduler with no engine, and checks every step."""
+
+from collections import Counter
+
+import pytest
+
+from tokenmill.scheduler.blocks import root_key
+from tokenmill.scheduler.plan import Events
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.targets import Targets
+from tokenmill.sizing.cost import StepCost
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits
+
+
+class Shelf:
+    """A cold tier of `size` blocks, which fails every seventh load."""
+
+    seconds_per_block = 0.05
+
+    def __init__(self, slots, size):
+        self._slots, self._size, self._kept, self._loads = slots, size, {}, 0
+
+    def __contains__(self, key):
+        return key in self._kept
+
+    def load(self, key, block):
+        self._loads += 1
+        if self._loads % 7 == 0:
+            del self._kept[key]
+            return False
+        self._slots.update({(block, at): prefix for at, prefix in enumerate(self._kept[key])})
+        return True
+
+    def keep(self, chain):
+        self._kept.update({key: [self._slots[block, at] for at in range(BLOCK_SIZE)] for key, block in chain})
+        self._kept = dict(list(self._kept.items())[-self._size :])
+
+    def overwritten(self, block):
+        for at in range(BLOCK_SIZE):
+            self._slots.pop((block, at), None)
+
+
+class Bench:
+    """Plays the engine's part, with a KV cache that remembers which prefix wrote each slot."""
+
+    def __init__(
+        self, blocks=64, max_seqs=8, step_tokens=64, logit_rows=64, cost=None, targets=None, cold=0, **options
+    ):
+        self.limits = Limits(
+            blocks * BLOCK_SIZE, min(max_seqs, step_tokens, logit_rows), step_tokens, logit_rows, blocks
+        )
+        self._slots = {}
+        self.cold = Shelf(self._slots, cold) if cold else None
+        self.scheduler = Scheduler(self.limits, targets or Targets(), self.cold, **options)
+        self.cost = cost or StepCost()
+        self.now = 0
+        self.shed = []
+        self.cached = Counter()
+        self.restored = self.accepted = 0
+        self.live = {}
+        self.finished = []
+        self.computed = self.preemptions = self.added = 0
+        self._next_logits = {}
+
+    def add(self, tokens, outputs=1, salt=None, **options):
+        sequence = Sequence(self.added, list(tokens), root_key("engine", None, salt), arrived=self.now, **options)
+        self.added += 1
+        self.live[sequence] = len(tokens) + outputs
+        self._next_logits[sequence] = sequence.next_logits
+        self.scheduler.add(sequence, self.cost)
+        return sequence
+
+    def remove(self, sequence):
+        del self.live[sequence]
+        self.scheduler.remove(sequence)
+
+    def _contents(self, sequence, end, drafts=()):
+        prefix, tokens = hash(sequence.root_key), [*sequence.tokens, *drafts]
+        for at in range(end):
+            prefix = hash((prefix, tokens[at]))
+            yield at, (sequence.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE), prefix
+
+    def step(self, drafts=0, right=0):
+        """In a quiet step each sequence gets up to `drafts`, of which the first `right` are accepted."""
+        plan, pool = self.scheduler.schedule(self.now, self.cost), self.scheduler.cache.pool
+        step, events, by_id = plan.slices, plan.events or Events(), {sequence.id: sequence for sequence in self.live}
+        self.now += plan.seconds
+        self.preemptions += len(events.preempted)
+        for number, from_memory, from_cold in events.reused:
+            assert min(from_memory, from_cold) >= 0
+            self.cached[by_id[number]] += from_memory + from_cold
+            self.restored += from_cold
+            assert self.cached[by_id[number]] < len(by_id[number].tokens)
+        for number, _ in events.shed:
+            assert not by_id[number].answered
+            self.shed.append(by_id[number])
+            del self.live[by_id[number]]
+        assert bool(step or plan.aside) == bool(self.live)
+        assert len({piece.sequence for piece in step}) == len(step)
+        assert sum(piece.end - piece.start for piece in step) <= self.limits.max_step_tokens
+        assert sum(piece.logit_rows for piece in step) <= self.limits.max_logit_rows
+        assert len(self.scheduler.seats.running) <= self.limits.max_seqs
+        held = [block for sequence in self.live for block in sequence.blocks]
+        assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
+        assert pool.used + pool.free == pool.size
+
+        pieces = [(piece.sequence, piece.start, piece.end, piece.logit_rows) for piece in step]
+        for sequence, start, end, _ in pieces:
+            self._slots.update({slot: prefix for at, slot, prefix in self._contents(sequence, end) if at >= start})
+            self.computed += end - start
+        for sequence, start, end, logit_rows in pieces:
+            assert start < end
+            assert all(self._slots.get(slot) == prefix for _, slot, prefix in self._contents(sequence, end))
+            if logit_rows:
+                assert end - logit_rows == self._next_logits[sequence] >= start
+                self._next_logits[sequence] = end
+            if end == len(sequence.tokens):
+                assert logit_rows
+                count = min(drafts * plan.quiet, self.live[sequence] - end - 1)
+                count *= self.scheduler.reserve(sequence, count)
+                guesses = [(end + depth) % 3 if depth < right else 9 for depth in range(count)]
+                contents = self._contents(sequence, end + count, guesses)
+                self._slots.update({slot: prefix for at, slot, prefix in contents if at >= end})
+                self.accepted += (accepted := min(count, right))
+                self._next_logits[sequence] += accepted
+                self.scheduler.advance(sequence, [(end + depth) % 3 for depth in range(accepted + 1)])
+                if len(sequence.tokens) == self.live[sequence]:
+                    self.remove(sequence)
+                    self.finished.append(sequence)
+        return step
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.live:
+                assert self.scheduler.cache.pool.used == 0
+                return
+            self.step()
+        pytest.fail("the queue never drained")
