@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import platform
 import re
 import secrets
@@ -26,15 +27,23 @@ from servers import peak_bytes, running
 
 from tokenmill.backends.cpu import choose_instruction_set, measure_ceilings
 from tokenmill.checkpoint.source import Source
+from tokenmill.errors import TokenmillError
 from tokenmill.models.families import read_architecture
 from tokenmill.settings import Quantization
 from tokenmill.sizing.host import usable_threads
 from tokenmill.text.tokenizer import Tokenizer
 
 PEER_SETTINGS = ["-fa on -kvu", "-fa on", "-fa off"]
+GGUF_TYPES = {"int4": ("Q4_0", 2), "int8": ("Q8_0", 7)}
 KV_TOKENS = 65_536
 # A setting within this factor of the best may be the best, given the noise.
 CLOSE = 1.15
+
+
+def file_type(gguf: str) -> int | None:
+    with Path(gguf).open("rb") as file:
+        _, found, rest = file.read(32 << 20).partition(b"general.file_type")
+    return int.from_bytes(rest[4:8], "little") if found else None
 
 
 def contenders(scores: dict[str, list[float]]) -> list[str]:
@@ -81,6 +90,7 @@ async def race(options: argparse.Namespace, model: str, quantization: Quantizati
         "version": 1,
         "model": model,
         "quantization": quantization,
+        "peer": [options.llama_server, gguf],
         "machine": f"{processor[1] if processor else platform.machine()}, {threads} threads, {isa}",
         "ceilings": msgspec.to_builtins(ceilings),
         "scores": scores,
@@ -91,7 +101,9 @@ async def race(options: argparse.Namespace, model: str, quantization: Quantizati
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-server", required=True, metavar="PATH", help="built for this processor")
+    parser.add_argument(
+        "--llama-server", required=True, type=os.path.abspath, metavar="PATH", help="built for this processor"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Hub id or a folder")
     parser.add_argument("--q4", metavar="GGUF", help="the model in Q4_0, to race against int4")
     parser.add_argument("--q8", metavar="GGUF", help="the model in Q8_0, to race against int8")
@@ -106,10 +118,23 @@ def main() -> None:
         if not Path(path).is_file():
             parser.error(f"there is no file {path}")
 
-    options.out.mkdir(parents=True, exist_ok=True)
+    results = {
+        quantization: options.out / f"{Path(options.model).name}-{quantization}.json" for quantization, _ in pairs
+    }
     for quantization, gguf in pairs:
-        result = asyncio.run(race(options, options.model, quantization, gguf))
-        (options.out / f"{Path(options.model).name}-{quantization}.json").write_text(json.dumps(result, indent=1))
+        name, number = GGUF_TYPES[quantization]
+        if file_type(gguf) != number:
+            parser.error(f"{gguf} is not a {name} file")
+        if results[quantization].exists() and set(options.only) != set(SCENARIOS):
+            parser.error(f"--only would replace {results[quantization]} with a part; give another --out")
+
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        for quantization, gguf in pairs:
+            result = asyncio.run(race(options, options.model, quantization, gguf))
+            results[quantization].write_text(json.dumps(result, indent=1))
+    except (TokenmillError, OSError) as error:
+        sys.exit(f"Error: {error}")
     print(write_report(options.out))
 
 

@@ -89,7 +89,7 @@ def chart(results: list[Result]) -> str:
 
 
 def write_report(folder: Path) -> str:
-    results = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+    results = [json.loads(path.read_text()) for path in sorted(folder.glob("*-int[48].json"))]
     tables = "\n".join(map(table, results))
     (folder / "table.md").write_text(tables)
     (folder / "chart.svg").write_text(chart(results))

@@ -10,7 +10,7 @@ constexpr int kSpan = 256, kSpanBlocks = kSpan / kBlockSize;
 // Query rows (tokens x heads) that pass over a span while it is hot.
 constexpr int kItemRows = 96;
 // Room for spans that are computed apart. When it runs out, a token's spans stay in one item.
-constexpr size_t kPartialBytes = 16 << 20;
+size_t partial_bytes(int threads) { return size_t(16 + 2 * threads) << 20; }
 
 // A tile with fewer rows is made wider, so that it still has enough sums to keep the multipliers busy.
 constexpr int tile_vectors(int rows) {
@@ -172,18 +172,18 @@ template <class Element, int R, bool kFetch>
 
 }  // namespace
 
-Attention::Attention(int max_tokens, int query_heads, int head_size)
+Attention::Attention(int max_tokens, int query_heads, int head_size, int threads)
     : query_heads_(query_heads),
       head_size_(head_size),
       merged_(max_tokens, query_heads * head_size, false),
-      partials_(allocate(kPartialBytes)) {}
+      partials_(allocate(partial_bytes(threads))) {}
 
 void Attention::plan(const Step& step, int kv_heads, int threads) {
   int item_tokens = std::max(1, kItemRows / (query_heads_ / kv_heads)), whole_items = 0;
   for (const Chunk& chunk : step.chunks) whole_items += ceil_div(chunk.count, item_tokens) * kv_heads;
   // With several items for each thread the load evens out by itself.
   bool too_few = threads > 1 && whole_items < 8 * threads;
-  int room = int(kPartialBytes / sizeof(float) / partial_floats(head_size_)), used = 0;
+  int room = int(partial_bytes(threads) / sizeof(float) / partial_floats(head_size_)), used = 0;
 
   items_.clear();
   first_partial_.assign(step.rows.size(), -1);
@@ -192,9 +192,11 @@ void Attention::plan(const Step& step, int kv_heads, int threads) {
     bool split = too_few && spans > 1 && used + int64_t(chunk.count) * query_heads_ * spans <= room;
     for (int t = 0; split && t < chunk.count; t++, used += query_heads_ * spans)
       first_partial_[chunk.first_row + t] = used;
+    // With its spans together, a chunk fills the threads by giving each item fewer tokens.
+    int stride = too_few && !split ? std::clamp(chunk.count * kv_heads / (2 * threads), 1, item_tokens) : item_tokens;
     for (int head = 0; head < kv_heads; head++)
-      for (int t = 0; t < chunk.count; t += item_tokens) {
-        int tokens = std::min(item_tokens, chunk.count - t);
+      for (int t = 0; t < chunk.count; t += stride) {
+        int tokens = std::min(stride, chunk.count - t);
         int end = split ? ceil_div(chunk.start + t + tokens, kSpan) : 0;
         for (int span = split ? 0 : -1; span < end; span++) items_.push_back({chunk.first_row + t, tokens, head, span});
       }

@@ -24,7 +24,7 @@ void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const At
 // merged from left to right, so a row's bits do not depend on chunking or on which thread took a span.
 class Attention {
  public:
-  Attention(int max_tokens, int query_heads, int head_size);
+  Attention(int max_tokens, int query_heads, int head_size, int threads);
 
   // Divides the step into items, once for all layers.
   void plan(const Step& step, int kv_heads, int threads);

@@ -194,6 +194,11 @@ void bind(nb::module_& module) {
       .value("none", Conditioning::none)
       .value("rotate", Conditioning::rotate)
       .value("balance", Conditioning::balance);
+  nb::enum_<Reading>(module, "Reading").value("ahead", Reading::ahead).value("streams", Reading::streams);
+  nb::class_<ReadingTrial>(module, "ReadingTrial")
+      .def(nb::init<>())
+      .def("next", &ReadingTrial::next)
+      .def("record", &ReadingTrial::record);
   nb::class_<Pool>(module, "Pool").def(nb::new_([](int threads) {
     if (threads < 1) throw std::invalid_argument("a pool needs a thread");
     return std::make_shared<Pool>(threads);
@@ -233,6 +238,7 @@ void bind(nb::module_& module) {
       .def("start_timing", start_timing)
       .def("timings", timings)
       .def_prop_ro("cpu_seconds", &Program::cpu_seconds)
+      .def_prop_ro("reading", &Program::reading)
       .def("copy_logits", copy_logits);
 }
 

@@ -28,12 +28,12 @@ class Pool {
   void start_timing() { timed_ = true; }
   double help() const;
 
-  int most_items = 0;  // In any one stage since the caller last cleared this.
+  int first_items = 0;  // In the first stage since the caller last cleared this.
 
   // Calls body(item, thread) for every item, and returns when all are done. The body must not throw.
   template <class Body>
   void for_each(int items, const Body& body) {
-    most_items = std::max(most_items, items);
+    if (!first_items) first_items = items;
     if (items <= 1 || threads() == 1) {
       for (int item = 0; item < items; item++) body(item, 0);
       return;

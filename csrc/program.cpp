@@ -42,7 +42,7 @@ Program::Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int
       query_heads_(query_heads),
       max_tokens_(max_tokens),
       max_logit_rows_(max_logit_rows),
-      attention_(max_tokens, query_heads, cache->head_size),
+      attention_(max_tokens, query_heads, cache->head_size, pool->threads()),
       samplers_(pool->threads()) {
   require(cache->head_size % 16 == 0 && cache->head_size <= kMaxHeadSize, "unsupported head size");
   require(cache->heads > 0 && query_heads % cache->heads == 0, "query heads must be a multiple of KV heads");
@@ -173,11 +173,11 @@ const std::vector<Operation>& Program::start_timing() {
 void Program::run_timed(const Step& step) {
   double cpu = thread_cpu_seconds(), start = now(), help = pool_->help();
   for (size_t index = 0; index < operations_.size(); index++) {
-    pool_->most_items = 1;
+    pool_->first_items = 0;
     operations_[index].run(step);
     double end = now(), helped = pool_->help(), working = (end - start + helped - help) / pool_->threads();
     timings_[index] = {start, end - start, std::max(0., end - start - working), operations_[index].work(step),
-                       double(pool_->most_items)};
+                       double(std::max(1, pool_->first_items))};
     start = end, help = helped;
   }
   cpu_seconds_ = thread_cpu_seconds() - cpu;

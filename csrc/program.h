@@ -23,7 +23,7 @@ struct Timing {
   double start, seconds;
   double waiting;  // The part of `seconds` in which the average thread had nothing to do.
   Work work;
-  double items;  // The most threads that it could have kept busy.
+  double items;  // The most threads that its first and main stage could have kept busy.
 };
 
 // Recording checks that shapes agree, and running checks every index, so no caller can make a kernel
@@ -50,6 +50,7 @@ class Program {
   const std::vector<Draw>& run(const Step& step);
 
   const Buffer& logits() const;
+  Reading reading() const { return reading_; }
 
   // From here on, each step leaves a timing for each of these operations, and the calling thread's CPU time.
   const std::vector<Operation>& start_timing();

@@ -165,6 +165,15 @@ def test_gated_mlp_matches_the_formula(isa, quantization, tolerance, tokens, wid
     assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_a_gate_that_is_wide_open_or_shut_does_not_overflow(isa, quantization):
+    backend, gates = CpuBackend(quantization, 1, isa), np.tile([6e4, -6e4, 200, -200], 8)
+    gate_up = backend.gated_matrix(np.zeros((2, 32, 32), np.float32), [gates, np.ones(32)])
+    down = backend.matrix([np.eye(32, dtype=np.float32)])
+    actual = multiply(backend, normal(3, 32), lambda ops, x: ops.gated_mlp(x, gate_up, down))
+    assert np.abs(actual - np.maximum(gates, 0)).max() <= (600 if quantization == "int8" else 1e-2)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e9])
 def test_a_weight_that_cannot_be_held_is_refused(isa, value):
     weights = normal(40, 40)

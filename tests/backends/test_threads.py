@@ -2,20 +2,22 @@ import numpy as np
 import pytest
 from support.programs import INSTRUCTION_SETS, run_forward
 
-from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.backends.ops import AttentionLayer, Rope
 from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
 
-CONTEXT = 16_384
+CONTEXT = 131_072
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
-@pytest.mark.parametrize("tokens", [1, 16, 100])
-def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens):
+# The last case has too many spans to hold apart, and must be split by tokens.
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 4), (16, 4), (100, 4), (100, 32)])
+def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens, heads):
     rng = np.random.default_rng(0)
-    table, weights = rng.standard_normal((8, 96), np.float32), rng.standard_normal((2048, 64), np.float32)
+    table = rng.standard_normal((8, 16 * (heads + 2)), np.float32)
+    weights = rng.standard_normal((2048, 16 * heads), np.float32)
 
     def run(threads):
         backend = CpuBackend("int4", threads, isa)
@@ -23,10 +25,10 @@ def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens)
 
         def forward(ops):
             angles = ops.rope_angles(Rope(np.ones(8, np.float32), 1))
-            x = ops.attention(ops.embed(embedding), angles, AttentionLayer(0, 0.25))
+            x = ops.attention(ops.embed(embedding), angles, AttentionLayer(0, 0.25, window=300))
             return ops.select_logit_rows(ops.linear(x, output))
 
-        program = backend.compile(forward, Shape(1, 64, 64, 4, 1, 16, 8), Limits(CONTEXT, 1, 100, 1, CONTEXT // 16))
+        program = backend.compile(forward, Shape(1, 64, 64, heads, 1, 16, 8), Limits(CONTEXT, 1, 100, 1, CONTEXT // 16))
         names, blocks = [name for name, _ in program.start_timing()], list(range(CONTEXT // 16))
         program.run([Chunk(0, [1, 2] * (CONTEXT // 2), CONTEXT, CONTEXT - tokens, CONTEXT, 1, blocks, Sampling())])
         return dict(zip(names, program.timings()[:, -1], strict=True)), program.logits()
@@ -47,7 +49,17 @@ def test_both_ways_of_reading_weights_give_the_same_bits(isa, quantization):
     def forward(ops):
         return ops.select_logit_rows(ops.gated_mlp(ops.add_norm(ops.embed(table), ops.zeros(96), norm), gate_up, down))
 
-    # A program's first steps alternate between the two.
-    first, second = run_forward(backend, forward, Shape(1, 16, 16, 1, 1, 16, 16), [3, 3], chunk_size=1)
-    assert first.any()
-    assert np.array_equal(first, second)
+    shape = Shape(1, 16, 16, 1, 1, 16, 16)
+    together = run_forward(backend, forward, shape, list(range(8)))
+    for count in range(1, 7):
+        assert np.array_equal(run_forward(backend, forward, shape, list(range(count))), together[:count])
+
+
+def test_the_faster_way_of_reading_wins_and_is_followed_when_it_changes():
+    trial = load_kernels("portable").ReadingTrial()
+    for faster in ("streams", "ahead", "streams"):
+        used = []
+        for _ in range(2000):
+            used.append(trial.next().name)
+            trial.record(1 if used[-1] == faster else 1.2)
+        assert used[-1000:].count(faster) > 985

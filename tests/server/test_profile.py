@@ -12,7 +12,7 @@ from tokenmill.settings import EngineSettings
 
 def test_a_profiled_server_gives_the_same_reply_and_reports_at_shutdown(serve, tmp_path):
     request = {"prompt": random_tokens(50), "max_tokens": 9, "ignore_eos": True, "seed": 1}
-    server = serve("--profile", "--profile-trace", tmp_path / "trace.json")
+    server = serve("--profile", "--profile-trace", tmp_path / "trace.json", "--speculate", "off")
     assert server.complete(**request).content == serve().complete(**request).content
     server.complete(**request, n=2)
     server.process.terminate()

@@ -5,6 +5,7 @@ import os
 import numpy as np
 
 from tokenmill.backends.cpu import instruction_sets
+from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.models.decoder import Decoder
@@ -27,8 +28,14 @@ def run_forward(backend, forward, shape, tokens, chunk_size=None, whole=True):
     for start in range(0, len(tokens), size):
         end = min(start + size, len(tokens))
         pieces = [(start, end)] if whole else [(at, at + 1) for at in range(start, end)]
-        program.run([Chunk(0, tokens[:b], b, a, b, b - a, blocks, Sampling(temperature=0)) for a, b in pieces])
+        step = [Chunk(0, tokens[:b], b, a, b, b - a, blocks, Sampling(temperature=0)) for a, b in pieces]
+        program.run(step)
         rows.append(program.logits())
+        # A program's second step of a few tokens reads its weights the other way, and must give the same bits.
+        if isinstance(program, CpuProgram) and not start and size <= 6:
+            program.run(step)
+            assert size > 2 or program._native.reading.name == "streams"
+            assert np.array_equal(program.logits(), rows[0], equal_nan=True)
     return np.concatenate(rows)
 
 

@@ -183,6 +183,9 @@ class EngineClient:
         log.info("The engine is ready again.")
 
     def _send(self, command: Command) -> None:
+        # Scrapes and probes of an idle server belong to no step.
+        if self._profiler and not self._worker.owes_progress:
+            self._profiler.mark()
         self._worker.send(command)
 
     def _on_report(self, report: Report) -> None:

@@ -73,14 +73,15 @@ class HttpProfiler:
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._spans: deque[Span] = deque(maxlen=TRACED_STEPS)
-        self._mark()
+        self.mark()
 
-    def _mark(self) -> None:
+    def mark(self) -> None:
+        """Drops the time used so far."""
         self._since, self._cpu = time.monotonic(), time.process_time()
 
     def stepped(self, report: Report) -> None:
         since, cpu = self._since, self._cpu
-        self._mark()
+        self.mark()
         if report.tokens:
             self._seconds[step_kind(report.tokens, report.sequences, report.drafted)] += self._cpu - cpu
             self._spans.append(Span("HTTP (CPU time)", "HTTP", since, self._cpu - cpu))

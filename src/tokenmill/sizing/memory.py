@@ -16,6 +16,7 @@ _PROCESS_BYTES = 256 * MIB
 # A tokenizer's tables and each thread's sampling scratch both grow with the vocabulary.
 _TOKENIZER_BYTES_PER_TOKEN = 800
 _SAMPLER_BYTES_PER_TOKEN = 24
+_ATTENTION_BYTES_PER_THREAD = 2 * MIB
 # What an open request holds. A token is a Python number in both processes, and then text; a log probability
 # is Python objects, then a piece of JSON, then part of the joined body.
 _BYTES_PER_TOKEN = 100
@@ -80,7 +81,7 @@ def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, ti
 def _working_bytes(shape: Shape, step_tokens: int, logit_rows: int, threads: int) -> int:
     floats_per_token = 4 * shape.hidden + 3 * shape.query_width + 2 * shape.kv_width + shape.intermediate
     per_token = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
-    return 4 * floats_per_token * step_tokens + per_token * shape.vocabulary
+    return threads * _ATTENTION_BYTES_PER_THREAD + 4 * floats_per_token * step_tokens + per_token * shape.vocabulary
 
 
 def plan_memory(
