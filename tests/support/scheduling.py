@@ -24,6 +24,9 @@ class Shelf:
     def __contains__(self, key):
         return key in self._kept
 
+    def expect(self, keys):
+        assert all(key in self for key in keys)
+
     def load(self, key, block):
         self._loads += 1
         if self._loads % 7 == 0:

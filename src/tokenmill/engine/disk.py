@@ -9,6 +9,7 @@ import struct
 import threading
 import time
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -59,11 +60,16 @@ class DiskTier:
         # Guards the index and the offers, and is never held during I/O.
         self._changed = threading.Condition()
         self._scan()
+        self._readers = ThreadPoolExecutor(1, "kv-read-ahead")
         self._writer = threading.Thread(target=self._write_offers, name="kv-disk", daemon=True)
         self._writer.start()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._sizes
+
+    def expect(self, keys: list[bytes]) -> None:
+        if keys:
+            self._readers.submit(self._read_ahead, keys)
 
     def load(self, key: bytes, block: int) -> bool:
         started, header = time.monotonic(), bytearray(_HEADER.size)
@@ -97,9 +103,16 @@ class DiskTier:
         with self._changed:
             self._closing = True
             self._changed.notify()
+        self._readers.shutdown(wait=False, cancel_futures=True)
         self._writer.join(FLUSH_SECONDS)
         with self._changed:
             self._offered.clear()
+
+    def _read_ahead(self, keys: list[bytes]) -> None:
+        """One file at a time would leave the disk idle between them."""
+        for key in keys:
+            with contextlib.suppress(OSError), open(self._folder / key.hex(), "rb", 0, opener=_open_private) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def _scan(self) -> None:
         found = []

@@ -1,5 +1,6 @@
 """Gives sequences their blocks, from the prefix cache where it can."""
 
+import itertools
 from typing import Protocol
 
 from tokenmill.scheduler.blocks import BlockPool, Outlook
@@ -14,6 +15,9 @@ class ColdTier(Protocol):
     def seconds_per_block(self) -> float: ...
 
     def __contains__(self, key: bytes) -> bool: ...
+
+    def expect(self, keys: list[bytes]) -> None:
+        """These will be loaded soon, in this order."""
 
     def load(self, key: bytes, block: int) -> bool:
         """Fills the block, or else leaves it untouched and forgets the key."""
@@ -72,6 +76,9 @@ class PrefixCache:
         """Takes blocks for all known tokens at once, so a prompt is never started only to be dropped."""
         for block in cached:
             self.pool.share(block)
+        if self.cold:
+            keys = map(sequence.key, range(len(cached), _reusable(sequence)))
+            self.cold.expect(list(itertools.takewhile(self.cold.__contains__, keys)))
         sequence.blocks, sequence.computed = cached, len(cached) * BLOCK_SIZE
         self.grow(sequence, len(sequence.tokens))
 
