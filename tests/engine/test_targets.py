@@ -106,15 +106,17 @@ def test_agents_who_arrive_together_with_one_long_prefix_are_not_shed():
 
 @pytest.mark.parametrize("targets", [{}, {"gap": 0.15}, {"gap": 0.15, "first_token": 2}], ids=str)
 @pytest.mark.parametrize("flooder", [lambda n: ("key", "other"), lambda n: ("other", str(n))], ids=["user", "tenant"])
-def test_a_flood_hardly_delays_a_light_caller(targets, flooder):
+@pytest.mark.parametrize("slowdown", [1, 0.55])
+def test_a_flood_hardly_delays_a_light_caller(targets, flooder, slowdown):
     def p95(clients):
         engine = FakeEngine(**targets)
+        engine.slowdown = slowdown
         others = [engine.loop(128, 96, caller=flooder(n)) for n in range(clients)]
         engine.run(20)
-        light = engine.loop(128, 16, pause=3, caller=("key", "light"))
-        engine.run(400)
+        light = engine.loop(128, 16, pause=slowdown, caller=("key", "light"))
+        engine.run(150 * slowdown)
         assert all(request.shed_at is None for request in light)
-        assert sum(request.finished for client in others for request in client) > 100
+        assert sum(request.finished for client in others for request in client) > 40
         return percentile([request.first_token for request in light if request.times], 0.95)
 
     assert p95(200) <= 2 * p95(1)

@@ -3,11 +3,12 @@
 from collections import Counter
 
 from tokenmill.scheduler.cache import ColdTier, PrefixCache
+from tokenmill.scheduler.floods import Floods
 from tokenmill.scheduler.order import Order
 from tokenmill.scheduler.plan import Plan, Slice
 from tokenmill.scheduler.seats import Seats, decoding
 from tokenmill.scheduler.sequence import Caller, Rank, Sequence
-from tokenmill.scheduler.targets import Targets, Triage
+from tokenmill.scheduler.targets import Targets, Triage, short_step
 from tokenmill.sizing.cost import StepCost, Work
 from tokenmill.sizing.limits import Limits
 
@@ -16,8 +17,6 @@ STEPS_PER_PRIORITY = 2000
 BATCH_PATIENCE = 60
 # Shorter prompts may overtake a long one for this many times its own computing time.
 _STRETCH = 2
-# A caller with this many sequences waiting is flooding, and its streams may sit out this many steps in a row.
-_FLOOD, _LONGEST_REST = 8, 3
 
 
 class Scheduler:
@@ -36,7 +35,7 @@ class Scheduler:
         self._order = Order(steps_per_priority)
         self.seats = Seats(self.cache, self._order, targets)
         self._batch_served = 0.0
-        self._rested = 0
+        self._floods = Floods(self._order, self.seats.waiting)
 
     def add(self, sequence: Sequence, cost: StepCost) -> None:
         self.cache.expect(sequence)
@@ -91,20 +90,23 @@ class Scheduler:
             self._triage(plan, now, self._targets.first_token)
         pending = [*seats.waiting.heads(), *(s for s in seats.running if not _streams(s))]
         prompts = [sequence for sequence in pending if sequence.rank is not Rank.BATCH]
-        if not self._fill_interactive(plan, prompts):
+        if not self._fill_interactive(plan, now, prompts):
             self._fill_batch(plan, now)
         self._settle(plan, {(s.rank is Rank.BATCH, s.caller) for s in pending})
         return plan
 
-    def _fill_interactive(self, plan: Plan, prompts: list[Sequence]) -> bool:
+    def _fill_interactive(self, plan: Plan, now: float, prompts: list[Sequence]) -> bool:
         """Streams go first, and prompts take the rest of the time. Returns whether a prompt advanced."""
         streams = [s for s in self.seats.running if _streams(s) and s.rank is not Rank.BATCH]
-        resting = self._resting(plan, streams, prompts)
+        first = self._next_prompt(plan, prompts) if self._floods.is_on(now) else None
+        resting = self._floods.resting(now, first, [*streams, *prompts])
         for sequence in streams:
             if sequence.caller not in resting:
                 self._take(plan, sequence, 1)
         streaming, taken = plan.seconds, len(plan.slices)
         plan.limit = self._targets.paced_step(plan.cost, streaming) if streams else self._targets.open_step(plan.cost)
+        if not resting and self._floods.is_wary(now):
+            plan.limit = min(plan.limit, short_step(plan.cost, streaming))
         served = self._fill(plan, False, resting, owed=True)
         if served:
             plan.prompt_share = 1 - streaming / plan.seconds if taken and plan.seconds else 1
@@ -112,22 +114,11 @@ class Scheduler:
             self._order.late_passed_over = self._order.late_passed_over + 1 if passed_over else 0
         return bool(served)
 
-    def _resting(self, plan: Plan, streams: list[Sequence], prompts: list[Sequence]) -> set[Caller]:
-        """Flooding callers who sit this step out, so that a lighter caller's prompt has it to itself."""
-        resting: set[Caller] = set()
-        if streams and prompts and self._rested < _LONGEST_REST and self.seats.waiting.count >= _FLOOD:
-            first, waiting = min(prompts, key=self._order.key), self.seats.waiting.interactive()
-            tenants = Counter(tenant for tenant, _ in waiting.elements())
-            for sequence in (*streams, *prompts):
-                caller = sequence.caller
-                queued = waiting[caller] if caller[0] == first.caller[0] else tenants[caller[0]]
-                if queued >= _FLOOD and self._order.ahead_of(sequence, first):
-                    resting.add(caller)
-            is_next = first is self.seats.first_waiting() and self.seats.has_room(first, plan)
-            if not first.blocks and not is_next:
-                resting.clear()
-        self._rested = self._rested + 1 if resting else 0
-        return resting
+    def _next_prompt(self, plan: Plan, prompts: list[Sequence]) -> Sequence | None:
+        """The first in order, if it can run in this step."""
+        seats, first = self.seats, min(prompts, key=self._order.key, default=None)
+        can_run = first and (first.blocks or (first is seats.first_waiting() and seats.has_room(first, plan)))
+        return first if can_run else None
 
     def _fill_batch(self, plan: Plan, now: float) -> None:
         streams = [s for s in self.seats.running if _streams(s) and s.rank is Rank.BATCH]
@@ -219,6 +210,7 @@ class Scheduler:
                 seats.rerank(sequence, Rank.LATE)
             else:
                 self.remove(sequence)
+                self._floods.shed(sequence, now)
                 plan.note().shed.append((sequence.id, retry_after))
 
     def _rescue_batch(self, now: float) -> None:

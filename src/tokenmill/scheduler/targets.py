@@ -48,6 +48,11 @@ class Targets:
         return _BATCH_TOLL * interactive if self.gap is None else self.planned_gap(cost)
 
 
+def short_step(cost: StepCost, streams: float) -> float:
+    """About the shortest step that still spends most of its time computing rather than reading weights."""
+    return max(8 * cost.lone_step, 1.6 * streams)
+
+
 @dataclass(frozen=True)
 class Triage:
     """One look at the queue. A prompt that will miss its target is served late if waiting less would not help
