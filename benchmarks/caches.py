@@ -19,18 +19,15 @@ BUDGET = 2304 << 20
 
 
 async def int8_kv(trial: Trial) -> Table:
-    table = [["Cache", "Tokens in 1 GiB", "Mean KL, 16-bit weights", "Mean KL, int8 weights", "Decode at 3,072 tokens"]]
+    table = [["Cache", "Tokens in 1 GiB", "Mean KL, 16-bit weights", "Mean KL, int8 weights"]]
     for dtype in ("float16", "int8"):
-        flags = ("--kv-cache-dtype", dtype, "--kv-cache-memory-bytes", "1GiB", "--speculate", "off")
+        flags = ("--kv-cache-dtype", dtype, "--kv-cache-memory-bytes", "1GiB")
         async with trial.serve(*flags) as (session, _):
             async with session.get("/metrics") as response:
                 [blocks] = re.findall(r'num_gpu_blocks="(\d+)"', await response.text())
-            body = trial.filler(3072, 64)
-            replies = [await send(session, body) for _ in range(7)]
-        speed = median(63 / (reply.seconds - reply.first_token) for reply in replies)
         settings = (QualitySettings(model=trial.model, quantization=q, kv_cache_dtype=dtype) for q in ("none", "int8"))
         divergences = [f"{measure_quality(each).kl_mean:.5f}" for each in settings]
-        table.append([dtype, f"{16 * int(blocks):,}", *divergences, f"{speed:.0f} tokens/s"])
+        table.append([dtype, f"{16 * int(blocks):,}", *divergences])
     return table
 
 

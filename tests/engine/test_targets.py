@@ -181,3 +181,14 @@ def test_drafts_fall_to_zero_under_load():
     alone, few, many = map(drafts_a_stream, (1, 4, 48))
     assert alone > few > 1
     assert many < 0.05
+
+
+def test_the_retries_of_a_burst_are_spread_out_for_its_own_caller_only():
+    engine = FakeEngine(first_token=1)
+    burst = [engine.send(128, 1) for _ in range(100)]
+    others = [engine.send(128, 1, caller=("other", "")) for _ in range(10)]
+    engine.run()
+    waits = [request.retry_after for request in burst if request.shed_at]
+    assert waits == sorted(waits)
+    assert waits[0] < 2 < 15 < waits[-1]
+    assert max(request.retry_after or 0 for request in others) < 4

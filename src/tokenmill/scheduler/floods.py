@@ -16,16 +16,21 @@ class Floods:
     def __init__(self, order: Order, waiting: Waiting) -> None:
         self._order = order
         self._waiting = waiting
-        self._shed: deque[tuple[float, Caller]] = deque(maxlen=32 * _FLOOD)
+        self._shed: deque[tuple[float, Caller, float]] = deque(maxlen=32 * _FLOOD)
         self._rested = 0
         self._wary_until = 0.0
 
-    def shed(self, sequence: Sequence, now: float) -> None:
-        self._shed.append((now, sequence.caller))
+    def shed(self, sequence: Sequence, now: float, seconds: float) -> float:
+        """Notes work that was turned away. Returns that of its caller's which will be back before it: retries
+        that all came at once would be shed again, at a cost to everyone.
+        """
+        self._forget(now)
+        earlier = sum(work for _, caller, work in self._shed if caller == sequence.caller)
+        self._shed.append((now, sequence.caller, seconds))
+        return earlier
 
     def is_on(self, now: float) -> bool:
-        while self._shed and self._shed[0][0] < now - _SHED_SECONDS:
-            self._shed.popleft()
+        self._forget(now)
         return self._waiting.count + len(self._shed) >= _FLOOD
 
     def is_wary(self, now: float) -> bool:
@@ -36,7 +41,7 @@ class Floods:
         """The callers who sit this step out, so that `first`, the next prompt to run, has it to itself."""
         resting: set[Caller] = set()
         if first and self._rested < _LONGEST_REST:
-            excess = self._waiting.interactive() + Counter(caller for _, caller in self._shed)
+            excess = self._waiting.interactive() + Counter(caller for _, caller, _ in self._shed)
             tenants = Counter(tenant for tenant, _ in excess.elements())
             for sequence in present:
                 caller = sequence.caller
@@ -47,3 +52,7 @@ class Floods:
         if resting:
             self._wary_until = now + _WARY_SECONDS
         return resting
+
+    def _forget(self, now: float) -> None:
+        while self._shed and self._shed[0][0] < now - _SHED_SECONDS:
+            self._shed.popleft()

@@ -25,7 +25,7 @@ class Events:
     reused: list[tuple[int, int, int]] = field(default_factory=list)
     """With the prompt tokens that came from memory, and from the cold tier."""
     shed: list[tuple[int, float]] = field(default_factory=list)
-    """With the seconds that the queue ahead would take. These have left the scheduler."""
+    """With the seconds after which to retry. These have left the scheduler."""
 
 
 @dataclass(slots=True)

@@ -209,8 +209,8 @@ class Scheduler:
             if retry_after is None:
                 seats.rerank(sequence, Rank.LATE)
             else:
+                retry_after += self._floods.shed(sequence, now, cost.prompt(sequence.settled, len(sequence.tokens)))
                 self.remove(sequence)
-                self._floods.shed(sequence, now)
                 plan.note().shed.append((sequence.id, retry_after))
 
     def _rescue_batch(self, now: float) -> None:
