@@ -22,9 +22,8 @@ async def int8_kv(trial: Trial) -> Table:
     table = [["Cache", "Tokens in 1 GiB", "Mean KL, 16-bit weights", "Mean KL, int8 weights"]]
     for dtype in ("float16", "int8"):
         flags = ("--kv-cache-dtype", dtype, "--kv-cache-memory-bytes", "1GiB")
-        async with trial.serve(*flags) as (session, _):
-            async with session.get("/metrics") as response:
-                [blocks] = re.findall(r'num_gpu_blocks="(\d+)"', await response.text())
+        async with trial.serve(*flags) as (session, _), session.get("/metrics") as response:
+            [blocks] = re.findall(r'num_gpu_blocks="(\d+)"', await response.text())
         settings = (QualitySettings(model=trial.model, quantization=q, kv_cache_dtype=dtype) for q in ("none", "int8"))
         divergences = [f"{measure_quality(each).kl_mean:.5f}" for each in settings]
         table.append([dtype, f"{16 * int(blocks):,}", *divergences])

@@ -93,7 +93,7 @@ async def _compare(name: str, off: aiohttp.ClientSession, on: aiohttp.ClientSess
         sum(r.totals[f"{kind}_tokens"] for r in drafted) for kind in ("completion", "draft", "accepted")
     )
     rates = f"{drafts / tokens:.2f}", f"{accepted / drafts:.0%}" if drafts else ""
-    return [name, str(len(waves)), *rates, f"{median(ratios):.2f}x"]
+    return [name, str(len(waves)), *rates, f"{median(ratios):.3f}x"]
 
 
 async def _table(trial: Trial, model: str, speculate: str, work: dict[str, list[Wave]]) -> Table:

@@ -137,3 +137,8 @@ def test_an_unusable_input_is_refused_whole(batch, data, cause):
         batch.source.write_bytes(data)
     assert cause in batch.run(*INSTANT, status=1)
     assert not batch.target.exists()
+
+
+def test_with_no_model_to_be_found_the_first_bad_line_is_shown(batch):
+    batch.write(line("a", model="m", max_tokens="8"))
+    assert "give --model. Line 1: max_tokens" in batch.run(named=False, status=1)

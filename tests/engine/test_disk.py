@@ -91,6 +91,13 @@ def test_a_damaged_file_is_a_miss_and_is_replaced(tiny, tmp_path, damage):
     assert hurt.choices == healed.choices == whole.choices
 
 
+def test_a_wholly_damaged_folder_heals_in_one_pass(tiny, tmp_path):
+    life(tiny, tmp_path)
+    for path in files(tmp_path):
+        flip(path, 1000)
+    assert [life(tiny, tmp_path).usage.cached_tokens for _ in range(2)] == [0, 192]
+
+
 def test_a_full_disk_is_a_miss_and_one_warning(tiny, tmp_path, monkeypatch, caplog):
     def full(path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -192,3 +192,22 @@ def test_the_retries_of_a_burst_are_spread_out_for_its_own_caller_only():
     assert waits == sorted(waits)
     assert waits[0] < 2 < 15 < waits[-1]
     assert max(request.retry_after or 0 for request in others) < 4
+
+
+@pytest.mark.parametrize("tokens", [600, 1200])
+def test_one_callers_late_prompts_do_not_lock_another_out(tokens):
+    engine = FakeEngine(gap=0.15, first_token=1.5)
+    heavy = [engine.loop(1200, 8, caller=("heavy", "")) for _ in range(40)]
+    engine.run(10)
+    light = engine.loop(tokens, 8, pause=8, caller=("light", ""))
+    engine.run(200)
+    assert sum(request.finished for request in light) >= 0.85 * len(light) > 10
+    assert sum(request.finished for client in heavy for request in client) > 30
+
+
+def test_a_batch_prompt_that_advances_slowly_stays_batch_work():
+    engine = FakeEngine()
+    stream = engine.send(10, 7000)
+    engine.send(8000, 1, at=1, batch=True)
+    engine.run(90)
+    assert max(stream.gaps) < 0.05

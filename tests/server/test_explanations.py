@@ -58,7 +58,8 @@ def test_a_miss_is_explained(serve):
     edited = cache([*prompt[:37], 398, *prompt[38:]])
     assert (edited["outcome"], edited["diverged_at"], edited["cached_tokens"]) == ("diverged", 37, 32)
     assert f"diverged from request {turn['id']} at token 37" in edited["summary"]
-    assert cache(prompt, cache_salt="mine")["outcome"] == "salted"
+    for stranger in (cache(prompt, cache_salt="mine"), cache([*prompt[:5], 398], user="another")):
+        assert (stranger["outcome"], stranger["compared_with"]) == ("new", None)
     assert cache(prompt, echo=True, logprobs=0)["outcome"] == "off"
     cache(random_tokens(255, 2))
     evicted = cache(prompt)

@@ -21,7 +21,8 @@ def test_a_request_that_would_only_wait_and_miss_gets_a_status_to_retry(serve, s
         reply = server.complete(["b", "c"], n=2, stream=stream)
         assert (reply.status, reply.json["error"]["code"], reply.headers["Retry-After"]) == (503, "overloaded", "1")
         eventually(lambda: server.metric("tokenmill:requests_shed_total", reason="overloaded") == 1)
-        assert server.request(f"/v1/requests/{reply.headers['X-Request-Id']}").json["error"] == "overloaded"
+        explanation = server.request(f"/v1/requests/{reply.headers['X-Request-Id']}").json
+        assert (explanation["error"], "too busy" in explanation["summary"]) == ("overloaded", True)
     assert finish(patient).status == 200
     eventually(server.is_idle)
 

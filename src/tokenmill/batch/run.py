@@ -31,8 +31,15 @@ class Tally:
     failed: int = 0
 
 
-def first_model(source: Path) -> str | None:
-    return next((line.request.model for line in read_lines(source) if line.request and line.request.model), None)
+def first_model(source: Path) -> tuple[str | None, str]:
+    """The first model that a valid line names, and what is wrong with the first bad line before it."""
+    fault = ""
+    for line in read_lines(source):
+        if line.request and line.request.model:
+            return line.request.model, fault
+        if line.error and not fault:
+            fault = f"Line {line.number}: {line.error}"
+    return None, fault
 
 
 def run_batch(settings: BatchSettings, source: Path, target: Path) -> Tally:

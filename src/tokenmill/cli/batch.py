@@ -22,8 +22,8 @@ def command(
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.batch.run import first_model, run_batch
 
-    named = None if flags["model"] else first_model(source)
-    missing = f"{source} has no valid line that names a model, so give --model."
+    named, fault = (None, "") if flags["model"] else first_model(source)
+    missing = f"{source} has no valid line that names a model, so give --model. {fault}".strip()
     tally = run_batch(read_settings(BatchSettings, flags, {"model": named} if named else {}, missing), source, target)
     earlier = f", {tally.earlier:,} done in an earlier run" if tally.earlier else ""
     print(f"{tally.answered:,} answered, {tally.failed:,} failed{earlier}. Results are in {target}.", file=sys.stderr)

@@ -52,6 +52,7 @@ class DiskTier:
         self._memory = memory
         self._loaded, self._saved = np.empty((2, memory.block_bytes), np.uint8)
         self._sizes: OrderedDict[bytes, int] = OrderedDict()
+        self._suspect: set[bytes] = set()
         self._used = 0
         self._offered: OrderedDict[int, bytes] = OrderedDict()
         self._copying: int | None = None
@@ -79,8 +80,13 @@ class DiskTier:
         except OSError:
             size = 0
         if size != _HEADER.size + len(self._loaded) or header != _header(key, self._loaded):
+            # Damage seldom comes alone, so other files are written afresh when next offered, unless they load.
+            with self._changed:
+                if key not in self._suspect:
+                    self._suspect = set(self._sizes)
             self._drop(key)
             return False
+        self._suspect.discard(key)
         self._memory.write(block, self._loaded)
         self.seconds_per_block += 0.1 * (time.monotonic() - started - self.seconds_per_block)
         return True
@@ -148,6 +154,8 @@ class DiskTier:
                     self._drop_oldest()
 
     def _refresh(self, key: bytes) -> bool:
+        if key in self._suspect:
+            self._drop(key)
         if key not in self._sizes:
             return False
         try:
@@ -194,6 +202,7 @@ class DiskTier:
         with contextlib.suppress(OSError):
             (self._folder / key.hex()).unlink()
         with self._changed:
+            self._suspect.discard(key)
             self._used -= self._sizes.pop(key, 0)
 
 

@@ -135,7 +135,8 @@ class Scheduler:
             plan.limit = max(
                 self._targets.paced_step(plan.cost, plan.seconds), Targets().paced_step(plan.cost, plan.seconds)
             )
-        if self._fill(plan, True, set(), owed=not interactive) and not interactive:
+        # Computing again what a preemption took is no progress.
+        if any(s.computed > s.reached for s in self._fill(plan, True, set(), owed=not interactive)):
             self._batch_served = now
 
     def _fill(self, plan: Plan, batch: bool, resting: set[Caller], owed: bool) -> list[Sequence]:
@@ -203,7 +204,7 @@ class Scheduler:
         streams = decoding([sequence for sequence in seats.running if _streams(sequence)])
         busy = cost.step(streams)
         limit = self._targets.paced_step(cost, busy) if streams.tokens else self._targets.open_step(cost)
-        triage = Triage(target, cost, now, 1 - busy / limit, lambda sequence: seats.has_room(sequence, plan))
+        triage = Triage(target, cost, now, 1 - busy / limit, lambda s: seats.has_room(s, plan), self._order.ahead_of)
         on_time = self._order.forecast(s for s in prompts if s.rank is Rank.ON_TIME)
         for sequence, retry_after in triage.misses(on_time, [s for s in prompts if s.rank is Rank.LATE]):
             if retry_after is None:

@@ -65,21 +65,24 @@ class Triage:
     share: float
     """The part of each step's time that goes to prompts."""
     has_room: Callable[[Sequence], bool]
+    owes_more: Callable[[Sequence, Sequence], bool]
+    """Whether the first one's caller is further beyond its share, and so goes after the other."""
 
     def misses(self, on_time: list[Sequence], late: list[Sequence]) -> Iterator[tuple[Sequence, float | None]]:
         """Yields each with the seconds after which a retry could do better, or None to serve it late."""
-        ahead, late_ahead = 0.0, sum(map(self._seconds, late))
+        ahead = 0.0
         speed = self.share / self.cost.margin * (1 - bool(late) / LATE_PERIOD)
-        behind = set(late)
+        behind = {sequence: self._seconds(sequence) for sequence in late}
         for sequence in on_time:
             own = self._seconds(sequence)
             follows_late = sequence.leader is not None and sequence.leader[0] in behind
             finish = self.now + self.cost.lone_step + (ahead + own) / speed
             if sequence.answered or (finish <= sequence.arrived + self.target and not follows_late):
                 ahead += own
-            elif follows_late or not sequence.sheddable or self._worth_serving(sequence, own, ahead, late_ahead):
-                late_ahead += own
-                behind.add(sequence)
+                continue
+            late_ahead = sum(seconds for other, seconds in behind.items() if not self.owes_more(other, sequence))
+            if follows_late or not sequence.sheddable or self._worth_serving(sequence, own, ahead, late_ahead):
+                behind[sequence] = own
                 yield sequence, None
             else:
                 yield sequence, (ahead + late_ahead) / self.share

@@ -100,6 +100,7 @@ def _trace(service: Service, exchange: Exchange, generation: Generation) -> Trac
     return Trace(
         id=exchange.id,
         owner=exchange.owner,
+        caller=job.caller,
         cache_salt=job.cache_salt,
         uses_cache=service.settings.enable_prefix_caching and job.sampling.prompt_logprobs is None,
         engine_life=service.engine.life,
@@ -112,7 +113,8 @@ def _trace(service: Service, exchange: Exchange, generation: Generation) -> Trac
 
 def _record(service: Service, exchange: Exchange, request: Request, generation: Generation, trace: Trace) -> None:
     record, usage = exchange.record, generation.usage
-    trace.error = describe(generation.error).code if generation.error else None
+    if generation.error:
+        trace.error, trace.error_message = describe(generation.error).code, str(generation.error)
     record.prompts = [order.job.tokens for order in generation.orders]
     record.cache_salt = request.params.cache_salt
     record.details |= {

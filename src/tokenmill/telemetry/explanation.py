@@ -17,6 +17,7 @@ class Trace:
 
     id: str
     owner: str | None
+    caller: tuple[str, str]
     cache_salt: str | None
     uses_cache: bool
     engine_life: int
@@ -25,6 +26,7 @@ class Trace:
     prompt: "array[int]"
     reply: "array[int]"
     error: str | None = None
+    error_message: str | None = None
 
 
 def explain(trace: Trace, earlier: Iterable[Trace], block_size: int, now: float) -> dict[str, Any]:
@@ -35,6 +37,8 @@ def explain(trace: Trace, earlier: Iterable[Trace], block_size: int, now: float)
     cache = _cache(trace, earlier, block_size) if trace.timelines[0].scheduled is not None else None
     total = sum(phases.values())
     summary = f"Of {total:.2f} s, {phases[dominant]:.2f} s {_reason(dominant, slowest)}."
+    if trace.error_message:
+        summary = f"{trace.error_message} {summary}"
     return {
         "object": "request",
         "version": 1,
@@ -81,12 +85,11 @@ def _reason(phase: str, timeline: Timeline) -> str:
 
 _CACHE_REASONS = {
     "off": "The prefix cache was not used: it is off, or the prompt was scored.",
-    "hit": "The cache supplied {cached_tokens:,} of {prompt_tokens:,} prompt tokens, and the rest was new.",
+    "hit": "The cache supplied {cached_tokens:,} of {prompt_tokens:,} tokens; the rest was new, or short of a block.",
     "new": "No recent request of yours began like this one.",
     "diverged": "The prompt diverged from request {compared_with} at token {diverged_at:,}.",
     "evicted": "{lost_tokens:,} tokens that request {compared_with} had computed were evicted from the cache.",
     "restarted": "{lost_tokens:,} tokens that request {compared_with} had computed were lost in an engine restart.",
-    "salted": "Request {compared_with} began like this one, but had another cache_salt.",
 }
 
 
@@ -111,8 +114,7 @@ def _cache(trace: Trace, earlier: Iterable[Trace], block_size: int) -> dict[str,
     if not trace.uses_cache:
         return verdict("off")
     # Newest first, so that it wins a tie.
-    matches = [(_common(prompt, other), other) for other in earlier if other.timelines[0].scheduled is not None][::-1]
-    own = [(common, other) for common, other in matches if other.cache_salt == trace.cache_salt]
+    own = [(_common(prompt, other), other) for other in earlier if _comparable(other, trace)][::-1]
     common, closest = max(own, key=lambda match: match[0], default=(0, None))
     diverged = closest and 0 < common < min(len(prompt), len(closest.prompt) + len(closest.reply)) and common >= cached
     at = common if diverged else None
@@ -121,12 +123,14 @@ def _cache(trace: Trace, earlier: Iterable[Trace], block_size: int) -> dict[str,
     most, holder = max(held, key=lambda match: match[0], default=(0, None))
     if holder and most > cached:
         return verdict("evicted" if holder.engine_life == trace.engine_life else "restarted", holder, at, most - cached)
-    salted, other = max(matches, key=lambda match: match[0], default=(0, None))
-    if reusable(salted) > max(cached, reusable(common)):
-        return verdict("salted", other)
     if diverged:
         return verdict("diverged", closest, at)
     return verdict("hit" if cached or common else "new", closest if common else None)
+
+
+def _comparable(other: Trace, trace: Trace) -> bool:
+    """A comparison tells of the other prompt token by token, so it never crosses callers or salts."""
+    return (other.caller, other.cache_salt) == (trace.caller, trace.cache_salt) and bool(other.timelines[0].scheduled)
 
 
 def _common(prompt: np.ndarray[Any, Any], other: Trace) -> int:
