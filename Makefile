@@ -44,7 +44,9 @@ format: .venv/dev
 	$(INSTALL) --no-build-isolation --editable .
 	@touch $@
 
+# The tests read only the chat templates that trl ships, so its dependencies are left out.
 .venv/dev: .venv/tools pyproject.toml | .venv/built
 	$(INSTALL) torch
+	$(INSTALL) --no-deps trl
 	$(INSTALL) --no-build-isolation --editable '.[dev]'
 	@touch $@

@@ -60,7 +60,8 @@ SampleRequest read_request(nb::handle chunk, int position) {
   SampleRequest request;
   request.position = position;
   request.logprobs = get<std::optional<int>, "logprobs">(sampling).value_or(-1);
-  if (position < int(tokens.size()) - get<int, "drafted">(chunk)) {
+  int row = position - int(tokens.size()) + get<int, "drafted">(chunk);
+  if (row < 0) {
     request.given = nb::cast<int>(tokens[position]);
     request.logprobs = get<std::optional<int>, "prompt_logprobs">(sampling).value_or(-1);
     return request;
@@ -75,6 +76,12 @@ SampleRequest read_request(nb::handle chunk, int position) {
   request.seed = get<uint64_t, "seed">(sampling);
   request.bias = get<decltype(request.bias), "logit_bias">(sampling);
   request.banned = get<std::vector<int>, "banned">(chunk);
+  auto masks = get<nb::object, "masks">(chunk);
+  if (size_t(row) < nb::len(masks) && !masks[row].is_none()) {
+    auto mask = nb::cast<nb::bytes>(masks[row]);
+    request.allowed.resize(mask.size() / 4 + 1);
+    std::memcpy(request.allowed.data(), mask.data(), mask.size());
+  }
   request.prompt_length = get<int, "prompt_length">(chunk);
   if (request.repetition_penalty != 1 || request.presence_penalty != 0 || request.frequency_penalty != 0) {
     request.history = nb::cast<std::vector<int>>(tokens);

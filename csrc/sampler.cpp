@@ -40,6 +40,15 @@ float total_weight(const float* logits, int size, float top, float scale) {
   return reduce_sum(sum);
 }
 
+void copy_allowed(const float* logits, int size, const std::vector<uint32_t>& allowed, float* to) {
+  U32 bits;
+  for (int lane = 0; lane < kLanes; lane++) bits[lane] = 1u << lane;
+  for (int i = 0; i < size; i += kLanes) {
+    uint32_t word = i / 32 < int(allowed.size()) ? allowed[i / 32] >> i % 32 : 0;
+    store(to + i, (bits & word) != 0 ? load(logits + i) : splat(-kInfinity));
+  }
+}
+
 }  // namespace
 
 Draw Sampler::draw(float* logits, int vocabulary, const SampleRequest& request) {
@@ -61,8 +70,13 @@ Draw Sampler::draw(float* logits, int vocabulary, const SampleRequest& request) 
 }
 
 const float* Sampler::adjust(const float* logits, const SampleRequest& request) {
-  if (request.bias.empty() && request.banned.empty() && request.history.empty()) return logits;
-  adjusted_.assign(logits, logits + size_);
+  if (request.bias.empty() && request.banned.empty() && request.history.empty() && request.allowed.empty())
+    return logits;
+  adjusted_.resize(size_);
+  if (request.allowed.empty())
+    std::copy_n(logits, size_, adjusted_.data());
+  else
+    copy_allowed(logits, size_, request.allowed, adjusted_.data());
   for (auto [token, bias] : request.bias) adjusted_[token] += bias;
 
   // Repetition counts the prompt too; presence and frequency count only the output. A count is stored

@@ -16,7 +16,8 @@ struct SampleRequest {
   uint64_t seed = 0;
   std::vector<std::pair<int, float>> bias;
   std::vector<int> banned;
-  std::vector<int> history;  // Prompt and output; needed only for penalties.
+  std::vector<uint32_t> allowed;  // A bit for each token, with any beyond its end banned. Empty allows all.
+  std::vector<int> history;       // Prompt and output; needed only for penalties.
   int prompt_length = 0;
 };
 

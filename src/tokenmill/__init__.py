@@ -10,7 +10,7 @@ from tokenmill.errors import (
     TokenmillError,
 )
 from tokenmill.params import SamplingParams
-from tokenmill.results import Choice, Completion, Delta, Timings, TokenLogprob, Usage
+from tokenmill.results import Choice, Completion, Delta, Timings, TokenLogprob, ToolCall, ToolCallDelta, Usage
 
 if TYPE_CHECKING:
     from tokenmill.engine.llm import LLM
@@ -37,5 +37,7 @@ __all__ = [
     "Timings",
     "TokenLogprob",
     "TokenmillError",
+    "ToolCall",
+    "ToolCallDelta",
     "Usage",
 ]

@@ -19,10 +19,32 @@ class InvalidRequestError(TokenmillError):
     """A request that can never be served as it stands. `param` names the field at fault."""
 
     def __init__(self, reason: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(f"{param}: {reason}" if param else reason)
+        super().__init__(reason)
         self.reason = reason
         self.param = param
         self.code = code
+
+    def __str__(self) -> str:
+        return f"{self.param}: {self.reason}" if self.param else self.reason
+
+
+class TooLongError(InvalidRequestError):
+    """The prompt, or the prompt and the `wanted` reply, exceed the context. Each API words this its own way."""
+
+    def __init__(self, tokens: int, limit: int, wanted: int = 0, param: str = "prompt", exact: bool = True) -> None:
+        reason = f"this model's maximum context length is {limit} tokens, but the prompt has "
+        if wanted:
+            reason += (
+                f"{tokens} and {wanted} more were asked for. Ask for at most {limit - tokens}, or shorten the prompt."
+            )
+        else:
+            reason += (
+                f"{'' if exact else 'at least '}{tokens} tokens, which leaves no room for a reply. Shorten the prompt."
+            )
+        super().__init__(reason, param, "context_length_exceeded")
+        self.tokens = tokens
+        self.limit = limit
+        self.wanted = wanted
 
 
 class EngineError(TokenmillError):
@@ -40,15 +62,6 @@ class UnavailableError(TokenmillError):
 
 class DeadlineError(TokenmillError):
     """The request's time limit passed before it finished."""
-
-
-def too_long(tokens: str, limit: int) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"this model's maximum context length is {limit} tokens, but the prompt has {tokens} tokens, "
-        "which leaves no room for a reply. Shorten the prompt.",
-        "prompt",
-        "context_length_exceeded",
-    )
 
 
 def first_fault(error: ValidationError) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -14,6 +14,16 @@ MAX_LOGPROBS = 20
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+_CONSTRAINTS = {
+    "json": "a JSON Schema",
+    "json_object": "true",
+    "regex": "text",
+    "choice": "a list of at least one text",
+    "grammar": "text",
+}
 
 
 class SamplingParams(BaseModel):
@@ -40,6 +50,8 @@ class SamplingParams(BaseModel):
     skip_special_tokens: bool = True
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
+    structured_outputs: dict[str, Any] | None = None
+    thinking_token_budget: int | None = Field(default=None, ge=0, lt=2**31)
     priority: int = Field(default=0, ge=-1000, le=1000)
     service_tier: Literal["auto", "default", "priority", "scale", "flex", "batch"] = "auto"
     user: str | None = Field(default=None, max_length=1024)
@@ -62,6 +74,21 @@ class SamplingParams(BaseModel):
     def _allow_one_stop_string(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
 
+    @field_validator("structured_outputs")
+    @classmethod
+    def _check_constraint(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        given = [(kind, what) for kind, what in (value or {}).items() if what is not None and what is not False]
+        match given:
+            case []:
+                return None
+            case [("json", dict() | str()) | ("json_object", True) | ("regex" | "grammar", str())]:
+                return dict(given)
+            case [("choice", [_, *_] as texts)] if all(isinstance(text, str) for text in texts):
+                return dict(given)
+            case [(kind, _)] if kind in _CONSTRAINTS:
+                raise ValueError(f"{kind} should be {_CONSTRAINTS[kind]}")
+        raise ValueError(f"should hold one of {', '.join(_CONSTRAINTS)}, not {' and '.join(dict(given)):.200}")
+
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _allow_json_keys(cls, value: object) -> object:
@@ -76,6 +103,30 @@ class RawPrompt:
 
     content: str | Sequence[int]
     add_special_tokens: bool = True
+    suffix: str = ""
+    """If set, the reply fills the gap between `content` and this, and both are plain text."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    definition: Mapping[str, Any]
+    """In the form of OpenAI's chat API, which is what templates expect."""
+    schema: dict[str, Any]
+    schema_field: str
+    """Where the request has the schema."""
+    strict: bool = False
+    listed: bool = True
+    """Whether the prompt's list of tools has it. If not, a message may introduce it."""
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: Sequence[Tool] = ()
+    allowed: Mapping[str, Tool] = field(default_factory=dict)
+    """Those that this reply may call."""
+    required: bool = False
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
@@ -87,6 +138,10 @@ class Conversation:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    reasoning_effort: Effort | None = None
+    merge_turns: bool = False
+    """Whether messages are fragments of turns, as in the Anthropic and Responses APIs, rather than whole turns."""
 
 
 Prompt = RawPrompt | Conversation

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "timeout"]
+FinishReason = Literal["stop", "length", "tool_calls", "timeout"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +20,29 @@ class TokenLogprob:
     """Where the token starts in the choice's text, in characters."""
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
+@dataclass(slots=True)
+class ToolCallDelta:
+    """The next piece of a call's arguments. They are valid JSON only once the call is finished."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    state: Literal["open", "finished", "cut", "malformed"] = "open"
+    """A call that is cut short or malformed must not be run. What the model wrote follows as text."""
+
+
 @dataclass(slots=True)
 class Delta:
-    """The next piece of choice `index`. Its last delta has a finish reason."""
+    """The next piece of choice `index`: text, reasoning or a tool call. Its last delta has a finish reason."""
 
     index: int
     text: str
@@ -32,6 +52,8 @@ class Delta:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The caller's stop string or stop token, if one ended the choice."""
+    reasoning: str = ""
+    tool_call: ToolCallDelta | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +63,8 @@ class Choice:
     logprobs: list[TokenLogprob]
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    reasoning: str
+    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +73,8 @@ class Usage:
     cached_tokens: int
     """The part of the prompt that came from the prefix cache."""
     completion_tokens: int
+    reasoning_tokens: int
+    """The part of the completion that was thought."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +84,8 @@ class Timings:
     queue_ms: float | None
     prefill_ms: float | None
     first_token_ms: float | None
+    first_visible_ms: float | None
+    """Arrival to the first text or tool call, which thoughts put off."""
     decode_ms: float | None
     longest_gap_ms: float
     preemptions: int
@@ -95,6 +123,19 @@ def fold(deltas: Iterable[Delta]) -> list[Choice]:
             [logprob for delta in stream for logprob in delta.logprobs],
             stream[-1].finish_reason,
             stream[-1].stop_reason,
+            "".join(delta.reasoning for delta in stream),
+            _finished_calls(delta.tool_call for delta in stream if delta.tool_call),
         )
         for _, stream in sorted(streams.items())
     ]
+
+
+def _finished_calls(pieces: Iterable[ToolCallDelta]) -> list[ToolCall]:
+    calls, arguments = [], []
+    for piece in pieces:
+        arguments.append(piece.arguments)
+        if piece.state == "finished":
+            calls.append(ToolCall(piece.id, piece.name, "".join(arguments)))
+        if piece.state != "open":
+            arguments.clear()
+    return calls

@@ -79,3 +79,18 @@ def test_a_draw_with_every_token_banned_is_reported(sample, options):
 def test_a_token_outside_the_vocabulary_is_refused(sample):
     with pytest.raises(ValueError, match="vocabulary"):
         sample(np.zeros(5), chunk_of(logit_bias=((5, 1.0),)))
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 3, "logit_bias": ((0, 100.0),)}], ids=str)
+@pytest.mark.parametrize("mask_bytes", [1, 125, 126, 140])
+def test_a_mask_limits_the_draw_and_not_the_logprobs(sample, options, mask_bytes):
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        logits = random.standard_normal(1003).astype(np.float32)
+        allowed = random.random(8 * mask_bytes) < 0.05
+        allowed[[0, 5]] = False, True
+        chunk = chunk_of(seed=seed, logprobs=2, **options)
+        chunk.masks = [np.packbits(allowed, bitorder="little").tobytes()]
+        (token, _, top), expected = sample(logits, chunk), draw(logits, chunk, chunk.end)
+        assert allowed[token]
+        assert (token, top[0][0]) == (expected[0], logits.argmax())

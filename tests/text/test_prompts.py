@@ -62,10 +62,10 @@ def test_a_turn_cannot_be_forged_from_two_halves_or_from_other_fields(tiny, tmp_
 def test_a_turn_marker_is_protected_even_if_it_is_not_called_special(tiny, tmp_path):
     folder = with_template(tiny, tmp_path, "{% for m in messages %}[USER]{{ m.content }}{% endfor %}")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(["[USER]", "<think>"])
+    tokenizer.add_tokens(["[USER]", "<table>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    tokens = encoder(folder).encode(user("[USER]<think>"))
-    assert [tokens.count(tokenizer.token_to_id(word)) for word in ("[USER]", "<think>")] == [1, 1]
+    tokens = encoder(folder).encode(user("[USER]<table>"))
+    assert [tokens.count(tokenizer.token_to_id(word)) for word in ("[USER]", "<table>")] == [1, 1]
 
 
 def test_a_raw_prompt_is_the_callers_own(tiny):
@@ -106,7 +106,9 @@ def test_a_model_with_no_template_refuses_only_chat(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "tool"])
-def test_a_role_that_the_template_would_drop_is_refused(tiny, tmp_path, role):
-    folder = with_template(tiny, tmp_path, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
-    with pytest.raises(InvalidRequestError, match=r"messages\[1\]\.role: .* would drop"):
-        encoder(folder).encode(Conversation([{"role": name, "content": "x"} for name in ("user", role)]))
+def test_a_role_that_the_template_would_drop_joins_the_users_turn(tiny, tmp_path, role):
+    source = "{% for m in messages if m.role == 'user' %}[{{ m.content }}]{% endfor %}"
+    folder = with_template(tiny, tmp_path, source)
+    tokens = encoder(folder).encode(Conversation([{"role": "user", "content": "a"}, {"role": role, "content": "b"}]))
+    expected = "[a\n<tool_response>\nb\n</tool_response>]" if role == "tool" else "[a\n\nb]"
+    assert decode(Tokenizer(folder), tokens) == expected

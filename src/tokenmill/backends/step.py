@@ -1,5 +1,7 @@
 """One step's work and its results, as plain data."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 
@@ -37,6 +39,11 @@ class Chunk(msgspec.Struct):
     banned: tuple[int, ...] = ()
     drafted: int = 0
     """This many of the last tokens are only guesses, so their positions are drawn too."""
+    masks: Sequence[bytes | None] = ()
+    """For each drawn row, a bit for each token that it may draw, lowest first. None allows all."""
+
+    def mask(self, position: int) -> bytes | None:
+        return self.masks[position - len(self.tokens) + self.drafted] if self.masks else None
 
 
 Step = list[Chunk]

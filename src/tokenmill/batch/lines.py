@@ -12,10 +12,15 @@ from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.openai_requests import read_chat, read_completion
 from tokenmill.protocol.request import Request
+from tokenmill.protocol.responses_requests import read_response
 
 MAX_LINE_BYTES = 16 << 20
 
-_READERS: dict[str, Callable[[Body], Request]] = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion}
+_READERS: dict[str, Callable[[Body], Request]] = {
+    "/v1/chat/completions": read_chat,
+    "/v1/completions": read_completion,
+    "/v1/responses": read_response,
+}
 
 
 @dataclass
@@ -67,7 +72,7 @@ def _parse(line: Line, data: bytes, first_use: dict[str, int]) -> None:
     if fields.optional("method", str) not in ("POST", None):
         raise InvalidRequestError("should be POST", "method")
     if (url := fields.required("url", str)) not in _READERS:
-        raise InvalidRequestError(f"should be {' or '.join(_READERS)}", "url", "invalid_url")
+        raise InvalidRequestError(f"should be one of {', '.join(_READERS)}", "url", "invalid_url")
     body = fields.required("body", dict)
     line.id = (
         "batch_req_" + hashlib.sha256(msgspec.json.encode([custom_id, url, body], order="sorted")).hexdigest()[:32]

@@ -16,7 +16,6 @@ from tokenmill.engine.local import LocalEngine
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError, SettingsError, TokenmillError
 from tokenmill.protocol.request import ReplyContext, check_model, renamed
-from tokenmill.results import fold
 from tokenmill.settings import BatchSettings
 from tokenmill.sizing.memory import check_request_bytes
 from tokenmill.telemetry.progress import progress_bar
@@ -115,9 +114,9 @@ class _Run:
                 )
         except InvalidRequestError as error:
             raise renamed(error, request.field_names) from None
-        if unknown := set(request.ignored) - self._ignored:
+        if unknown := {*request.ignored, *orders[0].ignored} - self._ignored:
             self._ignored |= unknown
-            log.warning("%s, line %d: ignoring the unknown fields %.200a.", self._source, line.number, sorted(unknown))
+            log.warning("%s, line %d: ignoring the fields %.200a.", self._source, line.number, sorted(unknown))
         return Generation(orders, time.monotonic())
 
     def _write(self, generation: Generation, line: Line) -> None:
@@ -127,7 +126,7 @@ class _Run:
         assert line.request is not None
         setup, request_id = self.setup, line.id.removeprefix("batch_req_")
         context = ReplyContext(request_id, self._settings.names[0], setup.spec.fingerprint, setup.tokenizer.pieces)
-        self._output.answer(line, request_id, line.request.writer(context).whole(fold(generation.take()), generation))
+        self._output.answer(line, request_id, line.request.writer(context).whole(generation.take(), generation))
         self.tally.answered += 1
 
     def _fail(self, line: Line, error: TokenmillError) -> None:

@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
 from tokenmill.backends.step import Chunk, Draw, Sampling
+from tokenmill.engine.guides import Compiling
 from tokenmill.engine.messages import Command, Job, Load, Output, Report, Spec
 from tokenmill.engine.runner import Runner
 from tokenmill.engine.speculation.drafts import Spare, Stream
@@ -19,6 +20,8 @@ from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Rank, Sequence
 from tokenmill.scheduler.targets import TIGHTEST_GAP
 from tokenmill.sizing.cost_fit import CostFit
+from tokenmill.text.grammar.guide import Guide
+from tokenmill.text.grammar.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class _Task:
     job: Job
     sequence: Sequence
     sampling: Sampling
+    guide: Guide | None
 
 
 class Core:
@@ -39,6 +43,7 @@ class Core:
         self._scheduler = Scheduler(spec.limits, spec.targets, runner.cold)
         self._drafter = runner.drafter() or (NgramDrafter() if spec.ngram else None)
         self._tasks: dict[int, _Task] = {}
+        self._compiling = Compiling(Vocabulary(spec.lexicon) if spec.lexicon else None)
         self._commands = 0
         if spec.targets.gap and spec.targets.gap < (tightest := TIGHTEST_GAP * self._fit.cost.lone_step):
             log.warning(
@@ -48,18 +53,25 @@ class Core:
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks)
+        return bool(self._tasks or self._compiling.sequences)
 
     def take(self, command: Command) -> None:
         self._commands += 1
         if isinstance(command, Job):
-            self._add(command)
+            if command.rules:
+                self._compiling.add(command)
+            else:
+                self._add(command, dict.fromkeys(command.sequences))
             return
+        self._compiling.abort(command.sequences)
         # A sequence may have finished while its abort was on the way.
         for sequence in self._tasks.keys() & command.sequences:
             self._retire(sequence)
 
     def step(self) -> Report:
+        if self._compiling.sequences:
+            for job, guides in self._compiling.take(wait=not self._tasks):
+                self._add(job, guides)
         started = self._clock()
         plan = self._scheduler.schedule(started, self._fit.cost)
         if plan.events:
@@ -77,17 +89,19 @@ class Core:
                 if chunk.logit_rows:
                     outputs.append(self._absorb(chunk, draws[row : (row := row + chunk.logit_rows)]))
         seats = self._scheduler.seats
-        load = Load(len(seats.running), seats.waiting.count, self._scheduler.cache.pool.used)
+        load = Load(
+            len(seats.running), seats.waiting.count + len(self._compiling.sequences), self._scheduler.cache.pool.used
+        )
         if load.blocks and not self._tasks:
             raise EngineError(f"{load.blocks} KV blocks are held by no request")
         tokens = plan.work.tokens
         sizes = tokens, len(plan.slices), tokens - undrafted
         return Report(started, self._clock(), self._commands, *sizes, plan.prompt_share, plan.events, load, outputs)
 
-    def _add(self, job: Job) -> None:
+    def _add(self, job: Job, guides: Mapping[int, Guide | None]) -> None:
         spec = self._spec
         key = root_key(spec.fingerprint + self._runner.identity, job.owner, job.cache_salt)
-        for number, seed in enumerate(job.seeds, job.first_sequence):
+        for number, guide in guides.items():
             sequence = Sequence(
                 number,
                 list(job.tokens),
@@ -100,7 +114,8 @@ class Core:
                 outlook=job.outlook,
                 sheddable=job.leads and number == job.first_sequence,
             )
-            self._tasks[number] = _Task(job, sequence, msgspec.structs.replace(job.sampling, seed=seed))
+            sampling = msgspec.structs.replace(job.sampling, seed=job.seeds[number - job.first_sequence])
+            self._tasks[number] = _Task(job, sequence, sampling, guide)
             self._scheduler.add(sequence, self._fit.cost)
 
     def _note(self, events: Events) -> None:
@@ -120,9 +135,13 @@ class Core:
         task = self._tasks[sequence.id]
         prompt_length = len(task.job.tokens)
         banned = tuple(task.job.stop_tokens) if len(sequence.tokens) - prompt_length < task.job.min_tokens else ()
-        return Chunk(
+        chunk = Chunk(
             sequence.id, sequence.tokens, prompt_length, start, end, logit_rows, sequence.blocks, task.sampling, banned
         )
+        if task.guide and end == len(sequence.tokens):
+            task.guide.begin()
+            chunk.masks = task.guide.masks
+        return chunk
 
     def _draft(self, plan: Plan, chunks: list[Chunk]) -> None:
         assert self._drafter is not None
@@ -133,7 +152,8 @@ class Core:
             task = self._tasks[chunk.sequence]
             # All rows of a chunk share its banned tokens, so drafts stop short of where the ban lifts.
             last = chunk.prompt_length + (task.job.min_tokens if chunk.banned else task.job.max_tokens)
-            streams.append(Stream(task.sequence, task.sampling, chunk.prompt_length, last - chunk.end - 1, []))
+            room = last - chunk.end - 1
+            streams.append(Stream(task.sequence, task.sampling, chunk.prompt_length, room, [], task.guide))
         self._drafter.propose(streams, spare)
         for chunk, stream in zip(chunks, streams, strict=True):
             if stream.drafts:
@@ -150,9 +170,13 @@ class Core:
                     break
                 new += 1
             draws = draws[:new]
-        output, complete = Output(sequence.id, draws, chunk.drafted), chunk.end == len(chunk.tokens)
-        if min(draws)[0] < 0:
-            output.draws, output.finish = [], "error"
+        complete = chunk.end == len(chunk.tokens)
+        if task.guide and complete and min(draws)[0] >= 0:
+            stand = task.guide.accept([token for token, _, _ in draws[-new:]])
+            draws, new = draws[: len(draws) - new + stand], stand
+        output = Output(sequence.id, draws, chunk.drafted)
+        if min(draws)[0] < 0 or (task.guide and task.guide.fault):
+            output.draws, output.finish, output.fault = [], "error", task.guide.fault if task.guide else ""
         elif complete and job.max_tokens == 0:
             output.draws, output.finish = draws[:-1], "length"
         elif complete:

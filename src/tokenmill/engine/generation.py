@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tokenmill.engine.choice import ChoiceWriter
 from tokenmill.engine.jobs import Order
 from tokenmill.engine.messages import Abort, Command, Output, Report
-from tokenmill.errors import EngineError, TokenmillError, UnavailableError
+from tokenmill.errors import EngineError, InvalidRequestError, TokenmillError, UnavailableError
 from tokenmill.results import Delta, Timings, Usage
 from tokenmill.scheduler.plan import Events
 from tokenmill.telemetry.timeline import Observer, Timeline, summarize
@@ -18,6 +18,13 @@ from tokenmill.text.tokenizer import Tokenizer
 # A delta costs several times its token, so beyond this many untaken ones they are joined, up to this many tokens.
 _BACKLOG = 32
 _LONGEST_RETRY = 60
+
+
+def _joins(last: Delta, delta: Delta) -> bool:
+    """Whether one delta can stand for both, given that it holds one kind of thing."""
+    if delta.tool_call:
+        return last.tool_call is not None and last.tool_call.state == "open"
+    return not (delta.text and (last.reasoning or last.tool_call)) and not (delta.reasoning and last.text)
 
 
 class Generation:
@@ -41,8 +48,12 @@ class Generation:
         if not delta.index:
             self.reply.extend(delta.token_ids)
         last = self._last.get(delta.index)
-        if last and len(self.deltas) >= _BACKLOG and len(last.token_ids) < _BACKLOG:
+        if last and len(self.deltas) >= _BACKLOG and len(last.token_ids) < _BACKLOG and _joins(last, delta):
             last.text += delta.text
+            last.reasoning += delta.reasoning
+            if last.tool_call and delta.tool_call:
+                last.tool_call.arguments += delta.tool_call.arguments
+                last.tool_call.state = delta.tool_call.state
             last.token_ids += delta.token_ids
             last.logprobs += delta.logprobs
             last.finish_reason, last.stop_reason = delta.finish_reason, delta.stop_reason
@@ -71,6 +82,7 @@ class Generation:
             prompt_tokens=sum(timeline.prompt_tokens for timeline in firsts),
             cached_tokens=sum(timeline.cached_tokens for timeline in firsts),
             completion_tokens=sum(timeline.output_tokens for timeline in self.timelines),
+            reasoning_tokens=sum(timeline.quality.reasoning_tokens for timeline in self.timelines),
         )
 
 
@@ -106,7 +118,7 @@ class Tracker:
             order.job.arrived = generation.timelines[0].arrived
             for _ in order.job.seeds:
                 index = len(generation.sequences)
-                writer = ChoiceWriter(index, order, self._tokenizer)
+                writer = ChoiceWriter(index, order, self._tokenizer, generation.timelines[index].quality)
                 self._routes[self._next_sequence] = _Route(generation, writer, generation.timelines[index])
                 generation.sequences.add(self._next_sequence)
                 self._next_sequence += 1
@@ -124,7 +136,8 @@ class Tracker:
 
     def cut_short(self, generation: Generation) -> None:
         """Closes a generation, and ends each open choice with the text that it has."""
-        generation.deltas += [self._routes[sequence].writer.cut_short() for sequence in sorted(generation.sequences)]
+        for sequence in sorted(generation.sequences):
+            generation.deltas += self._routes[sequence].writer.cut_short()
         self.close(generation)
 
     def close_all(self, error: TokenmillError) -> None:
@@ -172,20 +185,26 @@ class Tracker:
             timeline.draft_tokens += output.drafted
             timeline.accepted_tokens += len(output.draws) - 1
             self._observer.drafted(output.drafted, len(output.draws) - 1)
+        if output.fault:
+            reason = f"The reply could not be held to its grammar: {output.fault:.300}"
+            self.close(generation, InvalidRequestError(reason, code="unsupported_schema"))
+            return
         if output.finish == "error":
             self.close(generation, EngineError("The model gave logits that are not finite, or no token was allowed."))
             return
-        delta = route.writer.write(output)
-        if delta is None:
+        if not (deltas := route.writer.write(output)):
             return
-        if delta.token_ids:
-            self._observer.generated(timeline, len(delta.token_ids), report.ended)
-            timeline.add_tokens(len(delta.token_ids), report.ended)
-        if delta.finish_reason:
-            self._end(output.sequence, delta.finish_reason, report.ended)
+        if count := len(deltas[0].token_ids):
+            self._observer.generated(timeline, count, report.ended)
+            timeline.add_tokens(count, report.ended)
+        if timeline.first_visible is None and timeline.quality.visible:
+            timeline.first_visible = report.ended
+        if reason_given := deltas[-1].finish_reason:
+            self._end(output.sequence, reason_given, report.ended)
             if not output.finish:
                 self._send(Abort([output.sequence]))
-        generation.add(delta)
+        for delta in deltas:
+            generation.add(delta)
         generation.on_change()
 
     def _end(self, sequence: int, outcome: str, now: float) -> None:

@@ -5,16 +5,21 @@ import secrets
 from dataclasses import dataclass
 
 from tokenmill.backends.step import Sampling
+from tokenmill.engine.guidance import Guidance
 from tokenmill.engine.messages import Job
 from tokenmill.engine.setup import Setup
-from tokenmill.errors import InvalidRequestError, too_long
-from tokenmill.params import Conversation, Prompt, SamplingParams
+from tokenmill.errors import InvalidRequestError, TooLongError
+from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
 from tokenmill.scheduler.blocks import Outlook
-from tokenmill.sizing.memory import request_bytes
+from tokenmill.sizing.memory import grammar_bytes, request_bytes
 from tokenmill.text.prompts import check_token_ids
+from tokenmill.text.reply import ReplyShape
 
 # Below this, dividing by the temperature could overflow, and the draw is the likeliest token anyway.
 _COLDEST = 1e-5
+_DEFAULT_MAX_TOKENS = 2048
+# An agent sets no limit, and a thought or a file that is cut short is of no use to it.
+_DEFAULT_AGENT_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,11 @@ class Order:
     continues: bool
     """Whether the reply goes on with the prompt's own text, rather than starting a turn."""
     echo_text: str | None
+    shape: ReplyShape
+    markers: frozenset[int]
+    """Special tokens that count as text in this reply."""
+    parallel_calls: bool
+    ignored: list[str]
 
     @property
     def logprobs(self) -> int:
@@ -40,7 +50,8 @@ class Order:
         """The most memory that the order can hold while it is open. Choices share their prompt's numbers."""
         job, n = self.job, self.params.n
         prompt = len(job.tokens) * (n if self.params.echo else 1 + n // 8)
-        return request_bytes(prompt + len(job.sampling.logit_bias) + n * job.max_tokens, self.logprobs)
+        size = request_bytes(prompt + len(job.sampling.logit_bias) + n * job.max_tokens, self.logprobs)
+        return size + (grammar_bytes(len(job.rules.grammar.source), n) if job.rules and job.rules.grammar else 0)
 
 
 def make_order(
@@ -48,27 +59,49 @@ def make_order(
 ) -> Order:
     check_token_ids(params.logit_bias, setup.vocabulary, "logit_bias")
     check_token_ids(params.stop_token_ids, setup.vocabulary, "stop_token_ids")
-    tokens = setup.encoder.encode(prompt)
+    scope = text_scope(owner, params.cache_salt)
+    tokens = setup.encoder.encode(prompt, scope)
     if not tokens:
         raise InvalidRequestError("is empty", "prompt")
+    end_tokens = setup.defaults.end_tokens
+    if isinstance(prompt, RawPrompt) and prompt.suffix:
+        if params.echo:
+            raise InvalidRequestError("cannot be combined with suffix", "echo")
+        end_tokens |= setup.encoder.infill.end_tokens
+    guidance = Guidance(setup, prompt, params, tokens)
+    shape, use = guidance.shape, guidance.use
+    default = setup.default_max_tokens or (_DEFAULT_AGENT_TOKENS if use.tools or shape.thought else _DEFAULT_MAX_TOKENS)
+    bias = params.logit_bias
+    if use.tools and not use.allowed and setup.template.call_token is not None:
+        bias = bias | {setup.template.call_token: -100.0}
     seed = secrets.randbits(64) if params.seed in (None, -1) else params.seed
     job = Job(
         first_sequence=0,
         tokens=tokens,
-        sampling=_sampling(setup, params),
+        sampling=_sampling(setup, params, bias),
         seeds=[_choice_seed(seed, choice) for choice in range(params.n)],
-        max_tokens=_max_tokens(setup, len(tokens), params),
+        max_tokens=_max_tokens(setup, len(tokens), params, default),
         min_tokens=params.min_tokens,
-        stop_tokens=frozenset(params.stop_token_ids).union(() if params.ignore_eos else setup.defaults.end_tokens),
+        stop_tokens=frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens),
         priority=params.priority,
         cache_salt=params.cache_salt,
         owner=owner,
         caller=(tenant, params.user or ""),
         outlook=_outlook(prompt, params),
+        rules=guidance.rules(scope),
     )
+    continues, echo_text = True, None
     if isinstance(prompt, Conversation):
-        return Order(params, job, prompt.continue_final_message, None)
-    return Order(params, job, True, prompt.content if params.echo and isinstance(prompt.content, str) else None)
+        continues = prompt.continue_final_message
+    elif params.echo and isinstance(prompt.content, str):
+        echo_text = prompt.content
+    markers = setup.template.markers if shape.thought or shape.format or shape.constrained else frozenset()
+    return Order(params, job, continues, echo_text, shape, markers, use.parallel, guidance.ignored)
+
+
+def text_scope(owner: str | None, cache_salt: str | None) -> bytes:
+    """Tokenized text and grammars are shared only where KV is."""
+    return hashlib.sha256(ascii((owner, cache_salt)).encode()).digest()
 
 
 def _outlook(prompt: Prompt, params: SamplingParams) -> Outlook:
@@ -86,7 +119,7 @@ def _choice_seed(seed: int, choice: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed},{choice}".encode(), digest_size=8).digest(), "little")
 
 
-def _sampling(setup: Setup, params: SamplingParams) -> Sampling:
+def _sampling(setup: Setup, params: SamplingParams, bias: dict[int, float]) -> Sampling:
     values = {
         name: default if getattr(params, name) is None else getattr(params, name)
         for name, default in setup.defaults.sampling.items()
@@ -98,27 +131,22 @@ def _sampling(setup: Setup, params: SamplingParams) -> Sampling:
     return Sampling(
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
-        logit_bias=tuple(params.logit_bias.items()),
+        logit_bias=tuple(bias.items()),
         logprobs=params.logprobs,
         prompt_logprobs=params.logprobs if params.echo else None,
         **values,
     )
 
 
-def _max_tokens(setup: Setup, prompt_tokens: int, params: SamplingParams) -> int:
+def _max_tokens(setup: Setup, prompt_tokens: int, params: SamplingParams, default: int) -> int:
     room = setup.context - prompt_tokens
     if room < (0 if params.max_tokens == 0 else 1):
-        raise too_long(str(prompt_tokens), setup.context)
+        raise TooLongError(prompt_tokens, setup.context)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
         raise InvalidRequestError(f"is {params.min_tokens}, above the limit of {params.max_tokens}", "min_tokens")
     field, wanted = (
         ("min_tokens", params.min_tokens) if params.max_tokens is None else ("max_tokens", params.max_tokens)
     )
     if wanted > room:
-        raise InvalidRequestError(
-            f"this model's maximum context length is {setup.context} tokens, but the prompt has {prompt_tokens} "
-            f"and {wanted} more were asked for. Ask for at most {room}, or shorten the prompt.",
-            field,
-            "context_length_exceeded",
-        )
-    return min(room, max(wanted, setup.default_max_tokens)) if params.max_tokens is None else wanted
+        raise TooLongError(prompt_tokens, setup.context, wanted, field)
+    return min(room, max(wanted, default)) if params.max_tokens is None else wanted

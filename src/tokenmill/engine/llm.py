@@ -12,15 +12,18 @@ from tokenmill.engine.jobs import Order, make_order
 from tokenmill.engine.local import LocalEngine
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError
-from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
+from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams, ToolUse
 from tokenmill.results import Completion, Delta, fold
 from tokenmill.settings import EngineSettings
 from tokenmill.telemetry.progress import progress_bar
 from tokenmill.text.decoding import decode
 from tokenmill.text.prompts import check_token_ids
+from tokenmill.text.tools.definitions import read_tool_use
 
 Text = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+ToolChoice = str | Mapping[str, Any] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -48,25 +51,37 @@ class LLM:
         conversations: Messages | Sequence[Messages],
         params: Params = None,
         *,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[Completion]:
         """Answers one conversation, or each of several, through the model's chat template."""
         batch = [conversations] if _starts_with(conversations, Mapping) else conversations
-        return self._complete([_chat(messages, chat_template_kwargs) for messages in batch], params, progress)
+        use = read_tool_use(tools, tool_choice)
+        return self._complete([_chat(messages, chat_template_kwargs, use) for messages in batch], params, progress)
 
     def stream(
         self,
         prompt: Text | Messages,
         params: SamplingParams | None = None,
         *,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Delta]:
         """Yields the reply to one prompt or conversation as it grows. Leaving the loop cancels it."""
-        chat = _starts_with(prompt, Mapping)
-        if chat_template_kwargs and not chat:
-            raise InvalidRequestError("applies only to a conversation", "chat_template_kwargs")
-        return self._stream(self._orders([_chat(prompt, chat_template_kwargs) if chat else _raw(prompt)], params))
+        if _starts_with(prompt, Mapping):
+            chat = _chat(prompt, chat_template_kwargs, read_tool_use(tools, tool_choice))
+            return self._stream(self._orders([chat], params))
+        for name, value in {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "chat_template_kwargs": chat_template_kwargs,
+        }.items():
+            if value:
+                raise InvalidRequestError("applies only to a conversation", name)
+        return self._stream(self._orders([_raw(prompt)], params))
 
     def tokenize(self, text: str) -> list[int]:
         return self._setup.encoder.encode(_raw(text))
@@ -79,6 +94,7 @@ class LLM:
         """Ends open requests, finishes saving to `kv_disk_path` and gives it up. It also happens at exit."""
         with self._lock:
             self._engine.close()
+            self._setup.checker.close()
 
     def _orders(self, prompts: Sequence[Prompt], params: Params) -> list[Order]:
         """Checks the whole batch before any of it runs."""
@@ -142,5 +158,5 @@ def _raw(prompt: object) -> RawPrompt:
     return RawPrompt(prompt)
 
 
-def _chat(messages: object, template_kwargs: Mapping[str, Any] | None) -> Conversation:
-    return Conversation(cast(Messages, messages), template_kwargs=template_kwargs or {})
+def _chat(messages: object, template_kwargs: Mapping[str, Any] | None, use: ToolUse) -> Conversation:
+    return Conversation(cast(Messages, messages), template_kwargs=template_kwargs or {}, tool_use=use)

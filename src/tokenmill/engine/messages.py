@@ -13,6 +13,7 @@ from tokenmill.scheduler.targets import Targets
 from tokenmill.settings import KvDtype, Quantization
 from tokenmill.sizing.limits import Limits
 from tokenmill.telemetry.profile import Profile
+from tokenmill.text.grammar.rules import Lexicon, Rules
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -52,6 +53,7 @@ class Spec(msgspec.Struct, frozen=True, tag=True):
     disk_bytes: int = 0
     profile_bytes: int = 0
     """The memory that a profile may use to measure bandwidth; 0 for no profile."""
+    lexicon: Lexicon | None = None
 
 
 class Job(msgspec.Struct, tag=True):
@@ -73,6 +75,11 @@ class Job(msgspec.Struct, tag=True):
     arrived: float = 0
     leads: bool = True
     """Whether this is its request's first job, whose first sequence is shed or served for them all."""
+    rules: Rules | None = None
+
+    @property
+    def sequences(self) -> range:
+        return range(self.first_sequence, self.first_sequence + len(self.seeds))
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -90,6 +97,8 @@ class Output(msgspec.Struct, array_like=True):
     drafted: int = 0
     """Drafts that the step checked. If any, all but the last draw are accepted ones."""
     finish: Literal["stop", "length", "error"] | None = None
+    fault: str = ""
+    """With an error, why the request's grammar could not be followed, if that was the cause."""
 
 
 class Load(msgspec.Struct, array_like=True):

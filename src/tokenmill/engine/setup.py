@@ -17,11 +17,11 @@ from tokenmill.settings import EngineSettings, ServerSettings
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
 from tokenmill.sizing.limits import BLOCK_SIZE
 from tokenmill.sizing.memory import MemoryPlan, format_bytes, plan_memory, weight_bytes
+from tokenmill.text.grammar.checker import Checker
+from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-
-_DEFAULT_MAX_TOKENS = 2048
 
 
 class Setup:
@@ -35,9 +35,12 @@ class Setup:
         self._architecture = read_architecture(source.folder)
         self.vocabulary = self._architecture.shape.vocabulary
         self.tokenizer = Tokenizer(source.folder)
-        template = ChatTemplate(source.folder, self.tokenizer, settings.chat_template)
+        self.template = ChatTemplate(
+            source.folder, self.tokenizer, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser
+        )
+        self.checker = Checker()
         self.defaults = read_defaults(source.folder, self.tokenizer.eos_id, self.vocabulary)
-        self.default_max_tokens = settings.default_max_tokens or self.defaults.max_tokens or _DEFAULT_MAX_TOKENS
+        self.default_max_tokens = settings.default_max_tokens or self.defaults.max_tokens
 
         models = [(source, self._architecture)]
         if settings.draft_model:
@@ -57,7 +60,7 @@ class Setup:
             self.plan = self._plan(sum(self._fetch(*model) for model in models))
 
         self.context = self.plan.limits.max_model_len
-        self.encoder = PromptEncoder(self.tokenizer, template, self.vocabulary, self.context)
+        self.encoder = PromptEncoder(self.tokenizer, self.template, self.vocabulary, self.context)
         kernels = "simulated" if simulation else f"{settings.quantization}-{instruction_set}"
         if settings.kv_dtype == "int8" and not simulation:
             kernels += "-kv8"
@@ -78,7 +81,18 @@ class Setup:
             draft_folder=str(models[1][0].folder) if settings.draft_model else None,
             disk_folder=str(self.disk.path) if self.disk else None,
             disk_bytes=settings.kv_disk_bytes,
+            lexicon=self._lexicon() if self.defaults.end_tokens else None,
         )
+
+    def _lexicon(self) -> Lexicon:
+        tokenizer, ends = self.tokenizer, self.defaults.end_tokens
+        pieces = [tokenizer.pieces.compute(token) for token in range(self.vocabulary)]
+        # A grammar sees markers as text, as the parser does. No text has the byte that marks the special ones.
+        pieces = [b"" if piece.startswith(SPECIAL) else piece for piece in pieces]
+        for token in (tokenizer.special_ids - self.template.markers) | ends:
+            if token < self.vocabulary:
+                pieces[token] = SPECIAL + b"<%d>" % token
+        return Lexicon(pieces, sorted(ends))
 
     def _fetch(self, source: Source, architecture: Architecture) -> int:
         """Returns the size of the weights once they are packed."""
@@ -115,6 +129,7 @@ class Setup:
             f"Memory: weights {format_bytes(plan.weights)}, KV cache {format_bytes(plan.kv)}, overhead "
             f"{format_bytes(plan.overhead)}, out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
             f"Conversations that fit: {fits}; up to {plan.limits.max_seqs:,} run at once",
+            *self.template.describe(),
             *([f"Drafts: {settings.draft_model}, included in the memory above"] if settings.draft_model else []),
             *([f"Disk cache: up to {format_bytes(settings.kv_disk_bytes)} in {self.disk.path}"] if self.disk else []),
         ]

@@ -2,8 +2,12 @@
 
 import time
 from collections import OrderedDict
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
+from tokenmill.arrays import Array
 from tokenmill.backends.step import Chunk, Draw, Step
 from tokenmill.engine.messages import Reply, Simulation
 from tokenmill.engine.probes import probe_steps
@@ -15,6 +19,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 # Made up, but a valid distribution: the chosen token has probability 1/2, the next 1/4, and so on.
 _LOG_HALF = -0.6931471805599453
+_CLOSERS = (b'"', b"}", b"]", b",", b"/", b"0")
 
 
 class SimulatedRunner:
@@ -72,7 +77,39 @@ class SimulatedRunner:
         # Once only: a request that ignores the end token goes on with text.
         elif end is not None and end not in chunk.tokens[chunk.prompt_length + len(reply.tokens) : position]:
             wanted.insert(0, end)
+        if (mask := chunk.mask(position)) is not None:
+            return self._allowed(wanted[: len(wanted) - len(filler) - 1], mask, chunk, said)
         return next((token for token in wanted if token not in chunk.banned), -1)
+
+    def _allowed(self, scripted: list[int], mask: bytes, chunk: Chunk, said: int) -> int:
+        """Where a grammar rules the script out, it takes a token that leads to the end soon."""
+        bits = int.from_bytes(mask, "little")
+        for token in chunk.banned:
+            bits &= ~(1 << token)
+        if scripted and bits >> scripted[0] & 1:
+            return scripted[0]
+        allowed = np.unpackbits(np.frombuffer(bits.to_bytes(len(mask), "little"), np.uint8), bitorder="little")
+        order = self._closers_first[self._closers_first < len(allowed)]
+        # Free text ends only with a closing tag, which is spelled out from where the reply has got to.
+        if allowed.sum() > len(order) // 2 and not self._in_json_string(allowed):
+            text = decode(self._tokenizer, chunk.tokens[chunk.prompt_length :][:said])
+            tag = "\n</parameter>\n" if "<parameter=" in text else "[/THINK]" if "[THINK]" in text else "</think>"
+            done = next(length for length in range(len(tag) - 1, -1, -1) if text.endswith(tag[:length]))
+            order = np.concatenate([self._tokenizer.encode_marker(tag[done])[-1:], order])
+        return int(order[allowed[order].argmax()]) if bits else -1
+
+    def _in_json_string(self, allowed: Array) -> bool:
+        return not allowed[self._tokenizer.encode_marker("\n")[-1]]
+
+    @cached_property
+    def _closers_first(self) -> Array:
+        def rank(token: int) -> tuple[int, int]:
+            piece = self._tokenizer.pieces.compute(token)
+            if token == self._simulation.end_token:
+                return -1, 0
+            return _CLOSERS.index(piece) if piece in _CLOSERS else len(_CLOSERS) + piece.isspace(), len(piece)
+
+        return np.array(sorted(range(self._tokenizer.size), key=rank))
 
     def _reply(self, chunk: Chunk) -> Reply:
         replies = self._simulation.replies

@@ -1,6 +1,6 @@
 """Reads a JSON request body, field by field."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -42,6 +42,17 @@ class Body:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
+    @property
+    def field(self) -> str:
+        """Where this object is in the request."""
+        return self._prefix.removesuffix(".")
+
+    def path(self, name: str) -> str:
+        return self._prefix + name
+
+    def peek(self, name: str) -> Any:
+        return self._unread.get(name)
+
     def take(self, name: str) -> Any:
         return self._unread.pop(name, None)
 
@@ -60,6 +71,28 @@ class Body:
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.optional(name, bool)
         return default if value is None else value
+
+    def choice(self, name: str, options: Sequence[str]) -> str | None:
+        value: str | None = self.take(name)
+        if value is not None and value not in options:
+            raise InvalidRequestError(f"should be one of {', '.join(options)}", self.path(name))
+        return value
+
+    def objects(self, name: str) -> list["Body"]:
+        found = []
+        for index, item in enumerate(self.optional(name, list) or ()):
+            if not isinstance(item, dict):
+                raise InvalidRequestError("should be an object", f"{self.path(name)}[{index}]")
+            found.append(Body(item, f"{self.path(name)}[{index}]."))
+        return found
+
+    def parts(self, name: str, kind: str) -> list["Body"]:
+        """A list of typed parts, for which plain text stands as one of this `kind`."""
+        if isinstance(self.peek(name), str):
+            return [Body({"type": kind, "text": self.take(name)}, f"{self.path(name)}.")]
+        if not isinstance(self.peek(name), list | None):
+            raise InvalidRequestError("should be text or a list", self.path(name))
+        return self.objects(name)
 
     def section(self, name: str) -> "Body":
         return Body(self.optional(name, dict) or {}, f"{self._prefix}{name}.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenmill.errors import DeadlineError, InvalidRequestError, TokenmillError, UnavailableError
+from tokenmill.errors import DeadlineError, InvalidRequestError, TokenmillError, TooLongError, UnavailableError
 
 _STATUS_OF_CODE = {
     "invalid_api_key": 401,
@@ -15,6 +15,15 @@ _STATUS_OF_CODE = {
     "body_timeout": 408,
     "body_too_large": 413,
 }
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
 
 
 @dataclass(frozen=True)
@@ -24,17 +33,34 @@ class Fault:
     message: str
     param: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
+    too_long: TooLongError | None = None
 
     def openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic(self, request_id: str | None) -> tuple[int, dict[str, Any]]:
+        """The status and the body."""
+        status = 529 if self.status == 503 else self.status
+        message = _as_claude_code_reads(self.too_long) if self.too_long else self.message
+        error = {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message, "code": self.code}
+        return status, {"type": "error", "error": error, "request_id": request_id}
+
+
+def _as_claude_code_reads(error: TooLongError) -> str:
+    """It goes by the wording: one makes it ask for a shorter reply, and the other makes it compact."""
+    tokens, limit = error.tokens, error.limit
+    if error.wanted:
+        return f"input length and `max_tokens` exceed context limit: {tokens} + {error.wanted} > {limit}"
+    return f"prompt is too long: {tokens} tokens > {min(limit, tokens - 1)} maximum"
 
 
 def describe(error: TokenmillError) -> Fault:
     if isinstance(error, InvalidRequestError):
         code = error.code or "invalid_value"
         headers = {"WWW-Authenticate": "Bearer"} if code == "invalid_api_key" else {}
-        return Fault(_STATUS_OF_CODE.get(code, 400), code, str(error), error.param, headers)
+        too_long = error if isinstance(error, TooLongError) else None
+        return Fault(_STATUS_OF_CODE.get(code, 400), code, str(error), error.param, headers, too_long)
     if isinstance(error, UnavailableError):
         return Fault(503, error.code, str(error), headers={"Retry-After": str(error.retry_after)})
     if isinstance(error, DeadlineError):

@@ -11,7 +11,7 @@ import msgspec
 from tokenmill.errors import TokenmillError
 from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import Progress, ReplyContext
-from tokenmill.results import Choice, Delta, TokenLogprob, Usage
+from tokenmill.results import Choice, Delta, TokenLogprob, ToolCall, Usage, fold
 
 Json = dict[str, Any]
 
@@ -24,6 +24,7 @@ class ReplyOptions:
     final_usage: bool
     continuous_usage: bool
     timeline: bool
+    reasoning: bool
 
 
 def _event(body: Json) -> bytes:
@@ -36,7 +37,12 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 class _Writer(ABC):
@@ -59,7 +65,7 @@ class _Writer(ABC):
         self._closing = b'],"usage":null}\n\n' if options.final_usage else b"]}\n\n"
 
     @abstractmethod
-    def _content(self, text: str) -> Json: ...
+    def _content(self, choice: Choice) -> Json: ...
 
     @abstractmethod
     def _chunks(self, delta: Delta) -> list[Json]: ...
@@ -67,9 +73,15 @@ class _Writer(ABC):
     @abstractmethod
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json: ...
 
-    def whole(self, choices: Sequence[Choice], progress: Progress) -> Json:
-        spelled = [self._choice(index, self._content(choice.text), choice) for index, choice in enumerate(choices)]
+    def whole(self, deltas: Sequence[Delta], progress: Progress) -> Json:
+        spelled = [self._choice(index, self._content(choice), choice) for index, choice in enumerate(fold(deltas))]
         return {**self._head, "object": self.whole_object, "choices": spelled, **self._totals(progress, True)}
+
+    def start(self, progress: Progress) -> bytes:
+        return b""
+
+    def ping(self) -> bytes:
+        return b": keep-alive\n\n"
 
     def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes:
         closing = self._closing
@@ -116,12 +128,28 @@ class ChatWriter(_Writer):
     def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
         super().__init__(options, context)
         self._started: set[int] = set()
+        self._calls: dict[int, str] = {}
 
-    def _content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _content(self, choice: Choice) -> Json:
+        message = {"role": "assistant", "content": choice.text, "refusal": None} | self._thought(choice.reasoning)
+        if choice.tool_calls:
+            message |= {"content": choice.text or None, "tool_calls": list(map(_call, choice.tool_calls))}
+        return {"message": message}
+
+    def _thought(self, text: str) -> Json:
+        """Under both of the names that clients read."""
+        return {"reasoning": text, "reasoning_content": text} if text and self._options.reasoning else {}
+
+    def _piece(self, delta: Delta) -> Json:
+        if not (call := delta.tool_call):
+            return self._thought(delta.reasoning) if delta.reasoning else {"content": delta.text}
+        if self._calls.get(delta.index) == call.id:
+            return {"tool_calls": [{"index": call.index, "function": {"arguments": call.arguments}}]}
+        self._calls[delta.index] = call.id
+        return {"tool_calls": [{"index": call.index, **_call(ToolCall(call.id, call.name, call.arguments))}]}
 
     def _chunks(self, delta: Delta) -> list[Json]:
-        chunk = self._choice(delta.index, {"delta": {"content": delta.text}}, delta)
+        chunk = self._choice(delta.index, {"delta": self._piece(delta)}, delta)
         if delta.index in self._started:
             return [chunk]
         # The role waits for the first token, since load testers time the first chunk.
@@ -143,8 +171,8 @@ class ChatWriter(_Writer):
 class CompletionWriter(_Writer):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _content(self, text: str) -> Json:
-        return {"text": text}
+    def _content(self, choice: Choice) -> Json:
+        return {"text": choice.text}
 
     def _chunks(self, delta: Delta) -> list[Json]:
         return [self._choice(delta.index, {"text": delta.text}, delta)]

@@ -6,7 +6,10 @@ from typing import Any, Protocol
 
 from tokenmill.errors import InvalidRequestError, TokenmillError
 from tokenmill.params import Prompt, SamplingParams
-from tokenmill.results import Choice, Delta, Timings, Usage
+from tokenmill.results import Delta, Timings, Usage
+
+# A tool's result is replayed on every turn, so refusing one would end the conversation.
+UNSEEN = "[The tool returned an image or a file, which this model cannot read.]"
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,11 @@ class Progress(Protocol):
 class Writer(Protocol):
     """Spells one reply, whole or as server-sent events."""
 
-    def whole(self, choices: Sequence[Choice], progress: Progress) -> dict[str, Any]: ...
+    def whole(self, deltas: Sequence[Delta], progress: Progress) -> dict[str, Any]: ...
+
+    def start(self, progress: Progress) -> bytes: ...
+
+    def ping(self) -> bytes: ...
 
     def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes: ...
 
@@ -58,4 +65,9 @@ def check_model(name: str | None, served: Sequence[str]) -> None:
 
 
 def renamed(error: InvalidRequestError, field_names: Mapping[str, str]) -> InvalidRequestError:
-    return InvalidRequestError(error.reason, field_names.get(error.param or "", error.param), error.code)
+    """Gives the error the wire's name for its field, or for the longest start of its path."""
+    param = error.param or ""
+    starts = [name for name in field_names if f"{param}.".startswith((f"{name}.", f"{name}["))]
+    if starts:
+        error.param = field_names[ours := max(starts, key=len)] + param.removeprefix(ours)
+    return error

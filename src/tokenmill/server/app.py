@@ -15,14 +15,12 @@ from tokenmill.server.guard import Guard
 from tokenmill.server.routes import ROUTES, Handler
 from tokenmill.server.service import Service
 from tokenmill.telemetry.access_log import AccessLog
-from tokenmill.telemetry.metrics import SHED_REASONS
+from tokenmill.telemetry.metrics import CLIENT_LEFT
 
 log = logging.getLogger(__name__)
 
 # Probes would drown the log.
 _UNLOGGED = ("/health", "/metrics")
-# nginx's status for a client that left before it had an answer.
-_CLIENT_LEFT = 499
 
 
 class App:
@@ -51,16 +49,14 @@ class App:
             try:
                 await self._answer(method, handler, exchange)
             except (asyncio.CancelledError, ConnectionError) as error:
-                record.status = record.status or _CLIENT_LEFT
+                record.status = record.status or CLIENT_LEFT
                 record.error = "client_stalled" if isinstance(error, ClientStalled) else "client_left"
                 if isinstance(error, asyncio.CancelledError):
                     raise
             finally:
                 if record.route not in _UNLOGGED:
                     record.ended = time.monotonic()
-                    self._service.metrics.answered(record.route, record.status)
-                    if record.error in SHED_REASONS:
-                        self._service.metrics.refused(record.error)
+                    self._service.metrics.answered(record.route, record.status, record.error)
                     self._access_log.write(record)
                 self._open -= 1
                 if not self._open:
@@ -91,7 +87,8 @@ class App:
         exchange.record.error = fault.code
         if not response.prepared:
             response.headers.update(fault.headers)
-            await exchange.send_json(fault.openai(), fault.status)
+            status, body = fault.anthropic(exchange.id) if exchange.is_anthropic else (fault.status, fault.openai())
+            await exchange.send_json(body, status)
         elif request.transport:
             # Too late for a status, and a clean end would look like success.
             request.transport.abort()

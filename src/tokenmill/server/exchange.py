@@ -15,7 +15,7 @@ from tokenmill.settings import ServerSettings
 from tokenmill.telemetry.access_log import Record
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-_NOT_A_NAME = re.compile(r"[^A-Za-z0-9_.-]")
+_NOT_A_NAME = re.compile(r"[^][A-Za-z0-9_.-]")
 _SLICE = 1 << 16
 _SLOWEST_BYTES_A_SECOND = 1 << 16
 
@@ -38,6 +38,11 @@ class Exchange:
         given = request.headers.get("X-Request-Id", "")
         self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
         self.response.headers["X-Request-Id"] = self.id
+        self.is_anthropic = request.path.startswith("/v1/messages") or (
+            "anthropic-version" in request.headers and request.path.startswith("/v1/models")
+        )
+        if self.is_anthropic:
+            self.response.headers["Request-Id"] = self.id
         # The route rather than the path, which is the caller's own text.
         resource = request.match_info.route.resource
         assert resource is not None
@@ -88,7 +93,7 @@ class Exchange:
 
     def push(self, data: bytes) -> None:
         """Writes with no waiting, which aiohttp has no call for."""
-        if data and self._transport:
+        if self._transport:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     async def write(self, data: bytes) -> None:

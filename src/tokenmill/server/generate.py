@@ -6,22 +6,25 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 import msgspec
 
 from tokenmill.engine.generation import Generation
+from tokenmill.engine.guidance import needs_grammar
 from tokenmill.engine.jobs import Order, make_order
 from tokenmill.errors import DeadlineError, InvalidRequestError
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import ReplyContext, Request, renamed
-from tokenmill.results import fold
 from tokenmill.server.admission import Account, Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.service import Service
 from tokenmill.server.stream import Stream
 from tokenmill.sizing.memory import check_request_bytes
 from tokenmill.telemetry.explanation import Trace
+
+_PARSED_BYTES = 8
 
 
 async def generate(read: Callable[[Body], Request], service: Service, exchange: Exchange) -> None:
@@ -31,10 +34,13 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         try:
             async with asyncio.timeout(service.settings.request_timeout):
                 request, orders = await _prepare(read, service, claim, exchange.owner, await exchange.read(claim))
+                size = exchange.request.content.total_bytes
         except TimeoutError:
             raise _late(service.settings.request_timeout) from None
         exchange.report_ignored(request.ignored)
-        claim.resize(sum(order.bytes for order in orders), len(orders) * request.params.n)
+        # Tools are kept for the parser and the reply.
+        kept = size if orders[0].shape.tools else 0
+        claim.resize(kept + sum(order.bytes for order in orders), len(orders) * request.params.n)
 
         service.check_ready(admitted=True)
         changed = asyncio.Event()
@@ -62,7 +68,7 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
             raise generation.error
         body = await service.compute(
             generation.usage.completion_tokens + 16 * sum(order.logprobs for order in orders),
-            lambda: msgspec.json.encode(writer.whole(fold(generation.take()), generation)),
+            lambda: msgspec.json.encode(writer.whole(generation.take(), generation)),
         )
         await exchange.send(body, "application/json")
 
@@ -74,25 +80,34 @@ def _late(limit: float | None) -> DeadlineError:
 async def _prepare(
     read: Callable[[Body], Request], service: Service, claim: Claim, owner: str | None, data: bytes
 ) -> tuple[Request, list[Order]]:
-    def prepare() -> tuple[Request, list[Order]]:
+    def parse() -> tuple[Request, list[Order] | None]:
         request = read(Body.parse(data))
         service.check_model(request.model)
         service.admission.check_size(len(request.prompts), request.params.n)
         claim.account = Account(request.params.is_batch, claim.account.tenant, request.params.user or "")
         # Before the tokenizer runs, so that a flood costs little to refuse.
         service.admission.check_room(claim, 0, len(request.prompts) * request.params.n)
+        return request, None if needs_grammar(request.prompts[0], request.params) else order(request)
+
+    def order(request: Request) -> list[Order]:
         try:
             orders, size = [], 0
             for prompt in request.prompts:
                 orders.append(make_order(service.setup, prompt, request.params, owner, claim.account.tenant))
                 size += orders[-1].bytes
                 check_request_bytes(size, service.admission.max_bytes, bool(orders[-1].logprobs))
-            # The body's own objects are not counted from here on, so they must not be kept.
-            return replace(request, prompts=(), ignored=request.ignored[:32]), orders
+            return orders
         except InvalidRequestError as error:
             raise renamed(error, request.field_names) from None
 
-    return await service.compute(len(data), prepare)
+    request, orders = await service.compute(len(data), parse)
+    if orders is None:
+        # It may wait for others' grammars, as objects that are larger than its bytes.
+        claim.resize(min(_PARSED_BYTES * len(data), service.admission.max_bytes))
+        orders = await service.compile(partial(order, request))
+    ignored = [*(request.field_names.get(name, name) for name in orders[0].ignored), *request.ignored[:32]]
+    # The body's own objects are not counted from here on, so they must not be kept.
+    return replace(request, prompts=(), ignored=ignored), orders
 
 
 def _trace(service: Service, exchange: Exchange, generation: Generation) -> Trace:
@@ -124,6 +139,7 @@ def _record(service: Service, exchange: Exchange, request: Request, generation: 
         "batch": request.params.is_batch,
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
+        "reasoning_tokens": usage.reasoning_tokens,
         "finish_reasons": [timeline.outcome for timeline in generation.timelines],
         **asdict(generation.timeline),
     }

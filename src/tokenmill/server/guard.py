@@ -48,11 +48,6 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
-def _presented(request: web.Request) -> bytes:
-    scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-    return _digest(key.strip()) if scheme.lower() == "bearer" else b""
-
-
 class Guard:
     def __init__(self, settings: ServerSettings) -> None:
         self._keys = [_digest(key) for key in settings.api_key]
@@ -74,25 +69,33 @@ class Guard:
                 "Access-Control-Allow-Headers": asked if asked.isascii() else "",
                 "Access-Control-Max-Age": "600",
             }
-        if self._keys and request.path not in _OPEN_ROUTES:
-            given = _presented(request)
-            if not any(hmac.compare_digest(given, known) for known in self._keys):
-                raise InvalidRequestError(
-                    "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-                    code="invalid_api_key",
-                )
+        if self._keys and request.path not in _OPEN_ROUTES and not self.owner(request):
+            raise InvalidRequestError(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `X-Api-Key: KEY`.",
+                code="invalid_api_key",
+            )
         return None
 
     def owner(self, request: web.Request) -> str | None:
-        """Names the API key of a request that passes `check`. With no keys, all requests have one owner."""
-        return _presented(request).hex() if self._keys else None
+        """Names the request's API key, if it has a right one. Anthropic's clients may send both headers."""
+        if not self._keys:
+            return None
+        scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+        given = [
+            _digest(each.strip())
+            for each in (key * (scheme.lower() == "bearer"), request.headers.get("X-Api-Key", ""))
+            if each
+        ]
+        return next((each.hex() for each in given for known in self._keys if hmac.compare_digest(each, known)), None)
 
     def cors_headers(self, request: web.Request) -> dict[str, str]:
         origin = request.headers.get(hdrs.ORIGIN)
         headers = {"Vary": "Origin"} if self._origins else {}
         if origin is not None and self._allows(origin):
             headers["Access-Control-Allow-Origin"] = "*" if "*" in self._origins else origin
-            headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After, X-Tokenmill-Ignored-Fields"
+            headers["Access-Control-Expose-Headers"] = (
+                "X-Request-Id, Request-Id, Retry-After, X-Tokenmill-Ignored-Fields"
+            )
         return headers
 
     def _allows(self, origin: str) -> bool:

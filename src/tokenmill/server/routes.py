@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from tokenmill.engine.jobs import text_scope
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Prompt, RawPrompt
+from tokenmill.protocol.anthropic_requests import read_message
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.openai_requests import UNSUPPORTED, read_chat, read_completion, read_conversation
+from tokenmill.protocol.openai_requests import CHAT_ONLY, UNSUPPORTED, read_chat, read_completion, read_conversation
 from tokenmill.protocol.request import renamed
+from tokenmill.protocol.responses_requests import read_response
 from tokenmill.server.admission import Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.generate import generate
@@ -23,6 +27,7 @@ from tokenmill.text.decoding import decode
 from tokenmill.text.prompts import check_token_ids
 
 Handler = Callable[[Service, Exchange], Awaitable[None]]
+Answer = Callable[[Service, Body, str | None], dict[str, Any]]
 
 
 async def health(service: Service, exchange: Exchange) -> None:
@@ -41,11 +46,18 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "created": service.created,
         "owned_by": "tokenmill",
         "max_model_len": service.setup.context,
+        # Anthropic's names for the same.
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(service.created, UTC),
+        "max_input_tokens": service.setup.context,
     }
 
 
 async def models(service: Service, exchange: Exchange) -> None:
-    await exchange.send_json({"object": "list", "data": [_card(service, name) for name in service.names]})
+    cards = [_card(service, name) for name in service.names]
+    page = {"has_more": False, "first_id": service.names[0], "last_id": service.names[-1]}
+    await exchange.send_json({"object": "list", "data": cards, **page})
 
 
 async def model(service: Service, exchange: Exchange) -> None:
@@ -60,20 +72,31 @@ async def request(service: Service, exchange: Exchange) -> None:
     await exchange.send_json(await service.compute(size, lambda: explain(trace, earlier, BLOCK_SIZE, time.monotonic())))
 
 
-def _tokenize(service: Service, body: Body) -> dict[str, Any]:
+def _encode(service: Service, prompt: Prompt, field: str, owner: str | None, cache_salt: str | None) -> list[int]:
+    try:
+        return service.setup.encoder.encode(prompt, text_scope(owner, cache_salt))
+    except InvalidRequestError as error:
+        raise renamed(error, {"prompt": field}) from None
+
+
+def _count_tokens(service: Service, body: Body, owner: str | None) -> dict[str, Any]:
+    request = read_message(body, counting=True)
+    return {"input_tokens": len(_encode(service, request.prompts[0], "messages", owner, request.params.cache_salt))}
+
+
+def _tokenize(service: Service, body: Body, owner: str | None) -> dict[str, Any]:
     body.refuse(UNSUPPORTED)
     if ("prompt" in body) == ("messages" in body):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     field = "prompt" if "prompt" in body else "messages"
     prompt: Prompt
     if field == "prompt":
-        prompt = RawPrompt(body.required("prompt", str), body.flag("add_special_tokens", True))
+        body.refuse(CHAT_ONLY)
+        suffix = body.optional("suffix", str) or ""
+        prompt = RawPrompt(body.required("prompt", str), body.flag("add_special_tokens", True), suffix)
     else:
         prompt = read_conversation(body)
-    try:
-        tokens = service.setup.encoder.encode(prompt)
-    except InvalidRequestError as error:
-        raise renamed(error, {"prompt": field}) from None
+    tokens = _encode(service, prompt, field, owner, body.optional("cache_salt", str))
     spell = service.setup.tokenizer.pieces.spelling
     return {
         "count": len(tokens),
@@ -83,17 +106,17 @@ def _tokenize(service: Service, body: Body) -> dict[str, Any]:
     }
 
 
-def _detokenize(service: Service, body: Body) -> dict[str, Any]:
+def _detokenize(service: Service, body: Body, owner: str | None) -> dict[str, Any]:
     tokens = body.required("tokens", list)
     check_token_ids(tokens, service.setup.vocabulary, "tokens")
     return {"prompt": decode(service.setup.tokenizer, tokens)}
 
 
-async def _text_route(answer: Callable[[Service, Body], dict[str, Any]], service: Service, exchange: Exchange) -> None:
+async def _text_route(answer: Answer, service: Service, exchange: Exchange) -> None:
     def work() -> tuple[bytes, list[str]]:
         body = Body.parse(data)
         service.check_model(body.optional("model", str))
-        return msgspec.json.encode(answer(service, body)), body.unread()
+        return msgspec.json.encode(answer(service, body, exchange.owner)), body.unread()
 
     with Claim(service.admission, exchange.tenant) as claim:
         data = await exchange.read(claim)
@@ -106,6 +129,9 @@ async def _text_route(answer: Callable[[Service, Body], dict[str, Any]], service
 ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", partial(generate, read_chat)),
     ("POST", "/v1/completions", partial(generate, read_completion)),
+    ("POST", "/v1/responses", partial(generate, read_response)),
+    ("POST", "/v1/messages", partial(generate, read_message)),
+    ("POST", "/v1/messages/count_tokens", partial(_text_route, _count_tokens)),
     ("GET", "/v1/models", models),
     ("GET", "/v1/models/{name:.+}", model),
     ("GET", "/v1/requests/{id}", request),

@@ -60,6 +60,7 @@ class Service:
         self.draining = False
         # One thread each, so that few bodies at a time are blown up into objects and huge ones delay no others.
         self._medium, self._heavy = ThreadPoolExecutor(1, "medium"), ThreadPoolExecutor(1, "heavy")
+        self._grammars = ThreadPoolExecutor(2, "grammar")
 
     @property
     def state(self) -> str:
@@ -82,6 +83,11 @@ class Service:
             self._medium if size < _HEAVY_BYTES else self._heavy, work
         )
 
+    async def compile(self, work: Callable[[], Result]) -> Result:
+        """Runs work that builds a grammar, which can be slow however short the request."""
+        return await asyncio.get_running_loop().run_in_executor(self._grammars, work)
+
     def close(self) -> None:
-        for executor in (self._medium, self._heavy):
+        for executor in (self._medium, self._heavy, self._grammars):
             executor.shutdown(wait=False, cancel_futures=True)
+        self.setup.checker.close()

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from tokenmill.engine.generation import Generation
-from tokenmill.errors import UnavailableError
+from tokenmill.errors import InvalidRequestError, UnavailableError
 from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import Writer
 from tokenmill.server.exchange import Exchange
@@ -35,18 +35,19 @@ class Stream:
         self._last_write = exchange.record.arrived
         while generation.sequences and not generation.started and (left := self._silence_left()) > 0:
             await self._rest(left)
-        if isinstance(generation.error, UnavailableError) and not generation.started:
+        if isinstance(generation.error, UnavailableError | InvalidRequestError) and not generation.started:
             raise generation.error
         # The second header stops nginx from holding the stream back.
         exchange.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         await exchange.begin("text/event-stream; charset=utf-8")
         self._begun = True
+        await self._write(self._writer.start(generation))
         while generation.sequences or generation.deltas:
             if deltas := generation.take():
                 for start in range(0, len(deltas), _BATCH):
                     await self._write(self._writer.events(deltas[start : start + _BATCH], generation))
             elif (left := self._silence_left()) <= 0:
-                await self._write(b": keep-alive\n\n")
+                await self._write(self._writer.ping())
             else:
                 await self._rest(left)
         if generation.error:
@@ -57,8 +58,9 @@ class Stream:
         return self._last_write + self._keep_alive - time.monotonic()
 
     async def _write(self, data: bytes) -> None:
-        await self._exchange.write(data)
-        self._last_write = time.monotonic()
+        if data:
+            await self._exchange.write(data)
+            self._last_write = time.monotonic()
 
     async def _rest(self, seconds: float) -> None:
         timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
@@ -75,6 +77,7 @@ class Stream:
         if self._task_writes or not generation.sequences or not self._exchange.can_push():
             self._task_writes = True
             self._wake.set()
-        elif generation.deltas:
-            self._exchange.push(self._writer.events(generation.take(), generation))
+        # What is held back or hidden writes nothing, and must not put off the keep-alive.
+        elif generation.deltas and (data := self._writer.events(generation.take(), generation)):
+            self._exchange.push(data)
             self._last_write = time.monotonic()

@@ -10,6 +10,8 @@ from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Sec
 
 Quantization = Literal["int8", "int4", "none"]
 KvDtype = Literal["float16", "int8"]
+ToolParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral", "granite", "generic"]
+ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "mistral", "none"]
 
 
 class ModelSettings(Section):
@@ -65,7 +67,8 @@ class EngineSettings(ModelSettings):
     )
     default_max_tokens: Count | None = Field(
         default=None,
-        description="The output cap for a request that sets none. Unset: the model's own, or 2048.",
+        description="The output cap for a request that sets none. "
+        "Unset: the model's own, or 2048, or 16384 with tools or thoughts.",
     )
     kv_cache_memory_bytes: Bytes | None = Field(
         default=None,
@@ -82,6 +85,12 @@ class EngineSettings(ModelSettings):
     kv_disk_bytes: Bytes = Field(default=10 << 30, description="The most that --kv-disk-path may hold.")
     chat_template: Location | None = Field(
         default=None, description="A Jinja file to use instead of the model's chat template."
+    )
+    tool_call_parser: ToolParser = Field(
+        default="auto", description="How the model writes tool calls. auto finds out from its template."
+    )
+    reasoning_parser: ReasoningParser = Field(
+        default="auto", description="How the model marks its thoughts. auto finds out from its template."
     )
     simulate: bool = Field(default=False, description="Load no weights, and produce made-up text at set speeds.")
     simulate_step_ms: Number = Field(default=20, ge=0, description="The fixed time of a simulated step.")
@@ -158,7 +167,7 @@ class ServerSettings(BatchSettings):
         default=None, gt=0, description="Seconds that any generation may take. Unset: no limit."
     )
     keep_alive_interval: Number = Field(
-        default=10, gt=0, description="Seconds of silence after which a stream gets a comment line."
+        default=10, gt=0, description="Seconds of silence after which a stream gets a keep-alive."
     )
     client_timeout: Number = Field(
         default=30,

@@ -21,6 +21,9 @@ _ATTENTION_BYTES_PER_THREAD = 2 * MIB
 # is Python objects, then a piece of JSON, then part of the joined body.
 _BYTES_PER_TOKEN = 100
 _BYTES_PER_LOGPROB = 400
+# An estimate for a grammar's tables, and for the states that its lexer adds as a reply goes on.
+_BYTES_PER_MATCHER = 256 << 10
+_BYTES_PER_GRAMMAR_BYTE = 40
 # An entry in the index of the disk tier.
 _BYTES_PER_DISK_BLOCK = 250
 
@@ -49,6 +52,10 @@ def format_bytes(count: int) -> str:
 
 def request_bytes(tokens: int, logprobs: int) -> int:
     return tokens * _BYTES_PER_TOKEN + logprobs * _BYTES_PER_LOGPROB
+
+
+def grammar_bytes(source: int, choices: int) -> int:
+    return (1 + choices) * (_BYTES_PER_MATCHER + _BYTES_PER_GRAMMAR_BYTE * source)
 
 
 def check_request_bytes(size: int, room: int, has_logprobs: bool) -> None:

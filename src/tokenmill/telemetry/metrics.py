@@ -8,7 +8,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from tokenmill.telemetry.timeline import Observer, Timeline
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-SHED_REASONS = ("queue_full", "overloaded")
+# nginx's status for a client that left before it had an answer.
+CLIENT_LEFT = 499
+_SHED_REASONS = ("queue_full", "overloaded")
 
 # fmt: off
 _FIRST_TOKEN = (.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
@@ -62,6 +64,7 @@ class Metrics(Observer):
         self._preemptions = counter("vllm:num_preemptions", "Times that a sequence gave up its blocks.")
         ends = Counter("vllm:request_success", "Sequences ended.", [*labels, "finished_reason"], registry=registry)
         self._ends = {end: ends.labels(**labels, finished_reason=end) for end in ("stop", "length", "abort", "error")}
+        self._ends["tool_calls"] = self._ends["stop"]
 
         self._first_token = histogram("vllm:time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN)
         self._gap = histogram("vllm:inter_token_latency_seconds", "Each gap between tokens.", _GAP)
@@ -88,8 +91,21 @@ class Metrics(Observer):
         self._refusals = Counter(
             "tokenmill:requests_shed", "Requests turned away.", [*labels, "reason"], registry=registry
         )
-        for reason in SHED_REASONS:
+        for reason in _SHED_REASONS:
             self._refusals.labels(**labels, reason=reason)
+        self._visible = histogram(
+            "tokenmill:time_to_first_visible_token_seconds", "Arrival to first text or tool call.", _FIRST_TOKEN
+        )
+        self._calls = counter("tokenmill:tool_calls", "Tool calls that were read whole.")
+        self._unparsed = counter("tokenmill:tool_calls_unparsed", "Tool calls that were begun and could not be read.")
+        self._length_stops = counter("tokenmill:length_stops", "Replies that max_tokens or the context cut short.")
+        self._empty = counter("tokenmill:empty_replies", "Replies with no text and no tool call.")
+        self._reasoning = counter("tokenmill:reasoning_tokens", "Generated tokens that were thought, not answer.")
+        self._invalid = Counter(
+            "tokenmill:requests_refused", "Requests refused as invalid.", [*labels, "code"], registry=registry
+        )
+        for code in ("invalid_value", "context_length_exceeded", "unsupported_parameter", "unsupported_schema"):
+            self._invalid.labels(**labels, code=code)
         self._responses = Counter(
             "tokenmill:http_requests", "Requests answered.", [*labels, "route", "status"], registry=registry
         )
@@ -101,7 +117,11 @@ class Metrics(Observer):
         self._kv_usage.set(blocks / self._blocks)
         return prometheus_client.generate_latest(self._registry)
 
-    def answered(self, route: str, status: int) -> None:
+    def answered(self, route: str, status: int, error: str | None) -> None:
+        if error in _SHED_REASONS:
+            self._refusals.labels(**self._labels, reason=error).inc()
+        elif error and 400 <= status < CLIENT_LEFT:
+            self._invalid.labels(**self._labels, code=error).inc()
         self._responses.labels(**self._labels, route=route, status=status).inc()
 
     def stepped(self, tokens: int, preemptions: int) -> None:
@@ -141,9 +161,6 @@ class Metrics(Observer):
     def drafted(self, drafts: int, accepted: int) -> None:
         self._unrecorded_drafts.append((drafts, accepted))
 
-    def refused(self, reason: str) -> None:
-        self._refusals.labels(**self._labels, reason=reason).inc()
-
     def generated(self, timeline: Timeline, count: int, now: float) -> None:
         self._unrecorded_tokens += count
         if timeline.last_token is None:
@@ -155,9 +172,19 @@ class Metrics(Observer):
         assert timeline.outcome is not None
         assert timeline.ended is not None
         self._ends[timeline.outcome].inc()
+        quality = timeline.quality
+        self._calls.inc(quality.tool_calls)
+        self._unparsed.inc(quality.unparsed_calls)
+        self._reasoning.inc(quality.reasoning_tokens)
+        if timeline.first_visible is not None:
+            self._visible.observe(timeline.first_visible - timeline.arrived)
         # A sequence that was cut off would make the service look faster than it is.
         if timeline.outcome in ("abort", "error"):
             return
+        # A request that only scores its prompt has no reply to judge.
+        if timeline.max_tokens:
+            self._length_stops.inc(timeline.outcome == "length")
+            self._empty.inc(not quality.visible)
         self._total.observe(timeline.ended - timeline.arrived)
         self._prompt_length.observe(timeline.prompt_tokens)
         self._output_length.observe(timeline.output_tokens)

@@ -1,9 +1,20 @@
 """When things happened to one sequence, on the monotonic clock."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenmill.results import Timings
+
+
+@dataclass(slots=True)
+class Quality:
+    """What a reply turned out to hold."""
+
+    visible: bool = False
+    """Whether there is any text or tool call."""
+    reasoning_tokens: int = 0
+    tool_calls: int = 0
+    unparsed_calls: int = 0
 
 
 @dataclass(slots=True)
@@ -25,6 +36,7 @@ class Timeline:
     preempted_in_decode: float = 0
     scheduled: float | None = None
     first_token: float | None = None
+    first_visible: float | None = None
     last_token: float | None = None
     longest_gap: float = 0
     engine_tokens: int = 0
@@ -33,7 +45,8 @@ class Timeline:
     """Seconds that steps spent on prompts between its first token and its end."""
     ended: float | None = None
     outcome: str | None = None
-    """stop, length, abort or error."""
+    """stop, tool_calls, length, abort or error."""
+    quality: Quality = field(default_factory=Quality)
 
     def add_tokens(self, count: int, now: float) -> None:
         if self.last_token is None:
@@ -64,11 +77,13 @@ def summarize(timelines: Sequence[Timeline], choices: int) -> Timings:
     arrived, prompts = timelines[0].arrived, timelines[::choices]
     scheduled = min((t.scheduled for t in timelines if t.scheduled is not None), default=None)
     first = min((t.first_token for t in timelines if t.first_token is not None), default=None)
+    visible = min((t.first_visible for t in timelines if t.first_visible is not None), default=None)
     last = max((t.last_token for t in timelines if t.last_token is not None), default=None)
     return Timings(
         queue_ms=span(arrived, scheduled),
         prefill_ms=span(scheduled, first),
         first_token_ms=span(arrived, first),
+        first_visible_ms=span(arrived, visible),
         decode_ms=span(first, last),
         longest_gap_ms=milliseconds(max(t.longest_gap for t in timelines)),
         preemptions=sum(t.preemptions for t in timelines),

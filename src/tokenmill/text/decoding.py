@@ -9,13 +9,15 @@ from tokenmill.text.tokenizer import Tokenizer
 class IncrementalDecoder:
     """Holds back the bytes of an unfinished character, so the pieces join to the one-shot decoding."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, shown: frozenset[int] = frozenset()) -> None:
+        """Special tokens that are `shown` are never skipped."""
         self._tokenizer = tokenizer
+        self._shown = shown
         self._unfinished = b""
         self._strip_space = tokenizer.pieces.strips_first_space
 
     def add(self, token: int, skip_special: bool) -> str:
-        if skip_special and token in self._tokenizer.special_ids:
+        if skip_special and token in self._tokenizer.special_ids and token not in self._shown:
             return ""
         piece = self._tokenizer.pieces[token]
         if self._strip_space and piece:

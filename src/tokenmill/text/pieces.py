@@ -17,6 +17,8 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_level_alphabet()
+_ALPHABET = frozenset(_BYTE_OF)
+_TO_LATIN_1 = str.maketrans(_BYTE_OF)
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
@@ -56,14 +58,17 @@ class Pieces(dict[int, bytes]):
         return (self._tokenizer.id_to_token(token) or "") if token < self._size else ""
 
     def __missing__(self, token: int) -> bytes:
+        piece = self[token] = self.compute(token)
+        return piece
+
+    def compute(self, token: int) -> bytes:
         spelling = self.spelling(token)
-        if self._byte_level and all(character in _BYTE_OF for character in spelling):
-            piece = bytes(_BYTE_OF[character] for character in spelling)
+        if self._byte_level and _ALPHABET.issuperset(spelling):
+            piece = spelling.translate(_TO_LATIN_1).encode("latin-1")
         elif self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(spelling)):
             piece = bytes.fromhex(match[1])
         else:
             for old, new in self._replacements:
                 spelling = spelling.replace(old, new)
             piece = spelling.encode()
-        self[token] = piece
         return piece

@@ -1,17 +1,18 @@
 """Turns any kind of prompt into token ids."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+from array import array
+from collections.abc import Callable, Iterable
 
-from tokenmill.errors import InvalidRequestError, too_long
+from tokenmill.errors import InvalidRequestError, TooLongError
 from tokenmill.params import Conversation, Prompt
+from tokenmill.text.infill import Infill
+from tokenmill.text.memo import Memo
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Tokenizing takes over a hundred times its text in memory, so longer text is first measured in slices.
 _SLICE = 1 << 16
+_MEMO_BYTES = 16 << 20
 
 
 def check_token_ids(tokens: Iterable[object], vocabulary: int, field: str) -> None:
@@ -22,25 +23,54 @@ def check_token_ids(tokens: Iterable[object], vocabulary: int, field: str) -> No
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int) -> None:
+        self.infill = Infill(tokenizer)
         self._tokenizer = tokenizer
         self._template = template
         self._vocabulary = vocabulary
         self._context = context
+        self._turns = Memo(_MEMO_BYTES)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, scope: bytes = b"") -> list[int]:
+        """Turns that were encoded before in the same `scope` are not encoded again."""
         if isinstance(prompt, Conversation):
             if isinstance(prompt.messages, list | tuple) and len(prompt.messages) > self._context:
-                raise too_long(f"at least {len(prompt.messages)}", self._context)
-            armed = self._template.render(_checked(prompt), self._context)
-            self._refuse_if_far_too_long(armed, str)
-            tokens = self._tokenizer.encode(armed, prompt.add_special_tokens)
+                raise TooLongError(len(prompt.messages), self._context, exact=False)
+            armed = self._template.render(prompt, self._context)
+            tokens = self._encode(armed, str, True) if prompt.add_special_tokens else self._encode_turns(armed, scope)
+        elif prompt.suffix:
+            tokens = self._encode(self.infill.render(prompt.content, prompt.suffix), str, prompt.add_special_tokens)
         elif isinstance(prompt.content, str):
-            self._refuse_if_far_too_long(prompt.content, self._tokenizer.arm)
-            tokens = self._tokenizer.encode(self._tokenizer.arm(prompt.content), prompt.add_special_tokens)
+            tokens = self._encode(prompt.content, self._tokenizer.arm, prompt.add_special_tokens)
         else:
-            tokens = list(prompt.content)
-        check_token_ids(tokens, self._vocabulary, "prompt")
+            check_token_ids(tokens := list(prompt.content), self._vocabulary, "prompt")
+        check_token_ids([max(tokens, default=0)], self._vocabulary, "prompt")
         return tokens
+
+    def _encode(self, text: str, arm: Callable[[str], str], add_special_tokens: bool) -> list[int]:
+        self._refuse_if_far_too_long(text, arm)
+        return self._tokenizer.encode(arm(text), add_special_tokens)
+
+    def _encode_turns(self, armed: str, scope: bytes) -> list[int]:
+        turns = self._tokenizer.cut(armed)
+        keys = [Memo.key(scope, turn.encode(errors="surrogatepass")) for turn in turns]
+        known = {key: data for key in keys if (data := self._turns.get(key)) is not None}
+        new = [(key, turn) for key, turn in dict(zip(keys, turns, strict=True)).items() if key not in known]
+        least = 0
+        while new:
+            batch, size = [], 0
+            while new and size < _SLICE:
+                batch.append(new.pop())
+                size += len(batch[-1][1])
+            self._refuse_if_far_too_long(batch[-1][1], str)
+            for (key, _), tokens in zip(batch, self._tokenizer.encode_each([turn for _, turn in batch]), strict=True):
+                self._turns.put(key, known.setdefault(key, array("I", tokens).tobytes()))
+                least += len(tokens)
+            if new and least > self._context + _SLICE:
+                raise TooLongError(least, self._context, exact=False)
+        joined = array("I", b"".join(known[key] for key in keys))
+        if len(joined) > self._context + 4 * _SLICE:
+            raise TooLongError(len(joined), self._context)
+        return joined.tolist()
 
     def _refuse_if_far_too_long(self, text: str, arm: Callable[[str], str]) -> None:
         least = 0
@@ -48,50 +78,4 @@ class PromptEncoder:
             # A cut adds a few tokens at most, so a prompt that is refused here is surely too long.
             least += len(self._tokenizer.encode(arm(text[start : start + _SLICE]))) - 32
             if least > self._context:
-                raise too_long(f"at least {least}", self._context)
-
-
-def _checked(conversation: Conversation) -> Conversation:
-    messages = conversation.messages
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidRequestError("should be a list of at least one message", "messages")
-    if conversation.continue_final_message and conversation.add_generation_prompt:
-        raise InvalidRequestError("needs add_generation_prompt to be false", "continue_final_message")
-    return replace(conversation, messages=[_message(m, f"messages[{i}]") for i, m in enumerate(messages)])
-
-
-def _message(message: object, field: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise InvalidRequestError("should be an object with a role and content", field)
-    role = message.get("role")
-    if role not in _ROLES:
-        raise InvalidRequestError(f"should be one of {', '.join(_ROLES)}", f"{field}.role")
-    for name in ("tool_calls", "function_call", "audio", "prefix"):
-        if message.get(name):
-            raise InvalidRequestError("is not supported", f"{field}.{name}")
-    # Few templates know OpenAI's newer name for the system role, and some would drop the message.
-    checked = {"role": "system" if role == "developer" else role}
-    checked["content"] = _content(message.get("content"), f"{field}.content")
-    for name in ("name", "tool_call_id", "reasoning_content"):
-        if (value := message.get(name)) is not None:
-            if not isinstance(value, str):
-                raise InvalidRequestError("should be text", f"{field}.{name}")
-            checked[name] = value
-    return checked
-
-
-def _content(content: object, field: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise InvalidRequestError("should be text or a list of text parts", field)
-    texts = []
-    for index, part in enumerate(content):
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                raise InvalidRequestError(
-                    "only parts of type text, with a text field, are supported", f"{field}[{index}]"
-                )
-    return "\n".join(texts)
+                raise TooLongError(least, self._context, exact=False)

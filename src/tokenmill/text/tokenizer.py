@@ -1,5 +1,6 @@
 """A model's tokenizer, with special tokens under the caller's control."""
 
+import itertools
 import re
 import secrets
 from collections.abc import Iterable
@@ -34,6 +35,7 @@ class Tokenizer:
         self._add_tokens_from_config()
 
         self._added = self._inner.get_added_tokens_decoder()
+        self._added_ids = {added.content: token for token, added in self._added.items()}
         self.size = max(self._inner.get_vocab_size(), max(self._added, default=0) + 1)
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.eos_id: int | None = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
@@ -42,6 +44,7 @@ class Tokenizer:
         self._secret = secrets.token_hex(8)
         self._alias_of: dict[str, str] = {}
         self._real_id: dict[int, int] = {}
+        self._cuttable: set[int] = set()
         self._inner.encode_special_tokens = True
         self.protect(self._added[token].content for token in self.special_ids)
 
@@ -59,6 +62,9 @@ class Tokenizer:
     def added_tokens_in(self, text: str) -> list[str]:
         return [added.content for added in self._added.values() if added.content.strip() and added.content in text]
 
+    def added_id(self, spelling: str) -> int | None:
+        return self._added_ids.get(spelling)
+
     def protect(self, spellings: Iterable[str]) -> None:
         """Makes these added tokens control tokens."""
         wanted = set(spellings).difference(self._alias_of)
@@ -74,6 +80,8 @@ class Tokenizer:
             alias_id = self._inner.token_to_id(self._alias_of[added.content])
             assert alias_id is not None
             self._real_id[alias_id] = token
+            if not (added.lstrip or added.single_word or added.normalized):
+                self._cuttable.add(token)
         longest_first = sorted(self._alias_of, key=len, reverse=True)
         self.control_spellings = frozenset(longest_first)
         self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -82,13 +90,29 @@ class Tokenizer:
         """Marks every control token that `text` spells as a real one."""
         return self.control_pattern.sub(lambda match: self._alias_of[match[0]], text)
 
+    def cut(self, armed: str) -> list[str]:
+        """Stretches that encode alone as they do together: a control token is a boundary to every later stage."""
+        marks = re.finditer(f"<{self._secret}(\\d+)>", armed)
+        starts = [0, *(mark.start() for mark in marks if mark.start() and int(mark[1]) in self._cuttable)]
+        return [armed[start:end] for start, end in itertools.pairwise([*starts, len(armed)])]
+
     def encode(self, armed: str, add_special_tokens: bool = False) -> list[int]:
+        return self.encode_each([armed], add_special_tokens)[0]
+
+    def encode_each(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         try:
             # The batch call is the one that releases the GIL.
-            ids = self._inner.encode_batch_fast([armed], add_special_tokens=add_special_tokens)[0].ids
+            encodings = self._inner.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         except (TypeError, UnicodeError):
             raise InvalidRequestError("is not valid Unicode", "prompt") from None
-        return [self._real_id.get(token, token) for token in ids]
+        return [[self._real_id.get(token, token) for token in encoding.ids] for encoding in encodings]
+
+    def encode_marker(self, spelling: str) -> list[int]:
+        """As in the middle of a text, with no space put before it."""
+        tokens = self.encode(self.arm("\n" + spelling))
+        while tokens and b"".join(self.pieces[token] for token in tokens[1:]).endswith(spelling.encode()):
+            del tokens[0]
+        return tokens
 
 
 def _named_tokens(config: Config) -> dict[str, str]:

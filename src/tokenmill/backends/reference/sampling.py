@@ -29,6 +29,8 @@ def _choose(logits: Array, chunk: Chunk, position: int) -> int:
     counts = np.bincount(np.array(chunk.tokens[chunk.prompt_length : position], int), minlength=len(logits))
     logits -= sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
     logits[list(chunk.banned)] = -np.inf
+    if (mask := chunk.mask(position)) is not None:
+        logits[np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
 
     tokens = np.argsort(-logits, kind="stable")
     if sampling.temperature == 0:

@@ -7,6 +7,7 @@ from typing import Protocol
 from tokenmill.backends.step import Sampling
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.sequence import Sequence
+from tokenmill.text.grammar.guide import Guide
 
 MAX_DRAFTS = 24
 # Costs and chances are both estimates, so a draft must promise this much more than it costs.
@@ -26,6 +27,7 @@ class Stream:
     room: int
     """The most drafts that it can use."""
     drafts: list[int]
+    guide: Guide | None = None
     chance: float = 1
     """That all its drafts so far are accepted."""
 
@@ -72,6 +74,8 @@ class Spare:
             return False
         seconds = plan.cost.draft(plan.work, position)
         if seconds > self.seconds_left or not self._reserve(stream.sequence, len(stream.drafts) + 1):
+            return False
+        if stream.guide and not stream.guide.extend(token):
             return False
         plan.work.add_draft(position)
         stream.drafts.append(token)

@@ -125,6 +125,7 @@ class ModelDrafter:
                 break
             rows, tokens = int(end == known), sequence.tokens + stream.drafts
             chunks.append(Chunk(0, tokens, stream.prompt_length, start, end, rows, sequence.blocks, state.sampling))
+            chunks[-1].masks = stream.guide.masks[-1:] if stream.guide else ()
             guessing += [stream] * rows
             work.add(start, end, rows)
             state.ready = end

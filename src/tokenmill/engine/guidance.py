@@ -1,0 +1,96 @@
+"""Settles how a reply is to be read, and which rules the engine must hold it to."""
+
+import json
+
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import InvalidRequestError
+from tokenmill.params import Conversation, Prompt, SamplingParams, ToolUse
+from tokenmill.text.decoding import decode
+from tokenmill.text.grammar.rules import Grammar, Rules, Thought, Wanted, WantedCall
+from tokenmill.text.reply import ReplyShape
+
+# Thinking tokens for each effort, where the template does not read the effort itself.
+_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+# Enough of a prompt's end to hold a tag and the blanks after it, at a byte a token.
+_TAIL_TOKENS = 16
+
+
+def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:
+    use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
+    return bool(params.structured_outputs) or use.required or any(tool.strict for tool in use.allowed.values())
+
+
+class Guidance:
+    def __init__(self, setup: Setup, prompt: Prompt, params: SamplingParams, tokens: list[int]) -> None:
+        self._setup = setup
+        self._prompt = prompt
+        self._params = params
+        self._chat = chat = prompt if isinstance(prompt, Conversation) else None
+        self.use = use = chat.tool_use if chat else ToolUse()
+        dialect = setup.template.dialect
+        tags = dialect.thought if chat else None
+        opened = self._closed = False
+        if chat and tags and chat.continue_final_message:
+            said = str(chat.messages[-1].get("content") or "").lstrip()
+            opened = said.startswith(tags.opener) and tags.closer not in said
+            tags = tags if opened or not said else None
+        if tags and not opened:
+            tail = decode(setup.tokenizer, tokens[-_TAIL_TOKENS:]).rstrip()
+            opened, self._closed = tail.endswith(tags.opener), tail.endswith(tags.closer)
+        whole = bool(params.structured_outputs) or use.required
+        self.shape = ReplyShape(tags, opened, dialect.format if use.allowed else None, use.allowed, whole)
+
+    @property
+    def ignored(self) -> list[str]:
+        """Controls of thought that have nothing to control."""
+        dialect, chat = self._setup.template.dialect, self._chat
+        effort = chat and chat.reasoning_effort not in (None, "none") and not (dialect.thought or dialect.efforts)
+        budget = self._params.thinking_token_budget and not self.shape.thought
+        return ["reasoning_effort"] * bool(effort) + ["thinking_token_budget"] * bool(budget)
+
+    def rules(self, scope: bytes) -> Rules | None:
+        grammar = self._grammar(scope) if needs_grammar(self._prompt, self._params) else None
+        tags, budget = self.shape.thought, None if self._closed else self._budget()
+        if not grammar and (not tags or budget is None):
+            return None
+        if self._setup.spec.lexicon is None:
+            raise InvalidRequestError("A reply cannot be constrained, since this model has no end token.")
+        if not tags:
+            return Rules(grammar, None)
+        spell = self._setup.tokenizer.encode_marker
+        opener = [] if self._closed or budget == 0 else spell(tags.opener)
+        thought = Thought(
+            tags.opener.encode(), tags.closer.encode(), opener, spell(tags.closer), self.shape.in_thought, budget
+        )
+        return Rules(grammar, thought)
+
+    def _budget(self) -> int | None:
+        if self._params.thinking_token_budget is not None or not self._chat:
+            return self._params.thinking_token_budget
+        effort, switch = self._chat.reasoning_effort, self._chat.template_kwargs.get("enable_thinking")
+        if switch is False or (effort == "none" and not switch):
+            return 0
+        return None if effort in (None, "none") or self._setup.template.dialect.efforts else _BUDGETS.get(effort or "")
+
+    def _grammar(self, scope: bytes) -> Grammar:
+        setup, params, use = self._setup, self._params, self.use
+        for name in ("ignore_eos", "min_tokens"):
+            if self.shape.constrained and getattr(params, name):
+                raise InvalidRequestError(
+                    "cannot be honoured in a constrained reply, which ends with its grammar", name
+                )
+        form, continues = setup.template.dialect.format, not self._chat or self._chat.continue_final_message
+        wanted = Wanted(
+            answer=next(((kind, json.dumps(value)) for kind, value in (params.structured_outputs or {}).items()), None),
+            calls=[
+                WantedCall(tool.name, json.dumps(tool.schema), tool.schema_field, tool.strict)
+                for tool in use.allowed.values()
+                if tool.strict or self.shape.constrained
+            ],
+            body=form.body,
+            layout=(form.first, form.between, form.last),
+            required=use.required,
+            parallel=use.parallel,
+            first_space=setup.tokenizer.pieces.strips_first_space and not continues,
+        )
+        return setup.checker.build(wanted, scope)

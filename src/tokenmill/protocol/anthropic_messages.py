@@ -1,0 +1,122 @@
+"""Translates Anthropic's content blocks and tools into chat messages and tools."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.params import Tool, ToolUse
+from tokenmill.protocol.anthropic_replies import hidden_thought
+from tokenmill.protocol.body import Body
+from tokenmill.protocol.request import UNSEEN
+from tokenmill.text.tools.definitions import choose, make_tool
+
+Message = dict[str, Any]
+
+# Claude Code starts with this, and varies it. Kept, it would leave no prefix to cache.
+_BILLING = "x-anthropic-billing-header:"
+_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+
+
+class Transcript:
+    def __init__(self, body: Body) -> None:
+        self.ignored: list[str] = []
+        self.messages: list[Message] = []
+        self._tools = [_tool(each) for each in body.objects("tools")]
+        self._removed: set[str] = set()
+        texts = [self._text(block) for block in body.parts("system", "text")]
+        if texts and texts[0].startswith(_BILLING):
+            texts[0] = texts[0].partition("\n")[2]
+        if system := "\n\n".join(filter(None, texts)):
+            self.messages.append({"role": "system", "content": system})
+        if not (messages := body.objects("messages")):
+            raise InvalidRequestError("should be a list of at least one message", "messages")
+        for message in messages:
+            if "content" not in message:
+                raise InvalidRequestError("is required", message.path("content"))
+            role = message.choice("role", ("user", "assistant", "system")) or message.required("role", str)
+            (self._add_assistant if role == "assistant" else self._add_input)(role, message.parts("content", "text"))
+
+    def tool_use(self, choice: Body) -> ToolUse:
+        kind = (choice.choice("type", tuple(_MODES)) or choice.required("type", str)) if choice.unread() else "auto"
+        parallel = kind != "tool" and not choice.flag("disable_parallel_tool_use")
+        names = [tool.name for tool in self._tools if tool.name not in self._removed]
+        return choose(self._tools, _MODES[kind], [choice.required("name", str)] if kind == "tool" else names, parallel)
+
+    def _add_input(self, role: str, blocks: list[Body]) -> None:
+        results, texts = [], []
+        for block in blocks:
+            if block.peek("type") == "tool_result":
+                text = "\n".join(self._text(part, from_tool=True) for part in block.parts("content", "text"))
+                text = f"Error: {text}" if block.flag("is_error") else text
+                results.append({"role": "tool", "content": text, "tool_call_id": block.required("tool_use_id", str)})
+            else:
+                texts.append(self._text(block))
+        self.messages += results
+        if texts or not results:
+            self.messages.append({"role": role, "content": "\n".join(texts)})
+
+    def _add_assistant(self, role: str, blocks: list[Body]) -> None:
+        if not self.messages or self.messages[-1]["role"] != role:
+            self.messages.append({"role": role, "content": "", "reasoning_content": "", "tool_calls": []})
+        message = self.messages[-1]
+        for block in blocks:
+            match block.peek("type"):
+                case "thinking":
+                    thought = block.optional("thinking", str) or hidden_thought(block.optional("signature", str) or "")
+                    message["reasoning_content"] += thought
+                case "redacted_thinking":
+                    self.ignored.append(block.path("data"))
+                case "tool_use":
+                    function = {"name": block.required("name", str), "arguments": block.take("input")}
+                    message["tool_calls"].append({"id": block.required("id", str), "function": function})
+                case _:
+                    message["content"] += self._text(block)
+
+    def _text(self, block: Body, from_tool: bool = False) -> str:
+        match kind := block.required("type", str):
+            case "text":
+                return block.required("text", str)
+            case "search_result":
+                texts = [self._text(part) for part in block.parts("content", "text")]
+                return "\n".join([block.required("title", str), block.required("source", str), *texts])
+            case "document" if (source := block.section("source")).peek("type") in ("text", "content"):
+                texts = [source.optional("data", str) or "", *map(self._text, source.parts("content", "text"))]
+                return "\n".join(filter(None, [block.optional("title", str), block.optional("context", str), *texts]))
+            case "tool_reference":
+                return self._introduce(block.required("tool_name", str))
+            case "tool_addition" | "tool_removal":
+                return self._change_tools(block.section("tool"), kind == "tool_addition")
+            case "image" | "document" if from_tool:
+                self.ignored.append(block.path("source"))
+                return UNSEEN
+        reason = f"a block of type {kind:.50} is not supported here, where the model reads only text"
+        raise InvalidRequestError(reason, block.path("type"), "unsupported_parameter")
+
+    def _change_tools(self, change: Body, adds: bool) -> str:
+        if "definition" in change:
+            name = (tool := replace(_tool(change.section("definition")), listed=False)).name
+            listed = any(each.name == name and each.listed for each in self._tools)
+            self._tools = self._tools if listed else [*(each for each in self._tools if each.name != name), tool]
+        else:
+            name = change.required("name", str)
+        self._removed = self._removed - {name} if adds else self._removed | {name}
+        return self._introduce(name) if adds else f"The tool {name} can no longer be called."
+
+    def _introduce(self, name: str) -> str:
+        """A deferred tool is described where it is found, so that the prompt's start stays as it is."""
+        found = [json.dumps(tool.definition, ensure_ascii=False) for tool in self._tools if tool.name == name]
+        return f"This tool can now be called: {found[0] if found else name}"
+
+
+def _tool(tool: Body) -> Tool:
+    if (kind := tool.optional("type", str)) not in (None, "custom"):
+        reason = (
+            f"tool {tool.peek('name')!s:.100} has the type {kind:.50}, and only tools with an input_schema are served"
+        )
+        raise InvalidRequestError(reason, tool.path("type"), "unsupported_parameter")
+    listed = not tool.flag("defer_loading")
+    fields = {name: tool.take(name) for name in ("name", "description", "input_schema", "strict")}
+    if (examples := tool.optional("input_examples", list)) and isinstance(fields["description"], str | None):
+        fields["description"] = f"{fields['description'] or ''}\nExamples: {json.dumps(examples, ensure_ascii=False)}"
+    return make_tool(fields, tool.field, "input_schema", listed=listed)

@@ -1,0 +1,128 @@
+"""Writes Anthropic's messages."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenmill.errors import TokenmillError
+from tokenmill.protocol.errors import Fault, describe
+from tokenmill.protocol.events import Block, blocks, named_event
+from tokenmill.protocol.request import Progress, ReplyContext
+from tokenmill.results import Delta, Usage
+
+Json = dict[str, Any]
+
+# A thought that the caller does not want to see travels in its signature, so that it can still be replayed.
+_SIGNATURE = "tokenmill.1."
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_MALFORMED = Fault(500, "malformed_tool_call", "The model began a tool call whose arguments are not valid.")
+
+
+def hidden_thought(signature: str) -> str:
+    try:
+        return base64.b64decode(signature.removeprefix(_SIGNATURE)).decode() if signature.startswith(_SIGNATURE) else ""
+    except ValueError:
+        return ""
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }
+
+
+class MessageWriter:
+    def __init__(self, hides_thought: bool, timeline: bool, context: ReplyContext) -> None:
+        self._hides_thought = hides_thought
+        self._timeline = timeline
+        self._head = {"id": f"msg_{context.request_id}", "type": "message", "role": "assistant", "model": context.model}
+        self._block: Block | None = None
+        self._index = -1
+        self._stop = self._stop_fields(None)
+        self._failed = False
+
+    def whole(self, deltas: Sequence[Delta], progress: Progress) -> Json:
+        content = [self._spell(block, True) for block in blocks(deltas)]
+        return {**self._head, "content": content, **self._stop_fields(deltas[-1]), **self._totals(progress)}
+
+    def start(self, progress: Progress) -> bytes:
+        message = {**self._head, "content": [], **self._stop, "usage": _usage(progress.usage)}
+        return named_event("message_start", message=message)
+
+    def ping(self) -> bytes:
+        return named_event("ping")
+
+    def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes:
+        return b"".join(self._write(delta) for delta in deltas if not self._failed)
+
+    def end(self, progress: Progress) -> bytes:
+        if self._failed:
+            return b""
+        last = named_event("message_delta", delta=self._stop, **self._totals(progress))
+        return self._close() + last + named_event("message_stop")
+
+    def failure(self, error: TokenmillError) -> bytes:
+        return b"" if self._failed else self._fail(describe(error))
+
+    def _fail(self, fault: Fault) -> bytes:
+        self._failed = True
+        return named_event("error", error=fault.anthropic(None)[1]["error"])
+
+    def _write(self, delta: Delta) -> bytes:
+        events = b""
+        if delta.finish_reason:
+            self._stop = self._stop_fields(delta)
+        if not (piece := Block.of(delta)):
+            return events
+        # The SDKs mend half a JSON object, and would hand the result over as a call.
+        if piece.call and piece.call.state == "malformed":
+            return self._fail(_MALFORMED)
+        if not (self._block and self._block.absorb(piece)):
+            events = self._close()
+            self._block, self._index = piece, self._index + 1
+            events += named_event("content_block_start", index=self._index, content_block=self._spell(piece, False))
+        if piece.kind == "text":
+            events += self._delta("text_delta", text=delta.text)
+        elif piece.kind == "thought" and not self._hides_thought:
+            events += self._delta("thinking_delta", thinking=delta.reasoning)
+        elif delta.tool_call and delta.tool_call.arguments:
+            events += self._delta("input_json_delta", partial_json=delta.tool_call.arguments)
+        return events + (self._close() if piece.call and piece.call.state == "finished" else b"")
+
+    def _delta(self, kind: str, **fields: str) -> bytes:
+        return named_event("content_block_delta", index=self._index, delta={"type": kind, **fields})
+
+    def _close(self) -> bytes:
+        block, self._block = self._block, None
+        if not block:
+            return b""
+        signed = self._delta("signature_delta", signature=self._sign(block)) if block.kind == "thought" else b""
+        return signed + named_event("content_block_stop", index=self._index)
+
+    def _spell(self, block: Block, filled: bool) -> Json:
+        text = block.text if filled else ""
+        if call := block.call:
+            arguments = msgspec.Raw((text or "{}").encode())
+            return {"type": "tool_use", "id": call.id.replace("call_", "toolu_"), "name": call.name, "input": arguments}
+        if block.kind == "text":
+            return {"type": "text", "text": text}
+        signature = self._sign(block) if filled else ""
+        return {"type": "thinking", "thinking": "" if self._hides_thought else text, "signature": signature}
+
+    def _sign(self, block: Block) -> str:
+        return _SIGNATURE + (base64.b64encode(block.text.encode()).decode() if self._hides_thought else "")
+
+    def _stop_fields(self, last: Delta | None) -> Json:
+        reason = _STOP_REASONS.get(last.finish_reason or "") if last else None
+        if last and reason == "end_turn" and isinstance(last.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _totals(self, progress: Progress) -> Json:
+        return {"usage": _usage(progress.usage)} | ({"timeline": progress.timeline} if self._timeline else {})

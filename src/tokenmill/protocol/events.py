@@ -1,0 +1,56 @@
+"""What the APIs with typed events and ordered blocks have in common."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from tokenmill.results import Delta, ToolCallDelta
+
+_encode = msgspec.json.Encoder().encode
+
+
+def named_event(kind: str, /, **fields: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), _encode({"type": kind, **fields}))
+
+
+@dataclass(slots=True)
+class Block:
+    """A stretch of a reply that is all of one kind."""
+
+    kind: Literal["thought", "text", "call"]
+    pieces: list[str]
+    call: ToolCallDelta | None = None
+    """The call's latest piece."""
+
+    @classmethod
+    def of(cls, delta: Delta) -> "Block | None":
+        if delta.tool_call:
+            return cls("call", [delta.tool_call.arguments], delta.tool_call)
+        if delta.reasoning:
+            return cls("thought", [delta.reasoning])
+        return cls("text", [delta.text]) if delta.text else None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def absorb(self, other: "Block") -> bool:
+        """Returns whether `other` went on with this block."""
+        if other.kind != self.kind or (self.call and self.call.state != "open"):
+            return False
+        self.pieces += other.pieces
+        self.call = other.call
+        return True
+
+
+def blocks(deltas: Iterable[Delta]) -> list[Block]:
+    """A whole reply, less the calls that were not finished."""
+    found: list[Block] = []
+    for piece in filter(None, map(Block.of, deltas)):
+        if not (found and found[-1].absorb(piece)):
+            found.append(piece)
+        if piece.call and piece.call.state in ("cut", "malformed"):
+            found.pop()
+    return found

@@ -1,0 +1,159 @@
+"""Writes OpenAI's responses."""
+
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError, TokenmillError, TooLongError, UnavailableError
+from tokenmill.protocol.errors import describe
+from tokenmill.protocol.events import Block, blocks, named_event
+from tokenmill.protocol.request import Progress, ReplyContext
+from tokenmill.protocol.responses_tools import Origin, custom_input
+from tokenmill.results import Delta
+
+Json = dict[str, Any]
+
+# Codex decides from these whether to compact, to retry or to give up.
+_CODES = (
+    (TooLongError, "context_length_exceeded"),
+    (InvalidRequestError, "invalid_prompt"),
+    (UnavailableError, "server_is_overloaded"),
+    (TokenmillError, "server_error"),
+)
+
+
+class ResponseWriter:
+    def __init__(self, echo: Json, origins: Mapping[str, Origin], timeline: bool, context: ReplyContext) -> None:
+        self._origins = origins
+        self._timeline = timeline
+        self._id = context.request_id
+        self._head = {
+            "id": f"resp_{context.request_id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": context.model,
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            **echo,
+        }
+        self._numbers = itertools.count()
+        self._items: list[Json] = []
+        self._block: Block | None = None
+        self._place: Json = {}
+        self._cut = False
+
+    def whole(self, deltas: Sequence[Delta], progress: Progress) -> Json:
+        self._cut, found = deltas[-1].finish_reason == "length", blocks(deltas)
+        for block in found:
+            self._items.append(self._item(block, self._status(block, block is found[-1])))
+        return self._final(progress)
+
+    def start(self, progress: Progress | None) -> bytes:
+        return self._event("created", response=self._response("in_progress")) + self.ping()
+
+    def ping(self) -> bytes:
+        """An event, because Codex does not count comments as signs of life."""
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes:
+        return b"".join(map(self._write, deltas))
+
+    def end(self, progress: Progress) -> bytes:
+        closing = self._close(last=True)
+        response = self._final(progress)
+        return closing + self._event(response["status"], response=response)
+
+    def failure(self, error: TokenmillError) -> bytes:
+        code = next(code for kind, code in _CODES if isinstance(error, kind))
+        response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
+        # The SDK raises only for an error at the top.
+        return self._event("failed", response=response, **describe(error).openai())
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _response(self, status: str) -> Json:
+        return {**self._head, "status": status, "output": [] if status == "in_progress" else self._items, "usage": None}
+
+    def _final(self, progress: Progress) -> Json:
+        usage = progress.usage
+        response = self._response("incomplete" if self._cut else "completed")
+        response["incomplete_details"] = {"reason": "max_output_tokens"} if self._cut else None
+        response["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        return response | ({"timeline": progress.timeline} if self._timeline else {})
+
+    def _write(self, delta: Delta) -> bytes:
+        self._cut, events = delta.finish_reason == "length", b""
+        if not (piece := Block.of(delta)):
+            return events
+        if not (self._block and self._block.absorb(piece)):
+            events = self._close() + self._open(piece)
+        if delta.text:
+            return events + self._event("output_text.delta", **self._place, delta=delta.text, logprobs=[])
+        if not (call := delta.tool_call):
+            return events + self._event("reasoning_text.delta", **self._place, delta=delta.reasoning)
+        if call.arguments and not self._origins[call.name].custom:
+            events += self._event("function_call_arguments.delta", **self._place, delta=call.arguments)
+        return events + (b"" if call.state == "open" else self._close())
+
+    def _open(self, block: Block) -> bytes:
+        self._block, item, index = block, self._item(block, "in_progress"), len(self._items)
+        self._place = {"item_id": item["id"], "output_index": index} | ({} if block.call else {"content_index": 0})
+        events = self._event("output_item.added", output_index=index, item=item)
+        if block.kind == "text":
+            events += self._event("content_part.added", **self._place, part=_text_part(""))
+        return events
+
+    def _close(self, last: bool = False) -> bytes:
+        block, self._block, place = self._block, None, self._place
+        if not block:
+            return b""
+        self._items.append(item := self._item(block, self._status(block, last)))
+        if block.kind == "text":
+            events = self._event("output_text.done", **place, text=block.text, logprobs=[])
+            events += self._event("content_part.done", **place, part=item["content"][0])
+        elif block.kind == "thought":
+            events = self._event("reasoning_text.done", **place, text=block.text)
+        # Codex runs any call that is done, whatever its status.
+        elif item["status"] != "completed":
+            return b""
+        elif "input" in item:
+            events = self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+            events += self._event("custom_tool_call_input.done", **place, input=item["input"])
+        else:
+            events = self._event("function_call_arguments.done", **place, name=item["name"], arguments=block.text)
+        return events + self._event("output_item.done", output_index=place["output_index"], item=item)
+
+    def _status(self, block: Block, last: bool) -> str:
+        finished = block.call.state == "finished" if block.call else not (last and self._cut)
+        return "completed" if finished else "incomplete"
+
+    def _item(self, block: Block, status: str) -> Json:
+        begun = status != "in_progress"
+        text, number = block.text if begun else "", f"{self._id}_{len(self._items)}"
+        if block.kind == "text":
+            content = [_text_part(text)] * begun
+            return {"id": f"msg_{number}", "type": "message", "status": status, "role": "assistant", "content": content}
+        if not block.call:
+            content = [{"type": "reasoning_text", "text": text}] * begun
+            return {"id": f"rs_{number}", "type": "reasoning", "status": status, "summary": [], "content": content}
+        name, namespace, custom = self._origins[block.call.name]
+        call = {"status": status, "call_id": block.call.id, "name": name} | (
+            {"namespace": namespace} if namespace else {}
+        )
+        if custom:
+            given = custom_input(text) if status == "completed" else ""
+            return {"id": f"ctc_{number}", "type": "custom_tool_call", **call, "input": given}
+        return {"id": f"fc_{number}", "type": "function_call", **call, "arguments": text}
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

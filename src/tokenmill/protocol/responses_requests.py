@@ -1,0 +1,116 @@
+"""Reads OpenAI's Responses requests. Nothing is stored, so each must carry its whole history."""
+
+from functools import partial
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.params import Conversation
+from tokenmill.protocol.body import Body
+from tokenmill.protocol.request import UNSEEN, Request
+from tokenmill.protocol.responses_replies import ResponseWriter
+from tokenmill.protocol.responses_tools import Toolbox, flat_name
+from tokenmill.protocol.sampling import ONE_PLAIN_CHOICE, Fields, read_effort
+
+Message = dict[str, Any]
+
+_UNSUPPORTED = {**ONE_PLAIN_CHOICE, "background": (False,), "messages": (), "response_format": (), "moderation": ()}
+_STORED = ("previous_response_id", "conversation", "prompt")
+_STATELESS = "this server stores nothing, so send the whole conversation as input"
+_NAMES = {"prompt": "input", "messages": "input", "reasoning_effort": "reasoning.effort"}
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p", "user")
+
+
+def read_response(body: Body) -> Request:
+    body.refuse(_UNSUPPORTED)
+    for name in _STORED:
+        if name in body:
+            raise InvalidRequestError(f"is not supported: {_STATELESS}", name, "unsupported_parameter")
+    if "message.output_text.logprobs" in (body.optional("include", list) or ()):
+        raise InvalidRequestError("log probabilities need the chat API", "include", "unsupported_parameter")
+    echo = {name: body.peek(name) for name in _ECHOED}
+    body.optional("metadata", dict)
+    for name, harmless in (("store", False), ("truncation", "disabled")):
+        if body.peek(name) == harmless:
+            body.take(name)
+
+    items, toolbox = _Items(body), Toolbox(body)
+    choice, parallel = body.take("tool_choice") or "auto", body.flag("parallel_tool_calls", True)
+    echo |= {"tools": toolbox.served, "tool_choice": choice, "parallel_tool_calls": parallel}
+    fields = Fields(body, _NAMES)
+    fields.move(body, "max_output_tokens", "max_tokens")
+    fields.move(body, "safety_identifier", "user")
+    text, reasoning = body.section("text"), body.section("reasoning")
+    fields.read_format(text.section("format"))
+    conversation = Conversation(
+        items.messages,
+        template_kwargs=body.optional("chat_template_kwargs", dict) or {},
+        tool_use=toolbox.use(choice, parallel),
+        reasoning_effort=read_effort(reasoning, "effort"),
+        merge_turns=True,
+    )
+    model, stream, params = body.optional("model", str), body.flag("stream"), fields.params()
+    writer = partial(ResponseWriter, echo, toolbox.origins, body.flag("include_timeline"))
+    ignored = toolbox.ignored + body.unread() + text.unread() + reasoning.unread() + items.ignored
+    return Request(model, [conversation], params, stream, ignored, fields.names, writer)
+
+
+class _Items:
+    def __init__(self, body: Body) -> None:
+        self.messages: list[Message] = []
+        self.ignored: list[str] = []
+        if instructions := body.optional("instructions", str):
+            self.messages.append({"role": "system", "content": instructions})
+        if isinstance(body.peek("input"), str):
+            self.messages.append({"role": "user", "content": body.take("input")})
+        elif not (items := body.objects("input")):
+            raise InvalidRequestError("should be text or a list of at least one item", "input")
+        else:
+            for item in items:
+                self._add(item)
+
+    def _add(self, item: Body) -> None:
+        match kind := item.optional("type", str) or "message":
+            case "message":
+                role = item.choice("role", ("user", "assistant", "system", "developer")) or item.required("role", str)
+                if "content" not in item:
+                    raise InvalidRequestError("is required", item.path("content"))
+                if role == "assistant":
+                    self._turn()["content"] += self._text(item, "content", "")
+                else:
+                    self.messages.append({"role": role, "content": self._text(item, "content")})
+            case "reasoning":
+                self._turn()["reasoning_content"] += self._text(item, "content") or self._text(item, "summary")
+            case "function_call" | "custom_tool_call":
+                arguments = (
+                    item.take("arguments") if kind == "function_call" else {"input": item.required("input", str)}
+                )
+                function = {"name": flat_name(item), "arguments": arguments}
+                self._turn()["tool_calls"].append({"id": item.required("call_id", str), "function": function})
+            case "function_call_output" | "custom_tool_call_output":
+                text = self._text(item, "output", from_tool=True)
+                self.messages.append({"role": "tool", "content": text, "tool_call_id": item.required("call_id", str)})
+            case _:
+                reason = f"an item of type {kind:.50} is not supported" + f": {_STATELESS}" * (kind == "item_reference")
+                raise InvalidRequestError(reason, item.path("type"), "unsupported_parameter")
+
+    def _turn(self) -> Message:
+        """A thought, a message and calls are items of their own, but one turn."""
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+        return self.messages[-1]
+
+    def _text(self, item: Body, name: str, gap: str = "\n", from_tool: bool = False) -> str:
+        texts = []
+        for part in item.parts(name, "input_text"):
+            match kind := part.required("type", str):
+                case "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text":
+                    texts.append(part.required("text", str))
+                case "refusal":
+                    texts.append(part.required("refusal", str))
+                case "input_image" | "input_file" if from_tool:
+                    self.ignored.append(part.field)
+                    texts.append(UNSEEN)
+                case _:
+                    reason = f"a part of type {kind:.50} is not supported here, where the model reads only text"
+                    raise InvalidRequestError(reason, part.path("type"), "unsupported_parameter")
+        return gap.join(texts)

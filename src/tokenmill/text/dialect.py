@@ -1,0 +1,157 @@
+"""Learns what a chat template can do by rendering probes, so that no name or wording of it matters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.params import EFFORTS, Effort
+from tokenmill.settings import ReasoningParser, ToolParser
+from tokenmill.text.jinja import Message, Template
+from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tools import formats
+from tokenmill.text.tools.definitions import make_tool
+from tokenmill.text.tools.formats import CallFormat
+
+_THINK, _MISTRAL_THINK = Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]")
+_NAMED_TAGS = {"qwen3": _THINK, "deepseek_r1": _THINK, "mistral": _MISTRAL_THINK, "none": None}
+_NATIVE = (formats.HERMES, formats.QWEN3_CODER, formats.GRANITE, formats.MISTRAL, formats.LLAMA)
+
+# Numbers survive whatever a template does to text.
+_NOTE, _QUESTION, _ANSWER, _THOUGHT, _VALUE, _RESULT, _PURPOSE = (f"{n}0417{n}" for n in range(1, 8))
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "x"}}, "required": ["key"]}
+_TOOL = make_tool({"name": "probe", "description": _PURPOSE, "parameters": _SCHEMA}, "")
+_TOOLS = [_TOOL.definition]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    system: bool
+    """Whether the template shows a leading system message."""
+    notes: bool
+    """Whether it leaves a later one in its place."""
+    format: CallFormat
+    tools: bool
+    """Whether it lists tools itself. If not, a generic prompt does."""
+    calls: bool
+    results: bool
+    parallel: bool
+    """Whether it takes several calls in a turn."""
+    short_ids: bool
+    text_arguments: bool
+    thought: Tags | None
+    thought_key: str | None
+    """The field of a message from which it shows a past thought."""
+    efforts: tuple[Effort, ...]
+    """The values of `reasoning_effort` that it takes, if it reads that."""
+    unknown_format: bool
+    """Whether it has tool calls in a format that cannot be read."""
+
+
+def _say(role: str, content: str = "x") -> Message:
+    return {"role": role, "content": content}
+
+
+def _exchange(count: int = 1, text_arguments: bool = False, id_length: int = 9) -> list[Message]:
+    ids = [str(index) * id_length for index in range(count)]
+    function = {"name": "probe", "arguments": f'{{"key": "{_VALUE}"}}' if text_arguments else {"key": _VALUE}}
+    calls = [{"id": each, "type": "function", "function": function} for each in ids]
+    results = [_say("tool", _RESULT) | {"tool_call_id": each} for each in ids]
+    return [_say("user", _QUESTION), _say("assistant", "") | {"tool_calls": calls}, *results]
+
+
+class _Probes:
+    def __init__(self, template: Template) -> None:
+        self.seen = ""
+        self._template = template
+
+    def __call__(self, messages: Sequence[Message], tools: Sequence[object] = (), **extra: object) -> str:
+        """Nothing, if the template refuses."""
+        try:
+            text = self._template.render(messages, messages[-1]["role"] != "assistant", tools, **extra)
+        except InvalidRequestError:
+            return ""
+        self.seen += text
+        return text
+
+
+def learn(template: Template, tokenizer: Tokenizer, tools: ToolParser, thoughts: ReasoningParser) -> Dialect:
+    """Also makes control tokens of all the template's markers, even those that are not called special."""
+    render, user = _Probes(template), _say("user", _QUESTION)
+    answered = [user, _say("assistant", _ANSWER)]
+    render([*answered, user])
+    system = _NOTE in render([_say("system", _NOTE), user])
+    # Templates that hoist a note keep it before the answer, and some refuse one after a tool's result.
+    noted = render([_say("system"), *answered, _say("system", _NOTE), user])
+    notes = system and _NOTE in noted.partition(_ANSWER)[2]
+
+    listing = render([user], _TOOLS)
+    text_arguments = _VALUE not in render(_exchange(), _TOOLS)
+    called = render(_exchange(1, text_arguments), _TOOLS)
+    shows_tools, shows_calls = _PURPOSE in listing, _VALUE in called
+    found = _format_of(called) if shows_calls else _format_described(listing) if shows_tools else None
+    form = (found or formats.GENERIC) if tools == "auto" else formats.FORMATS[tools]
+    if form is formats.MISTRAL and "[ARGS]" not in called and tokenizer.added_id("[ARGS]") is None:
+        form = formats.OLD_MISTRAL
+    native = shows_tools and form is not formats.GENERIC
+    calls = native and shows_calls
+    if calls and notes:
+        noted = render([*_exchange(1, text_arguments), _say("system", _NOTE)], _TOOLS)
+        notes = _NOTE in noted.partition(_RESULT)[2]
+
+    thought_key = None
+    for key in ("thinking", "reasoning", "reasoning_content"):
+        if _THOUGHT in render([user, _say("assistant", _ANSWER) | {key: _THOUGHT}]):
+            thought_key = key
+    for switch in (True, False):
+        render([user], enable_thinking=switch)
+    by_effort = {effort: render([user], reasoning_effort=effort) for effort in EFFORTS}
+    thought = _thought_tags(render.seen, tokenizer) if thoughts == "auto" else _NAMED_TAGS[thoughts]
+
+    dialect = Dialect(
+        system=system,
+        notes=notes,
+        format=form,
+        tools=native,
+        calls=calls,
+        results=native and _RESULT in called,
+        parallel=calls and render(_exchange(2, text_arguments), _TOOLS).count(_VALUE) == 2,
+        short_ids=calls and not render(_exchange(1, text_arguments, 30), _TOOLS),
+        text_arguments=calls and text_arguments,
+        thought=thought,
+        thought_key=thought_key,
+        efforts=tuple(effort for effort, text in by_effort.items() if text) if len(set(by_effort.values())) > 1 else (),
+        unknown_format=tools == "auto" and not found and (shows_tools or shows_calls),
+    )
+    tokenizer.protect([*tokenizer.added_tokens_in(render.seen), *form.markers, *(thought or ())])
+    return dialect
+
+
+def _format_of(rendered: str) -> CallFormat | None:
+    """The format whose reader gets the probe's call back."""
+    turn = rendered.rpartition(_QUESTION)[2]
+    for form in _NATIVE:
+        starts = [start for opener in form.openers if (start := turn.find(opener)) >= 0]
+        # With no marker to go by, the key tells Llama's calls from JSON inside another format's markers.
+        if not starts or (form is formats.LLAMA and '"parameters"' not in turn):
+            continue
+        parser = ReplyParser(ReplyShape(format=form, tools={_TOOL.name: _TOOL}))
+        events = parser.feed(turn[min(starts) :]) + parser.finish(cut=False)
+        parts = [part for part, _ in events]
+        if Part.FINISHED in parts and any(_VALUE in text for part, text in events if part is not Part.TEXT):
+            return form
+    return None
+
+
+def _format_described(listing: str) -> CallFormat | None:
+    """For a template that lists tools but leaves past calls to the message's content."""
+    for form, word in ((formats.QWEN3_CODER, "<function="), *((form, form.openers[0]) for form in _NATIVE)):
+        if word in listing:
+            return form
+    return None
+
+
+def _thought_tags(rendered: str, tokenizer: Tokenizer) -> Tags | None:
+    known = (_THINK, _MISTRAL_THINK)
+    shown = [tags for tags in known if tags.opener in rendered or tags.closer in rendered]
+    return next(iter(shown or [tags for tags in known if tokenizer.added_id(tags.closer) is not None]), None)

@@ -1,0 +1,1 @@
+"""Holds a reply to a grammar, through llguidance."""

@@ -1,0 +1,142 @@
+"""Writes the one grammar that a request needs, in llguidance's Lark."""
+
+import json
+import re
+
+import llguidance
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.text.grammar.rules import AFTER_THOUGHT, AT_START, Grammar, Wanted, WantedCall
+from tokenmill.text.grammar.schemas import MAX_BLANKS, enforceable, fault_of, rule
+from tokenmill.text.grammar.xml import XmlArguments
+from tokenmill.text.schema import Json
+from tokenmill.text.tools.json_calls import heads
+
+_FIELD = "structured_outputs"
+_BLANKS = rf"[ \t\r\n]{{0,{MAX_BLANKS}}}"
+# A guided stretch ends inside a token, which may go on with what usually follows a call.
+_OVERHANG = r'[ \t\r\n,;\]<\/"]{0,8}'
+_ANY_PARAMETERS = r'/<parameter=[^<>\n]+>\n/ (/(?s:.*)/ & ~/(?s:.*)<\/parameter>(?s:.*)/) "\n</parameter>\n"'
+
+
+def build(wanted: Wanted) -> Grammar:
+    builder = _Builder(wanted)
+    entries, triggers = builder.whole() if wanted.answer or wanted.required else builder.strict_calls()
+    start = " | ".join(f"{_quote(label.decode())} ({body})" for label, body in entries.items())
+    source = builder.source(start)
+    if fault := fault_of(source):
+        reason = f"cannot be enforced: {fault}"
+        raise InvalidRequestError(reason, "tools" if wanted.calls else _FIELD, "unsupported_schema")
+    return Grammar(source, triggers)
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _loosely(text: str) -> str:
+    """Tags and punctuation, with any few blanks between them."""
+    words = re.findall(r"<[^>]*>|\[\w+\]|\S", text)
+    return " ".join(f"{_quote(word)} GAP?" for word in words)
+
+
+class _Builder:
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+        self._rules: dict[str, str] = {}
+        self._others: list[Json] = []
+
+    def source(self, start: str) -> str:
+        # Forcing would need the real tokenizer, which the engine's process does not load.
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}", rf"GAP: /[ \t\r\n]{{1,{MAX_BLANKS}}}/"]
+        lines += [f"{name}: {body}" for body, name in self._rules.items()]
+        return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._others]})
+
+    def _define(self, body: str, letter: str = "r") -> str:
+        """A capital letter makes a terminal."""
+        return self._rules.setdefault(body, f"{letter}{len(self._rules)}")
+
+    def whole(self) -> tuple[dict[bytes, str], dict[bytes, bytes]]:
+        wanted, at_start, after_thought = self._wanted, [], []
+        if wanted.answer and not wanted.required:
+            answer = self._answer(wanted.answer[0], json.loads(wanted.answer[1]))
+            at_start.append(f'" " {answer}' if wanted.first_space else answer)
+            after_thought.append(rf"/\n{{1,2}}/? {answer}")
+        if wanted.calls:
+            first, between, last = map(_loosely, wanted.layout)
+            call = self._define(" | ".join(map(self._call, wanted.calls)))
+            more = f"({between} {call})*" if wanted.parallel else ""
+            calls = self._define(f"GAP? {first} {call} {more} {last}")
+            at_start.append(calls)
+            after_thought.append(calls)
+        return {AT_START: " | ".join(at_start), AFTER_THOUGHT: " | ".join(after_thought)}, {}
+
+    def strict_calls(self) -> tuple[dict[bytes, str], dict[bytes, bytes]]:
+        entries: dict[bytes, str] = {}
+        triggers: dict[bytes, bytes] = {}
+
+        def add(body: str, *texts: str) -> None:
+            entries[label := b"%d:" % len(entries)] = body
+            triggers.update(dict.fromkeys((text.encode() for text in texts), label))
+
+        for call in self._wanted.calls:
+            arguments = self._arguments(call)
+            if self._wanted.body == "xml":
+                add(f"GAP? {arguments} /{_OVERHANG}/", f"<function={call.name}>")
+                continue
+            add(rf"GAP? {arguments} /{_BLANKS}[}},]{_OVERHANG}/", *heads(call.name))
+            if "[TOOL_CALLS]" in self._wanted.layout[0]:
+                add(rf'(/CALL_ID\]\w{{1,32}}\[/)? "ARGS]" GAP? {arguments}', f"[TOOL_CALLS]{call.name}[")
+        return entries, triggers
+
+    def _call(self, call: WantedCall) -> str:
+        body, arguments = self._wanted.body, self._arguments(call)
+        if body == "xml":
+            return f"{_quote(f'<function={call.name}>')} GAP? {arguments} GAP?"
+        if body == "named":
+            return f'{_quote(call.name)} "[ARGS]" GAP? {arguments}'
+        words = ("{", '"name"', ":", _quote(call.name), ",", f'"{body}"', ":")
+        return f'{" ".join(f"{_quote(word)} GAP?" for word in words)} {arguments} GAP? "}}" GAP?'
+
+    def _arguments(self, call: WantedCall) -> str:
+        """A tool that is not strict is held to its schema where that can be done, and else only to the format."""
+        xml, subject = self._wanted.body == "xml", f"strict tool {call.name}"
+        try:
+            schema = json.loads(call.schema) | {"type": "object"}
+            if schema.get("properties") == {}:
+                schema.setdefault("additionalProperties", False)
+            schema = enforceable(schema, call.field, subject, explain=call.strict)
+            if not xml:
+                return self._define(rule(schema))
+            alone = _Builder(self._wanted)
+            if fault := fault_of(alone.source(XmlArguments(schema, call.field, subject, alone._define).body())):
+                raise InvalidRequestError(f"{subject} cannot be enforced: {fault}", call.field, "unsupported_schema")
+            return self._define(XmlArguments(schema, call.field, subject, self._define).body())
+        except InvalidRequestError:
+            if call.strict:
+                raise
+        return self._define(f'{self._define(_ANY_PARAMETERS, "T")}* "</function>"' if xml else rule({"type": "object"}))
+
+    def _answer(self, kind: str, value: object) -> str:
+        field = f"{_FIELD}.{kind}"
+        try:
+            match kind, value:
+                case "json_object", _:
+                    return self._define(rule({"type": "object"}))
+                case "json", _:
+                    schema = json.loads(value) if isinstance(value, str) else value
+                    if not isinstance(schema, dict):
+                        raise ValueError("a schema should be an object")
+                    return self._define(rule(enforceable(schema, field, "the schema")))
+                case "choice", list(texts):
+                    lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, texts))
+                case "regex", str(pattern):
+                    lark = f"start: /{llguidance.regex_to_lark(pattern, 'd')}/"
+                case _:
+                    lark = llguidance.grammar_from("grammar", str(value))
+        except ValueError as error:
+            raise InvalidRequestError(f"is not valid: {error!s:.300}", field, "unsupported_schema") from None
+        if fault := fault_of(json.dumps({"grammars": [{"lark_grammar": lark}]})):
+            raise InvalidRequestError(f"cannot be enforced: {fault}", field, "unsupported_schema")
+        self._others.append({"name": "answer", "lark_grammar": lark})
+        return "@answer"

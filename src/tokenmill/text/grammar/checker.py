@@ -1,0 +1,118 @@
+"""Builds grammars in processes of their own. On some input llguidance overflows its stack or never returns, and
+what has passed here, on a smaller stack, is safe for the engine.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from typing import IO
+
+import msgspec
+
+from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.text.grammar.rules import Grammar, Wanted
+from tokenmill.text.memo import Memo
+
+CPU_SECONDS = 5
+_MEMORY_BYTES = 1 << 30
+_STACK_BYTES = 1 << 20
+_MEMO_BYTES = 8 << 20
+
+
+class _Verdict(msgspec.Struct):
+    grammar: Grammar | None = None
+    refusal: tuple[str, str | None, str | None] | None = None
+
+
+class Checker:
+    """Safe on any thread. It starts a process for each caller at a time, when first needed."""
+
+    def __init__(self) -> None:
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._verdicts = Memo(_MEMO_BYTES)
+        self.close = weakref.finalize(self, _stop_all, self._idle)
+
+    def build(self, wanted: Wanted, scope: bytes) -> Grammar:
+        question = msgspec.json.encode(wanted)
+        if (answer := self._verdicts.get(key := Memo.key(scope, question))) is None:
+            self._verdicts.put(key, answer := self._ask(question, "structured_outputs" if wanted.answer else "tools"))
+        verdict = msgspec.json.decode(answer, type=_Verdict)
+        if verdict.refusal:
+            raise InvalidRequestError(*verdict.refusal)
+        assert verdict.grammar is not None
+        return verdict.grammar
+
+    def _ask(self, question: bytes, field: str) -> bytes:
+        process = self._take()
+        assert process.stdin is not None
+        assert process.stdout is not None
+        answer = b""
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(question + b"\n")
+                process.stdin.flush()
+            if not (answer := process.stdout.readline()).endswith(b"\n"):
+                process.wait()
+        finally:
+            if answer.endswith(b"\n"):
+                self._idle.append(process)
+            else:
+                _stop_all([process])
+        if answer.endswith(b"\n"):
+            return answer
+        if -process.returncode not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+            raise UnavailableError(f"The grammar's check ended with status {process.returncode}.", "restarting")
+        cause = f"took over {CPU_SECONDS} s" if -process.returncode == signal.SIGPROF else "ran out of stack or memory"
+        reason = f"is too complex to enforce: compiling it {cause}"
+        return msgspec.json.encode(_Verdict(refusal=(reason, field, "unsupported_schema")))
+
+    def _take(self) -> subprocess.Popen[bytes]:
+        with contextlib.suppress(IndexError):
+            while (process := self._idle.pop()).poll() is not None:
+                _stop_all([process])
+            return process
+        command = [sys.executable, "-P", "-m", __name__]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def _stop_all(processes: list[subprocess.Popen[bytes]]) -> None:
+    while processes:
+        with contextlib.suppress(BrokenPipeError), processes.pop() as process:
+            process.kill()
+
+
+def _serve(questions: IO[bytes], answers: IO[bytes]) -> None:
+    from tokenmill.text.grammar.build import build
+
+    for line in questions:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        try:
+            verdict = _Verdict(build(msgspec.json.decode(line, type=Wanted)))
+        except InvalidRequestError as error:
+            verdict = _Verdict(refusal=(error.reason, error.param, error.code))
+        except (RecursionError, MemoryError):
+            os.abort()
+        answers.write(msgspec.json.encode(verdict) + b"\n")
+        answers.flush()
+
+
+def main() -> None:
+    # A signal to the whole group must leave this running while the server drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    for limit, size in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MEMORY_BYTES)):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(limit, (size, size))
+    threading.stack_size(_STACK_BYTES)
+    thread = threading.Thread(target=_serve, args=(sys.stdin.buffer, sys.stdout.buffer))
+    thread.start()
+    thread.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,185 @@
+"""Says, position by position, which tokens one reply may draw."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import llguidance
+
+from tokenmill.text.grammar.rules import AFTER_THOUGHT, AT_START, Rules
+from tokenmill.text.grammar.vocabulary import BLANK_BYTES, Vocabulary
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class _Watch:
+    """Looks out for any of some texts, a byte at a time."""
+
+    def __init__(self, labels: Mapping[bytes, bytes], ignored: bytes = b"") -> None:
+        self._labels = labels
+        self._ignored = ignored
+        self._rests: dict[bytes, set[bytes]] = {}
+        for text in labels:
+            for cut in range(len(text)):
+                self._rests.setdefault(text[:cut], set()).add(text[cut:])
+
+    def follow(self, seen: bytes, text: bytes) -> tuple[bytes, bytes | None, bytes]:
+        """What is half seen after `text`, or else the label of what it completed and the rest of it."""
+        for index in range(len(text)):
+            if text[index] not in self._ignored:
+                seen += text[index : index + 1]
+                while seen and seen not in self._rests and seen not in self._labels:
+                    seen = seen[1:]
+                if seen in self._labels:
+                    return b"", self._labels[seen], text[index + 1 :]
+        return seen, None, b""
+
+    def overruns(self, seen: bytes, vocabulary: Vocabulary) -> Iterator[tuple[int, bytes, bytes]]:
+        """The tokens that would complete a text and go on, each with the label and what it goes on with."""
+        for rest in self._rests.get(seen, ()):
+            for token in vocabulary.starting_with(rest):
+                _, label, overhang = self.follow(seen, vocabulary.text(token))
+                if label and overhang:
+                    yield token, label, overhang
+
+
+class Plan:
+    """What all of a request's choices share. Making it, and making guides, is slow and releases the GIL."""
+
+    def __init__(self, rules: Rules, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.thought = rules.thought
+        self.whole = rules.grammar is not None and not rules.grammar.triggers
+        self.calls = _Watch(rules.grammar.triggers if rules.grammar else {}, BLANK_BYTES)
+        self.closer = _Watch({rules.thought.closer: AFTER_THOUGHT} if rules.thought else {})
+        self.matcher: llguidance.LLMatcher | None = None
+        self.can_undo = True
+        self._banned: dict[tuple[bytes, bytes | None], frozenset[int]] = {}
+        if rules.grammar:
+            self.matcher = llguidance.LLMatcher(vocabulary.tokenizer, rules.grammar.source, log_level=0, limits=_LIMITS)
+            # Grammars with stops or token limits of their own cannot be wound back.
+            trial = self.matcher.deep_copy()
+            self.can_undo = trial.consume_tokens(vocabulary.spell(AT_START)) and trial.rollback(1)
+
+    def banned(self, seen: bytes, of_closer: bytes | None) -> frozenset[int]:
+        """In free text, the tokens that would enter the grammar and break it at once, or end before it."""
+        if (banned := self._banned.get((seen, of_closer))) is None:
+            overruns, ends = self.calls.overruns(seen, self.vocabulary), frozenset[int]()
+            if self.whole and of_closer is not None:
+                overruns, ends = self.closer.overruns(of_closer, self.vocabulary), self.vocabulary.end_tokens
+            banned = ends.union(token for token, label, overhang in overruns if not self._takes(label + overhang))
+            self._banned[seen, of_closer] = banned
+        return banned
+
+    def _takes(self, text: bytes) -> bool:
+        return self.matcher is not None and self.matcher.validate_tokens(self.vocabulary.spell(text)) == len(text)
+
+
+class Guide:
+    """A thought and free text get no mask, and so cost nothing. A step calls `begin`, then `extend` for each draft,
+    then `accept`.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.masks: list[bytes | None] = []
+        self.fault = plan.matcher.get_error() if plan.matcher else ""
+        self._plan = plan
+        self._vocabulary = plan.vocabulary
+        self._count = 0
+        self._seen = b""
+        thought = plan.thought
+        self._of_closer = b"" if thought and thought.opened else None
+        """What has been seen of the thought's end. None outside a thought."""
+        self._closing = 0
+        self._head = b"" if thought and not thought.opened else None
+        """The reply so far, while it may yet open a thought."""
+        self._opening = list(thought.opener_tokens) if thought and not thought.opened else []
+        self._spare = plan.matcher.deep_copy() if plan.matcher and (thought or not plan.whole) else None
+        self._matcher: llguidance.LLMatcher | None = None
+        if plan.matcher and plan.whole and self._of_closer is None:
+            self._matcher = plan.matcher.deep_copy()
+            self._matcher.consume_tokens(self._vocabulary.spell(AT_START))
+            self._mask()
+
+    def begin(self) -> None:
+        self.masks = [self._mask()]
+
+    def extend(self, draft: int) -> bool:
+        """Adds the mask for the position after a draft, unless the draft cannot be drawn."""
+        mask = self.masks[-1]
+        if mask is not None and not (draft < 8 * len(mask) and mask[draft >> 3] >> (draft & 7) & 1):
+            return False
+        if self._matcher:
+            if self._opening or draft in self._vocabulary.end_tokens or not self._plan.can_undo:
+                return False
+            self._matcher.consume_token(draft)
+            mask = self._mask()
+        self.masks.append(mask)
+        return True
+
+    def accept(self, tokens: Sequence[int]) -> int:
+        """Returns how many of the drawn tokens stand: none does whose mask has turned out to be the wrong one."""
+        masks, self.masks = self.masks, []
+        if self._matcher and len(masks) > 1:
+            self._matcher.rollback(len(masks) - 1)
+        for count, token in enumerate(tokens, 1):
+            matcher = self._matcher
+            self._advance(token)
+            if count < len(tokens) and not (matcher and matcher is self._matcher) and self._mask() != masks[count]:
+                return count
+        return len(tokens)
+
+    @property
+    def _spent(self) -> bool:
+        thought = self._plan.thought
+        budget = thought.budget if thought and self._of_closer is not None and not self._matcher else None
+        return budget is not None and self._count >= budget
+
+    def _mask(self) -> bytes | None:
+        vocabulary, thought = self._vocabulary, self._plan.thought
+        mask = self._matcher.compute_bitmask() if self._matcher else b""
+        if self._matcher and self._matcher.is_error():
+            self.fault = self._matcher.get_error()
+        # A matcher that has failed would allow the end token, and so pass for one that has finished.
+        if self.fault:
+            return vocabulary.only(())
+        if self._opening and self._plan.whole:
+            return vocabulary.only(self._opening[:1], mask)
+        if mask:
+            return mask
+        if thought and self._spent:
+            return vocabulary.only(thought.closer_tokens[self._closing : self._closing + 1])
+        banned = self._plan.banned(self._seen, self._of_closer)
+        return vocabulary.without(banned) if banned else None
+
+    def _advance(self, token: int) -> None:
+        plan, text = self._plan, self._vocabulary.text(token)
+        self._closing += self._spent
+        self._count += 1
+        opens = self._opening[:1] == [token]
+        self._opening = self._opening[1:] if opens else []
+        matched = self._matcher is not None
+        if self._matcher and not self._matcher.consume_token(token):
+            self.fault, self._matcher = "" if opens else self._matcher.get_error(), None
+        elif self._matcher and not plan.whole and self._matcher.is_accepting():
+            self._matcher.reset()
+            self._matcher = None
+
+        if self._of_closer is not None:
+            self._of_closer, label, overhang = plan.closer.follow(self._of_closer, text)
+            if label:
+                self._of_closer = None
+                if plan.whole:
+                    self._enter(label + overhang)
+        elif self._head is not None and plan.thought:
+            head = (self._head + text).lstrip(BLANK_BYTES)
+            self._head = head if plan.thought.opener.startswith(head) else None
+            if head.startswith(plan.thought.opener):
+                self._head, self._of_closer, self._matcher, self._opening = None, b"", None, []
+        if plan.matcher and not plan.whole:
+            self._seen, label, overhang = plan.calls.follow(self._seen, text)
+            if label and not matched:
+                self._enter(label + overhang)
+
+    def _enter(self, text: bytes) -> None:
+        assert self._spare is not None
+        self._matcher = self._spare
+        self._matcher.consume_tokens(self._vocabulary.spell(text))

@@ -1,0 +1,58 @@
+"""What an engine must know to guide a reply, as plain data."""
+
+import msgspec
+
+# One grammar serves a whole reply. A matcher is sent to the part that it needs by a label, which no model sees.
+AT_START, AFTER_THOUGHT = b"0:", b"1:"
+# llguidance's mark for a token that stands for no text.
+SPECIAL = b"\xff"
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    source: str
+    triggers: dict[bytes, bytes]
+    """For each head of a strict call, less its spaces, the label of what must follow.
+
+    With triggers the rest of a reply is free. With none, the grammar covers the whole answer.
+    """
+
+
+class Thought(msgspec.Struct, frozen=True):
+    opener: bytes
+    closer: bytes
+    opener_tokens: list[int]
+    """Empty if the prompt has closed a thought already."""
+    closer_tokens: list[int]
+    opened: bool
+    budget: int | None
+
+
+class Rules(msgspec.Struct, frozen=True):
+    grammar: Grammar | None
+    thought: Thought | None
+
+
+class Lexicon(msgspec.Struct, frozen=True):
+    pieces: list[bytes]
+    end_tokens: list[int]
+
+
+class WantedCall(msgspec.Struct, frozen=True):
+    name: str
+    schema: str
+    field: str
+    strict: bool
+
+
+class Wanted(msgspec.Struct, frozen=True):
+    """What a grammar is built from. With an `answer`, or if calls are `required`, it covers the whole answer."""
+
+    answer: tuple[str, str] | None
+    """The kind of constraint, and its value in JSON."""
+    calls: list[WantedCall]
+    body: str
+    layout: tuple[str, str, str]
+    required: bool
+    parallel: bool
+    first_space: bool
+    """Whether the tokenizer takes a reply's first space for its own."""

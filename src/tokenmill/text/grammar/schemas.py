@@ -1,0 +1,126 @@
+"""Fits JSON Schemas to llguidance, and finds the keyword to blame when one does not fit."""
+
+import copy
+import json
+import time
+from functools import cache
+
+import llguidance
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.text.schema import COMBINERS, DEFINITIONS, Json, Path, children, descendants, resolve, spell_path
+
+# Unbounded, a model can fill a whole reply with blanks.
+MAX_BLANKS = 8
+_OPTIONS = {"whitespace_pattern": rf"[ \t\r\n]{{1,{MAX_BLANKS}}}"}
+# Keywords that llguidance refuses, with the values that ask for nothing.
+_IDLE = {"uniqueItems": (False,), "propertyNames": ({"type": "string"}, {}, True)}
+_SEARCH_SECONDS = 2
+
+
+@cache
+def _bytes() -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer("byte")
+
+
+def fault_of(grammar: str) -> str:
+    """Why a grammar cannot be enforced, or nothing."""
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(_bytes(), grammar, log_level=0, limits=limits)
+    if not matcher.is_error():
+        matcher.compute_bitmask()
+    lines = [line.strip() for line in matcher.get_error().split("\n")]
+    return " ".join([lines[0][:300], *(line[7:] for line in lines if line.startswith("error: "))]).strip()
+
+
+def _schema_fault(schema: Json) -> str:
+    return fault_of(llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema)))
+
+
+def rule(schema: Json) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS}, ensure_ascii=False)
+
+
+def _cleaned(schema: Json) -> Json:
+    schema = copy.deepcopy(schema)
+    schema.pop("x-guidance", None)
+    for node in descendants(schema):
+        for keyword in [keyword for keyword, idle in _IDLE.items() if node.get(keyword) in idle]:
+            del node[keyword]
+    return schema
+
+
+def enforceable(schema: Json, field: str, subject: str, explain: bool = True) -> Json:
+    """The schema to enforce, every value of which is valid for the given one."""
+    schema = _cleaned(schema)
+    if not _schema_fault(closed := _closed(schema)):
+        return closed
+    if fault := _schema_fault(schema):
+        raise refusal(field, subject, *(_blame(schema, fault) if explain else ((), fault)))
+    return schema
+
+
+def refusal(field: str, subject: str, path: Path, fault: str) -> InvalidRequestError:
+    culprit = f" because of the keyword {path[-1]!s:.100}" if path else ""
+    reason = f"{subject} cannot be enforced{culprit}: {fault}"
+    return InvalidRequestError(reason, field + spell_path(path), "unsupported_schema")
+
+
+def _closed(schema: Json) -> Json:
+    """Allows no properties but the listed ones, since a model that may invent them often does not stop."""
+    schema = copy.deepcopy(schema)
+    nodes = list(descendants(schema))
+    # Where schemas are merged, one's properties would be shut out by the other.
+    for node in nodes:
+        merged = sum(keyword in node for keyword in (*COMBINERS, "$ref", "properties"))
+        if merged > 1 or "allOf" in node:
+            return schema
+    for node in nodes:
+        if node.get("properties") and not node.keys() & {"additionalProperties", "patternProperties"}:
+            node["additionalProperties"] = False
+    return schema
+
+
+def within(schema: Json, root: Json) -> Json:
+    """A part of `root` as a schema of its own."""
+    if not any("$ref" in node for node in descendants(schema)):
+        return schema
+    moved = copy.deepcopy({**schema, "$defs": {"root": {k: v for k, v in root.items() if k != "$id"}}})
+    for node in {id(node): node for node in descendants(moved)}.values():
+        if isinstance(reference := node.get("$ref"), str) and f"{reference}/".startswith("#/"):
+            node["$ref"] = "#/$defs/root" + reference[1:]
+    return moved
+
+
+def _blame(root: Json, fault: str) -> tuple[Path, str]:
+    """Descends to the smallest part that fails by itself, and then to its keyword."""
+    deadline = time.process_time() + _SEARCH_SECONDS
+    # A part that nothing can satisfy is only a fault where it is required.
+    harmless = () if fault.startswith("Unsatisfiable") else ("Unsatisfiable",)
+
+    def test(node: Json) -> str:
+        found = _schema_fault(within(node, root)) if time.process_time() < deadline else ""
+        return "" if found.startswith(harmless) else found
+
+    path: Path = ()
+    node, seen = root, {id(root)}
+    while True:
+        keywords = [keyword for keyword in node if keyword not in DEFINITIONS]
+        parts = [(path + step, child) for step, child in children(node) if step[0] in keywords]
+        parts += filter(None, [resolve(node, root)])
+        # A part that leads back to a faulty ancestor fails too, so a node's own keywords are tried first.
+        nested = {step[0] for step, _ in children(node)} | ({"$ref"} if resolve(node, root) else set())
+        typed = {"type": node["type"]} if "type" in node else {}
+        for keyword in [*typed, *(keyword for keyword in keywords if keyword not in nested)]:
+            if found := test(typed | {keyword: node[keyword]}):
+                return (*path, keyword), found
+        for place, child in sorted(parts, key=lambda part: "$ref" in json.dumps(part[1])):
+            if id(child) not in seen and (found := test(child)):
+                path, node, fault = place, child, found
+                seen.add(id(child))
+                break
+        else:
+            for keyword in reversed(keywords):
+                if time.process_time() < deadline and not test({k: v for k, v in node.items() if k != keyword}):
+                    return (*path, keyword), fault
+            return path, fault

@@ -1,0 +1,120 @@
+"""Rewrites a conversation into what its template can show.
+
+Each rule looks only backwards or within one turn, so that a longer conversation still starts with the same text.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tokenmill.text.dialect import Dialect
+from tokenmill.text.jinja import Message
+from tokenmill.text.tools.formats import CallFormat
+
+_TOOL_PROMPT = """\
+You can call functions. You have access to the following tools:
+<tools>{tools}</tools>
+
+To call one or more of them, reply in exactly this format and with no other text, using the right type for each value:
+{example}
+
+Each result comes back between <tool_response> and </tool_response>. Then answer the user in plain words. \
+If no tool is needed, answer at once."""
+
+
+def tool_prompt(definitions: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
+    example = form.spell([("function_name", {"argument1": "value1", "argument2": "value2"})])
+    return _TOOL_PROMPT.format(tools=json.dumps(definitions, ensure_ascii=False), example=example)
+
+
+def arrange(messages: list[Message], dialect: Dialect, merge_turns: bool, instructions: str) -> list[Message]:
+    """`instructions` join the system message. The messages may be changed in place."""
+    if merge_turns or not dialect.notes:
+        messages = _fold_notes(messages, merge_turns)
+    if instructions and messages[0]["role"] == "system":
+        _extend(messages[0], instructions)
+    elif instructions:
+        messages.insert(0, {"role": "system", "content": instructions})
+
+    arranged: list[Message] = []
+    recast = False
+    for message in _one_call_a_turn(messages) if dialect.calls and not dialect.parallel else messages:
+        role, after_recast = message["role"], recast
+        _fit(message, dialect)
+        recast = message["role"] != role
+        # Many templates insist that roles alternate.
+        if (recast or after_recast) and arranged and arranged[-1]["role"] == message["role"] == "user":
+            _extend(arranged[-1], message["content"], "\n" if role == "tool" else "\n\n")
+        else:
+            arranged.append(message)
+    return arranged
+
+
+def _extend(message: Message, text: str, gap: str = "\n\n") -> None:
+    message["content"] = gap.join(filter(None, (message["content"], text)))
+
+
+def _fold_notes(messages: list[Message], merge_turns: bool) -> list[Message]:
+    """A later system message joins the turn beside it. At the top it would change the prompt's start each time,
+    and as a turn of its own it would come between a model and what it is to answer.
+    """
+    folded: list[Message] = []
+    note: Message | None = None
+    for message in messages:
+        role, last = message["role"], folded[-1]["role"] if folded else None
+        if role == "system" and last == "assistant":
+            _extend(note := note or {"role": "user", "content": ""}, message["content"])
+        elif last and (role == "system" or (merge_turns and role == last == "user")):
+            _extend(folded[-1], message["content"])
+        else:
+            if note and role == "assistant":
+                folded.append(note)
+            elif note:
+                _extend(note, message["content"])
+                message["content"] = note["content"]
+            folded.append(message)
+            note = None
+    return [*folded, note] if note else folded
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Puts each of a turn's calls just before its result."""
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
+            yield waiting.pop(ids.index(message["tool_call_id"]) if message.get("tool_call_id") in ids else 0)
+        elif waiting:
+            yield from waiting
+            waiting = []
+        if len(calls := message.get("tool_calls", ())) > 1:
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+            waiting[0] = message | {"tool_calls": calls[:1]}
+        else:
+            yield message
+    yield from waiting
+
+
+def _fit(message: Message, dialect: Dialect) -> None:
+    if (thought := message.pop("reasoning_content", None)) is not None:
+        message[dialect.thought_key or "reasoning_content"] = thought
+    if "tool_calls" in message and not dialect.calls:
+        functions = [call["function"] for call in message.pop("tool_calls")]
+        _extend(message, dialect.format.spell([(each["name"], each["arguments"]) for each in functions]), "\n")
+    for call in message.get("tool_calls", ()):
+        if dialect.short_ids:
+            call["id"] = _short_id(call["id"])
+        if dialect.text_arguments:
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    if message["role"] == "tool" and not dialect.results:
+        message |= {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    elif message["role"] == "tool" and dialect.short_ids:
+        message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
+    elif message["role"] == "system" and not dialect.system:
+        message["role"] = "user"
+
+
+def _short_id(given: str) -> str:
+    """Older Mistral templates insist on nine letters or digits."""
+    return given if len(given) == 9 else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]

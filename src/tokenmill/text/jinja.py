@@ -1,0 +1,104 @@
+"""Finds a model's chat template, and runs it in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.text.tokenizer import Tokenizer
+
+Message = dict[str, Any]
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja's own declaration)
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _environment() -> jinja2.Environment:
+    """The dialect that transformers gives templates."""
+    extensions = [_GenerationTag, jinja2.ext.LoopControlExtension]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+class Template:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, override: Path | None) -> None:
+        self._named_tokens = tokenizer.named_tokens
+        self._plain = _compile(*_find(folder, tokenizer, override, "default"))
+        # Some models have a second template, for requests with tools.
+        self._for_tools = None if override else _compile(*_find(folder, tokenizer, None, "tool_use"))
+
+    def __bool__(self) -> bool:
+        return self._plain is not None
+
+    def render(
+        self, messages: Sequence[Message], prompt: bool, tools: Sequence[object] = (), /, **extra: object
+    ) -> str:
+        """`prompt` is whether to open the assistant's turn."""
+        template = (self._for_tools if tools else None) or self._plain
+        if template is None:
+            reason = "this model has no chat template; use a raw prompt, or start with --chat-template FILE"
+            raise InvalidRequestError(reason, "messages")
+        fixed: Mapping[str, object] = {
+            "messages": messages,
+            "add_generation_prompt": prompt,
+            "tools": tools or None,
+            **self._named_tokens,
+        }
+        for name in extra.keys() & fixed.keys():
+            raise InvalidRequestError(f"cannot set {name}", "chat_template_kwargs")
+        try:
+            return template.render({"documents": None, **extra, **fixed})
+        except Exception as error:  # A template is the checkpoint's code, and can fail in any way.
+            raise InvalidRequestError(f"the model's chat template refused them: {error}", "messages") from None
+
+
+def _compile(source: str | None, place: Path) -> jinja2.Template | None:
+    try:
+        return _environment().from_string(source) if source else None
+    except jinja2.TemplateSyntaxError as error:
+        raise CheckpointError(f"{place}: line {error.lineno} of the chat template: {error.message}") from None
+
+
+def _find(folder: Path, tokenizer: Tokenizer, override: Path | None, name: str) -> tuple[str | None, Path]:
+    main = folder / "chat_template.jinja"
+    path = override or (main if name == "default" else folder / "additional_chat_templates" / f"{name}.jinja")
+    if override or path.exists():
+        try:
+            return path.read_text(encoding="utf-8-sig"), path
+        except (OSError, UnicodeError) as error:
+            raise CheckpointError(f"Cannot read the chat template {path}: {error}.") from None
+    source = None if main.exists() else tokenizer.config.values.get("chat_template")
+    if isinstance(source, list):
+        named = [entry for entry in source if isinstance(entry, dict) and entry.get("name") == name]
+        source = named[0].get("template") if named else None
+    elif name != "default":
+        source = None
+    if not isinstance(source, str | None):
+        raise tokenizer.config.fault("chat_template", "should be text")
+    return source, folder / "tokenizer_config.json"

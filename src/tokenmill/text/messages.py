@@ -1,0 +1,76 @@
+"""Checks chat messages, and gives them the one form that templates are handed."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.text.jinja import Message
+from tokenmill.text.scanner import Malformed
+from tokenmill.text.tools.calls import parse_json
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def check_messages(messages: object) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidRequestError("should be a list of at least one message", "messages")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _message(message: object, field: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise InvalidRequestError("should be an object with a role and content", field)
+    role, content = message.get("role"), message.get("content")
+    if role not in _ROLES:
+        raise InvalidRequestError(f"should be one of {', '.join(_ROLES)}", f"{field}.role")
+    for name in ("function_call", "audio", "prefix", *(() if role == "assistant" else ("tool_calls",))):
+        if message.get(name):
+            raise InvalidRequestError("is not supported", f"{field}.{name}")
+    # Few templates know OpenAI's newer name for the system role, and some would drop the message.
+    checked: Message = {"role": "system" if role == "developer" else role}
+    checked["content"] = "" if role == "assistant" and content is None else _content(content, f"{field}.content")
+    for name in ("name", "tool_call_id", "reasoning_content", "reasoning"):
+        if (value := message.get(name)) is not None and not isinstance(value, str):
+            raise InvalidRequestError("should be text", f"{field}.{name}")
+        if value:
+            checked["reasoning_content" if name == "reasoning" else name] = value
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise InvalidRequestError("should be a list", f"{field}.tool_calls")
+        checked["tool_calls"] = [_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return checked
+
+
+def _content(content: object, field: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InvalidRequestError("should be text or a list of text parts", field)
+    texts = []
+    for index, part in enumerate(content):
+        match part:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case _:
+                raise InvalidRequestError(
+                    "only parts of type text, with a text field, are supported", f"{field}[{index}]"
+                )
+    return "\n".join(texts)
+
+
+def _call(call: Any, field: str) -> Message:
+    match call:
+        case {"function": {"name": str(name)} as function} if isinstance(call.get("id"), str | None):
+            function = {"name": name, "arguments": _arguments(function.get("arguments"))}
+            return {"id": call.get("id") or "", "type": "function", "function": function}
+    raise InvalidRequestError("should have an id, and a function with a name and arguments", field)
+
+
+def _arguments(given: object) -> Mapping[str, Any]:
+    """Templates take a mapping. A client may replay a call that went wrong, which must not end its conversation."""
+    value = given
+    if isinstance(given, str):
+        with contextlib.suppress(Malformed):
+            value = parse_json(given.strip() or "null")
+    return value if isinstance(value, Mapping) else {} if value is None else {"arguments": given}

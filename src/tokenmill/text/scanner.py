@@ -1,0 +1,76 @@
+"""Reads text that is still arriving. A reader is a generator that yields whenever it must wait for more."""
+
+import re
+from collections.abc import Generator
+from typing import TypeVar
+
+Result = TypeVar("Result")
+Reading = Generator[None, None, Result]
+
+BLANKS = " \t\r\n"
+_SPACE = re.compile(f"[{BLANKS}]*")
+
+
+class Malformed(Exception):
+    """The text is not what the reader needs."""
+
+
+class Scanner:
+    """Only `some` can tell how the text was split, so a reader that treats its results alike is the same at
+    every split. Patterns are runs of one class of character.
+    """
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.ended = False
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while self.at == len(self.text) and not self.ended:
+            yield
+        return self.text[self.at : self.at + 1]
+
+    def next(self) -> Reading[str]:
+        if not (character := (yield from self.peek())):
+            raise Malformed
+        self.at += 1
+        return character
+
+    def ahead(self, *words: str) -> Reading[str]:
+        """The first of `words` that comes next, or nothing."""
+        for word in words:
+            while len(self.text) - self.at < len(word) and not self.ended and word.startswith(self.text[self.at :]):
+                yield
+            if self.text.startswith(word, self.at):
+                return word
+        return ""
+
+    def take(self, *words: str) -> Reading[str]:
+        word = yield from self.ahead(*words)
+        self.at += len(word)
+        return word
+
+    def expect(self, *words: str) -> Reading[str]:
+        """Takes one of `words`, after any space."""
+        yield from self.space()
+        if not (word := (yield from self.take(*words))):
+            raise Malformed
+        return word
+
+    def some(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """As much of a run as has arrived. It is empty only where the run ends."""
+        yield from self.peek()
+        match = pattern.match(self.text, self.at)
+        assert match is not None
+        self.at = match.end()
+        return match[0]
+
+    def run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        start = self.at
+        while (yield from self.some(pattern)):
+            pass
+        return self.text[start : self.at]
+
+    def space(self) -> Reading[str]:
+        return self.run(_SPACE)

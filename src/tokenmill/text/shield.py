@@ -1,0 +1,50 @@
+"""Keeps a caller's text from spelling control tokens."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.errors import TooLongError
+from tokenmill.text.tokenizer import Tokenizer
+
+
+def find_openings(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """Matches the start of a control token at the end of a text."""
+    openings = {word[:n] for word in tokenizer.control_spellings for n in range(1, min(len(word), 64))}
+    return re.compile(f"(?:{'|'.join(map(re.escape, openings)) or '(?!)'})\\Z")
+
+
+class Shield:
+    """Hides what could spell a control token in the caller's text while the template runs."""
+
+    def __init__(self, tokenizer: Tokenizer, openings: re.Pattern[str], context: int) -> None:
+        self._control = tokenizer.control_pattern
+        self._openings = openings
+        self._context = context
+        self._hidden: list[str] = []
+        # Digits survive trimming, case changes and JSON quoting.
+        self._mark = str(10**29 + secrets.randbelow(10**29))
+
+    def _hide(self, match: re.Match[str]) -> str:
+        self._hidden.append(match[0])
+        if len(self._hidden) > self._context:
+            raise TooLongError(len(self._hidden), self._context, exact=False)
+        return f"{self._mark}{len(self._hidden) - 1}{self._mark}"
+
+    def cover(self, value: Any) -> Any:
+        if isinstance(value, str):
+            value = self._control.sub(self._hide, value)
+            # An unfinished token at the end could be completed by the message that the template puts next.
+            end = len(value.rstrip())
+            if match := self._openings.search(value, max(0, end - 64), end):
+                return value[: match.start()] + self._hide(match) + value[end:]
+            return value
+        if isinstance(value, Mapping):
+            return {self.cover(key): self.cover(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.cover(item) for item in value]
+        return value
+
+    def uncover(self, text: str) -> str:
+        return re.sub(f"{self._mark}(\\d+?){self._mark}", lambda match: self._hidden[int(match[1])], text)

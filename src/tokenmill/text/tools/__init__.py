@@ -1,0 +1,1 @@
+"""Tool definitions, and the formats in which models call them."""

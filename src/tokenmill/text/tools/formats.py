@@ -1,0 +1,109 @@
+"""The ways in which models write tool calls: how each is spelled, and how it is read."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenmill.text.scanner import Malformed, Reading, Scanner
+from tokenmill.text.tools.calls import Calls
+from tokenmill.text.tools.definitions import NAME
+from tokenmill.text.tools.json_calls import read_call, read_calls, stream_arguments
+from tokenmill.text.tools.xml_calls import read_function
+
+Call = tuple[str, Mapping[str, Any]]
+
+_ID = re.compile(r"\w*")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    name: str
+    openers: tuple[str, ...]
+    """What a group of calls can start with. A lone brace counts only at the start of a line."""
+    markers: tuple[str, ...]
+    """Words that a tokenizer may have as special tokens, and that the reader must still see."""
+    read: Callable[[Scanner, Calls], Reading[None]]
+    """Reads one group of calls, opener and all."""
+    body: Literal["arguments", "parameters", "xml", "named"]
+    """A JSON object with the arguments under this key, XML, or Mistral's name and then arguments."""
+    first: str
+    between: str
+    last: str
+
+    def spell(self, calls: Sequence[Call]) -> str:
+        return self.first + self.between.join(self._spell(*call) for call in calls) + self.last
+
+    def _spell(self, name: str, arguments: Mapping[str, Any]) -> str:
+        if self.body == "named":
+            return f"{name}[ARGS]{_json(arguments)}"
+        if self.body != "xml":
+            return _json({"name": name, self.body: arguments})
+        values = {key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()}
+        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+        return f"<function={name}>\n{parameters}</function>"
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _close(scan: Scanner, word: str) -> Reading[None]:
+    """The call is whole without it, and models do leave it out."""
+    end = scan.at
+    yield from scan.space()
+    if not (yield from scan.take(word)):
+        half_written = scan.ended and word.startswith(scan.text[scan.at :])
+        scan.at = len(scan.text) if half_written else end
+
+
+def _read_tagged(scan: Scanner, calls: Calls) -> Reading[None]:
+    yield from scan.take("<tool_call>", "<|tool_call|>")
+    yield from read_calls(scan, calls)
+    yield from _close(scan, "</tool_call>")
+
+
+def _read_xml(scan: Scanner, calls: Calls) -> Reading[None]:
+    yield from scan.take("<tool_call>")
+    yield from read_function(scan, calls)
+    yield from _close(scan, "</tool_call>")
+
+
+def _read_llama(scan: Scanner, calls: Calls) -> Reading[None]:
+    tagged = yield from scan.take("<|python_tag|>")
+    yield from read_call(scan, calls, bare=not tagged)
+    yield from _close(scan, ";")
+
+
+def _read_mistral(scan: Scanner, calls: Calls) -> Reading[None]:
+    yield from scan.take("[TOOL_CALLS]")
+    yield from scan.space()
+    if (yield from scan.ahead("[", "{")):
+        yield from read_calls(scan, calls)
+        return
+    tool = calls.tool((yield from scan.run(NAME)))
+    if (yield from scan.take("[CALL_ID]")):
+        yield from scan.run(_ID)
+    yield from scan.expect("[ARGS]")
+    yield from scan.space()
+    if not (yield from scan.ahead("{")):
+        raise Malformed
+    yield from stream_arguments(scan, calls, tool)
+    calls.finish("}")
+
+
+_TAG, _TAGS = ("<tool_call>",), ("<tool_call>", "</tool_call>")
+_IN_TAGS = ("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+_GRANITE, _LLAMA = ("<|tool_call|>",), ("<|python_tag|>",)
+_MISTRAL, _MISTRALS = ("[TOOL_CALLS]",), ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
+
+HERMES = CallFormat("hermes", _TAG, _TAGS, _read_tagged, "arguments", *_IN_TAGS)
+QWEN3_CODER = CallFormat("qwen3_coder", (*_TAG, "<function="), _TAGS, _read_xml, "xml", *_IN_TAGS)
+GRANITE = CallFormat("granite", _GRANITE, _GRANITE, _read_tagged, "arguments", "<|tool_call|>[", ", ", "]")
+MISTRAL = CallFormat("mistral", _MISTRAL, _MISTRALS, _read_mistral, "named", "[TOOL_CALLS]", "[TOOL_CALLS]", "")
+OLD_MISTRAL = CallFormat("mistral", _MISTRAL, _MISTRALS, _read_mistral, "arguments", "[TOOL_CALLS] [", ", ", "]")
+LLAMA = CallFormat("llama3_json", (*_LLAMA, "{"), _LLAMA, _read_llama, "parameters", "", "; ", "")
+GENERIC = CallFormat("generic", _TAG, _TAGS, _read_tagged, "arguments", "<tool_call>[", ", ", "]</tool_call>")
+
+FORMATS = {each.name: each for each in (HERMES, QWEN3_CODER, GRANITE, MISTRAL, LLAMA, GENERIC)}

@@ -1,0 +1,93 @@
+"""Reads Qwen3-Coder's calls, whose values are bare text that only the tool's schema can give a type."""
+
+import json
+import re
+from collections.abc import Callable
+
+from tokenmill.params import Tool
+from tokenmill.text.scanner import Malformed, Reading, Scanner
+from tokenmill.text.schema import Json, kind_of, kinds, part
+from tokenmill.text.tools.calls import Calls, parse_json
+from tokenmill.text.tools.definitions import NAME
+
+_KEY = re.compile(r"[^<>\n]*")
+_PLAIN = re.compile(r"[^<\n]*")
+# Some templates print values as Python does, and so their models do too.
+_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_MAX_DEPTH = 64
+
+
+def read_function(scan: Scanner, calls: Calls) -> Reading[None]:
+    yield from scan.expect("<function=")
+    tool = calls.tool((yield from scan.run(NAME)))
+    yield from scan.expect(">")
+    calls.begin(tool)
+    before = "{"
+    while (yield from scan.expect("<parameter=", "</function>")) == "<parameter=":
+        key = yield from scan.run(_KEY)
+        yield from scan.expect(">")
+        yield from scan.take("\n")
+        calls.write(f"{before}{_spell(key)}: ")
+        yield from _read_argument(scan, calls, tool, key)
+        before = ", "
+    calls.finish("{}" if before == "{" else "}")
+
+
+def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str) -> Reading[None]:
+    schema = part(tool.schema, tool.schema, key)
+    if kinds(schema, tool.schema) == {"string"}:
+        calls.write('"')
+        yield from _read_text(scan, lambda piece: calls.write(_spell(piece)[1:-1]))
+        calls.write('"')
+    else:
+        pieces: list[str] = []
+        yield from _read_text(scan, pieces.append)
+        calls.write(_spell(_typed("".join(pieces), schema, tool.schema)))
+
+
+def _read_text(scan: Scanner, write: Callable[[str], None]) -> Reading[None]:
+    while True:
+        if not (piece := (yield from scan.some(_PLAIN))):
+            start = scan.at
+            # A file that is being written may itself hold the closing tag.
+            if (yield from scan.take("\n</parameter>", "</parameter>")):
+                yield from scan.space()
+                if (yield from scan.ahead("<parameter=", "</function>")):
+                    return
+                scan.at = start
+            piece = yield from scan.next()
+        write(piece)
+
+
+def _typed(text: str, schema: Json, root: Json, depth: int = 0) -> object:
+    """Text that does not fit its schema stays text, for the caller's own validation to report."""
+    allowed, spelled = kinds(schema, root), text.strip()
+    try:
+        value = parse_json(_PYTHON.get(spelled, spelled))
+    except Malformed:
+        return text
+    if isinstance(value, float) and value.is_integer() and "integer" in allowed and "number" not in allowed:
+        value = int(value)
+    if isinstance(value, str) or (allowed and kind_of(value) not in allowed):
+        return text
+    try:
+        return _retyped(value, schema, root, depth)
+    except Malformed:
+        return text
+
+
+def _retyped(value: object, schema: Json, root: Json, depth: int) -> object:
+    """Unquotes inner values where the schema has no room for a string."""
+    if depth > _MAX_DEPTH:
+        raise Malformed
+    if isinstance(value, dict):
+        return {key: _retyped(item, part(schema, root, key), root, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_retyped(item, part(schema, root, index), root, depth + 1) for index, item in enumerate(value)]
+    if isinstance(value, str) and (allowed := kinds(schema, root)) and "string" not in allowed:
+        return _typed(value, schema, root, depth + 1)
+    return value
+
+
+def _spell(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
