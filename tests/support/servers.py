@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 import yaml
@@ -20,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-P", "-m", "tokenmill", "serve"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HELLO = [{"role": "user", "content": "hello"}]
 INSTANT = ("--simulate", "--simulate-step-ms", 0, "--simulate-token-ms", 0)
 
@@ -105,18 +107,25 @@ class Server:
         return (self._folder / "err").read_text()
 
     @property
+    def stdout(self):
+        return (self._folder / "out").read_text()
+
+    @property
     def engine(self):
         return eventually(psutil.Process(self.process.pid).children)[0]
 
     def log_line(self, request_id):
         def find():
-            lines = (self._folder / "out").read_text().split("\n")[:-1]
+            lines = self.stdout.split("\n")[:-1]
             return next((line for line in map(json.loads, lines) if line["request_id"] == request_id), None)
 
         return eventually(find)
 
     def sdk(self, kind=openai.OpenAI, **options):
         return kind(**{"base_url": f"{self.url}/v1", "api_key": self._key or "none", "max_retries": 0} | options)
+
+    def anthropic(self, **options):
+        return anthropic.Anthropic(**{"base_url": self.url, "api_key": self._key or "none", "max_retries": 0} | options)
 
     def open(self, path, body=None, headers=None, method=None):
         """Sends a request, and leaves its reply unread."""

@@ -19,7 +19,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 # Made up, but a valid distribution: the chosen token has probability 1/2, the next 1/4, and so on.
 _LOG_HALF = -0.6931471805599453
-_CLOSERS = (b'"', b"}", b"]", b",", b"/", b"0")
+_CLOSERS = (b'"', b"}", b"]", b",", b"/", b"{", b"0")
 
 
 class SimulatedRunner:

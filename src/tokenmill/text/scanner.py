@@ -55,8 +55,15 @@ class Scanner:
         """Takes one of `words`, after any space."""
         yield from self.space()
         if not (word := (yield from self.take(*words))):
+            self.skip_stump(*words)
             raise Malformed
         return word
+
+    def skip_stump(self, *words: str) -> bool:
+        """Goes to the end, if the text ends partway through one of `words`."""
+        if stump := self.ended and any(word.startswith(self.text[self.at :]) for word in words):
+            self.at = len(self.text)
+        return stump
 
     def some(self, pattern: re.Pattern[str]) -> Reading[str]:
         """As much of a run as has arrived. It is empty only where the run ends."""

@@ -84,8 +84,10 @@ class _Builder:
             if self._wanted.body == "xml":
                 add(f"GAP? {arguments} /{_OVERHANG}/", f"<function={call.name}>")
                 continue
-            add(rf"GAP? {arguments} /{_BLANKS}[}},]{_OVERHANG}/", *heads(call.name))
-            if "[TOOL_CALLS]" in self._wanted.layout[0]:
+            mistral = "[TOOL_CALLS]" in self._wanted.layout[0]
+            own_id = r'(,[ ]?"id":[ ]?"\w{1,32}")?' * mistral
+            add(rf"GAP? {arguments} /{own_id}{_BLANKS}\}}{_OVERHANG}/", *heads(call.name))
+            if mistral:
                 add(rf'(/CALL_ID\]\w{{1,32}}\[/)? "ARGS]" GAP? {arguments}', f"[TOOL_CALLS]{call.name}[")
         return entries, triggers
 

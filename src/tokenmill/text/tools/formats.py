@@ -53,9 +53,8 @@ def _close(scan: Scanner, word: str) -> Reading[None]:
     """The call is whole without it, and models do leave it out."""
     end = scan.at
     yield from scan.space()
-    if not (yield from scan.take(word)):
-        half_written = scan.ended and word.startswith(scan.text[scan.at :])
-        scan.at = len(scan.text) if half_written else end
+    if not (yield from scan.take(word)) and not scan.skip_stump(word):
+        scan.at = end
 
 
 def _read_tagged(scan: Scanner, calls: Calls) -> Reading[None]:

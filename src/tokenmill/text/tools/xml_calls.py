@@ -1,7 +1,10 @@
 """Reads Qwen3-Coder's calls, whose values are bare text that only the tool's schema can give a type."""
 
+import ast
+import contextlib
 import json
 import re
+import warnings
 from collections.abc import Callable
 
 from tokenmill.params import Tool
@@ -12,9 +15,9 @@ from tokenmill.text.tools.definitions import NAME
 
 _KEY = re.compile(r"[^<>\n]*")
 _PLAIN = re.compile(r"[^<\n]*")
-# Some templates print values as Python does, and so their models do too.
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
 _MAX_DEPTH = 64
+# Python's parser is slow, and runs between other streams' tokens.
+_LONGEST_PYTHON = 1 << 14
 
 
 def read_function(scan: Scanner, calls: Calls) -> Reading[None]:
@@ -61,9 +64,9 @@ def _read_text(scan: Scanner, write: Callable[[str], None]) -> Reading[None]:
 
 def _typed(text: str, schema: Json, root: Json, depth: int = 0) -> object:
     """Text that does not fit its schema stays text, for the caller's own validation to report."""
-    allowed, spelled = kinds(schema, root), text.strip()
+    allowed = kinds(schema, root)
     try:
-        value = parse_json(_PYTHON.get(spelled, spelled))
+        value = _literal(text.strip())
     except Malformed:
         return text
     if isinstance(value, float) and value.is_integer() and "integer" in allowed and "number" not in allowed:
@@ -74,6 +77,19 @@ def _typed(text: str, schema: Json, root: Json, depth: int = 0) -> object:
         return _retyped(value, schema, root, depth)
     except Malformed:
         return text
+
+
+def _literal(text: str) -> object:
+    """Some templates print values as Python does, and so their models do too."""
+    with contextlib.suppress(Malformed):
+        return parse_json(text)
+    if len(text) > _LONGEST_PYTHON or not text.startswith(("{", "[", "True", "False", "None")):
+        raise Malformed
+    try:
+        with warnings.catch_warnings(action="error"):
+            return parse_json(_spell(ast.literal_eval(text)))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise Malformed from None
 
 
 def _retyped(value: object, schema: Json, root: Json, depth: int) -> object:

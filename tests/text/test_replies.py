@@ -1,0 +1,213 @@
+"""The one parser of thoughts and tool calls."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.agents import function, hermes
+
+from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
+from tokenmill.text.tools import formats
+from tokenmill.text.tools.definitions import read_tool_use
+
+THINK = Tags("<think>", "</think>")
+ALL = [*formats.FORMATS.values(), formats.OLD_MISTRAL]
+INTEGERS = {"type": "array", "items": {"type": "integer"}}
+TYPED = function(
+    "typed",
+    code={"type": "string"},
+    n={"anyOf": [{"type": "integer"}, {"type": "null"}]},
+    xs=INTEGERS,
+    body={"$ref": "#/$defs/text"},
+    flag={"type": "boolean"},
+    note={"type": ["string", "null"]},
+    deep={"type": "object", "properties": {"xs": INTEGERS, "id": {"type": "string"}}},
+    level={"enum": ["1", "2"]},
+)
+TYPED["function"]["parameters"]["$defs"] = {"text": {"type": "string"}}
+TOOLS = read_tool_use([function("f"), function("exact", strict=True), TYPED], None).allowed
+
+
+def read(pieces, form=formats.HERMES, opened=False, cut=False, constrained=False):
+    """What the reply holds, in order, and the number of calls that could not be read."""
+    parser, found = ReplyParser(ReplyShape(THINK, opened, form, TOOLS, constrained)), []
+    for part, text in [*(event for piece in pieces for event in parser.feed(piece)), *parser.finish(cut)]:
+        if part is Part.CALL:
+            found.append((text, ""))
+        elif part in (Part.THOUGHT, Part.TEXT) and (not found or found[-1][0] != part.name.lower()):
+            found.append((part.name.lower(), text))
+        else:
+            kind, joined = found[-1][0], found[-1][1] + text
+            broken = part in (Part.CUT, Part.MALFORMED)
+            found[-1] = (part.name.lower() if broken else kind, json.loads(joined) if part is Part.FINISHED else joined)
+    return found, parser.unparsed
+
+
+def parse(text, *form, unparsed=0, **options):
+    """Also checks that no way of splitting the text changes the result."""
+    whole = read([text], *form, **options)
+    assert read(text, *form, **options) == whole
+    for at in range(len(text)):
+        assert read([text[:at], text[at:]], *form, **options) == whole
+    assert whole[1] == unparsed
+    return whole[0]
+
+
+@pytest.mark.parametrize("form", ALL, ids=lambda form: f"{form.name}-{form.body}")
+class TestEveryFormat:
+    @pytest.mark.parametrize(
+        "arguments", [{}, {"n": 7}, {"a": {"b": [True]}}, {"s": 'São Tomé "}]</tool_call>\\\n\t```'}], ids=str
+    )
+    def test_a_call_is_the_same_at_every_split(self, form, arguments):
+        assert parse(form.spell([("f", arguments)]), form) == [("f", arguments)]
+
+    def test_parallel_calls_follow_a_thought_and_text(self, form):
+        calls = [("f", {"n": 1}), ("f", {"n": 2}), ("exact", {})]
+        text = f"<think>\nhm\n</think>\n\nOne moment.\n{form.spell(calls)}\n"
+        assert parse(text, form) == [("thought", "hm"), ("text", "One moment."), *calls]
+
+    @pytest.mark.parametrize("cut", [False, True])
+    def test_half_a_call_is_never_finished_and_never_lost(self, form, cut):
+        text = form.spell([("f", {"a": {"b": "c"}, "d": 1})])
+        whole_at = len(text) - len(form.last)
+        for end in range(1, len(text)):
+            found, _ = read([text[:end]], form, cut=cut)
+            if end >= whole_at:
+                assert found == [("f", {"a": {"b": "c"}, "d": 1})]
+                continue
+            *begun, rest = found
+            assert rest == ("text", text[:end])
+            for state, arguments in begun:
+                assert state == ("cut" if cut else "malformed")
+                with pytest.raises(json.JSONDecodeError):
+                    json.loads(arguments)
+
+    def test_a_call_to_an_unknown_tool_is_text(self, form):
+        text = form.spell([("other", {"n": 1})])
+        found, unparsed = read(text, form)
+        assert (found, bool(unparsed)) == ([("text", text)], form is not formats.LLAMA)
+
+    def test_a_call_that_ends_an_unclosed_thought_counts(self, form):
+        text = f"<think>I will add.\n{form.spell([('f', {'n': 1})])}"
+        assert parse(text, form) == [("thought", "I will add."), ("f", {"n": 1})]
+        assert parse(text, form, cut=True) == [("thought", text.removeprefix("<think>"))]
+
+    @pytest.mark.parametrize(
+        "frame", ["```xml\n{}\n```\nThat is how.", "~~~\n{}\n~~~\nSo.", "So:\n````\n```\n{}\n````"]
+    )
+    def test_a_call_in_a_code_fence_is_text(self, form, frame):
+        text = frame.format(form.spell([("f", {"n": 1})]))
+        assert parse(text, form) == [("text", text)]
+
+    def test_a_call_that_is_only_considered_stays_in_the_thought(self, form):
+        thought = f"Maybe\n{form.spell([('f', {})])}\nor not."
+        assert parse(f"<think>{thought}</think>No.", form) == [("thought", thought), ("text", "No.")]
+
+    @settings(max_examples=150)
+    @given(data=st.data())
+    def test_any_markup_is_the_same_whole_and_by_character(self, form, data):
+        call = form.spell([("f", {"k": "v"})])
+        cuts = st.integers(0, len(call))
+        words = [call, *THINK, "`", "```", "~~~", "\n", " ", "a", '"', "\\", "{", "}", "[", "]", ";", *form.markers]
+        parts = st.sampled_from(words) | st.builds(lambda a, b: call[a:b], cuts, cuts)
+        text = "".join(data.draw(st.lists(parts, max_size=8)))
+        options = {name: data.draw(st.booleans()) for name in ("opened", "cut", "constrained")}
+        assert read(text, form, **options) == read([text], form, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "opened", "expected"),
+    [
+        ("a\n\nb\n</think>\n\n4\n", True, [("thought", "a\n\nb"), ("text", "4\n")]),
+        ("\n<think>\na\n</think>\n\n  4", False, [("thought", "a"), ("text", "  4")]),
+        ("<think>\n\n</think>\n\n4", False, [("text", "4")]),
+        ("  4", False, [("text", "  4")]),
+        ("use <think> here </think> too", False, [("text", "use <think> here </think> too")]),
+        ("<thi", False, [("text", "<thi")]),
+        ("a </thi", True, [("thought", "a </thi")]),
+    ],
+)
+@pytest.mark.parametrize("form", [None, formats.HERMES], ids=["plain", "tools"])
+def test_thought_and_answer_land_in_their_own_fields(form, text, opened, expected):
+    assert parse(text, form, opened=opened) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"arguments": {"n": 1}, "name": "f"}',
+        '{"name":"f","parameters":{"n":1},"id":7}',
+        '{"name": "f", "arguments": "{\\"n\\": 1}"}',
+        '[ {\n  "type": "function", "name": "f", "arguments": {"n": 1}\n} ]',
+    ],
+)
+def test_the_ways_in_which_models_bend_json_calls_are_read(body):
+    assert parse(f"<tool_call>{body}</tool_call>") == [("f", {"n": 1})]
+
+
+def test_a_bare_newline_in_a_string_is_escaped():
+    assert parse('<tool_call>{"name": "f", "arguments": {"s": "a\nb"}}') == [("f", {"s": "a\nb"})]
+
+
+@pytest.mark.parametrize("arguments", ["{'n': 1}}", '{"n": NaN}}', '{"n": 1,}}', '{"n": "\\ud800"}}', '{"n": [1}}}'])
+def test_invalid_arguments_come_back_as_text_and_spare_the_next_call(arguments):
+    bad = f'<tool_call>{{"name": "f", "arguments": {arguments}</tool_call>'
+    found = parse(f"{bad}\n{hermes('f', n=2)}", unparsed=1)
+    assert [found[0][0], *found[1:]] == ["malformed", ("text", bad), ("f", {"n": 2})]
+
+
+@pytest.mark.parametrize(
+    "body", ['{"arguments": {}, "name": "exact"}', '{"name": "exact"}', '{"name": "\\u0065xact", "arguments": {}}']
+)
+def test_a_strict_call_that_went_round_its_grammar_is_text(body):
+    assert parse(f"<tool_call>{body}", unparsed=1) == [("text", f"<tool_call>{body}")]
+
+
+def test_mentioned_markers_are_text_and_a_stray_quote_hides_no_call():
+    mention = "Write `<tool_call>` or <tool_call> and a ` then"
+    assert parse(f"{mention} {hermes('f')}") == [("text", mention), ("f", {})]
+    assert parse(f"a\n{hermes('f')}\nb") == [("text", "a"), ("f", {}), ("text", "\nb")]
+
+
+def test_llamas_json_answer_is_not_a_call():
+    for text in ('{"name": "f", "age": 3}', '{"city": "f"}', 'Like\n{"name": "f", "parameters": {}}\nthis.'):
+        assert parse(text, formats.LLAMA) == [("text", text)]
+    assert parse('<|python_tag|>{"name": "f", "parameters": {}}', formats.LLAMA) == [("f", {})]
+
+
+def test_markup_inside_a_constrained_answer_is_text():
+    text = json.dumps({"how": "<tool_call>\n<function=f>\n</function>"}).replace("\\n", "")
+    assert parse(text, formats.QWEN3_CODER, constrained=True) == [("text", text)]
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("code", "007", "007"),
+        ("code", "true", "true"),
+        ("code", "", ""),
+        ("n", "3", 3),
+        ("n", "None", None),
+        ("n", "many", "many"),
+        ("xs", "[1,2]", [1, 2]),
+        ("body", "    return [1]\n", "    return [1]\n"),
+        ("body", "a\n</parameter>\nb", "a\n</parameter>\nb"),
+        ("flag", "True", True),
+        ("note", "12", "12"),
+        ("note", "null", None),
+        ("deep", '{"xs": ["1", 2], "id": "3"}', {"xs": [1, 2], "id": "3"}),
+        ("level", "1", "1"),
+    ],
+)
+def test_an_xml_argument_takes_its_type_from_the_schema(key, text, value):
+    call = f"<function=typed>\n<parameter={key}>\n{text}\n</parameter>\n</function>"
+    [(_, arguments)] = parse(call, formats.QWEN3_CODER)
+    assert json.dumps(arguments) == json.dumps({key: value})
+
+
+@pytest.mark.parametrize("form", [formats.HERMES, formats.QWEN3_CODER, formats.MISTRAL], ids=lambda form: form.name)
+def test_arguments_are_passed_on_before_the_call_ends(form):
+    text = form.spell([("typed", {"code": "first second"})])
+    events = ReplyParser(ReplyShape(format=form, tools=TOOLS)).feed(text[: text.index(" second")])
+    assert events == [(Part.CALL, "typed"), (Part.ARGUMENTS, '{"code": "first')]
