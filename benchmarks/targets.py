@@ -1,12 +1,14 @@
-"""Measures latency targets, fair shares, speculation and the caches over HTTP on loopback, and prints tables."""
+"""Measures latency targets, fair shares, speculation, the caches and agents' needs over HTTP, and prints tables."""
 
 import argparse
 import asyncio
 from pathlib import Path
 
+import agents
 import caches
 import latency
 import speculation
+import tool_tasks
 from trial import Trial
 
 EXPERIMENTS = {
@@ -18,6 +20,9 @@ EXPERIMENTS = {
     "int8_kv": caches.int8_kv,
     "disk": caches.disk,
     "long_conversation": caches.long_conversation,
+    "constraints": agents.constraints,
+    "history": agents.history,
+    "tool_tasks": tool_tasks.tool_tasks,
 }
 
 

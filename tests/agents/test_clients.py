@@ -14,6 +14,7 @@ from support.servers import INSTANT, MESSAGES, RESPONSES
 CODEX_CONFIG = """
 model = "tiny"
 model_provider = "tokenmill"
+model_context_window = 131072
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
@@ -27,7 +28,12 @@ base_url = "{url}/v1"
 env_key = "TOKENMILL_API_KEY"
 wire_api = "responses"
 """
-QUIET = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER")
+QUIET = (
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "DISABLE_TELEMETRY",
+    "DISABLE_ERROR_REPORTING",
+    "DISABLE_AUTOUPDATER",
+)
 ANSWER = {"match": "zebra-42", "text": "<think>\nRead.\n</think>\n\nThe word is in the file."}
 
 pytestmark = pytest.mark.skipif(
@@ -54,8 +60,8 @@ class Agents:
             "TOKENMILL_API_KEY": "secret",
         }
 
-    def run(self, *command):
-        options = {"cwd": self._work, "env": self._env, "stdin": subprocess.DEVNULL, "timeout": 300}
+    def run(self, *command, **settings):
+        options = {"cwd": self._work, "env": self._env | settings, "stdin": subprocess.DEVNULL, "timeout": 300}
         result = subprocess.run(command, capture_output=True, text=True, **options)
         return result.stdout + result.stderr
 
@@ -87,8 +93,26 @@ def read(tool, path):
 )
 def test_an_agent_reads_a_file_and_answers_from_the_cache(start, tmp_path, command, tool, route):
     agents = start(ANSWER, {"text": read(tool, tmp_path / "work" / "word.txt")})
-    assert "The word is in the file." in agents.run(*command, "Which word is in word.txt?")
+    limits = {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072", "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "8192"}
+    assert "The word is in the file." in agents.run(*command, "Which word is in word.txt?", **limits)
     first, second = agents.requests(route)
-    print(command[0], first["prompt_tokens"], second["prompt_tokens"], second["cached_tokens"])
+    print(f"{command[0]}: {second['cached_tokens']} of {second['prompt_tokens']} tokens cached")
     assert (first["finish_reasons"], second["finish_reasons"]) == (["tool_calls"], ["stop"])
     assert second["cached_tokens"] >= 0.9 * second["prompt_tokens"]
+
+
+def test_claude_code_compacts_when_the_prompt_is_too_long(start):
+    agents = start({"match": "^^^^", "text": "Answered."}, context=66_000)
+    agents.run("claude", "-p", "~" * 13_000)
+    assert "Answered." in agents.run("claude", "-p", "--continue", "^" * 13_000)
+    first, summary, last = [line["prompt_tokens"] for line in agents.requests(MESSAGES) if line["status"] == 200]
+    assert first + 13_000 > 66_000 > summary > last
+
+
+def test_codex_compacts_even_a_history_that_is_too_long_to_summarize_whole(start, tmp_path):
+    (tmp_path / "work" / "word.txt").write_text("~" * 9000)
+    summary = {"match": "CONTEXT CHECKPOINT", "text": "short-version"}
+    calls = {"text": hermes("exec_command", cmd="cat word.txt") * 4}
+    agents = start({"match": "short-version", "text": "Compacted."}, summary, calls, context=42_000)
+    assert "Compacted." in agents.run("codex", "exec", "--skip-git-repo-check", "-c", "model_context_window=42000", "a")
+    assert "context_length_exceeded" in [line.get("error") for line in agents.requests(RESPONSES)]

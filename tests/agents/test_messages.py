@@ -161,7 +161,11 @@ def test_a_bad_field_is_named_in_anthropics_error(server, fields, field):
 
 def test_either_header_carries_the_key_and_errors_have_anthropics_types(server):
     ask = {"model": "tiny", "max_tokens": 1, "messages": [user("x")]}
-    for credentials in ({}, {"api_key": None, "auth_token": "secret"}, {"default_headers": {"Authorization": "Bearer stale"}}):
+    for credentials in (
+        {},
+        {"api_key": None, "auth_token": "secret"},
+        {"default_headers": {"Authorization": "Bearer stale"}},
+    ):
         with server.anthropic(**credentials) as client:
             assert client.messages.create(**ask).role == "assistant"
             assert [model.display_name for model in client.models.list()] == ["tiny"]

@@ -85,6 +85,8 @@ def test_text_parts_and_the_developer_role_render_as_their_plain_forms(tiny):
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{% for m in messages %}{{ loop._iterable[0] }}{% endfor %}", "unsafe"),
+        ("{{ messages[0].clear() }}", "unsafe"),
     ],
 )
 def test_a_template_that_fails_is_a_bad_request(tiny, tmp_path, source, reason):
@@ -110,5 +112,4 @@ def test_a_role_that_the_template_would_drop_joins_the_users_turn(tiny, tmp_path
     source = "{% for m in messages if m.role == 'user' %}[{{ m.content }}]{% endfor %}"
     folder = with_template(tiny, tmp_path, source)
     tokens = encoder(folder).encode(Conversation([{"role": "user", "content": "a"}, {"role": role, "content": "b"}]))
-    expected = "[a\n<tool_response>\nb\n</tool_response>]" if role == "tool" else "[a\n\nb]"
-    assert decode(Tokenizer(folder), tokens) == expected
+    assert decode(Tokenizer(folder), tokens).startswith("[a\nThe tool returned:\nb" if role == "tool" else "[a\n\nb]")

@@ -19,8 +19,10 @@ You can call functions. You have access to the following tools:
 To call one or more of them, reply in exactly this format and with no other text, using the right type for each value:
 {example}
 
-Each result comes back between <tool_response> and </tool_response>. Then answer the user in plain words. \
-If no tool is needed, answer at once."""
+Once you have the results, answer the user in plain words. If no tool is needed, answer at once."""
+# A small model copies any tag that results come in, and without the reminder it repeats its call.
+_RESULT = "The tool returned:\n{}"
+_AFTER_RESULTS = "Use this to answer, unless you still need something else."
 
 
 def tool_prompt(definitions: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
@@ -39,9 +41,12 @@ def arrange(messages: list[Message], dialect: Dialect, merge_turns: bool, instru
 
     arranged: list[Message] = []
     recast = False
-    for message in _one_call_a_turn(messages) if dialect.calls and not dialect.parallel else messages:
+    messages = list(_one_call_a_turn(messages)) if dialect.calls and not dialect.parallel else messages
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
         role, after_recast = message["role"], recast
         _fit(message, dialect)
+        if role == "tool" and not dialect.results and not (following and following["role"] == "tool"):
+            _extend(message, _AFTER_RESULTS)
         recast = message["role"] != role
         # Many templates insist that roles alternate.
         if (recast or after_recast) and arranged and arranged[-1]["role"] == message["role"] == "user":
@@ -108,7 +113,7 @@ def _fit(message: Message, dialect: Dialect) -> None:
         if dialect.text_arguments:
             call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     if message["role"] == "tool" and not dialect.results:
-        message |= {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        message |= {"role": "user", "content": _RESULT.format(message["content"])}
     elif message["role"] == "tool" and dialect.short_ids:
         message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
     elif message["role"] == "system" and not dialect.system:
