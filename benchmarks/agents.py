@@ -99,7 +99,8 @@ async def history(trial: Trial) -> Table:
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131072}))
     trl = importlib.util.find_spec("trl")
-    assert trl is not None and trl.origin is not None, "the templates come from trl, which `make test` installs"
+    if not trl or not trl.origin:
+        raise SystemExit("The templates come from trl, which `make test` installs.")
     rows = []
     for name, template in TEMPLATES.items():
         flags = ("--chat-template", Path(trl.origin).with_name("chat_templates") / f"{template}.jinja") * bool(template)

@@ -292,3 +292,10 @@ def test_the_first_visible_token_is_timed_apart_from_the_first(serve, qwen):
     times = server.chat("x", include_timeline=True).json["timeline"]
     assert times["first_visible_ms"] >= times["first_token_ms"] + 199
     assert server.chat("x", include_timeline=True, max_tokens=2).json["timeline"]["first_visible_ms"] is None
+
+
+def test_a_reply_is_explained_by_its_own_id(server):
+    for path, body in bodies("a poem").items():
+        assert server.request(f"/v1/requests/{server.request(path, body).json['id']}").json["finish_reasons"] == [
+            "stop"
+        ]

@@ -29,7 +29,7 @@ class History:
     def find(self, given: str, owner: str | None) -> tuple[Trace, list[Trace]]:
         """A request by its own id or its reply's, and its owner's earlier ones. Others' requests do not exist."""
         own = [trace for trace in self._traces if trace.owner == owner]
-        for wanted in (given, given.removeprefix("chatcmpl-"), given.removeprefix("cmpl-")):
+        for wanted in (given.removeprefix(prefix) for prefix in ("", "chatcmpl-", "cmpl-", "msg_", "resp_")):
             for index in reversed(range(len(own))):
                 if own[index].id == wanted:
                     return own[index], own[:index]
