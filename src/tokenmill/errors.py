@@ -45,6 +45,7 @@ class TooLongError(InvalidRequestError):
         self.tokens = tokens
         self.limit = limit
         self.wanted = wanted
+        self.exact = exact
 
 
 class EngineError(TokenmillError):

@@ -13,6 +13,7 @@ SCRIPT = {
     "RESULT-A": f"<think>\nNow the weather.\n</think>\n\n{hermes('weather', city='São Tomé')}",
     "two sums": f"<think>\nTwo sums.\n</think>\n\nAdding.\n{hermes('add', a=1, b=2)}\n{hermes('add', a=3, b=4)}",
     "one sum": hermes("add", a=1, b=2),
+    "good and bad": f"{hermes('add', a=1, b=2)}\n{HALF}",
     "half a call": HALF,
     "a poem": "Roses are red.",
     "</think>\n\n": "4 Next: x",

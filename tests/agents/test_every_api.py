@@ -134,7 +134,9 @@ def test_a_call_that_max_tokens_cut_is_not_reported_as_finished(server):
         assert not any(word in whole for word in ('tool_calls":[', "tool_use", '"function_call"'))
         assert "<tool_call>" in whole
         assert '"name":"add"' in streamed
-        assert not any(word in streamed for word in ("arguments.done", '"status":"completed","call_id"'))
+        assert not any(
+            word in streamed for word in ("arguments.done", "content_block_stop", '"status":"completed","call_id"')
+        )
 
 
 def test_a_call_that_the_model_abandoned_is_text_and_is_counted(server):
@@ -153,6 +155,7 @@ def test_a_call_that_the_model_abandoned_is_text_and_is_counted(server):
     assert replies[CHAT, True].events[-1]["choices"][0]["finish_reason"] == "stop"
     assert replies[MESSAGES, False].json["content"] == [{"type": "text", "text": half}]
     assert replies[MESSAGES, True].events[-1]["error"]["code"] == "malformed_tool_call"
+    assert server.log_line(replies[MESSAGES, True].headers["X-Request-Id"])["error"] == "malformed_tool_call"
     assert [item["type"] for item in replies[RESPONSES, False].json["output"]] == ["message"]
     done = [event["item"]["type"] for event in replies[RESPONSES, True].events if event["type"].endswith("item.done")]
     assert done == ["message"]
@@ -299,3 +302,12 @@ def test_a_reply_is_explained_by_its_own_id(server):
         assert server.request(f"/v1/requests/{server.request(path, body).json['id']}").json["finish_reasons"] == [
             "stop"
         ]
+
+
+def test_a_good_call_beside_a_malformed_one_is_still_to_be_run(server):
+    for api in APIS:
+        agent = api(server, False, [ADD])
+        with agent.client:
+            turn = agent.say("good and bad")
+        assert (turn.calls, turn.finish) == ([ONE], "tool_calls")
+    assert server.chat("good and bad", tools=[ADD], stream=True).events[-1]["choices"][0]["finish_reason"] == "stop"

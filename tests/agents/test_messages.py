@@ -185,3 +185,9 @@ def test_a_reply_that_would_not_fit_is_worded_for_claude_code(serve, qwen):
     tokens = count(server, [user("x")])
     message = send(server, [user("x")], max_tokens=32000).json["error"]["message"]
     assert message == f"input length and `max_tokens` exceed context limit: {tokens} + 32000 > 8192"
+
+
+@pytest.mark.parametrize(("words", "role"), [("<system-reminder>Mind.</system-reminder>", "system"), ("Stop!", "user")])
+def test_only_the_users_own_words_beside_a_result_start_a_new_turn(words, role):
+    request = translate([user("x"), CALL, user([*result(text("3"))["content"], text(words)])])
+    assert request.prompts[0].messages[-1] == {"role": role, "content": words}

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.agents import function, hermes
 
+from tokenmill.text import reply
 from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
 from tokenmill.text.tools import formats
 from tokenmill.text.tools.definitions import read_tool_use
@@ -211,3 +212,46 @@ def test_arguments_are_passed_on_before_the_call_ends(form):
     text = form.spell([("typed", {"code": "first second"})])
     events = ReplyParser(ReplyShape(format=form, tools=TOOLS)).feed(text[: text.index(" second")])
     assert events == [(Part.CALL, "typed"), (Part.ARGUMENTS, '{"code": "first')]
+
+
+@pytest.mark.parametrize("rest", ['"args": {"n": 1}', '"n": 1', '"arguments": {"n": 1}, "m": 2'])
+def test_a_call_with_arguments_in_the_wrong_place_is_not_run_without_them(rest):
+    text = f'<tool_call>{{"name": "f", {rest}}}</tool_call>'
+    *begun, last = parse(text, unparsed=1)
+    assert (last, [state for state, _ in begun]) == (("text", text), ["malformed"] * ("arguments" in rest))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<parameter=code>\na\n<parameter=body>\nb\n</parameter>\n",
+        "<parameter=code>\na\n</parameter>\n<parameter=code>\nb\n</parameter>\n",
+        "<parameter=code>\na\n</function>\n</tool_call>\nSo:\n<parameter=code>\nb\n</parameter>\n",
+    ],
+)
+def test_an_xml_value_that_was_left_open_does_not_swallow_what_follows(body):
+    text = f"<tool_call>\n<function=typed>\n{body}</function>\n</tool_call>"
+    found = parse(text, formats.QWEN3_CODER, unparsed=1)
+    assert (found[0][0], found[1:]) == ("malformed", [("text", text)])
+
+
+def test_an_example_inside_a_rejected_call_is_not_a_call():
+    text = formats.QWEN3_CODER.spell([("other", {"doc": f"Write\n{formats.QWEN3_CODER.spell([('f', {})])}\nto call."})])
+    assert parse(text, formats.QWEN3_CODER, unparsed=1) == [("text", text)]
+
+
+def test_an_open_string_in_a_thought_does_not_hold_up_the_answer():
+    parser = ReplyParser(ReplyShape(THINK, True, formats.HERMES, TOOLS))
+    thought = '<tool_call>{"name": "f", "arguments": {"a": "'
+    assert parser.feed(f"{thought}</think>Four") == [(Part.THOUGHT, thought), (Part.TEXT, "Four")]
+
+
+def test_calls_that_were_held_back_in_vain_are_read_once(monkeypatch):
+    begun, begin = [], reply._Calls.begin
+    monkeypatch.setattr(reply._Calls, "begin", lambda *arguments: begun.append(begin(*arguments)))
+    text = hermes("f") * 50
+    assert (read([text], opened=True, cut=True), len(begun)) == (([("thought", text)], 0), 50)
+
+
+def test_granite_may_spell_its_marker_without_bars():
+    assert parse('<tool_call>[{"name": "f", "arguments": {}}]', formats.GRANITE) == [("f", {})]

@@ -3,7 +3,9 @@
 import copy
 import itertools
 import json
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import transformers
 from support import agents, checkpoints
@@ -27,7 +29,7 @@ class Model:
     def __init__(self, folder, **options):
         self.folder, self.tokenizer = folder, Tokenizer(folder)
         self.template = ChatTemplate(folder, self.tokenizer, **options)
-        self.encoder = PromptEncoder(self.tokenizer, self.template, checkpoints.VOCABULARY, 32768)
+        self.encoder = PromptEncoder(self.tokenizer, self.template, self.tokenizer.size, 32768)
 
     def encode(self, messages, tools=(ADD, WEATHER), choice=None, **options):
         return self.encoder.encode(Conversation(messages, tool_use=read_tool_use(tools, choice), **options))
@@ -228,3 +230,21 @@ def test_a_gap_is_framed_by_the_models_own_tokens(wear):
     assert [token for token in tokens if token < 3 or token >= 330] == list(map(model.tokenizer.added_id, words))
     with pytest.raises(InvalidRequestError, match="suffix: needs a model with fill-in-the-middle"):
         wear("smollm2").encoder.encode(RawPrompt("a", suffix="b"))
+
+
+def test_granites_own_template_and_tokenizer():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    try:
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["*token*.json", "config.json"]))
+    except OSError as error:
+        pytest.skip(f"{name} is out of reach: {error}")
+    model = Model(folder)
+    assert model.template.describe()[0] == "Tool calls: granite, found in the template"
+    assert model.encode([SYSTEM, user("żółć")]) == model.expected([SYSTEM, user("żółć")])
+    # The template shows no past calls, so its users write them into the content.
+    written = {"role": "assistant", "content": '<|tool_call|>[{"name": "add", "arguments": {"a": 1, "b": 2}}]'}
+    assert model.encode([SYSTEM, user("x"), *turn()]) == model.expected([SYSTEM, user("x"), written, turn()[1]])
+    gap = model.encoder.encode(RawPrompt("def f(", suffix="):"))
+    assert gap == transformers.AutoTokenizer.from_pretrained(folder).encode(
+        "<fim_prefix>def f(<fim_suffix>):<fim_middle>"
+    )

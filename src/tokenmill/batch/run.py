@@ -114,7 +114,7 @@ class _Run:
                 )
         except InvalidRequestError as error:
             raise renamed(error, request.field_names) from None
-        if unknown := {*request.ignored, *orders[0].ignored} - self._ignored:
+        if unknown := set(request.all_ignored(orders[0].ignored)) - self._ignored:
             self._ignored |= unknown
             log.warning("%s, line %d: ignoring the fields %.200a.", self._source, line.number, sorted(unknown))
         return Generation(orders, time.monotonic())

@@ -27,7 +27,6 @@ class ChoiceWriter:
         self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
         self._deltas: list[Delta] = []
         self._call: ToolCallDelta | None = None
-        self._broken = False
         self._length = 0
         self._echo_due = params.echo
         self._unscored = len(order.job.tokens) - 1 if order.job.sampling.prompt_logprobs is not None else 0
@@ -119,7 +118,7 @@ class ChoiceWriter:
         piece = delta.tool_call = delta.tool_call or ToolCallDelta(self._call.index, self._call.id, self._call.name, "")
         piece.arguments += text
         if part in (Part.CUT, Part.MALFORMED):
-            piece.state, self._broken = "cut" if part is Part.CUT else "malformed", True
+            piece.state = "cut" if part is Part.CUT else "malformed"
         elif part is Part.FINISHED:
             piece.state = "finished"
             self._quality.tool_calls += 1
@@ -144,7 +143,7 @@ class ChoiceWriter:
         self._end(reason)
 
     def _end(self, reason: FinishReason) -> None:
-        called = reason == "stop" and self._quality.tool_calls and not self._broken
+        called = reason == "stop" and self._quality.tool_calls
         self._deltas[-1].finish_reason = "tool_calls" if called else reason
 
     def _echo(self, delta: Delta) -> None:

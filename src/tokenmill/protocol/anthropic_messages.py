@@ -15,6 +15,7 @@ Message = dict[str, Any]
 
 # Claude Code starts with this, and varies it. Kept, it would leave no prefix to cache.
 _BILLING = "x-anthropic-billing-header:"
+_REMINDER = "<system-reminder>"
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
@@ -53,6 +54,9 @@ class Transcript:
             else:
                 texts.append(self._text(block))
         self.messages += results
+        # As a user's turn, a reminder would make templates drop the thoughts before it, and the cache with them.
+        if results and texts and all(text.lstrip().startswith(_REMINDER) for text in texts):
+            role = "system"
         if texts or not results:
             self.messages.append({"role": role, "content": "\n".join(texts)})
 

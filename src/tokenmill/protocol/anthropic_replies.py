@@ -45,7 +45,8 @@ class MessageWriter:
         self._block: Block | None = None
         self._index = -1
         self._stop = self._stop_fields(None)
-        self._failed = False
+        self._cut = False
+        self.fault: Fault | None = None
 
     def whole(self, deltas: Sequence[Delta], progress: Progress) -> Json:
         content = [self._spell(block, True) for block in blocks(deltas)]
@@ -59,26 +60,26 @@ class MessageWriter:
         return named_event("ping")
 
     def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes:
-        return b"".join(self._write(delta) for delta in deltas if not self._failed)
+        return b"".join(self._write(delta) for delta in deltas if not self.fault)
 
     def end(self, progress: Progress) -> bytes:
-        if self._failed:
+        if self.fault:
             return b""
         last = named_event("message_delta", delta=self._stop, **self._totals(progress))
         return self._close() + last + named_event("message_stop")
 
     def failure(self, error: TokenmillError) -> bytes:
-        return b"" if self._failed else self._fail(describe(error))
+        return b"" if self.fault else self._fail(describe(error))
 
     def _fail(self, fault: Fault) -> bytes:
-        self._failed = True
+        self.fault = fault
         return named_event("error", error=fault.anthropic(None)[1]["error"])
 
     def _write(self, delta: Delta) -> bytes:
         events = b""
         if delta.finish_reason:
             self._stop = self._stop_fields(delta)
-        if not (piece := Block.of(delta)):
+        if self._cut or not (piece := Block.of(delta)):
             return events
         # The SDKs mend half a JSON object, and would hand the result over as a call.
         if piece.call and piece.call.state == "malformed":
@@ -93,6 +94,9 @@ class MessageWriter:
             events += self._delta("thinking_delta", thinking=delta.reasoning)
         elif delta.tool_call and delta.tool_call.arguments:
             events += self._delta("input_json_delta", partial_json=delta.tool_call.arguments)
+        # It stays the last block and is never stopped, so that no client acts on it.
+        if piece.call and piece.call.state == "cut":
+            self._block, self._cut = None, True
         return events + (self._close() if piece.call and piece.call.state == "finished" else b"")
 
     def _delta(self, kind: str, **fields: str) -> bytes:

@@ -52,7 +52,9 @@ def _as_claude_code_reads(error: TooLongError) -> str:
     tokens, limit = error.tokens, error.limit
     if error.wanted:
         return f"input length and `max_tokens` exceed context limit: {tokens} + {error.wanted} > {limit}"
-    return f"prompt is too long: {tokens} tokens > {min(limit, tokens - 1)} maximum"
+    return f"prompt is too long: {tokens} tokens > {min(limit, tokens - 1)} maximum" + (
+        "" if error.exact else "; the rest was not counted"
+    )
 
 
 def describe(error: TokenmillError) -> Fault:

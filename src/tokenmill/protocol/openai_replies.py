@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from tokenmill.errors import TokenmillError
-from tokenmill.protocol.errors import describe
+from tokenmill.protocol.errors import Fault, describe
 from tokenmill.protocol.request import Progress, ReplyContext
 from tokenmill.results import Choice, Delta, TokenLogprob, ToolCall, Usage, fold
 
@@ -49,6 +49,7 @@ class _Writer(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    fault: Fault | None = None
 
     def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
         self._options = options
@@ -129,6 +130,7 @@ class ChatWriter(_Writer):
         super().__init__(options, context)
         self._started: set[int] = set()
         self._calls: dict[int, str] = {}
+        self._broken: set[int] = set()
 
     def _content(self, choice: Choice) -> Json:
         message = {"role": "assistant", "content": choice.text, "refusal": None} | self._thought(choice.reasoning)
@@ -150,6 +152,11 @@ class ChatWriter(_Writer):
 
     def _chunks(self, delta: Delta) -> list[Json]:
         chunk = self._choice(delta.index, {"delta": self._piece(delta)}, delta)
+        if delta.tool_call and delta.tool_call.state == "malformed":
+            self._broken.add(delta.index)
+        # A stream cannot take back the start of a call, so it must not say that all its calls are finished.
+        if delta.finish_reason == "tool_calls" and delta.index in self._broken:
+            chunk["finish_reason"] = "stop"
         if delta.index in self._started:
             return [chunk]
         # The role waits for the first token, since load testers time the first chunk.

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from tokenmill.errors import InvalidRequestError, TokenmillError
 from tokenmill.params import Prompt, SamplingParams
+from tokenmill.protocol.errors import Fault
 from tokenmill.results import Delta, Timings, Usage
 
 # A tool's result is replayed on every turn, so refusing one would end the conversation.
@@ -30,6 +31,9 @@ class Progress(Protocol):
 
 class Writer(Protocol):
     """Spells one reply, whole or as server-sent events."""
+
+    fault: Fault | None
+    """The error with which the writer itself has had to end the stream."""
 
     def whole(self, deltas: Sequence[Delta], progress: Progress) -> dict[str, Any]: ...
 
@@ -56,6 +60,9 @@ class Request:
     field_names: Mapping[str, str]
     """The wire's name for each of ours that differs."""
     writer: Callable[[ReplyContext], Writer]
+
+    def all_ignored(self, by_model: Sequence[str]) -> list[str]:
+        return [*(self.field_names.get(name, name) for name in by_model), *self.ignored]
 
 
 def check_model(name: str | None, served: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError, TokenmillError, TooLongError, UnavailableError
-from tokenmill.protocol.errors import describe
+from tokenmill.protocol.errors import Fault, describe
 from tokenmill.protocol.events import Block, blocks, named_event
 from tokenmill.protocol.request import Progress, ReplyContext
 from tokenmill.protocol.responses_tools import Origin, custom_input
@@ -25,6 +25,7 @@ _CODES = (
 
 class ResponseWriter:
     def __init__(self, echo: Json, origins: Mapping[str, Origin], timeline: bool, context: ReplyContext) -> None:
+        self.fault: Fault | None = None
         self._origins = origins
         self._timeline = timeline
         self._id = context.request_id

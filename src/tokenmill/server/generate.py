@@ -105,7 +105,7 @@ async def _prepare(
         # It may wait for others' grammars, as objects that are larger than its bytes.
         claim.resize(min(_PARSED_BYTES * len(data), service.admission.max_bytes))
         orders = await service.compile(partial(order, request))
-    ignored = [*(request.field_names.get(name, name) for name in orders[0].ignored), *request.ignored[:32]]
+    ignored = request.all_ignored(orders[0].ignored)[:32]
     # The body's own objects are not counted from here on, so they must not be kept.
     return replace(request, prompts=(), ignored=ignored), orders
 

@@ -50,8 +50,8 @@ class Stream:
                 await self._write(self._writer.ping())
             else:
                 await self._rest(left)
-        if generation.error:
-            exchange.record.error = describe(generation.error).code
+        if fault := describe(generation.error) if generation.error else self._writer.fault:
+            exchange.record.error = fault.code
         await self._write(self._writer.failure(generation.error) if generation.error else self._writer.end(generation))
 
     def _silence_left(self) -> float:

@@ -95,8 +95,8 @@ class _Quotes:
 
 
 class ReplyParser:
-    """A call in plain text is passed on as it comes. One in a thought or in quotes may be only an example, so it
-    is held back, and counts if the reply ends with it.
+    """A call in plain text is passed on as it comes. One in a thought, in quotes or in the remains of a failed call
+    may be only an example, so it is held back, and counts if the reply ends with it.
     """
 
     def __init__(self, shape: ReplyShape) -> None:
@@ -107,6 +107,8 @@ class ReplyParser:
         self._scan = Scanner()
         self._events: list[Event] = []
         self._cut = False
+        self._tried = 0
+        """Where calls that were held back in vain ended. Trying each of them again would take quadratic time."""
         self._reader = self._reply()
 
     def feed(self, text: str) -> list[Event]:
@@ -159,9 +161,9 @@ class ReplyParser:
                 quotes.end_line()
             starts_line, before = "\n" in space or called or not spoken, "" if called and not spoken else space
             opener = yield from scan.ahead(*openers)
-            if opener == "{" and not starts_line:
+            if (opener == "{" and not starts_line) or scan.at < self._tried:
                 opener = ""
-            if opener and (closer or quotes.open or (opener == "{" and spoken and not called)):
+            if opener and (closer or quotes.open or self.unparsed or (opener == "{" and spoken and not called)):
                 if (yield from self._last_calls(closer)):
                     return
             elif opener:
@@ -202,13 +204,18 @@ class ReplyParser:
 
     def _last_calls(self, closer: str) -> Reading[bool]:
         """Reads calls that end the reply, or else nothing."""
-        scan, start, form = self._scan, self._scan.at, self._shape.format
-        assert form is not None
+        scan, start = self._scan, self._scan.at
         held: list[Event] = []
+        searched = start
         try:
-            while (yield from scan.ahead(*form.openers)):
-                yield from form.read(scan, _Calls(scan, self._shape.tools, lambda *event: held.append(event)))
-                yield from scan.space()
+            # An example may leave a string open, which must not swallow the thought's end and the answer.
+            for _ in self._read_all(held):
+                if closer and closer in scan.text[max(start, searched - len(closer)) : scan.at]:
+                    raise Malformed
+                searched = scan.at
+                yield
+            if closer and closer in scan.text[start : scan.at]:
+                raise Malformed
             yield from scan.take(closer)
             yield from scan.space()
             if not (yield from scan.peek()) and not self._cut:
@@ -217,5 +224,13 @@ class ReplyParser:
                 return True
         except Malformed:
             pass
-        scan.at = start
+        inside = scan.text.find(closer, start, scan.at) if closer else -1
+        self._tried, scan.at = scan.at if inside < 0 else inside, start
         return False
+
+    def _read_all(self, held: list[Event]) -> Reading[None]:
+        scan, form = self._scan, self._shape.format
+        assert form is not None
+        while (yield from scan.ahead(*form.openers)):
+            yield from form.read(scan, _Calls(scan, self._shape.tools, lambda *event: held.append(event)))
+            yield from scan.space()

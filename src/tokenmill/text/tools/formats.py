@@ -99,7 +99,7 @@ _MISTRAL, _MISTRALS = ("[TOOL_CALLS]",), ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
 
 HERMES = CallFormat("hermes", _TAG, _TAGS, _read_tagged, "arguments", *_IN_TAGS)
 QWEN3_CODER = CallFormat("qwen3_coder", (*_TAG, "<function="), _TAGS, _read_xml, "xml", *_IN_TAGS)
-GRANITE = CallFormat("granite", _GRANITE, _GRANITE, _read_tagged, "arguments", "<|tool_call|>[", ", ", "]")
+GRANITE = CallFormat("granite", (*_GRANITE, *_TAG), _GRANITE, _read_tagged, "arguments", "<|tool_call|>[", ", ", "]")
 MISTRAL = CallFormat("mistral", _MISTRAL, _MISTRALS, _read_mistral, "named", "[TOOL_CALLS]", "[TOOL_CALLS]", "")
 OLD_MISTRAL = CallFormat("mistral", _MISTRAL, _MISTRALS, _read_mistral, "arguments", "[TOOL_CALLS] [", ", ", "]")
 LLAMA = CallFormat("llama3_json", (*_LLAMA, "{"), _LLAMA, _read_llama, "parameters", "", "; ", "")

@@ -42,11 +42,10 @@ def read_call(scan: Scanner, calls: Calls, bare: bool = False) -> Reading[None]:
         yield from scan.expect(":")
         if key == "name" and tool is None:
             tool = calls.tool(parse_json((yield from _read_value(scan))))
-        elif bare and tool is None and key != "type":
-            raise Malformed
-        elif key not in ARGUMENT_KEYS:
+        elif key in ("type", "id"):
             yield from _read_value(scan)
-        elif unsent is not None:
+        # Any other key may hold arguments, and the call would run without them.
+        elif key not in ARGUMENT_KEYS or unsent is not None:
             raise Malformed
         else:
             guided = tool is not None and squeezed(scan.text[start : scan.at]).endswith(tuple(heads(tool.name)))

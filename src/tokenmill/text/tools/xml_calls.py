@@ -25,30 +25,38 @@ def read_function(scan: Scanner, calls: Calls) -> Reading[None]:
     tool = calls.tool((yield from scan.run(NAME)))
     yield from scan.expect(">")
     calls.begin(tool)
-    before = "{"
+    declared = tool.schema.get("properties")
+    declared_keys, seen = set(declared if isinstance(declared, dict) else ()), set[str]()
     while (yield from scan.expect("<parameter=", "</function>")) == "<parameter=":
         key = yield from scan.run(_KEY)
         yield from scan.expect(">")
         yield from scan.take("\n")
-        calls.write(f"{before}{_spell(key)}: ")
-        yield from _read_argument(scan, calls, tool, key)
-        before = ", "
-    calls.finish("{}" if before == "{" else "}")
+        if key in seen:
+            raise Malformed
+        calls.write(f"{', ' if seen else '{'}{_spell(key)}: ")
+        seen.add(key)
+        # These show that a value's closing tag was left out, and would else be taken for part of the value.
+        overruns = [
+            *(f"\n<parameter={other}>" for other in sorted(declared_keys - seen)),
+            "\n</function>\n</tool_call>",
+        ]
+        yield from _read_argument(scan, calls, tool, key, overruns)
+    calls.finish("}" if seen else "{}")
 
 
-def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str) -> Reading[None]:
+def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, overruns: list[str]) -> Reading[None]:
     schema = part(tool.schema, tool.schema, key)
     if kinds(schema, tool.schema) == {"string"}:
         calls.write('"')
-        yield from _read_text(scan, lambda piece: calls.write(_spell(piece)[1:-1]))
+        yield from _read_text(scan, lambda piece: calls.write(_spell(piece)[1:-1]), overruns)
         calls.write('"')
     else:
         pieces: list[str] = []
-        yield from _read_text(scan, pieces.append)
+        yield from _read_text(scan, pieces.append, overruns)
         calls.write(_spell(_typed("".join(pieces), schema, tool.schema)))
 
 
-def _read_text(scan: Scanner, write: Callable[[str], None]) -> Reading[None]:
+def _read_text(scan: Scanner, write: Callable[[str], None], overruns: list[str]) -> Reading[None]:
     while True:
         if not (piece := (yield from scan.some(_PLAIN))):
             start = scan.at
@@ -58,6 +66,8 @@ def _read_text(scan: Scanner, write: Callable[[str], None]) -> Reading[None]:
                 if (yield from scan.ahead("<parameter=", "</function>")):
                     return
                 scan.at = start
+            elif (yield from scan.ahead("\n<")) and (yield from scan.ahead(*overruns)):
+                raise Malformed
             piece = yield from scan.next()
         write(piece)
 
