@@ -161,11 +161,7 @@ def test_a_bad_field_is_named_in_anthropics_error(server, fields, field):
 
 def test_either_header_carries_the_key_and_errors_have_anthropics_types(server):
     ask = {"model": "tiny", "max_tokens": 1, "messages": [user("x")]}
-    for credentials in (
-        {},
-        {"api_key": None, "auth_token": "secret"},
-        {"default_headers": {"Authorization": "Bearer stale"}},
-    ):
+    for credentials in ({}, {"api_key": None, "auth_token": "secret"}):
         with server.anthropic(**credentials) as client:
             assert client.messages.create(**ask).role == "assistant"
             assert [model.display_name for model in client.models.list()] == ["tiny"]
@@ -176,6 +172,7 @@ def test_either_header_carries_the_key_and_errors_have_anthropics_types(server):
         client.messages.create(**ask)
     with server.anthropic() as client, pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         client.messages.create(**ask | {"model": "other"})
+    assert server.request(MESSAGES, ask, {"Authorization": "Bearer stale", "X-Api-Key": "secret"}).status == 200
     status, body = describe(UnavailableError("busy", "overloaded")).anthropic("id")
     assert (status, body["error"]["type"]) == (529, "overloaded_error")
 

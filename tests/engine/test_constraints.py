@@ -1,17 +1,27 @@
 """A random model knows no syntax, so whatever is valid in its replies is the grammar's doing."""
 
+import itertools
 import json
 import re
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 from support import agents
 from support.agents import ADD, FORMATS, dress, function, user
+from support.checkpoints import EOS
 
 from tokenmill import LLM, InvalidRequestError, SamplingParams
 from tokenmill.engine import guides
+from tokenmill.engine.jobs import make_order
+from tokenmill.params import RawPrompt
+from tokenmill.text.grammar.checker import Checker, NotBuilt
 from tokenmill.text.grammar.guide import Guide, Plan
+from tokenmill.text.grammar.rules import Wanted, WantedCall
+from tokenmill.text.grammar.schemas import can_start_with
+from tokenmill.text.grammar.vocabulary import Vocabulary
 
 SHORT = {"type": "string", "maxLength": 6}
 SMALL = {"type": "integer", "minimum": -5, "maximum": 99}
@@ -60,8 +70,9 @@ def token(llm, text):
         ({"choice": ["yes", 'no "way"', "yes, 鬱"]}, ["yes", 'no "way"', "yes, 鬱"].__contains__),
         ({"grammar": 'start: "(" start ")" | "x" | "y"'}, re.compile(r"\(*[xy]\)*").fullmatch),
         ({"grammar": 'root ::= "a" d d\nd ::= [0-3]'}, re.compile("a[0-3]{2}").fullmatch),
+        ({"grammar": 'root ::= w "b"\nw ::= [ab]{1,3}'}, re.compile("[ab]{1,3}b").fullmatch),
     ],
-    ids=["schema", "schema as text", "regex", "choice", "lark", "gbnf"],
+    ids=["schema", "schema as text", "regex", "choice", "lark", "gbnf", "greedy gbnf"],
 )
 def test_every_reply_meets_its_constraint(model, request, constraint, check):
     choices = ask(LLM(request.getfixturevalue(model)), constraint, temperature=3)
@@ -134,7 +145,7 @@ class TestEveryFormat:
     def test_a_strict_call_that_the_model_chose_is_valid(self, model, monkeypatch):
         form = model._setup.template.dialect.format
         spelled = form.spell([("record", {"name": "?"})])
-        head = spelled[: spelled.index("<parameter" if form.body == "xml" else '{"name": "?')]
+        head = spelled[: spelled.index("parameter=" if form.body == "xml" else '{"name": "?')]
         _begin_replies_with(model, "Sure.\n" * (form.name != "llama3_json") + head, monkeypatch)
         for choice in ask(
             model, tools=[ADD, RECORD], max_tokens=350, ignore_eos=True, logit_bias={token(model, "}"): 3.0}
@@ -225,6 +236,11 @@ TREE = {"type": "object", "properties": {"child": {"$ref": "#/$defs/tree"}, "z":
         (_holding(a={"type": "string", "minLength": 1, "pattern": "(?=a)b"}), "properties.a.pattern"),
         (_holding(a={"anyOf": [SMALL, {"type": "string", "format": "colour"}]}), "properties.a.anyOf[1].format"),
         (_holding(a={"oneOf": [SHORT, {"type": "string"}]}), "properties.a.oneOf"),
+        (
+            _holding(a={"oneOf": [OK, OK | {"properties": {"ok": {}, "y": {}}, "required": ["ok", "y"]}]}),
+            "properties.a.oneOf",
+        ),
+        (_holding(a={"const": 1234567890123456789}), "properties.a.const"),
         (_holding(a={"$ref": "#/$defs/none"}), "properties.a.$ref"),
         (_holding(a={"$ref": "file:///schema.json"}), "properties.a.$ref"),
         (_holding(a={"type": "strin"}), "properties.a.type"),
@@ -254,7 +270,12 @@ def test_a_forced_tool_that_is_not_strict_is_called_even_if_its_schema_cannot_be
 
 
 @pytest.mark.parametrize(
-    ("value", "keyword"), [({"type": "string", "format": "date"}, "format"), ({"anyOf": [SHORT, SMALL]}, "anyOf")]
+    ("value", "keyword"),
+    [
+        ({"type": "string", "format": "date"}, "format"),
+        ({"anyOf": [SHORT, SMALL]}, "anyOf"),
+        ({"maxLength": 1}, "type"),
+    ],
 )
 def test_what_bare_xml_text_cannot_hold_to_is_refused(tiny, tmp_path, value, keyword):
     with pytest.raises(InvalidRequestError, match=rf"properties\.a\.{keyword}: strict tool odd .* XML"):
@@ -290,3 +311,65 @@ def test_a_length_that_a_grammar_could_contradict_is_refused(llm, field):
 def test_a_grammar_that_fails_midway_is_an_error_and_not_an_end(llm):
     with pytest.raises(InvalidRequestError, match="could not be held to its grammar"):
         ask(llm, {"grammar": 'start: "a" endless\nendless: endless "b"'})
+
+
+def test_strict_xml_calls_of_ordinary_schemas_are_valid(tiny, tmp_path):
+    llm = LLM(dress(tiny, tmp_path, "qwen3_coder"))
+    node = function(
+        "",
+        either={"anyOf": [{"const": "a", "type": "string"}, {"const": "b", "type": "string"}]},
+        typed={"type": "string", "enum": ["a", None]},
+        tags={"const": ["a</parameter></function>b"]},
+    )["function"]["parameters"]
+    schema = {"$ref": "#/$defs/node", "$defs": {"node": node}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    for choice in ask(llm, tools=[tool], tool_choice={"type": "function", "function": {"name": "f"}}, temperature=5):
+        jsonschema.validate(json.loads(choice.tool_calls[0].arguments), schema)
+
+
+def test_a_strict_tools_tag_can_be_mentioned(tiny, tmp_path, monkeypatch):
+    llm, text = LLM(dress(tiny, tmp_path, "qwen3_coder")), "The tag `<function=record>` starts it"
+    _begin_replies_with(llm, text, monkeypatch)
+    assert ask(llm, tools=[RECORD], n=1, max_tokens=len(text))[0].text.startswith(text)
+
+
+def test_an_answer_after_a_thought_keeps_its_own_newlines(thinker):
+    choices = ask(thinker, {"choice": ["\nA", " B"]}, thinking_token_budget=3, temperature=50, n=16)
+    assert {choice.text for choice in choices} == {"\nA", " B"}
+
+
+def _guide(llm, grammar):
+    params = SamplingParams(structured_outputs={"grammar": grammar})
+    rules = make_order(llm._setup, RawPrompt("a"), params).job.rules
+    return Guide(Plan(rules, Vocabulary(llm._setup.spec.lexicon)))
+
+
+def test_a_draft_that_leads_nowhere_is_dropped_and_harms_nothing(llm):
+    guide = _guide(llm, 'start: "x" "y" ("z" | "a" endless)\nendless: endless "b"')
+    x, y, z, a = (token(llm, letter) for letter in "xyza")
+    guide.begin()
+    assert [guide.extend(draft) for draft in (x, y, a)] == [True, True, False]
+    assert (guide.accept([x, y, z]), guide.fault) == (3, "")
+    guide.begin()
+    assert int.from_bytes(guide.masks[0], "little") == 1 << EOS
+
+
+def test_a_grammar_that_is_slow_for_long_is_given_up(llm, monkeypatch):
+    guide, clock = _guide(llm, "start: /a+/"), itertools.count(step=0.1)
+    monkeypatch.setattr("tokenmill.text.grammar.guide.time", SimpleNamespace(thread_time=lambda: next(clock)))
+    faults = [guide.begin() or guide.fault for _ in range(10)]
+    assert (faults[4], "hold up other requests" in faults[-1]) == ("", True)
+
+
+def test_a_known_grammar_does_not_wait_for_the_checker(llm):
+    order = partial(make_order, llm._setup, RawPrompt("a"), SamplingParams(structured_outputs={"regex": "known"}))
+    with pytest.raises(NotBuilt):
+        order(may_wait=False)
+    assert order().job.rules == order(may_wait=False).job.rules
+
+
+def test_a_forced_tool_whose_schema_crashes_the_checker_gets_any_object():
+    chain = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(20_000)} | {"d20000": {}}
+    call = WantedCall("f", json.dumps({"$ref": "#/$defs/d0", "$defs": chain}), "tools[0]", strict=False)
+    wanted = Wanted(None, [call], "arguments", ("", "", ""), True, False, False)
+    assert can_start_with(Checker().build(wanted, b"").source, '0:{"name": "f", "arguments": {"any": 1}}')

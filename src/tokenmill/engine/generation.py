@@ -186,7 +186,7 @@ class Tracker:
             timeline.accepted_tokens += len(output.draws) - 1
             self._observer.drafted(output.drafted, len(output.draws) - 1)
         if output.fault:
-            reason = f"The reply could not be held to its grammar: {output.fault:.300}"
+            reason = f"The reply could not be held to its grammar: {output.fault.splitlines()[0]:.300}"
             self.close(generation, InvalidRequestError(reason, code="unsupported_schema"))
             return
         if output.finish == "error":

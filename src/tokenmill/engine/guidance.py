@@ -15,15 +15,9 @@ _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 _TAIL_TOKENS = 16
 
 
-def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:
-    use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
-    return bool(params.structured_outputs) or use.required or any(tool.strict for tool in use.allowed.values())
-
-
 class Guidance:
     def __init__(self, setup: Setup, prompt: Prompt, params: SamplingParams, tokens: list[int]) -> None:
         self._setup = setup
-        self._prompt = prompt
         self._params = params
         self._chat = chat = prompt if isinstance(prompt, Conversation) else None
         self.use = use = chat.tool_use if chat else ToolUse()
@@ -48,8 +42,9 @@ class Guidance:
         budget = self._params.thinking_token_budget and not self.shape.thought
         return ["reasoning_effort"] * bool(effort) + ["thinking_token_budget"] * bool(budget)
 
-    def rules(self, scope: bytes) -> Rules | None:
-        grammar = self._grammar(scope) if needs_grammar(self._prompt, self._params) else None
+    def rules(self, scope: bytes, may_wait: bool) -> Rules | None:
+        strict = any(tool.strict for tool in self.use.allowed.values())
+        grammar = self._grammar(scope, may_wait) if strict or self.shape.constrained else None
         tags, budget = self.shape.thought, None if self._closed else self._budget()
         if not grammar and (not tags or budget is None):
             return None
@@ -72,7 +67,7 @@ class Guidance:
             return 0
         return None if effort in (None, "none") or self._setup.template.dialect.efforts else _BUDGETS.get(effort or "")
 
-    def _grammar(self, scope: bytes) -> Grammar:
+    def _grammar(self, scope: bytes, may_wait: bool) -> Grammar:
         setup, params, use = self._setup, self._params, self.use
         for name in ("ignore_eos", "min_tokens"):
             if self.shape.constrained and getattr(params, name):
@@ -93,4 +88,4 @@ class Guidance:
             parallel=use.parallel,
             first_space=setup.tokenizer.pieces.strips_first_space and not continues,
         )
-        return setup.checker.build(wanted, scope)
+        return setup.checker.build(wanted, scope, may_wait)

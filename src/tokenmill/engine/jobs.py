@@ -55,8 +55,14 @@ class Order:
 
 
 def make_order(
-    setup: Setup, prompt: Prompt, params: SamplingParams, owner: str | None = None, tenant: str = ""
+    setup: Setup,
+    prompt: Prompt,
+    params: SamplingParams,
+    owner: str | None = None,
+    tenant: str = "",
+    may_wait: bool = True,
 ) -> Order:
+    """Unless it `may_wait`, a grammar that has yet to be built raises `NotBuilt`."""
     check_token_ids(params.logit_bias, setup.vocabulary, "logit_bias")
     check_token_ids(params.stop_token_ids, setup.vocabulary, "stop_token_ids")
     scope = text_scope(owner, params.cache_salt)
@@ -88,7 +94,7 @@ def make_order(
         owner=owner,
         caller=(tenant, params.user or ""),
         outlook=_outlook(prompt, params),
-        rules=guidance.rules(scope),
+        rules=guidance.rules(scope, may_wait),
     )
     continues, echo_text = True, None
     if isinstance(prompt, Conversation):

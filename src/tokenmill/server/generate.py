@@ -11,7 +11,6 @@ from functools import partial
 import msgspec
 
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.guidance import needs_grammar
 from tokenmill.engine.jobs import Order, make_order
 from tokenmill.errors import DeadlineError, InvalidRequestError
 from tokenmill.protocol.body import Body
@@ -23,6 +22,7 @@ from tokenmill.server.service import Service
 from tokenmill.server.stream import Stream
 from tokenmill.sizing.memory import check_request_bytes
 from tokenmill.telemetry.explanation import Trace
+from tokenmill.text.grammar.checker import NotBuilt
 
 _PARSED_BYTES = 8
 
@@ -87,13 +87,16 @@ async def _prepare(
         claim.account = Account(request.params.is_batch, claim.account.tenant, request.params.user or "")
         # Before the tokenizer runs, so that a flood costs little to refuse.
         service.admission.check_room(claim, 0, len(request.prompts) * request.params.n)
-        return request, None if needs_grammar(request.prompts[0], request.params) else order(request)
+        try:
+            return request, order(request, may_wait=False)
+        except NotBuilt:
+            return request, None
 
-    def order(request: Request) -> list[Order]:
+    def order(request: Request, may_wait: bool = True) -> list[Order]:
         try:
             orders, size = [], 0
             for prompt in request.prompts:
-                orders.append(make_order(service.setup, prompt, request.params, owner, claim.account.tenant))
+                orders.append(make_order(service.setup, prompt, request.params, owner, claim.account.tenant, may_wait))
                 size += orders[-1].bytes
                 check_request_bytes(size, service.admission.max_bytes, bool(orders[-1].logprobs))
             return orders

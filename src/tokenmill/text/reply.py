@@ -141,7 +141,8 @@ class ReplyParser:
             yield from scan.run(_NEWLINES)
             yield from self._prose(Part.THOUGHT, shape.thought.closer)
             self.thinking = False
-            yield from scan.run(_NEWLINES)
+            # A grammar's answer may itself start with a newline, and then always comes after two.
+            yield from scan.take("\n\n", "\n") if shape.constrained else scan.run(_NEWLINES)
         if shape.format:
             yield from self._prose(Part.TEXT)
         while text := (yield from scan.some(_ANYTHING)):

@@ -74,11 +74,12 @@ def kinds(schema: object, root: Json) -> frozenset[str]:
     found: set[str] = set()
     for node in branches(schema, root):
         values = [node["const"]] if "const" in node else node.get("enum")
+        named = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+        types = {kind for kind in named if isinstance(kind, str)}
         if isinstance(values, list):
-            found.update(map(kind_of, values))
-        else:
-            named = node.get("type")
-            found.update(kind for kind in (named if isinstance(named, list) else [named]) if isinstance(kind, str))
+            listed = set(map(kind_of, values))
+            types = listed & (types | {"integer"} if "number" in types else types) if types else listed
+        found |= types
         if node.get("nullable") is True:
             found.add("null")
     return ALL_KINDS.intersection(found | {"integer"} if "number" in found else found)

@@ -7,7 +7,7 @@ import llguidance
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.grammar.rules import AFTER_THOUGHT, AT_START, Grammar, Wanted, WantedCall
-from tokenmill.text.grammar.schemas import MAX_BLANKS, enforceable, fault_of, rule
+from tokenmill.text.grammar.schemas import MAX_BLANKS, can_start_with, enforceable, fault_of, rule
 from tokenmill.text.grammar.xml import XmlArguments
 from tokenmill.text.schema import Json
 from tokenmill.text.tools.json_calls import heads
@@ -40,6 +40,15 @@ def _loosely(text: str) -> str:
     return " ".join(f"{_quote(word)} GAP?" for word in words)
 
 
+def _as_lark(text: str) -> str:
+    lark: str = llguidance.grammar_from("grammar", text)
+    # Converted rules become terminals, and one that is greedy would swallow the next. One terminal cannot.
+    if lark != text and re.findall(r"(?m)^[a-z]\w*(?=:)", lark) == ["start"]:
+        whole = re.sub(r"(?m)^start:", "start: THE_WHOLE\nTHE_WHOLE:", lark)
+        return lark if fault_of(whole) else whole
+    return lark
+
+
 class _Builder:
     def __init__(self, wanted: Wanted) -> None:
         self._wanted = wanted
@@ -61,7 +70,8 @@ class _Builder:
         if wanted.answer and not wanted.required:
             answer = self._answer(wanted.answer[0], json.loads(wanted.answer[1]))
             at_start.append(f'" " {answer}' if wanted.first_space else answer)
-            after_thought.append(rf"/\n{{1,2}}/? {answer}")
+            gap = r'"\n\n"' if can_start_with(self.source(answer), "\n") else r"/\n{1,2}/?"
+            after_thought.append(f"{gap} {answer}")
         if wanted.calls:
             first, between, last = map(_loosely, wanted.layout)
             call = self._define(" | ".join(map(self._call, wanted.calls)))
@@ -75,14 +85,15 @@ class _Builder:
         entries: dict[bytes, str] = {}
         triggers: dict[bytes, bytes] = {}
 
-        def add(body: str, *texts: str) -> None:
+        def add(body: str, *texts: str, shared: bytes = b"") -> None:
+            """`shared` is the end of the texts that is also the start of the body."""
             entries[label := b"%d:" % len(entries)] = body
-            triggers.update(dict.fromkeys((text.encode() for text in texts), label))
+            triggers.update(dict.fromkeys((text.encode() for text in texts), label + shared))
 
         for call in self._wanted.calls:
             arguments = self._arguments(call)
             if self._wanted.body == "xml":
-                add(f"GAP? {arguments} /{_OVERHANG}/", f"<function={call.name}>")
+                add(f"{arguments} /{_OVERHANG}/", f"<function={call.name}><", shared=b"<")
                 continue
             mistral = "[TOOL_CALLS]" in self._wanted.layout[0]
             own_id = r'(,[ ]?"id":[ ]?"\w{1,32}")?' * mistral
@@ -135,7 +146,7 @@ class _Builder:
                 case "regex", str(pattern):
                     lark = f"start: /{llguidance.regex_to_lark(pattern, 'd')}/"
                 case _:
-                    lark = llguidance.grammar_from("grammar", str(value))
+                    lark = _as_lark(str(value))
         except ValueError as error:
             raise InvalidRequestError(f"is not valid: {error!s:.300}", field, "unsupported_schema") from None
         if fault := fault_of(json.dumps({"grammars": [{"lark_grammar": lark}]})):

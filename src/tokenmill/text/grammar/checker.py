@@ -24,6 +24,10 @@ _STACK_BYTES = 1 << 20
 _MEMO_BYTES = 8 << 20
 
 
+class NotBuilt(Exception):
+    """The grammar is new, and the caller cannot wait for it."""
+
+
 class _Verdict(msgspec.Struct):
     grammar: Grammar | None = None
     refusal: tuple[str, str | None, str | None] | None = None
@@ -37,24 +41,25 @@ class Checker:
         self._verdicts = Memo(_MEMO_BYTES)
         self.close = weakref.finalize(self, _stop_all, self._idle)
 
-    def build(self, wanted: Wanted, scope: bytes) -> Grammar:
-        question = msgspec.json.encode(wanted)
-        if (answer := self._verdicts.get(key := Memo.key(scope, question))) is None:
-            self._verdicts.put(key, answer := self._ask(question, "structured_outputs" if wanted.answer else "tools"))
+    def build(self, wanted: Wanted, scope: bytes, may_wait: bool = True) -> Grammar:
+        if (answer := self._verdicts.get(key := Memo.key(scope, msgspec.json.encode(wanted)))) is None:
+            if not may_wait:
+                raise NotBuilt
+            self._verdicts.put(key, answer := self._ask(wanted))
         verdict = msgspec.json.decode(answer, type=_Verdict)
         if verdict.refusal:
             raise InvalidRequestError(*verdict.refusal)
         assert verdict.grammar is not None
         return verdict.grammar
 
-    def _ask(self, question: bytes, field: str) -> bytes:
+    def _ask(self, wanted: Wanted) -> bytes:
         process = self._take()
         assert process.stdin is not None
         assert process.stdout is not None
         answer = b""
         try:
             with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(question + b"\n")
+                process.stdin.write(msgspec.json.encode(wanted) + b"\n")
                 process.stdin.flush()
             if not (answer := process.stdout.readline()).endswith(b"\n"):
                 process.wait()
@@ -67,6 +72,12 @@ class Checker:
             return answer
         if -process.returncode not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
             raise UnavailableError(f"The grammar's check ended with status {process.returncode}.", "restarting")
+        # A tool that is not strict needs no more than valid JSON.
+        loose = [call if call.strict else msgspec.structs.replace(call, schema="{}") for call in wanted.calls]
+        if loose != wanted.calls:
+            return self._ask(msgspec.structs.replace(wanted, calls=loose))
+        strict = [call for call in wanted.calls if call.strict]
+        field = "structured_outputs" if wanted.answer else strict[0].field if len(strict) == 1 else "tools"
         cause = f"took over {CPU_SECONDS} s" if -process.returncode == signal.SIGPROF else "ran out of stack or memory"
         reason = f"is too complex to enforce: compiling it {cause}"
         return msgspec.json.encode(_Verdict(refusal=(reason, field, "unsupported_schema")))

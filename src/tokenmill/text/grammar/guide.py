@@ -1,5 +1,6 @@
 """Says, position by position, which tokens one reply may draw."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import llguidance
@@ -8,6 +9,8 @@ from tokenmill.text.grammar.rules import AFTER_THOUGHT, AT_START, Rules
 from tokenmill.text.grammar.vocabulary import BLANK_BYTES, Vocabulary
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Masks are computed between steps, so all streams wait for them. An ordinary one takes well under a millisecond.
+_SPARE_SECONDS, _SECONDS_A_MASK = 0.5, 0.02
 
 
 class _Watch:
@@ -74,7 +77,7 @@ class Plan:
 
 
 class Guide:
-    """A thought and free text get no mask, and so cost nothing. A step calls `begin`, then `extend` for each draft,
+    """A thought and free text need no matcher, and so cost little. A step calls `begin`, then `extend` for each draft,
     then `accept`.
     """
 
@@ -94,9 +97,11 @@ class Guide:
         self._opening = list(thought.opener_tokens) if thought and not thought.opened else []
         self._spare = plan.matcher.deep_copy() if plan.matcher and (thought or not plan.whole) else None
         self._matcher: llguidance.LLMatcher | None = None
+        self._fed: list[int] = []
+        """What the matcher has taken, drafts included."""
+        self._seconds = _SPARE_SECONDS
         if plan.matcher and plan.whole and self._of_closer is None:
-            self._matcher = plan.matcher.deep_copy()
-            self._matcher.consume_tokens(self._vocabulary.spell(AT_START))
+            self._replay(self._vocabulary.spell(AT_START))
             self._mask()
 
     def begin(self) -> None:
@@ -112,6 +117,12 @@ class Guide:
                 return False
             self._matcher.consume_token(draft)
             mask = self._mask()
+            # The model may not take this path, and a matcher that has failed cannot be wound back.
+            if self.fault:
+                self.fault = ""
+                self._replay(self._fed)
+                return False
+            self._fed.append(draft)
         self.masks.append(mask)
         return True
 
@@ -120,6 +131,7 @@ class Guide:
         masks, self.masks = self.masks, []
         if self._matcher and len(masks) > 1:
             self._matcher.rollback(len(masks) - 1)
+            del self._fed[1 - len(masks) :]
         for count, token in enumerate(tokens, 1):
             matcher = self._matcher
             self._advance(token)
@@ -135,9 +147,7 @@ class Guide:
 
     def _mask(self) -> bytes | None:
         vocabulary, thought = self._vocabulary, self._plan.thought
-        mask = self._matcher.compute_bitmask() if self._matcher else b""
-        if self._matcher and self._matcher.is_error():
-            self.fault = self._matcher.get_error()
+        mask = self._match(self._matcher) if self._matcher else b""
         # A matcher that has failed would allow the end token, and so pass for one that has finished.
         if self.fault:
             return vocabulary.only(())
@@ -150,13 +160,31 @@ class Guide:
         banned = self._plan.banned(self._seen, self._of_closer)
         return vocabulary.without(banned) if banned else None
 
+    def _match(self, matcher: llguidance.LLMatcher) -> bytes:
+        started = time.thread_time()
+        mask = matcher.compute_bitmask()
+        self._seconds = min(_SPARE_SECONDS, self._seconds + _SECONDS_A_MASK - (time.thread_time() - started))
+        if matcher.is_error():
+            self.fault = matcher.get_error()
+        elif self._seconds < 0:
+            self.fault = f"it takes over {1000 * _SECONDS_A_MASK:.0f} ms a token, which would hold up other requests"
+        return mask
+
+    def _replay(self, tokens: list[int]) -> None:
+        assert self._plan.matcher is not None
+        matcher = self._plan.matcher.deep_copy()
+        self._spare = matcher if self._spare is self._matcher else self._spare
+        self._matcher, self._fed = matcher, tokens
+        matcher.consume_tokens(tokens)
+
     def _advance(self, token: int) -> None:
         plan, text = self._plan, self._vocabulary.text(token)
         self._closing += self._spent
         self._count += 1
         opens = self._opening[:1] == [token]
         self._opening = self._opening[1:] if opens else []
-        matched = self._matcher is not None
+        if matched := self._matcher is not None:
+            self._fed.append(token)
         if self._matcher and not self._matcher.consume_token(token):
             self.fault, self._matcher = "" if opens else self._matcher.get_error(), None
         elif self._matcher and not plan.whole and self._matcher.is_accepting():
@@ -181,5 +209,5 @@ class Guide:
 
     def _enter(self, text: bytes) -> None:
         assert self._spare is not None
-        self._matcher = self._spare
-        self._matcher.consume_tokens(self._vocabulary.spell(text))
+        self._matcher, self._fed = self._spare, self._vocabulary.spell(text)
+        self._matcher.consume_tokens(self._fed)

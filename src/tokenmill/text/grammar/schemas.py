@@ -8,13 +8,12 @@ from functools import cache
 import llguidance
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text.schema import COMBINERS, DEFINITIONS, Json, Path, children, descendants, resolve, spell_path
+from tokenmill.text.grammar.narrowing import cleaned, closed, inexact
+from tokenmill.text.schema import DEFINITIONS, Json, Path, children, descendants, resolve, spell_path
 
 # Unbounded, a model can fill a whole reply with blanks.
 MAX_BLANKS = 8
 _OPTIONS = {"whitespace_pattern": rf"[ \t\r\n]{{1,{MAX_BLANKS}}}"}
-# Keywords that llguidance refuses, with the values that ask for nothing.
-_IDLE = {"uniqueItems": (False,), "propertyNames": ({"type": "string"}, {}, True)}
 _SEARCH_SECONDS = 2
 
 
@@ -33,6 +32,10 @@ def fault_of(grammar: str) -> str:
     return " ".join([lines[0][:300], *(line[7:] for line in lines if line.startswith("error: "))]).strip()
 
 
+def can_start_with(grammar: str, text: str) -> bool:
+    return llguidance.LLMatcher(_bytes(), grammar, log_level=0).consume_tokens(list(text.encode()))
+
+
 def _schema_fault(schema: Json) -> str:
     return fault_of(llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema)))
 
@@ -41,44 +44,21 @@ def rule(schema: Json) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS}, ensure_ascii=False)
 
 
-def _cleaned(schema: Json) -> Json:
-    schema = copy.deepcopy(schema)
-    schema.pop("x-guidance", None)
-    for node in descendants(schema):
-        for keyword in [keyword for keyword, idle in _IDLE.items() if node.get(keyword) in idle]:
-            del node[keyword]
-    return schema
-
-
 def enforceable(schema: Json, field: str, subject: str, explain: bool = True) -> Json:
     """The schema to enforce, every value of which is valid for the given one."""
-    schema = _cleaned(schema)
-    if not _schema_fault(closed := _closed(schema)):
-        return closed
+    schema = cleaned(schema)
+    if path := inexact(schema):
+        raise refusal(field, subject, path, "whole numbers beyond 2^53 would be rounded")
+    # Before it is closed, which can make the branches of a oneOf look as if they could not overlap.
     if fault := _schema_fault(schema):
         raise refusal(field, subject, *(_blame(schema, fault) if explain else ((), fault)))
-    return schema
+    return schema if _schema_fault(narrow := closed(schema)) else narrow
 
 
 def refusal(field: str, subject: str, path: Path, fault: str) -> InvalidRequestError:
     culprit = f" because of the keyword {path[-1]!s:.100}" if path else ""
     reason = f"{subject} cannot be enforced{culprit}: {fault}"
     return InvalidRequestError(reason, field + spell_path(path), "unsupported_schema")
-
-
-def _closed(schema: Json) -> Json:
-    """Allows no properties but the listed ones, since a model that may invent them often does not stop."""
-    schema = copy.deepcopy(schema)
-    nodes = list(descendants(schema))
-    # Where schemas are merged, one's properties would be shut out by the other.
-    for node in nodes:
-        merged = sum(keyword in node for keyword in (*COMBINERS, "$ref", "properties"))
-        if merged > 1 or "allOf" in node:
-            return schema
-    for node in nodes:
-        if node.get("properties") and not node.keys() & {"additionalProperties", "patternProperties"}:
-            node["additionalProperties"] = False
-    return schema
 
 
 def within(schema: Json, root: Json) -> Json:

@@ -7,13 +7,14 @@ import llguidance
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.grammar.schemas import refusal, rule, within
-from tokenmill.text.schema import COMBINERS, DEFINITIONS, Json, Path, branches, kinds
+from tokenmill.text.schema import COMBINERS, DEFINITIONS, Json, Path, branches, kinds, resolve
 
 Define = Callable[[str, str], str]
 """Takes a rule's body and the first letter of its name, and returns the name."""
 
 _END = json.dumps("\n</parameter>\n")
 _UNCLOSED = r"/(?s:.*)/ & ~/(?s:.*)<\/parameter>(?s:.*)/"
+_NOTES = ("title", "description", "default", "examples", "nullable", "$schema", *DEFINITIONS)
 _OF_OBJECTS = (*COMBINERS, "$ref", "enum", "const", "minProperties", "maxProperties", "patternProperties")
 
 
@@ -26,6 +27,9 @@ class XmlArguments:
 
     def body(self) -> str:
         schema = self._schema
+        # A recursive model's root is only a reference.
+        if schema.keys() <= {"$ref", "type", *_NOTES} and (target := resolve(schema, schema)):
+            schema = target[1]
         for keyword in schema.keys() & _OF_OBJECTS:
             raise self._refusal((keyword,), "arguments must be a plain list of properties")
         required = schema.get("required", [])
@@ -43,24 +47,23 @@ class XmlArguments:
         return " ".join([*parts, '"</function>"'])
 
     def _value(self, key: str, schema: Json) -> str:
-        allowed = kinds(schema, self._schema)
+        allowed, path = kinds(schema, self._schema), ("properties", key)
         nodes = branches(schema, self._schema)
-        limits = [
-            node for node in nodes if node.keys() & {"enum", "const", "pattern", "minLength", "maxLength", "format"}
-        ]
-        structured = not allowed and not limits and any(node.keys() & {"properties", "items"} for node in nodes)
-        if structured or (allowed and "string" not in allowed):
+        limits = [node for node in nodes if node.keys() - {"type", "$ref", *COMBINERS, *_NOTES}]
+        if allowed and "string" not in allowed:
             return self._define(rule(within(schema, self._schema)), "j") + " " + _END
-        path = ("properties", key)
         # Bare text is read as a number or a list wherever it can be, and would then escape that type's limits.
-        bounded = any(
-            node.keys() - {"type", "title", "description", "default", *COMBINERS, *DEFINITIONS} for node in nodes
-        )
-        if len(limits) > 1 or (bounded and allowed - {"string", "null"}):
+        if limits and (not allowed or allowed - {"string", "null"}):
             keyword = next((keyword for keyword in (*COMBINERS, "$ref", "enum") if keyword in schema), "type")
-            raise self._refusal((*path, keyword), "a string can be combined only with null")
-        text = self._text(limits[0] if limits else {}, path)
-        return self._define(f"""({text}{' | "null"' if "null" in allowed else ""}) {_END}""", "T")
+            raise self._refusal((*path, keyword), "a value with limits must be either a string or no string")
+        merged = [
+            key for node in nodes for key in node.keys() & {"$ref", *COMBINERS} if node in limits or key == "allOf"
+        ]
+        if merged and len(limits) > 1:
+            raise self._refusal((*path, merged[0]), "a string's limits cannot be merged")
+        texts = [self._text(node, path) for node in limits or [{}] if kinds(node, self._schema) != {"null"}]
+        null = ['"null"'] * ("null" in allowed)
+        return self._define(f"({' | '.join(texts + null)}) {_END}", "T")
 
     def _text(self, schema: Json, path: Path) -> str:
         if "format" in schema:

@@ -15,6 +15,7 @@ from tokenmill.text.tools.definitions import NAME
 
 _KEY = re.compile(r"[^<>\n]*")
 _PLAIN = re.compile(r"[^<\n]*")
+_CLOSERS = ("\n</parameter>", "</parameter>")
 _MAX_DEPTH = 64
 # Python's parser is slow, and runs between other streams' tokens.
 _LONGEST_PYTHON = 1 << 14
@@ -46,22 +47,28 @@ def read_function(scan: Scanner, calls: Calls) -> Reading[None]:
 
 def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, overruns: list[str]) -> Reading[None]:
     schema = part(tool.schema, tool.schema, key)
-    if kinds(schema, tool.schema) == {"string"}:
+    allowed = kinds(schema, tool.schema)
+    if allowed == {"string"}:
         calls.write('"')
-        yield from _read_text(scan, lambda piece: calls.write(_spell(piece)[1:-1]), overruns)
+        yield from _read_text(scan, lambda piece: calls.write(_spell(piece)[1:-1]), _CLOSERS, overruns)
         calls.write('"')
-    else:
-        pieces: list[str] = []
-        yield from _read_text(scan, pieces.append, overruns)
-        calls.write(_spell(_typed("".join(pieces), schema, tool.schema)))
+        return
+    # A grammar's JSON may hold the tag in a string, but never after a bare newline.
+    is_json = tool.strict and bool(allowed) and "string" not in allowed
+    pieces: list[str] = []
+    yield from _read_text(scan, pieces.append, _CLOSERS[:1] if is_json else _CLOSERS, overruns)
+    text = "".join(pieces)
+    calls.write(_spell(parse_json(text) if is_json else _typed(text, schema, tool.schema)))
 
 
-def _read_text(scan: Scanner, write: Callable[[str], None], overruns: list[str]) -> Reading[None]:
+def _read_text(
+    scan: Scanner, write: Callable[[str], None], closers: tuple[str, ...], overruns: list[str]
+) -> Reading[None]:
     while True:
         if not (piece := (yield from scan.some(_PLAIN))):
             start = scan.at
             # A file that is being written may itself hold the closing tag.
-            if (yield from scan.take("\n</parameter>", "</parameter>")):
+            if (yield from scan.take(*closers)):
                 yield from scan.space()
                 if (yield from scan.ahead("<parameter=", "</function>")):
                     return
