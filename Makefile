@@ -4,7 +4,7 @@ PYTHON ?= python3
 MODEL ?= $(if $(findstring --config,$(ARGS)),,HuggingFaceTB/SmolLM2-360M-Instruct)
 
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-warn-conflicts --constraint constraints.txt
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/*/*.cpp csrc/*/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -44,7 +44,7 @@ format: .venv/dev
 	$(INSTALL) --no-build-isolation --editable .
 	@touch $@
 
-# The tests read only the chat templates that trl ships, so its dependencies are left out.
+# The tests read only the chat templates that trl ships, so its dependencies are left out, with no warning.
 .venv/dev: .venv/tools pyproject.toml | .venv/built
 	$(INSTALL) torch
 	$(INSTALL) --no-deps trl

@@ -84,6 +84,7 @@ def fetch_arm_python(system: Path, wheels: Path) -> None:
         "pip",
         "install",
         "-q",
+        "--no-warn-conflicts",
         "-c",
         ROOT / "constraints.txt",
         "-t",
