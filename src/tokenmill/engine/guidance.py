@@ -21,6 +21,7 @@ class Guidance:
         self._params = params
         self._chat = chat = prompt if isinstance(prompt, Conversation) else None
         self.use = use = chat.tool_use if chat else ToolUse()
+        self.continues = not chat or chat.continue_final_message
         dialect = setup.template.dialect
         tags = dialect.thought if chat else None
         opened = self._closed = False
@@ -74,7 +75,7 @@ class Guidance:
                 raise InvalidRequestError(
                     "cannot be honoured in a constrained reply, which ends with its grammar", name
                 )
-        form, continues = setup.template.dialect.format, not self._chat or self._chat.continue_final_message
+        form = setup.template.dialect.format
         wanted = Wanted(
             answer=next(((kind, json.dumps(value)) for kind, value in (params.structured_outputs or {}).items()), None),
             calls=[
@@ -86,6 +87,6 @@ class Guidance:
             layout=(form.first, form.between, form.last),
             required=use.required,
             parallel=use.parallel,
-            first_space=setup.tokenizer.pieces.strips_first_space and not continues,
+            first_space=setup.tokenizer.pieces.strips_first_space and not self.continues,
         )
         return setup.checker.build(wanted, scope, may_wait)

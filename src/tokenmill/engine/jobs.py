@@ -96,13 +96,10 @@ def make_order(
         outlook=_outlook(prompt, params),
         rules=guidance.rules(scope, may_wait),
     )
-    continues, echo_text = True, None
-    if isinstance(prompt, Conversation):
-        continues = prompt.continue_final_message
-    elif params.echo and isinstance(prompt.content, str):
-        echo_text = prompt.content
+    content = prompt.content if isinstance(prompt, RawPrompt) else None
+    echo_text = content if params.echo and isinstance(content, str) else None
     markers = setup.template.markers if shape.thought or shape.format or shape.constrained else frozenset()
-    return Order(params, job, continues, echo_text, shape, markers, use.parallel, guidance.ignored)
+    return Order(params, job, guidance.continues, echo_text, shape, markers, use.parallel, guidance.ignored)
 
 
 def text_scope(owner: str | None, cache_salt: str | None) -> bytes:

@@ -1,6 +1,5 @@
 """Translates Anthropic's content blocks and tools into chat messages and tools."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +8,7 @@ from tokenmill.params import Tool, ToolUse
 from tokenmill.protocol.anthropic_replies import hidden_thought
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.request import UNSEEN
+from tokenmill.text.tools.calls import spell_json
 from tokenmill.text.tools.definitions import choose, make_tool
 
 Message = dict[str, Any]
@@ -109,7 +109,7 @@ class Transcript:
 
     def _introduce(self, name: str) -> str:
         """A deferred tool is described where it is found, so that the prompt's start stays as it is."""
-        found = [json.dumps(tool.definition, ensure_ascii=False) for tool in self._tools if tool.name == name]
+        found = [spell_json(tool.definition) for tool in self._tools if tool.name == name]
         return f"This tool can now be called: {found[0] if found else name}"
 
 
@@ -122,5 +122,5 @@ def _tool(tool: Body) -> Tool:
     listed = not tool.flag("defer_loading")
     fields = {name: tool.take(name) for name in ("name", "description", "input_schema", "strict")}
     if (examples := tool.optional("input_examples", list)) and isinstance(fields["description"], str | None):
-        fields["description"] = f"{fields['description'] or ''}\nExamples: {json.dumps(examples, ensure_ascii=False)}"
+        fields["description"] = f"{fields['description'] or ''}\nExamples: {spell_json(examples)}"
     return make_tool(fields, tool.field, "input_schema", listed=listed)

@@ -4,12 +4,12 @@ Each rule looks only backwards or within one turn, so that a longer conversation
 """
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.text.dialect import Dialect
 from tokenmill.text.jinja import Message
+from tokenmill.text.tools.calls import spell_json
 from tokenmill.text.tools.formats import CallFormat
 
 _TOOL_PROMPT = """\
@@ -27,7 +27,7 @@ _AFTER_RESULTS = "Use this to answer, unless you still need something else."
 
 def tool_prompt(definitions: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
     example = form.spell([("function_name", {"argument1": "value1", "argument2": "value2"})])
-    return _TOOL_PROMPT.format(tools=json.dumps(definitions, ensure_ascii=False), example=example)
+    return _TOOL_PROMPT.format(tools=spell_json(definitions), example=example)
 
 
 def arrange(messages: list[Message], dialect: Dialect, merge_turns: bool, instructions: str) -> list[Message]:
@@ -111,7 +111,7 @@ def _fit(message: Message, dialect: Dialect) -> None:
         if dialect.short_ids:
             call["id"] = _short_id(call["id"])
         if dialect.text_arguments:
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            call["function"]["arguments"] = spell_json(call["function"]["arguments"])
     if message["role"] == "tool" and not dialect.results:
         message |= {"role": "user", "content": _RESULT.format(message["content"])}
     elif message["role"] == "tool" and dialect.short_ids:

@@ -8,21 +8,21 @@ import llguidance
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.grammar.rules import AFTER_THOUGHT, AT_START, Grammar, Wanted, WantedCall
 from tokenmill.text.grammar.schemas import MAX_BLANKS, can_start_with, enforceable, fault_of, rule
-from tokenmill.text.grammar.xml import XmlArguments
+from tokenmill.text.grammar.xml import ANY_PARAMETER, XmlArguments
 from tokenmill.text.schema import Json
+from tokenmill.text.tools.calls import spell_json
 from tokenmill.text.tools.json_calls import heads
 
 _FIELD = "structured_outputs"
 _BLANKS = rf"[ \t\r\n]{{0,{MAX_BLANKS}}}"
 # A guided stretch ends inside a token, which may go on with what usually follows a call.
 _OVERHANG = r'[ \t\r\n,;\]<\/"]{0,8}'
-_ANY_PARAMETERS = r'/<parameter=[^<>\n]+>\n/ (/(?s:.*)/ & ~/(?s:.*)<\/parameter>(?s:.*)/) "\n</parameter>\n"'
 
 
 def build(wanted: Wanted) -> Grammar:
     builder = _Builder(wanted)
     entries, triggers = builder.whole() if wanted.answer or wanted.required else builder.strict_calls()
-    start = " | ".join(f"{_quote(label.decode())} ({body})" for label, body in entries.items())
+    start = " | ".join(f"{spell_json(label.decode())} ({body})" for label, body in entries.items())
     source = builder.source(start)
     if fault := fault_of(source):
         reason = f"cannot be enforced: {fault}"
@@ -30,14 +30,10 @@ def build(wanted: Wanted) -> Grammar:
     return Grammar(source, triggers)
 
 
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _loosely(text: str) -> str:
     """Tags and punctuation, with any few blanks between them."""
     words = re.findall(r"<[^>]*>|\[\w+\]|\S", text)
-    return " ".join(f"{_quote(word)} GAP?" for word in words)
+    return " ".join(f"{spell_json(word)} GAP?" for word in words)
 
 
 def _as_lark(text: str) -> str:
@@ -105,11 +101,11 @@ class _Builder:
     def _call(self, call: WantedCall) -> str:
         body, arguments = self._wanted.body, self._arguments(call)
         if body == "xml":
-            return f"{_quote(f'<function={call.name}>')} GAP? {arguments} GAP?"
+            return f"{spell_json(f'<function={call.name}>')} GAP? {arguments} GAP?"
         if body == "named":
-            return f'{_quote(call.name)} "[ARGS]" GAP? {arguments}'
-        words = ("{", '"name"', ":", _quote(call.name), ",", f'"{body}"', ":")
-        return f'{" ".join(f"{_quote(word)} GAP?" for word in words)} {arguments} GAP? "}}" GAP?'
+            return f'{spell_json(call.name)} "[ARGS]" GAP? {arguments}'
+        words = ("{", '"name"', ":", spell_json(call.name), ",", f'"{body}"', ":")
+        return f'{" ".join(f"{spell_json(word)} GAP?" for word in words)} {arguments} GAP? "}}" GAP?'
 
     def _arguments(self, call: WantedCall) -> str:
         """A tool that is not strict is held to its schema where that can be done, and else only to the format."""
@@ -128,7 +124,7 @@ class _Builder:
         except InvalidRequestError:
             if call.strict:
                 raise
-        return self._define(f'{self._define(_ANY_PARAMETERS, "T")}* "</function>"' if xml else rule({"type": "object"}))
+        return self._define(f'{self._define(ANY_PARAMETER, "T")}* "</function>"' if xml else rule({"type": "object"}))
 
     def _answer(self, kind: str, value: object) -> str:
         field = f"{_FIELD}.{kind}"
@@ -142,7 +138,7 @@ class _Builder:
                         raise ValueError("a schema should be an object")
                     return self._define(rule(enforceable(schema, field, "the schema")))
                 case "choice", list(texts):
-                    lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, texts))
+                    lark = "start: CHOICE\nCHOICE: " + " | ".join(map(spell_json, texts))
                 case "regex", str(pattern):
                     lark = f"start: /{llguidance.regex_to_lark(pattern, 'd')}/"
                 case _:

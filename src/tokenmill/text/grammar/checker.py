@@ -56,20 +56,18 @@ class Checker:
         process = self._take()
         assert process.stdin is not None
         assert process.stdout is not None
-        answer = b""
         try:
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(msgspec.json.encode(wanted) + b"\n")
                 process.stdin.flush()
-            if not (answer := process.stdout.readline()).endswith(b"\n"):
-                process.wait()
-        finally:
-            if answer.endswith(b"\n"):
+            if (answer := process.stdout.readline()).endswith(b"\n"):
                 self._idle.append(process)
-            else:
-                _stop_all([process])
-        if answer.endswith(b"\n"):
-            return answer
+                return answer
+            process.wait()
+        except BaseException:
+            _stop_all([process])
+            raise
+        _stop_all([process])
         if -process.returncode not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
             raise UnavailableError(f"The grammar's check ended with status {process.returncode}.", "restarting")
         # A tool that is not strict needs no more than valid JSON.

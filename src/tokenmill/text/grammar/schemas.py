@@ -10,6 +10,7 @@ import llguidance
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.grammar.narrowing import cleaned, closed, inexact
 from tokenmill.text.schema import DEFINITIONS, Json, Path, children, descendants, resolve, spell_path
+from tokenmill.text.tools.calls import spell_json
 
 # Unbounded, a model can fill a whole reply with blanks.
 MAX_BLANKS = 8
@@ -41,7 +42,7 @@ def _schema_fault(schema: Json) -> str:
 
 
 def rule(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS}, ensure_ascii=False)
+    return "%json " + spell_json(schema | {"x-guidance": _OPTIONS})
 
 
 def enforceable(schema: Json, field: str, subject: str, explain: bool = True) -> Json:

@@ -8,12 +8,14 @@ import llguidance
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.grammar.schemas import refusal, rule, within
 from tokenmill.text.schema import COMBINERS, DEFINITIONS, Json, Path, branches, kinds, resolve
+from tokenmill.text.tools.calls import spell_json
 
 Define = Callable[[str, str], str]
 """Takes a rule's body and the first letter of its name, and returns the name."""
 
 _END = json.dumps("\n</parameter>\n")
 _UNCLOSED = r"/(?s:.*)/ & ~/(?s:.*)<\/parameter>(?s:.*)/"
+ANY_PARAMETER = rf"/<parameter=[^<>\n]+>\n/ ({_UNCLOSED}) {_END}"
 _NOTES = ("title", "description", "default", "examples", "nullable", "$schema", *DEFINITIONS)
 _OF_OBJECTS = (*COMBINERS, "$ref", "enum", "const", "minProperties", "maxProperties", "patternProperties")
 
@@ -40,7 +42,7 @@ class XmlArguments:
             if set(key) & set("<>\n"):
                 raise self._refusal(("properties",), f"the name {key!r:.100} cannot be written in a tag")
             if value is not False:
-                head = json.dumps(f"<parameter={key}>\n", ensure_ascii=False)
+                head = spell_json(f"<parameter={key}>\n")
                 parts.append(
                     f"({head} {self._value(key, {} if value is True else value)}){'' if key in required else '?'}"
                 )
@@ -71,7 +73,7 @@ class XmlArguments:
         parts = [_UNCLOSED]
         if "const" in schema or "enum" in schema:
             values = [schema["const"]] if "const" in schema else schema["enum"]
-            parts.append(f"({' | '.join(json.dumps(v, ensure_ascii=False) for v in values if isinstance(v, str))})")
+            parts.append(f"({' | '.join(spell_json(v) for v in values if isinstance(v, str))})")
         if "pattern" in schema:
             parts.append(f"/{llguidance.regex_to_lark(_unanchored(schema['pattern']), 'dw')}/")
         if schema.keys() & {"minLength", "maxLength"}:

@@ -1,5 +1,6 @@
 """What a format's reader tells the parser."""
 
+import json
 from typing import Any, Protocol
 
 import msgspec
@@ -24,6 +25,11 @@ class Calls(Protocol):
 
 def squeezed(text: str) -> str:
     return text.translate(_NO_BLANKS)
+
+
+def spell_json(value: object) -> str:
+    """As templates do, with no text escaped that need not be."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def parse_json(text: str) -> Any:

@@ -1,13 +1,12 @@
 """The ways in which models write tool calls: how each is spelled, and how it is read."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenmill.text.scanner import Malformed, Reading, Scanner
-from tokenmill.text.tools.calls import Calls
+from tokenmill.text.tools.calls import Calls, spell_json
 from tokenmill.text.tools.definitions import NAME
 from tokenmill.text.tools.json_calls import read_call, read_calls, stream_arguments
 from tokenmill.text.tools.xml_calls import read_function
@@ -37,16 +36,12 @@ class CallFormat:
 
     def _spell(self, name: str, arguments: Mapping[str, Any]) -> str:
         if self.body == "named":
-            return f"{name}[ARGS]{_json(arguments)}"
+            return f"{name}[ARGS]{spell_json(arguments)}"
         if self.body != "xml":
-            return _json({"name": name, self.body: arguments})
-        values = {key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()}
+            return spell_json({"name": name, self.body: arguments})
+        values = {key: value if isinstance(value, str) else spell_json(value) for key, value in arguments.items()}
         parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
         return f"<function={name}>\n{parameters}</function>"
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _close(scan: Scanner, word: str) -> Reading[None]:

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import json
 import re
 import warnings
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from tokenmill.params import Tool
 from tokenmill.text.scanner import Malformed, Reading, Scanner
 from tokenmill.text.schema import Json, kind_of, kinds, part
-from tokenmill.text.tools.calls import Calls, parse_json
+from tokenmill.text.tools.calls import Calls, parse_json, spell_json
 from tokenmill.text.tools.definitions import NAME
 
 _KEY = re.compile(r"[^<>\n]*")
@@ -34,7 +33,7 @@ def read_function(scan: Scanner, calls: Calls) -> Reading[None]:
         yield from scan.take("\n")
         if key in seen:
             raise Malformed
-        calls.write(f"{', ' if seen else '{'}{_spell(key)}: ")
+        calls.write(f"{', ' if seen else '{'}{spell_json(key)}: ")
         seen.add(key)
         # These show that a value's closing tag was left out, and would else be taken for part of the value.
         overruns = [
@@ -50,7 +49,7 @@ def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, overruns: 
     allowed = kinds(schema, tool.schema)
     if allowed == {"string"}:
         calls.write('"')
-        yield from _read_text(scan, lambda piece: calls.write(_spell(piece)[1:-1]), _CLOSERS, overruns)
+        yield from _read_text(scan, lambda piece: calls.write(spell_json(piece)[1:-1]), _CLOSERS, overruns)
         calls.write('"')
         return
     # A grammar's JSON may hold the tag in a string, but never after a bare newline.
@@ -58,7 +57,7 @@ def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, overruns: 
     pieces: list[str] = []
     yield from _read_text(scan, pieces.append, _CLOSERS[:1] if is_json else _CLOSERS, overruns)
     text = "".join(pieces)
-    calls.write(_spell(parse_json(text) if is_json else _typed(text, schema, tool.schema)))
+    calls.write(spell_json(parse_json(text) if is_json else _typed(text, schema, tool.schema)))
 
 
 def _read_text(
@@ -104,7 +103,7 @@ def _literal(text: str) -> object:
         raise Malformed
     try:
         with warnings.catch_warnings(action="error"):
-            return parse_json(_spell(ast.literal_eval(text)))
+            return parse_json(spell_json(ast.literal_eval(text)))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise Malformed from None
 
@@ -120,7 +119,3 @@ def _retyped(value: object, schema: Json, root: Json, depth: int) -> object:
     if isinstance(value, str) and (allowed := kinds(schema, root)) and "string" not in allowed:
         return _typed(value, schema, root, depth + 1)
     return value
-
-
-def _spell(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
