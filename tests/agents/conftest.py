@@ -12,6 +12,7 @@ SCRIPT = {
     "RESULT-B": '{"ok": true}',
     "RESULT-A": f"<think>\nNow the weather.\n</think>\n\n{hermes('weather', city='São Tomé')}",
     "two sums": f"<think>\nTwo sums.\n</think>\n\nAdding.\n{hermes('add', a=1, b=2)}\n{hermes('add', a=3, b=4)}",
+    "long ones": f"<think>\n{'^' * 99}\n</think>\n\n{'~' * 99}\n" + hermes("weather", city="#" * 99) * 2,
     "one sum": hermes("add", a=1, b=2),
     "good and bad": f"{hermes('add', a=1, b=2)}\n{HALF}",
     "half a call": HALF,

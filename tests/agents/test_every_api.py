@@ -311,3 +311,8 @@ def test_a_good_call_beside_a_malformed_one_is_still_to_be_run(server):
             turn = agent.say("good and bad")
         assert (turn.calls, turn.finish) == ([ONE], "tool_calls")
     assert server.chat("good and bad", tools=[ADD], stream=True).events[-1]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_a_backlog_keeps_thought_text_and_calls_apart(talk):
+    calls = [("weather", {"city": "#" * 99})] * 2
+    assert talk(WEATHER).say("long ones") == Turn("^" * 99, "~" * 99, calls, "tool_calls")
