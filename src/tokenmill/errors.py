@@ -15,6 +15,14 @@ class CheckpointError(TokenmillError):
     """The model cannot be found, is damaged or is not supported."""
 
 
+class FileError(TokenmillError):
+    """A trace or a run's record cannot be read or written."""
+
+
+class EndpointError(TokenmillError):
+    """The endpoint to be measured cannot be reached, or cannot do what is asked of it."""
+
+
 class InvalidRequestError(TokenmillError):
     """A request that can never be served as it stands. `param` names the field at fault."""
 

@@ -9,7 +9,8 @@ from support.servers import COMMAND
 
 from tokenmill import SettingsError
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
-from tokenmill.lab.quality import default_text, measure_quality
+from tokenmill.lab.corpus import default_text
+from tokenmill.lab.quality import measure_quality
 from tokenmill.settings import QualitySettings
 from tokenmill.text.tokenizer import Tokenizer
 

@@ -41,6 +41,10 @@ class Source:
             # The weights must come from the same commit, even if the branch moves meanwhile.
             self._revision = self.folder.name
 
+    @property
+    def commit(self) -> str | None:
+        return None if self._local else self._revision
+
     def fetch_weights(self) -> None:
         if not self._local:
             self._snapshot(weight_files(self.folder))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import batch, quality, serve
+from tokenmill.cli import batch, bench, compare, evaluate, init, quality, report, serve, smoke
 from tokenmill.cli.flags import repeat_list_flags
 from tokenmill.errors import TokenmillError
 from tokenmill.settings import ServerSettings
@@ -16,6 +16,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("serve")(serve.command)
 app.command("batch")(batch.command)
 app.command("quality")(quality.command)
+app.command("init")(init.command)
+app.command("smoke")(smoke.command)
+app.command("bench")(bench.command)
+app.command("eval")(evaluate.command)
+app.command("compare")(compare.command)
+app.command("report")(report.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -28,14 +34,18 @@ def _print_version(asked: bool) -> None:
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Serve open language models."""
+    """Serve open language models, and measure any endpoint."""
 
 
 def main() -> None:
     logger = logging.getLogger("tokenmill")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())
+    arguments = sys.argv[1:]
     try:
-        app(repeat_list_flags(ServerSettings, sys.argv[1:]), prog_name="tokenmill")
+        app(
+            repeat_list_flags(ServerSettings, arguments) if arguments[:1] in (["serve"], ["batch"]) else arguments,
+            prog_name="tokenmill",
+        )
     except TokenmillError as error:
         sys.exit(f"Error: {error}")

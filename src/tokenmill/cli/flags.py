@@ -14,11 +14,16 @@ from tokenmill.settings.files import read_config
 from tokenmill.settings.values import Section
 
 Settings = TypeVar("Settings", bound=Section)
+Key = TypeVar("Key")
 Command = Callable[..., None]
 
 
+def _option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def flag_of(name: str) -> str:
-    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+    return "MODEL" if name == "model" else _option(name)
 
 
 def default_of(field: FieldInfo) -> str:
@@ -28,12 +33,17 @@ def default_of(field: FieldInfo) -> str:
     return "" if field.is_required() or field.default in (None, []) else str(field.default)
 
 
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    kinds = (field.annotation, *typing.get_args(field.annotation))
+    return next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is Literal), ())
+
+
 def _parameter(name: str, field: FieldInfo, model_is_option: bool) -> inspect.Parameter:
     """Values arrive as text, or None if absent, so that flags and files are checked by the same rules."""
     flag, default = flag_of(name), default_of(field)
     text = f"{field.description} Default: {default}." if default else field.description
     origin = typing.get_origin(field.annotation)
-    metavar = "|".join(typing.get_args(field.annotation)) if origin is Literal else "VALUE"
+    metavar = "|".join(choices_of(field)) or "VALUE"
     annotation: Any
     if name == "model" and model_is_option:
         annotation = Annotated[str | None, typer.Option("--model", metavar=flag, help=text)]
@@ -48,25 +58,42 @@ def _parameter(name: str, field: FieldInfo, model_is_option: bool) -> inspect.Pa
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def with_flags(settings: type[Section], model_is_option: bool = False) -> Callable[[Command], Command]:
-    """Gives a command that takes `**flags` one flag for each setting, and --config."""
-
+def _adding(added: list[inspect.Parameter]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        config = Annotated[
-            Path | None,
-            typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win over it."),
-        ]
-        parameters = [
-            *own,
-            inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=config),
-            *(_parameter(name, field, model_is_option) for name, field in settings.model_fields.items()),
-        ]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
         return command
 
     return decorate
+
+
+def with_flags(settings: type[Section], model_is_option: bool = False) -> Callable[[Command], Command]:
+    """Gives a command that takes `**flags` one flag for each setting, and --config."""
+    config = Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win over it.")
+    ]
+    return _adding(
+        [
+            inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=config),
+            *(_parameter(name, field, model_is_option) for name, field in settings.model_fields.items()),
+        ]
+    )
+
+
+def with_options(*sections: type[Section]) -> Callable[[Command], Command]:
+    """The same for a command that has no config file, and no MODEL argument."""
+    return _adding([_parameter(name, field, True) for each in sections for name, field in each.model_fields.items()])
+
+
+def given_flags(flags: Mapping[str, Any], keys: Mapping[str, Key]) -> dict[Key, tuple[Any, str]]:
+    """The value and the spelling of each of those flags that was given, under its key."""
+    return {key: (flags[name], _option(name)) for name, key in keys.items() if flags[name] not in (None, [])}
+
+
+def parse_flags(settings: type[Settings], flags: Mapping[str, Any]) -> Settings:
+    given = given_flags(flags, {name: name for name in settings.model_fields})
+    return settings.parse({name: value for name, (value, _) in given.items()}, {name: _option(name) for name in given})
 
 
 def repeat_list_flags(settings: type[Section], arguments: list[str]) -> list[str]:

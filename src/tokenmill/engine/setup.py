@@ -32,6 +32,7 @@ class Setup:
         instruction_set = choose_instruction_set(settings.instruction_set)
         self._threads = Allowance(settings.threads, "set by --threads") if settings.threads else usable_threads()
         source = Source(settings.model, settings.revision)
+        self.commit = source.commit
         self._architecture = read_architecture(source.folder)
         self.vocabulary = self._architecture.shape.vocabulary
         self.tokenizer = Tokenizer(source.folder)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.checkpoint.source import Source
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.lab.corpus import default_text, read_text
 from tokenmill.models.decoder import Decoder, stores_one_table
 from tokenmill.models.families import read_architecture
 from tokenmill.settings import KvDtype, QualitySettings, Quantization
@@ -46,30 +46,10 @@ class Quality:
     unquantized_weight_bytes: int
 
 
-def default_text() -> str:
-    """Python's own help topics: English and code that every installation has."""
-    from pydoc_data.topics import topics
-
-    return "\n".join(topics.values())
-
-
-def _read_text(path: Path, characters: int) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(characters)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise SettingsError(f"{path} is not UTF-8 text.")
-    return text
-
-
 def _chunks(settings: QualitySettings, tokenizer: Tokenizer) -> list[list[int]]:
     size = settings.context
     characters = _CHARACTERS_A_TOKEN * size * settings.chunks
-    text = _read_text(settings.text, characters) if settings.text else default_text()
+    text = read_text(settings.text, characters) if settings.text else default_text()
     tokens, start = tokenizer.encode(text, add_special_tokens=True), tokenizer.encode("", add_special_tokens=True)[:1]
     if len(tokens) < size:
         raise SettingsError(f"The text has {len(tokens):,} tokens, fewer than one --context of {size:,}.")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -20,6 +21,8 @@ from tokenmill.server.admission import Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.generate import generate
 from tokenmill.server.service import Service
+from tokenmill.settings import EngineSettings
+from tokenmill.sizing.host import describe_machine
 from tokenmill.sizing.limits import BLOCK_SIZE
 from tokenmill.telemetry.explanation import explain
 from tokenmill.telemetry.metrics import CONTENT_TYPE
@@ -64,6 +67,22 @@ async def model(service: Service, exchange: Exchange) -> None:
     name = exchange.request.match_info["name"]
     service.check_model(name)
     await exchange.send_json(_card(service, name))
+
+
+async def server_info(service: Service, exchange: Exchange) -> None:
+    """Only the settings that shape speed or output, so no key and no address."""
+    setup, names = service.setup, {*EngineSettings.model_fields, "target_ttft_ms", "max_num_queued_reqs", "profile"}
+    settings = service.settings.model_dump(mode="json", include=names - {"model", "revision"}, exclude_none=True)
+    await exchange.send_json(
+        {
+            "engine": "tokenmill",
+            "version": version("tokenmill"),
+            "model": service.settings.model,
+            "revision": setup.commit,
+            "settings": settings | {"threads": setup.spec.threads, "instruction_set": setup.spec.instruction_set},
+            "hardware": describe_machine(),
+        }
+    )
 
 
 async def request(service: Service, exchange: Exchange) -> None:
@@ -137,6 +156,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v1/requests/{id}", request),
     ("POST", "/tokenize", partial(_text_route, _tokenize)),
     ("POST", "/detokenize", partial(_text_route, _detokenize)),
+    ("GET", "/server_info", server_info),
     ("GET", "/health", health),
     ("GET", "/metrics", metrics),
 ]

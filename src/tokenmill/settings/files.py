@@ -1,6 +1,8 @@
 """Reads the YAML that users write, with errors that name the line."""
 
-from collections.abc import Hashable, Iterable
+import codecs
+import re
+from collections.abc import Container, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _construct_float(loader: _Loader, node: yaml.ScalarNode) -> float | str:
+    return str(node.value) if ":" in node.value else loader.construct_yaml_float(node)
+
+
 def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int | str:
     # YAML 1.1 reads 0100 as 64 and 1:30 as 90. Left as text, they are read as decimal or refused.
     digits = node.value.lstrip("+-")
@@ -29,12 +35,22 @@ def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int | str:
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+_Loader.add_constructor("tag:yaml.org,2002:float", _construct_float)
 
 
-def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
-    """The file's value, and its root node for line numbers."""
+def _without_title(data: bytes, keys: Container[str]) -> str:
+    """Makes a comment of a first line of plain words, unless it may be a key that lacks its colon."""
+    text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    title = re.match(r"\s*?^([^\W_][\w-]*)[^:=\n]*\n(?=\s*\S)", text, re.MULTILINE)
+    if title and (title[1] != title[1].lower() or plain_key(title[1]) not in keys):
+        return f"{text[: title.start(1)]}#{text[title.start(1) :]}"
+    return text
+
+
+def read_yaml(path: Path, keys: Container[str] | None = None) -> tuple[Any, yaml.Node | None]:
+    """The file's value, and its root node for line numbers. Given its possible `keys`, it may have a title."""
     try:
-        loader = _Loader(path.read_bytes())
+        loader = _Loader(path.read_bytes() if keys is None else _without_title(path.read_bytes(), keys))
         root = loader.get_single_node()
         return (loader.construct_document(root) if root else None), root
     except OSError as error:
@@ -42,18 +58,24 @@ def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SettingsError(f"{path}{line}: {' '.join(filter(None, [error.context, error.problem]))}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not UTF-8 YAML: {str(error).splitlines()[0]}") from None
+
+
+def plain_key(key: object) -> str:
+    """A key without the differences that people do not mean: case, dashes and spaces."""
+    return re.sub(r"[-\s]+", "_", str(key).strip().lower())
 
 
 def line_of(node: yaml.Node | None, path: Iterable[str | int]) -> int:
     """The line of the deepest part of `path` that the file has."""
+    found = node
     for part in path:
         if isinstance(node, yaml.MappingNode):
-            node = next((value for key, value in node.value if key.value == part), node)
+            found, node = next((pair for pair in node.value if plain_key(pair[0].value) == part), (found, node))
         elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
-            node = node.value[part]
-    return node.start_mark.line + 1 if node else 1
+            found = node = node.value[part]
+    return found.start_mark.line + 1 if found else 1
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -24,6 +24,8 @@ def _scaled(value: object) -> object:
     """Reads vLLM's suffixes, where 1k is 1000 and 1K is 1024, and also 1kB and 1KiB."""
     if not isinstance(value, str):
         return _not_boolean(value)
+    if re.fullmatch(r"\s*[1-9]\d{0,2}([, ]\d{3})+\s*", value):
+        return int(re.sub(r"\D", "", value))
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([kmgtKMGT]?)(iB|i|B|)\s*", value)
     if not match or (not match[2] and ("." in match[1] or "i" in match[3])):
         raise ValueError(f"{value!r} is not a size; write it like 4096, 4K or 2GiB")
@@ -43,6 +45,7 @@ Number = Annotated[float, BeforeValidator(_not_boolean)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
 Bytes = Count
+Amount = Annotated[int, Field(ge=0), BeforeValidator(_scaled)]
 Tokens = Annotated[int, Field(gt=1), BeforeValidator(_scaled)]
 Words = Annotated[str, BeforeValidator(_text)]
 Text = Annotated[Words, Field(min_length=1)]
@@ -50,8 +53,16 @@ Names = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
+def closest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), n=1)), None)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return f" Did you mean {close}?" if (close := closest(name, known)) else ""
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> Self:
@@ -59,8 +70,7 @@ class Section(BaseModel):
         places = places or {}
         for name in values:
             if name not in cls.model_fields:
-                close = difflib.get_close_matches(name, cls.model_fields, n=1)
-                hint = f" Did you mean {close[0]}?" if close else ""
+                hint = did_you_mean(name, cls.model_fields)
                 raise SettingsError(f"{places.get(name, name)}: there is no such setting.{hint}")
         if values.get("max_model_len") in ("auto", "-1", -1):
             values = {**values, "max_model_len": None}

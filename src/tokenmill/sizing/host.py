@@ -1,6 +1,8 @@
 """What this machine, and the container around us, really allow."""
 
 import os
+import platform
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,3 +83,16 @@ def free_memory(root: Path = Path("/")) -> Allowance:
                 if free < best.amount:
                     best = Allowance(free, "free under the cgroup limit")
     return best
+
+
+def describe_machine() -> dict[str, str | int]:
+    """What two measurements need in common for their speeds to be comparable."""
+    try:
+        named = re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = None
+    return {
+        "processor": named[1] if named else platform.machine(),
+        "cores": usable_threads().amount,
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+    }

@@ -1,0 +1,31 @@
+"""`tokenmill compare`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenmill.cli.flags import parse_flags, with_options
+from tokenmill.cli.output import FAILED, UNDECIDED, JsonFile, check_writable, show, warnings_text, write_json
+from tokenmill.lab.workload.file import load_workload
+from tokenmill.settings.lab import CompareSettings
+
+
+@with_options(CompareSettings)
+def command(
+    a: Annotated[Path, typer.Argument(metavar="A", help="The baseline's record, or its --json file.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The run to be judged.")],
+    json_file: JsonFile = None,
+    **flags: Any,
+) -> None:
+    """Say what changed from one run to another, and whether the second meets the bars."""
+    settings = parse_flags(CompareSettings, flags)
+    check_writable(json_file, [a, b])
+    # Imported here, so that --help and a mistyped flag answer at once.
+    from tokenmill.lab.compare.tables import tables
+    from tokenmill.lab.compare.verdict import compare
+
+    found = compare(a, b, load_workload(settings.workload) if settings.workload else None, settings.max_regression)
+    write_json(json_file, found)
+    show([f"A: {a}\nB: {b}", *tables(found), warnings_text(found.warnings), f"Verdict: {found.verdict}"], json_file)
+    raise typer.Exit({"pass": 0, "fail": FAILED, "undecided": UNDECIDED}[found.verdict])

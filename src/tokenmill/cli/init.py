@@ -1,0 +1,30 @@
+"""`tokenmill init`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenmill.cli.output import writing
+from tokenmill.errors import FileError
+from tokenmill.lab.workload.file import PRESETS
+from tokenmill.lab.workload.template import write_template
+
+
+def command(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="The file to write; - is stdout.")] = Path(
+        "workload.yaml"
+    ),
+    preset: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(PRESETS)}.")] = "chat",
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="The model that it is for.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a commented workload file to edit."""
+    text = write_template(preset, model)
+    if path.exists() and not force:
+        raise FileError(f"{path} exists. Give another name, or --force.")
+    with writing(path) as file:
+        file.write(text)
+    if str(path) != "-":
+        print(f"Wrote {path}. Edit it, then run: tokenmill bench URL --workload {path}", file=sys.stderr)

@@ -1,0 +1,133 @@
+"""Runs one stage of load: an open loop, where requests come when they are due, or a closed one, of waiting users."""
+
+import asyncio
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Literal, Protocol
+
+from tokenmill.lab.bench.caller import Caller, Stretch
+from tokenmill.lab.bench.scrape import Scraper
+from tokenmill.lab.bench.watch import Watch
+from tokenmill.lab.measure import Measurement
+from tokenmill.lab.runs.rows import Stage, StageEnd
+from tokenmill.lab.runs.tally import Summary, Tally
+from tokenmill.lab.traffic.plan import Conversation, Source
+from tokenmill.lab.traffic.schedule import schedule
+from tokenmill.lab.traffic.text import Gauge, Writer
+from tokenmill.lab.workload.schema import Load
+
+Role = Literal["warmup", "probe", "measure"]
+Numbered = Iterator[tuple[int, Conversation]]
+
+
+class Progress(Protocol):
+    def update(self, tally: Tally, seconds: float, in_flight: int) -> None: ...
+
+    def stage_ended(self, stage: Summary) -> None: ...
+
+
+async def _closed_loop(stretch: Stretch, conversations: Numbered, users: int) -> None:
+    async def user() -> None:
+        while perf_counter() < stretch.deadline and (entry := next(conversations, None)):
+            await Caller(stretch, entry[1], entry[0]).run(None)
+            # A conversation that failed at once, or sent nothing, must not starve the others.
+            await asyncio.sleep(0)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(users):
+            group.create_task(user())
+            # One at a time, so that the first replies are read while the last users connect.
+            await asyncio.sleep(0)
+
+
+async def _open_loop(stretch: Stretch, conversations: Numbered, cap: int | None) -> None:
+    places = asyncio.Semaphore(cap or 1 << 62)
+    async with asyncio.TaskGroup() as group:
+        for number, conversation in conversations:
+            # Waiting here, and not in a task each, keeps a backlog from filling memory. The due time stands.
+            due = stretch.began + (conversation.start or 0)
+            await places.acquire()
+            if not await stretch.wait_until(due):
+                return
+            task = group.create_task(Caller(stretch, conversation, number).run(due))
+            task.add_done_callback(lambda _: places.release())
+            await asyncio.sleep(0)
+
+
+class Driver:
+    def __init__(
+        self,
+        measurement: Measurement,
+        source: Source,
+        gauge: Gauge,
+        keys: list[str | None],
+        scraper: Scraper,
+        progress: Progress,
+    ) -> None:
+        self._measurement, self._gauge, self._keys = measurement, gauge, keys
+        self._scraper, self._progress = scraper, progress
+        self.source = source
+
+    async def run(
+        self,
+        load: Load,
+        role: Role = "measure",
+        repeat: int = 0,
+        may_abandon: bool = False,
+        on_start: Callable[[], object] = lambda: None,
+    ) -> Summary:
+        """Each call writes new text, so that none finds an earlier one's prompts in a cache."""
+        writer = Writer(self._gauge, load.length_scale)
+        if load.warmup and role == "measure":
+            users = min(load.concurrency or 4, load.warmup)
+            warmup = Load(concurrency=users, requests=load.warmup, seed=load.seed)
+            await self._stage(Stage("warmup", _described(warmup), repeat), warmup, writer, False, lambda: None)
+        return await self._stage(Stage(role, _described(load), repeat), load, writer, may_abandon, on_start)
+
+    async def _stage(
+        self, stage: Stage, load: Load, writer: Writer, may_abandon: bool, on_start: Callable[[], object]
+    ) -> Summary:
+        measurement = self._measurement
+        planned = enumerate(schedule(self.source, load, stage.role == "warmup"))
+        # The first may take long to plan, which must not count as the run's time.
+        conversations = itertools.chain(list(itertools.islice(planned, 1)), planned)
+        measurement.emit(stage)
+        tally = measurement.run.tallies[-1]
+        await self._scraper.begin()
+        # Left to it, the collector would stop the loop to walk every object that was ever imported.
+        gc.collect()
+        gc.freeze()
+        stretch = Stretch(measurement.session, measurement.workload, writer, self._keys, measurement.emit)
+        stretch.deadline = stretch.began + (load.duration or stretch.deadline)
+        watch, abandoned, interrupted = Watch(), False, True
+
+        def beat() -> None:
+            nonlocal abandoned
+            measurement.recorder.flush()
+            self._progress.update(tally, perf_counter() - stretch.began, stretch.in_flight)
+            if may_abandon and load.requests and tally.judge.lost(load.requests):
+                stretch.deadline, abandoned = 0, True
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                helpers = [group.create_task(watch.run(beat)), group.create_task(self._scraper.run(stretch.began))]
+                on_start()
+                if load.concurrency:
+                    await _closed_loop(stretch, conversations, min(load.concurrency, load.requests or load.concurrency))
+                else:
+                    await _open_loop(stretch, conversations, load.max_concurrency)
+                for helper in helpers:
+                    helper.cancel()
+            interrupted = False
+        finally:
+            gc.unfreeze()
+            measurement.emit(StageEnd(stretch.peak_in_flight, watch.finish(), abandoned, interrupted))
+        await self._scraper.scrape(stretch.began, timeout=2)
+        self._progress.stage_ended(summary := tally.summary())
+        return summary
+
+
+def _described(load: Load) -> dict[str, object]:
+    return load.model_dump(mode="json", exclude_none=True)

@@ -1,0 +1,96 @@
+"""One request in no API's words, and all that was seen of its reply."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Outcome = Literal["ok", "refused", "error", "cut", "timeout", "unreachable", "client", "cancelled", "interrupted"]
+
+
+@dataclass(slots=True)
+class Ask:
+    """Messages and tools are in the form of OpenAI's chat."""
+
+    messages: list[dict[str, Any]]
+    max_tokens: int
+    fields: dict[str, Any] = field(default_factory=dict)
+    # Sent unless the endpoint has refused them by name.
+    wishes: dict[str, Any] = field(default_factory=dict)
+    tools: list[dict[str, Any]] | None = None
+    must_call: bool = False
+    schema: dict[str, Any] | None = None
+    user: str | None = None
+    key: str | None = None
+    read_rate: float | None = None
+    cancel_after: int | None = None
+
+
+@dataclass(slots=True)
+class Call:
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class Reply:
+    """Times are on `time.perf_counter`'s clock."""
+
+    outcome: Outcome = "interrupted"
+    status: int | None = None
+    error: str | None = None
+    request_id: str | None = None
+    sent: float = 0
+    connecting: float = 0
+    # When each event that held tokens came.
+    times: list[float] = field(default_factory=list)
+    first_visible: float | None = None
+    ended: float = 0
+    finish_reason: str | None = None
+    done: bool = False
+    parts: list[str] = field(default_factory=list)
+    calls: dict[int, Call] = field(default_factory=dict)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    _characters: int = 0
+    _first_characters: int = 0
+    _first_tokens: int | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    @property
+    def failure(self) -> str:
+        return f"{self.outcome}{'' if self.status in (None, 200) else f' {self.status}'}: {self.error}"
+
+    def arrived(self, now: float, characters: int, visible: bool, tokens_so_far: int | None = None) -> None:
+        if not self.times:
+            self._first_characters, self._first_tokens = characters, tokens_so_far
+        if visible and self.first_visible is None:
+            self.first_visible = now
+        self.times.append(now)
+        self._characters += characters
+
+    @property
+    def tokens(self) -> int:
+        """With no usage from the server, each event counts as one."""
+        if self.finish_reason and self.output_tokens:
+            return self.output_tokens
+        return max(self.output_tokens or 0, len(self.times))
+
+    @property
+    def seconds_a_token(self) -> float | None:
+        """An event may hold several tokens, and those of the first took none of the time between events."""
+        if len(self.times) < 2:
+            return None
+        first = self._first_tokens
+        if not first:
+            bundled = self.tokens > 1.5 * len(self.times)
+            first = max(1, round(self.tokens * self._first_characters / max(1, self._characters))) if bundled else 1
+        return (self.times[-1] - self.times[0]) / max(self.tokens - first, 1)
+
+
+class StreamError(Exception):
+    """The stream said that it failed, or cannot be read."""

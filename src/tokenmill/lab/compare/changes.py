@@ -1,0 +1,63 @@
+"""The settings that differ between two runs."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tokenmill.lab.runs.run import Run
+
+
+class Change(msgspec.Struct):
+    setting: str
+    a: str
+    b: str
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        # A spread's several numbers are one setting.
+        if isinstance(value, dict) and not prefix:
+            yield from _flat(value, f"{name}.")
+        elif value is not None:
+            yield (
+                prefix + name,
+                value["values"][0] if isinstance(value, dict) and len(value.get("values", "")) == 1 else value,
+            )
+
+
+def _settings(run: Run, same_engine: bool) -> dict[str, Any]:
+    header, server = run.header, run.header.server
+    values: dict[str, Any] = {
+        "engine": " ".join(filter(None, [server.engine, server.version])) or None,
+        "api": server.api,
+        "label": header.labels,
+        "request": header.workload.get("request", {}),
+        "suite": header.suite,
+    }
+    # Another engine has other settings and names its weights its own way, and that is still one change.
+    if same_engine:
+        values["model"] = " at ".join(filter(None, [server.weights or server.model, server.revision])) or None
+        values["server"] = server.settings
+        values["hardware"] = ", ".join(f"{name} {value}" for name, value in server.hardware.items()) or None
+    if header.kind != "eval":
+        # How long a run was, and which random draws it had, change only its noise.
+        load = {k: v for k, v in header.workload["load"].items() if k not in ("requests", "duration", "seed", "warmup")}
+        if header.kind == "sweep":
+            load = {name: value for name, value in load.items() if name not in ("rate", "concurrency")}
+            values["targets"] = header.workload["targets"]
+        values |= {"load": load, "traffic": header.workload.get("traffic", {}), "trace": header.trace}
+        values["cache"] = run.cache
+    return dict(_flat(values))
+
+
+def changes(a: Run, b: Run) -> list[Change]:
+    same_engine = a.header.server.engine == b.header.server.engine
+    old, new = _settings(a, same_engine), _settings(b, same_engine)
+
+    def shown(value: object) -> str:
+        return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    return [Change(name, shown(old.get(name)), shown(new.get(name))) for name in names]

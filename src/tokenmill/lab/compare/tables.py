@@ -1,0 +1,28 @@
+"""A comparison as tables of text."""
+
+from tokenmill.lab.compare.differences import Difference
+from tokenmill.lab.compare.verdict import Comparison
+from tokenmill.lab.report.tables import MARKS, Table
+from tokenmill.lab.report.wording import figure, percent
+
+
+def _row(moved: Difference) -> list[str]:
+    is_share = moved.unit == "share"
+
+    def change(amount: float) -> str:
+        if is_share:
+            return f"{amount * 100:+.1f} pt"
+        return f"{amount / moved.a:+.1%}" if moved.a else "+" * (amount > 0) + figure(amount)
+
+    name, shown = (moved.name, percent) if is_share else (f"{moved.name}, {moved.unit}", figure)
+    ends = "-" if moved.low is None or moved.high is None else f"{change(moved.low)} to {change(moved.high)}"
+    return [name[0].upper() + name[1:], shown(moved.a), shown(moved.b), change(moved.b - moved.a), ends, moved.verdict]
+
+
+def tables(found: Comparison) -> list[Table]:
+    made = [
+        Table(["Setting", "A", "B"], [[each.setting, each.a[:60], each.b[:60]] for each in found.changes]),
+        Table(["", "A", "B", "Change", "95% interval", ""], list(map(_row, found.differences)), figures=True),
+        Table(["Bar for B", ""], [[bar.text, MARKS[bar.met]] for bar in found.bars]),
+    ]
+    return [table for table in made if table.rows]

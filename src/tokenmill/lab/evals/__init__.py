@@ -1,0 +1,1 @@
+"""Checks what an endpoint says, not how fast."""

@@ -1,0 +1,112 @@
+"""How closely one endpoint's predictions follow another's, from their log probabilities."""
+
+import json
+import math
+import statistics
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, NamedTuple
+
+import aiohttp
+
+from tokenmill.errors import EndpointError
+from tokenmill.lab.client.reply import Ask
+from tokenmill.lab.client.session import Session, describe
+from tokenmill.lab.runs.intervals import clustered, wilson
+from tokenmill.lab.runs.rows import Agreement, Server
+
+_SCORED, _SCORED_CHARACTERS = 8, 1500
+_CONTINUED, _CONTINUED_CHARACTERS, _CONTINUED_TOKENS = 40, 200, 32
+TEXT_CHARACTERS = _SCORED * _SCORED_CHARACTERS
+
+
+class Position(NamedTuple):
+    token: str
+    logprob: float
+    likeliest: dict[str, float]
+
+    @property
+    def top(self) -> str:
+        return max(self.likeliest, key=self.likeliest.__getitem__)
+
+
+Reader = Callable[[Session, str], Awaitable[list[Position]]]
+
+
+async def _scored(session: Session, text: str) -> list[Position]:
+    """Empty if the endpoint cannot score a prompt."""
+    body: dict[str, Any] = {"prompt": text, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    body |= {"model": session.model} if session.model else {}
+    try:
+        status, data = await session.fetch(session.endpoint.route("/completions"), body, session.timeout)
+    except (aiohttp.ClientError, OSError) as error:
+        raise EndpointError(f"{session.endpoint} failed while scoring: {describe(error)}.") from None
+    try:
+        found = json.loads(data)["choices"][0]["logprobs"] if status == 200 else {}
+        rows = list(zip(found["tokens"], found["token_logprobs"], found["top_logprobs"], strict=True))
+        # The first token has no prediction, and the last is generated.
+        return [Position(token, float(logprob), {token: logprob} | top) for token, logprob, top in rows[1:-1]]
+    except (ValueError, TypeError, LookupError):
+        return []
+
+
+async def _continued(session: Session, text: str) -> list[Position]:
+    fields = {"temperature": 0, "logprobs": True, "top_logprobs": 10}
+    reply = await session.ask(
+        Ask([{"role": "user", "content": f"Continue this text.\n\n{text}"}], _CONTINUED_TOKENS, fields)
+    )
+    try:
+        positions = [
+            Position(each["token"], float(each["logprob"]), {top["token"]: float(top["logprob"]) for top in tops})
+            for each in reply.logprobs
+            for tops in [[each, *each["top_logprobs"]]]
+        ]
+    except (ValueError, TypeError, LookupError):
+        positions = []
+    if reply.outcome != "ok" or (reply.text and not positions):
+        raise EndpointError(f"{session.endpoint} gave no log probabilities{f': {reply.error}' if reply.error else ''}.")
+    return positions
+
+
+def _perplexity(logprobs: list[float]) -> float:
+    return math.exp(min(-statistics.fmean(logprobs), 700))
+
+
+def _pieces(text: str, size: int, most: int) -> list[str]:
+    return [piece for at in range(0, len(text), size) if len((piece := text[at : at + size]).split()) > 3][:most]
+
+
+async def measure_agreement(ours: Session, theirs: Session, servers: tuple[Server, Server], text: str) -> Agreement:
+    """Both score one text. If either cannot, both reply greedily, and are compared for as long as they agree."""
+    # A character can be a token, or in the worst case four.
+    room = min((server.context or 1 << 30) - 8 for server in servers) // (1 if text.isascii() else 4)
+    pieces = _pieces(text, max(16, min(_SCORED_CHARACTERS, room)), _SCORED)
+    if not pieces:
+        raise EndpointError("The text is too short to score.")
+    method: Literal["text", "replies"] = "text"
+    read: Reader = _scored
+    if not (await _scored(ours, pieces[0]) and await _scored(theirs, pieces[0])):
+        method, read, pieces = "replies", _continued, _pieces(text, _CONTINUED_CHARACTERS, _CONTINUED)
+
+    groups: list[tuple[int, int]] = []
+    logprobs: tuple[list[float], list[float]] = ([], [])
+    for piece in pieces:
+        own, reference = await read(ours, piece), await read(theirs, piece)
+        if method == "text" and not (own and reference):
+            raise EndpointError(f"{(theirs if own else ours).endpoint} stopped scoring part of the way through.")
+        pairs = list(zip(own, reference, strict=False))
+        if method == "replies":
+            pairs = pairs[: next((n + 1 for n, (a, b) in enumerate(pairs) if a.token != b.token), len(pairs))]
+        elif len(own) != len(reference) or sum(a.token != b.token for a, b in pairs) > len(pairs) / 10:
+            raise EndpointError("The two endpoints split text into different tokens, so they cannot be compared.")
+        if pairs:
+            groups.append((sum(a.top == b.top for a, b in pairs), len(pairs)))
+        for a, b in pairs:
+            # A token that is not among its likeliest is at most as likely as the last of them.
+            logprobs[0].append(a.logprob if method == "text" else a.likeliest.get(b.token, min(a.likeliest.values())))
+            logprobs[1].append(b.logprob)
+    if not groups:
+        raise EndpointError("Neither a scored text nor a reply gave log probabilities from both endpoints.")
+    # With no disagreement there is no sign that tokens of one piece go together, so each counts alone.
+    tokens = len(logprobs[0])
+    same = (1.0, *wilson(1, tokens)) if all(hits == tried for hits, tried in groups) else clustered(groups)
+    return Agreement(servers[1], method, tokens, *same, *map(_perplexity, logprobs))

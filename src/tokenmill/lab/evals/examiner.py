@@ -1,0 +1,83 @@
+"""Asks a suite's cases, and later grades the replies."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenmill.errors import SettingsError
+from tokenmill.lab.client.reply import Ask, Reply
+from tokenmill.lab.client.session import Session
+from tokenmill.lab.client.stream import printable
+from tokenmill.lab.evals.graders import Response
+from tokenmill.lab.evals.suite import FILLER, Case, GraderError, Suite, filler_tokens
+from tokenmill.lab.runs.rows import Answer
+from tokenmill.lab.traffic.plan import block_id
+from tokenmill.lab.traffic.text import Gauge, made_up
+
+_LONGEST_KEPT = 4000
+
+
+class Examiner:
+    def __init__(self, session: Session, suite: Suite, repeats: int, fields: dict[str, Any], gauge: Gauge) -> None:
+        if session.api == "completions" and any(case.tools or case.constrain for case in suite.file.cases):
+            raise SettingsError("This suite has tools or constraints, which the completions API lacks.")
+        self._session, self._suite, self._gauge = session, suite, gauge
+        # What lengthens a load test's replies would spoil an answer.
+        self._fields = {name: value for name, value in fields.items() if name not in ("ignore_eos", "min_tokens")}
+        self._questions = [(case, repeat) for repeat in range(repeats) for case in suite.file.cases]
+        self._replies: dict[int, tuple[Reply, bool]] = {}
+        self.under_load = False
+
+    def __len__(self) -> int:
+        return len(self._questions)
+
+    def _ask(self, case: Case) -> Ask:
+        def filled(text: str) -> str:
+            # The same in every run, so that two endpoints get the same question.
+            return FILLER.sub(
+                lambda match: made_up(
+                    [block_id(case.id, match.start())],
+                    [max(1, round(filler_tokens(match) / self._gauge.tokens_a_word))],
+                ),
+                text,
+            )
+
+        return Ask(
+            [{"role": role, "content": filled(text)} for role, text in case.said],
+            case.max_tokens or self._suite.file.max_tokens,
+            fields=self._fields | self._suite.file.request | case.request,
+            wishes={"temperature": 0},
+            tools=[{"type": "function", "function": tool.model_dump()} for tool in case.tools],
+            schema=case.expect.json_schema if case.constrain else None,
+        )
+
+    async def ask_all(self, at_once: int, advance: Callable[[float], None] = lambda _: None) -> None:
+        questions = enumerate(self._questions)
+
+        async def ask_some() -> None:
+            for index, (case, _) in questions:
+                under_load = self.under_load
+                self._replies[index] = await self._session.ask(self._ask(case)), under_load
+                advance(len(self._replies))
+
+        async with asyncio.TaskGroup() as group:
+            for _ in range(at_once):
+                group.create_task(ask_some())
+
+    def grade(self) -> Iterator[Answer]:
+        for index, (case, repeat) in enumerate(self._questions):
+            reply, under_load = self._replies.get(index, (Reply(error="the run ended first"), self.under_load))
+            response = Response(reply.text, [(call.name, call.arguments) for call in reply.calls.values()])
+            shown = "\n".join(filter(None, [response.text, *(f"{name}({text})" for name, text in response.calls)]))
+            answer = Answer(case.id, case.group, repeat, "not_measured", None, shown[:_LONGEST_KEPT], under_load)
+            if reply.outcome != "ok":
+                answer.reason = reply.failure
+            else:
+                try:
+                    fault = self._suite.fault(case, response)
+                    answer.result = "wrong" if fault else "right"
+                    answer.reason = fault and fault + (" (it ran out of tokens)" * (reply.finish_reason == "length"))
+                except GraderError as error:
+                    answer.reason = str(error)
+            answer.reason = answer.reason and printable(answer.reason)[:300]
+            yield answer

@@ -1,0 +1,50 @@
+"""Runs a suite against an endpoint."""
+
+from tokenmill.errors import EndpointError, SettingsError
+from tokenmill.lab.client.discover import discover, measure_gauge
+from tokenmill.lab.client.endpoint import Endpoint
+from tokenmill.lab.client.session import Session
+from tokenmill.lab.corpus import default_text, read_text
+from tokenmill.lab.evals.agreement import TEXT_CHARACTERS, measure_agreement
+from tokenmill.lab.evals.examiner import Examiner
+from tokenmill.lab.evals.suite import load_suite
+from tokenmill.lab.measure import Measurement
+from tokenmill.lab.runs.run import Run
+from tokenmill.lab.workload.schema import Workload
+from tokenmill.settings.lab import EvalSettings
+from tokenmill.telemetry.progress import progress_bar
+
+
+def run_eval(url: str, settings: EvalSettings, workload: Workload) -> Run:
+    for name in ("against_model", "against_api_key", "text"):
+        if getattr(settings, name) and not settings.against:
+            raise SettingsError(f"--{name.replace('_', '-')} has no effect without --against.")
+    suite = load_suite(workload.quality.suite)
+    measurement = Measurement(url, settings, workload)
+    # The reference gets only its own key.
+    reference = settings.against and Endpoint.parse(settings.against, None, settings.against_api_key, [])
+    text = read_text(settings.text, TEXT_CHARACTERS) if settings.text else default_text()[:TEXT_CHARACTERS]
+
+    async def examine() -> None:
+        gauge = await measure_gauge(measurement.session, measurement.server)
+        examiner = Examiner(measurement.session, suite, workload.quality.repeats, workload.request, gauge)
+        try:
+            with progress_bar("Asking", len(examiner)) as advance:
+                await examiner.ask_all(settings.concurrency, advance)
+        finally:
+            for answer in examiner.grade():
+                measurement.emit(answer)
+
+    async def work() -> None:
+        if not reference:
+            return await examine()
+        async with Session(reference, settings.timeout) as theirs:
+            servers = measurement.server, await discover(theirs, settings.against_model, None, "--against-")
+            await examine()
+            try:
+                measurement.emit(await measure_agreement(measurement.session, theirs, servers, text))
+            except EndpointError as error:
+                measurement.note(f"Agreement was not measured. {error}")
+        return None
+
+    return measurement.perform("eval", work, suite=suite.identity)

@@ -1,0 +1,100 @@
+"""Four requests that find the commonest ways in which a deployment is broken."""
+
+import json
+import secrets
+
+import msgspec
+
+from tokenmill.lab.client.discover import discover, measure_gauge
+from tokenmill.lab.client.reply import Ask
+from tokenmill.lab.client.session import Session
+from tokenmill.lab.client.stream import printable
+from tokenmill.lab.runs.rows import Server
+from tokenmill.lab.traffic.text import Gauge, made_up
+
+_LONG = 4000
+# Beyond this, a prompt over the context would be refused for its bytes and prove nothing.
+_LONGEST_OVERFLOW = 300_000
+_WEATHER = {
+    "name": "get_weather",
+    "description": "The weather in a city.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
+
+
+class Result(msgspec.Struct):
+    check: str
+    passed: bool
+    detail: str
+
+
+def _user(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+def _filler(tokens: float, gauge: Gauge) -> list[dict[str, str]]:
+    return _user(made_up([secrets.randbits(64)], [max(1, round((tokens - gauge.template) / gauge.tokens_a_word))]))
+
+
+async def _long_prompt(session: Session, tokens: int, gauge: Gauge) -> tuple[bool, str]:
+    reply = await session.ask(Ask(_filler(tokens, gauge), 8))
+    if reply.outcome != "ok":
+        return False, reply.failure
+    if reply.input_tokens is None:
+        return False, "the reply had no usage, so a cut prompt could not be told from a whole one"
+    if reply.input_tokens < 0.95 * tokens:
+        return False, f"{tokens:,} tokens were sent but {reply.input_tokens:,} counted, so the prompt was cut"
+    return True, f"{reply.input_tokens:,} tokens, with the first of the reply after {reply.times[0] - reply.sent:.2f} s"
+
+
+async def _stream(session: Session) -> tuple[bool, str]:
+    reply = await session.ask(Ask(_user("Count from one to forty, in words."), 48, wishes={"ignore_eos": True}))
+    if reply.outcome != "ok":
+        return False, reply.failure
+    waited, flowed = reply.times[0] - reply.sent, reply.times[-1] - reply.times[0]
+    if reply.tokens > 8 and flowed < waited / 100 and waited > 0.1:
+        return False, f"{reply.tokens} tokens came at once after {waited:.2f} s, so something buffers the stream"
+    return True, f"{reply.tokens} tokens in {len(reply.times)} events, ending with {reply.finish_reason or '[DONE]'}"
+
+
+async def _tool_call(session: Session) -> tuple[bool, str]:
+    tools = [{"type": "function", "function": _WEATHER}]
+    ask = Ask(_user("What is the weather in Lisbon?"), 256, wishes={"temperature": 0}, tools=tools, must_call=True)
+    reply = await session.ask(ask)
+    if reply.outcome != "ok":
+        return False, reply.failure
+    if not (call := next(iter(reply.calls.values()), None)):
+        return False, f"a call was required, but the reply was text: {reply.text[:80]!r}"
+    try:
+        valid = call.name == _WEATHER["name"] and isinstance(json.loads(call.arguments)["city"], str)
+    except (ValueError, TypeError, KeyError):
+        valid = False
+    return valid, f"{call.name}({call.arguments[:80]})" + ("" if valid else " does not fit the tool")
+
+
+async def _refusal(session: Session, server: Server, gauge: Gauge) -> tuple[bool, str]:
+    if server.context and server.context <= _LONGEST_OVERFLOW:
+        what, ask = "a prompt over the context", Ask(_filler(server.context * 1.1 + 64, gauge), 8)
+    else:
+        what, ask = "a request with no messages", Ask([], 8)
+    reply = await session.ask(ask)
+    if reply.status in (400, 413, 422):
+        return True, f"{what} got {reply.status}"
+    return (
+        False,
+        f"{what} should get 400, but {'was answered' if reply.outcome == 'ok' else f'ended as {reply.failure}'}",
+    )
+
+
+async def smoke(session: Session, model: str | None, long_tokens: int | None) -> list[Result]:
+    async with session:
+        server = await discover(session, model, None)
+        gauge = await measure_gauge(session, server)
+        tokens = long_tokens or min(_LONG, int(0.9 * (server.context or 2 * _LONG)) - 8)
+        found = {
+            "long prompt": await _long_prompt(session, tokens, gauge),
+            "stream": await _stream(session),
+            "tool call": await _tool_call(session),
+            "refusal": await _refusal(session, server, gauge),
+        }
+    return [Result(check, passed, printable(detail)) for check, (passed, detail) in found.items()]

@@ -1,0 +1,116 @@
+"""What bench and eval share: an endpoint, a record, and an end by Ctrl-C that keeps what was measured."""
+
+import asyncio
+import contextlib
+import os
+import re
+import resource
+import signal
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Literal
+
+import uvloop
+
+from tokenmill.errors import SettingsError, TokenmillError
+from tokenmill.lab.client.discover import discover
+from tokenmill.lab.client.endpoint import Endpoint
+from tokenmill.lab.client.session import Session
+from tokenmill.lab.runs.record import Recorder
+from tokenmill.lab.runs.rows import VERSION, End, Header, Note, Row, Server
+from tokenmill.lab.runs.run import Run
+from tokenmill.lab.workload.schema import Workload
+from tokenmill.settings.lab import EndpointSettings, RunSettings
+from tokenmill.sizing.host import describe_machine
+
+
+def open_session(url: str, settings: EndpointSettings, fallback_key: str | None = None) -> Session:
+    key = settings.api_key or os.environ.get("TOKENMILL_API_KEY") or fallback_key
+    api = None if settings.api == "auto" else settings.api
+    return Session(Endpoint.parse(url, api, key, settings.header), settings.timeout)
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if not re.fullmatch(r"[^=]+=.+", pair) or not pair.isprintable():
+            raise SettingsError(f"--label {pair!r}: write it like gpu=H100.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _allow_many_sockets() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class Measurement:
+    """`work` emits rows, and is cancelled by SIGINT or SIGTERM."""
+
+    def __init__(self, url: str, settings: RunSettings, workload: Workload, fallback_key: str | None = None) -> None:
+        self.session = open_session(url, settings, fallback_key)
+        self.workload = workload
+        self._settings = settings
+        self._labels = _labels(settings.label)
+        self.server: Server
+        self.run: Run
+        self.recorder: Recorder
+
+    def emit(self, row: Row) -> None:
+        self.recorder.write(row)
+        self.run.add(row)
+
+    def note(self, text: str) -> None:
+        self.emit(Note(text))
+
+    def perform(
+        self,
+        kind: Literal["bench", "sweep", "eval"],
+        work: Callable[[], Awaitable[None]],
+        trace: str | None = None,
+        suite: str | None = None,
+    ) -> Run:
+        async def main() -> None:
+            async with self.session:
+                self.server = await discover(self.session, self._settings.model, self.workload.model)
+                header = Header(
+                    version=VERSION,
+                    kind=kind,
+                    started=datetime.now(UTC).isoformat(timespec="seconds"),
+                    tokenmill=version("tokenmill"),
+                    workload=self.workload.dump(),
+                    server=self.server,
+                    client={**describe_machine()},
+                    labels=self._labels,
+                    trace=trace,
+                    suite=suite,
+                )
+                self.recorder = Recorder(self._settings.record, self.workload.name or kind if kind != "eval" else kind)
+                with contextlib.closing(self.recorder):
+                    self.run = Run(self.recorder.path, header, self.workload)
+                    self.emit(header)
+                    await self._work(work)
+
+        _allow_many_sockets()
+        try:
+            uvloop.run(main())
+        except* TokenmillError as group:
+            first: BaseException = group
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None
+        return self.run
+
+    async def _work(self, work: Callable[[], Awaitable[None]]) -> None:
+        planned, served = self.workload.revision, self.server.revision
+        if planned and served and re.fullmatch(r"[0-9a-f]{7,40}", planned) and not served.startswith(planned):
+            self.note(f"The workload is for revision {planned}, but the endpoint serves {served}.")
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, task.cancel)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+        if refused := sorted(self.session.refused - {"max_tokens", "continuous_usage_stats"}):
+            self.note(f"The endpoint refused {' and '.join(refused)}, so requests were sent again without.")
+        self.emit(End(task.cancelled()))

@@ -1,0 +1,85 @@
+"""One HTML file that needs nothing else."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+import yaml
+
+from tokenmill.lab.report import charts
+from tokenmill.lab.report.tables import Table, headline, tables, title
+from tokenmill.lab.report.wording import capacity_text, figure, load_text, percent
+from tokenmill.lab.runs.run import Run
+
+_ANSWERS_SHOWN = 200
+
+
+def _overview(runs: Sequence[Run]) -> Table:
+    rows = []
+    for number, run in enumerate(runs, 1):
+        stage = run.main[1] if run.main else None
+        cost = stage.cost[0] if stage and stage.cost else None
+        if run.header.kind == "sweep":
+            result = capacity_text(run.capacity)
+        else:
+            result = {True: "Targets met.", False: "Targets missed.", None: ""}[stage.targets_met if stage else None]
+        rows.append(
+            [
+                f"{number}. {run.workload.name if stage else run.header.kind}",
+                " ".join([run.header.server.engine or "", *run.header.labels.values()]).strip() or "-",
+                f"{load_text(stage)}, {run.cache}" if stage else "-",
+                figure(stage.goodput_per_s if stage else None),
+                f"{cost.currency} {figure(cost.per_million_tokens)}" if cost else "-",
+                percent(run.score.score if run.score else None),
+                (result + " See its warnings." * bool(run.warnings)).strip() or "-",
+            ]
+        )
+    return Table(["Run", "Engine", "Load", "Goodput, requests/s", "A million tokens", "Quality", "Result"], rows)
+
+
+def _facts(run: Run) -> Table:
+    header, server = run.header, run.header.server
+
+    def listed(values: dict[str, object]) -> str:
+        return ", ".join(f"{name}={value}" for name, value in values.items())
+
+    facts = {
+        "Started": header.started,
+        "Record": run.path.name,
+        "Endpoint": f"{server.url}, {server.api} API",
+        "Engine": " ".join(filter(None, [server.engine, server.version])),
+        "Weights": server.weights,
+        "Revision": server.revision or (run.workload.revision and f"{run.workload.revision}, by the workload"),
+        "Settings": listed({**server.settings}),
+        "Server's hardware": listed({**server.hardware}),
+        "Client": f"Tokenmill {header.tokenmill}, {listed({**header.client})}",
+    }
+    given = {"Labels": listed({**header.labels}), "Trace": header.trace, "Suite": header.suite}
+    rows = [[name, value or "unknown"] for name, value in facts.items()]
+    return Table([], rows + [[name, value] for name, value in given.items() if value])
+
+
+def render_page(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    sections = [
+        {
+            "title": title(run),
+            "colour": charts.COLOURS[number % len(charts.COLOURS)],
+            "headline": headline(run),
+            "warnings": run.warnings,
+            "tables": tables(run),
+            "charts": list(charts.timeline(run.main[0])) if run.main else [],
+            "answers": [answer for answer in run.answers if answer.result != "right"][:_ANSWERS_SHOWN],
+            "facts": _facts(run),
+            "workload": yaml.safe_dump(
+                run.header.workload, sort_keys=False, default_flow_style=None, allow_unicode=True
+            ),
+        }
+        for number, run in enumerate(runs)
+    ]
+    return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(
+        overview=_overview(runs),
+        charts=list(charts.overview(runs)),
+        unpriced=any(run.main for run in runs) and not any(run.main and run.main[1].cost for run in runs),
+        sections=sections,
+    )

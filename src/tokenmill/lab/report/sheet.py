@@ -1,0 +1,39 @@
+"""Every request and answer of some runs, as CSV."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from tokenmill.lab.runs.record import read_rows
+from tokenmill.lab.runs.rows import Answer, Request, Stage
+
+_REQUEST = [name for name in Request.__struct_fields__ if name != "gaps_ms"]
+_COLUMNS = ["run", "row", "stage", "role", *_REQUEST, "longest_gap_ms", *Answer.__struct_fields__]
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return value
+
+
+def write_sheet(paths: Sequence[Path], file: TextIO) -> None:
+    # Quoted, so that a spreadsheet which splits on semicolons does not start a cell inside a text.
+    writer = csv.DictWriter(file, _COLUMNS, quoting=csv.QUOTE_NONNUMERIC, extrasaction="ignore")
+    writer.writeheader()
+    for path in paths:
+        stage, role = 0, ""
+        for row in read_rows(path):
+            if isinstance(row, Stage):
+                stage, role = stage + 1, row.role
+            elif isinstance(row, Request | Answer):
+                values = {"run": path.name, "row": type(row).__name__.lower()}
+                values |= {name: getattr(row, name) for name in row.__struct_fields__}
+                more = (
+                    {"stage": stage, "role": role, "longest_gap_ms": max(row.gaps_ms, default=None)}
+                    if isinstance(row, Request)
+                    else {}
+                )
+                writer.writerow({name: _cell(value) for name, value in (values | more).items()})

@@ -1,0 +1,188 @@
+"""A run's figures as tables of text, which the terminal and the page both show."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tokenmill.lab.report.wording import capacity_text, check_text, figure, load_text, outcome_text, percent
+from tokenmill.lab.runs.capacity import load_of
+from tokenmill.lab.runs.rows import Agreement
+from tokenmill.lab.runs.run import Run
+from tokenmill.lab.runs.samples import Percentiles
+from tokenmill.lab.runs.scores import by_group
+from tokenmill.lab.runs.tally import Summary
+
+MARKS = {True: "met", False: "MISSED", None: "unknown"}
+_COLUMNS = ("p50", "p90", "p95", "p99", "mean", "max")
+_FAULTS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Table:
+    """With `figures`, every column but the first holds numbers."""
+
+    head: list[str]
+    rows: list[list[str]] = field(default_factory=list)
+    figures: bool = False
+
+
+def _spread(head: str, rows: dict[str, Percentiles | None]) -> Table:
+    lines = [[name, *(figure(getattr(row, column)) for column in _COLUMNS)] for name, row in rows.items() if row]
+    return Table([head, *_COLUMNS], lines, figures=True)
+
+
+def _p95(values: Percentiles | None) -> str:
+    return figure(values.p95 if values else None)
+
+
+def _latencies(stage: Summary) -> Table:
+    both = stage.ttft_cached_ms and stage.ttft_uncached_ms
+    rows = {
+        "First token": stage.ttft_ms,
+        "  mostly cached": both and stage.ttft_cached_ms,
+        "  mostly not": both and stage.ttft_uncached_ms,
+        "First visible token": stage.first_visible_ms,
+        "Gap between events": stage.gap_ms,
+        "Time a token": stage.tpot_ms,
+        "End to end": stage.e2e_ms,
+        "Wait in the client": stage.wait_ms if stage.rate_missed else None,
+    }
+    return _spread("Milliseconds", rows)
+
+
+def _totals(stage: Summary) -> Table:
+    counts = {"cancelled": stage.cancelled, "unfinished": stage.unfinished}
+    others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+    hits = "not reported" if stage.cache_hit_share is None else f"{percent(stage.cache_hit_share)} of prompt tokens"
+    rows = [
+        ["Load", f"{load_text(stage)}, {stage.load.get('arrivals', 'closed loop')}, for {figure(stage.duration_s)} s"],
+        ["Requests", f"{stage.succeeded:,} succeeded, {stage.failed:,} failed{others}"],
+        [
+            "Throughput",
+            f"{figure(stage.requests_per_s)} requests/s, {figure(stage.output_tokens_per_s)} output tokens/s, "
+            f"{figure(stage.total_tokens_per_s)} tokens/s in all",
+        ],
+        ["Goodput", f"{figure(stage.goodput_per_s)} requests/s; {percent(stage.good_share)} were within target"],
+        ["Cache hits", hits],
+    ]
+    if stage.input_tokens and stage.output_tokens:
+        rows.append(["Mean tokens", f"{figure(stage.input_tokens.mean)} in, {figure(stage.output_tokens.mean)} out"])
+    for cost in stage.cost:
+        parts = {
+            "a million tokens": cost.per_million_tokens,
+            "a million output tokens": cost.per_million_output_tokens,
+            "a successful request": cost.per_successful_request,
+            "a conversation": cost.per_conversation,
+            "in all": cost.total,
+        }
+        text = ", ".join(f"{figure(value)} {name}" for name, value in parts.items() if value is not None)
+        rows.append([f"Cost by the {cost.basis}", f"{cost.currency} {text}"])
+    return Table([], rows)
+
+
+def _of_stage(stage: Summary) -> Iterator[Table]:
+    yield _totals(stage)
+    yield _latencies(stage)
+    if talks := stage.conversations:
+        head = f"Conversations, s ({talks.succeeded:,} whole, {talks.failed:,} failed)"
+        yield _spread(head, {"Start to end": talks.seconds, "Waiting for replies": talks.waited_seconds})
+    rows = [
+        [
+            name,
+            f"{each.succeeded:,}",
+            f"{each.failed:,}",
+            _p95(each.ttft_ms),
+            _p95(each.tpot_ms),
+            percent(each.good_share),
+        ]
+        for name, each in stage.tenants.items()
+    ]
+    yield Table(["Tenant", "Succeeded", "Failed", "First token p95", "A token p95", "In target"], rows, figures=True)
+    rows = [
+        [
+            f"{each.outcome} {each.status if each.status not in (None, 200) else ''}",
+            f"{each.count:,}",
+            each.example or "",
+        ]
+        for each in stage.failures
+    ]
+    yield Table(["Failure", "Count", "For example"], rows)
+    yield Table(["Target", ""], [[check_text(check), MARKS[check.met]] for check in stage.targets])
+
+
+def stage_row(stage: Summary) -> list[str]:
+    return [
+        f"{stage.repeat + 1}",
+        load_text(stage),
+        figure(stage.goodput_per_s),
+        _p95(stage.ttft_ms),
+        _p95(stage.tpot_ms),
+        outcome_text(stage),
+    ]
+
+
+def _of_answers(run: Run) -> Iterator[Table]:
+    assert run.score
+    groups = by_group(run.answers)
+    rows = [
+        [
+            name,
+            *(f"{count:,}" for count in (each.right, each.wrong, each.not_measured)),
+            percent(each.score),
+            "-" if each.score is None else f"{percent(each.low)} to {percent(each.high)}",
+        ]
+        for name, each in [*(groups.items() if len(groups) > 1 else ()), ("All cases", run.score)]
+    ]
+    yield Table(["Quality", "Right", "Wrong", "Not measured", "Score", "95% interval"], rows, figures=True)
+    faults = list({(a.case, a.result): a for a in run.answers if a.result != "right"}.values())
+    rows = [[each.case, each.result.replace("_", " "), each.reason or ""] for each in faults[:_FAULTS_SHOWN]]
+    more = [["...", "", f"and {len(faults) - _FAULTS_SHOWN} more in the record"]] * (len(faults) > _FAULTS_SHOWN)
+    yield Table(["Case", "Result", "Why"], rows + more)
+    if (bar := run.workload.quality.min_score) is not None:
+        yield Table(
+            ["Quality bar", ""], [[f"At least {percent(bar)}: {percent(run.score.score)}", MARKS[run.quality_met]]]
+        )
+
+
+def _of_agreement(found: Agreement) -> Table:
+    source = "of one text" if found.method == "text" else "of the reference's greedy replies"
+    ends = f"{percent(found.same_top_token_low)} to {percent(found.same_top_token_high)}"
+    rows = [
+        ["Reference", f"{found.reference.model} at {found.reference.url}"],
+        ["Tokens scored", f"{found.tokens:,}, {source}"],
+        ["Same top token", f"{percent(found.same_top_token)} (95% interval {ends})"],
+        ["Perplexity", f"{found.perplexity:.3f}, against the reference's {found.reference_perplexity:.3f}"],
+    ]
+    return Table([], rows)
+
+
+def title(run: Run) -> str:
+    server, kind = run.header.server, run.header.kind
+    what = (run.header.suite or "").rpartition(" ")[0] if kind == "eval" else f"{run.workload.name}, {run.cache},"
+    return f"{what} on {server.model or 'the model'} at {server.url}" + (f" ({server.engine})" if server.engine else "")
+
+
+def headline(run: Run) -> str | None:
+    if run.header.kind == "sweep":
+        return capacity_text(run.capacity)
+    if run.main and (stage := run.main[1]).targets_met is not None:
+        met = "Every target was met" if stage.targets_met else "The targets were missed"
+        return f"{met}, with a goodput of {figure(stage.goodput_per_s)} requests/s."
+    return None
+
+
+def tables(run: Run) -> list[Table]:
+    found: list[Table] = []
+    if run.header.kind == "sweep":
+        stages = sorted((s for s in run.stages if s.role == "measure"), key=lambda s: (s.repeat, load_of(s)))
+        head = ["Search", "Load", "Goodput", "First token p95", "A token p95", "Result"]
+        found.append(Table(head, list(map(stage_row, stages))))
+    elif warmup := next((stage for stage in run.stages if stage.role == "warmup"), None):
+        label = f"Warm-up, ms ({warmup.succeeded:,} succeeded, {warmup.failed:,} failed)"
+        found.append(_spread(label, {"First token": warmup.ttft_ms, "End to end": warmup.e2e_ms}))
+    if run.main:
+        found += _of_stage(run.main[1])
+    if run.score:
+        found += _of_answers(run)
+    if run.agreement:
+        found.append(_of_agreement(run.agreement))
+    return [table for table in found if table.rows]

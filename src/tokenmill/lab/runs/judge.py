@@ -1,0 +1,102 @@
+"""Holds requests to a workload's targets. One that fails has missed them all."""
+
+import msgspec
+
+from tokenmill.lab.runs.rows import Request
+from tokenmill.lab.runs.samples import Samples, rank
+from tokenmill.lab.workload.schema import LATENCIES, Latency, Targets, Workload
+
+
+class Check(msgspec.Struct):
+    """`value` is None if failures reach that percentile, or nothing was measured. `met` is None for the latter."""
+
+    name: str
+    limit: float
+    value: float | None
+    within: float | None
+    met: bool | None
+    tenant: str | None = None
+
+
+def latency_of(request: Request, latency: Latency) -> float | None:
+    """None if this request says nothing of it: a slow reader sets its own pace, and a cancelled reply has no end."""
+    if request.failed or request.outcome == "interrupted":
+        return None
+    if request.slow_reader and latency != "ttft":
+        return None
+    if request.outcome == "cancelled" and latency == "e2e":
+        return None
+    milliseconds: float | None = getattr(request, f"{latency}_ms")
+    return milliseconds
+
+
+class _Latency:
+    def __init__(self, latency: Latency, targets: Targets) -> None:
+        self._latency = latency
+        self._limits = {name: seconds * 1000 for name, seconds in targets.limits(latency).items()}
+        self._loosest = max(self._limits.values())
+        self._values, self._count = Samples(), 0
+        self._missed = dict.fromkeys(self._limits, 0)
+
+    def add(self, request: Request) -> bool:
+        value = latency_of(request, self._latency)
+        unseen = self._latency == "first_visible" and request.outcome == "ok" and not request.slow_reader
+        if value is None and not request.failed and not unseen:
+            return True
+        self._count += 1
+        self._values.add(value)
+        for name, limit in self._limits.items():
+            self._missed[name] += value is None or value > limit
+        return value is not None and value <= self._loosest
+
+    def lost(self, planned: int) -> bool:
+        return any(missed > planned - rank(planned, float(name[1:]) / 100) for name, missed in self._missed.items())
+
+    def checks(self, tenant: str | None) -> list[Check]:
+        checks = []
+        for name, limit in self._limits.items():
+            place, kept = rank(self._count, float(name[1:]) / 100), self._count - self._missed[name]
+            value = round(self._values.at(place), 3) if place <= len(self._values) else None
+            within, met = (kept / self._count, kept >= place) if self._count else (None, None)
+            checks.append(Check(f"{self._latency}_ms.{name}", limit, value, within, met, tenant))
+        return checks
+
+
+class _Group:
+    def __init__(self, targets: Targets) -> None:
+        self.latencies = [_Latency(latency, targets) for latency in LATENCIES if targets.limits(latency)]
+        self.error_rate = targets.error_rate
+        self.count = self.failed = 0
+
+
+class Judge:
+    def __init__(self, workload: Workload) -> None:
+        own = {tenant.name: _Group(tenant.targets) for tenant in workload.traffic.tenants if tenant.targets}
+        self._groups: dict[str | None, _Group] = {None: _Group(workload.targets)}
+        self._groups.update(own.items())
+        self.has_latency_targets = any(group.latencies for group in self._groups.values())
+
+    def add(self, request: Request) -> bool:
+        """Whether it counts as goodput: it succeeded within the loosest limit on each latency."""
+        if request.outcome == "interrupted":
+            return False
+        group = self._groups.get(request.tenant) or self._groups[None]
+        group.count += 1
+        group.failed += request.failed
+        return all([latency.add(request) for latency in group.latencies]) and request.outcome == "ok"  # noqa: C419
+
+    def lost(self, planned: int) -> bool:
+        """Whether a run of so many requests would miss a target however well the rest went."""
+        return any(
+            group.failed > group.error_rate * planned + 1e-9 or any(each.lost(planned) for each in group.latencies)
+            for group in self._groups.values()
+        )
+
+    def checks(self) -> list[Check]:
+        checks = []
+        for tenant, group in self._groups.items():
+            if group.count:
+                rate = group.failed / group.count
+                checks += [check for latency in group.latencies for check in latency.checks(tenant)]
+                checks.append(Check("error_rate", group.error_rate, rate, 1 - rate, rate <= group.error_rate, tenant))
+        return checks

@@ -1,0 +1,160 @@
+"""The lines of a run's record. A change that an older record could not satisfy needs a new `VERSION`."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from tokenmill.lab.client.reply import Outcome
+
+VERSION = 1
+Scalar = str | int | float | bool
+
+
+class Server(msgspec.Struct, kw_only=True):
+    """What an endpoint tells of itself. None is unknown."""
+
+    url: str
+    api: str
+    model: str | None = None
+    weights: str | None = None
+    revision: str | None = None
+    engine: str | None = None
+    version: str | None = None
+    context: int | None = None
+    settings: dict[str, Scalar] = {}
+    hardware: dict[str, Scalar] = {}
+
+
+class _Row(msgspec.Struct, tag_field="row", tag=str.lower, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Header(_Row):
+    version: int
+    kind: Literal["bench", "sweep", "eval"]
+    started: str
+    tokenmill: str
+    workload: dict[str, Any]
+    server: Server
+    client: dict[str, Scalar]
+    labels: dict[str, str] = {}
+    # The format and a digest of the requests, for a trace, and a digest of the cases, for a suite.
+    trace: str | None = None
+    suite: str | None = None
+
+
+class Stage(_Row):
+    """Begins a stretch at one load. The rows up to the next `Stage` belong to it."""
+
+    role: Literal["warmup", "probe", "measure"]
+    load: dict[str, Any]
+    repeat: int = 0
+
+
+class Request(_Row):
+    """`start_s` is when it was due, from the stage's start. Latencies count from then."""
+
+    start_s: float
+    outcome: Outcome
+    conversation: int
+    turn: int
+    asked_input: int
+    asked_output: int
+    input_tokens: int
+    output_tokens: int
+    e2e_ms: float
+    wait_ms: float
+    connect_ms: float
+    ttft_ms: float | None = None
+    first_visible_ms: float | None = None
+    tpot_ms: float | None = None
+    gaps_ms: list[float] = []
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    # The server gave no usage, so the token counts are ours.
+    estimated: bool = False
+    slow_reader: bool = False
+    tenant: str | None = None
+    status: int | None = None
+    finish_reason: str | None = None
+    request_id: str | None = None
+    error: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in ("ok", "cancelled", "interrupted")
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.e2e_ms / 1000
+
+
+class Talk(_Row):
+    """A conversation that was sent to its end. The tokens are those of its requests that succeeded."""
+
+    conversation: int
+    requests: int = 0
+    failed: int = 0
+    seconds: float = 0
+    waited_seconds: float = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Metrics(_Row):
+    """The server's samples that changed since the stage's last such row."""
+
+    at_s: float
+    samples: dict[str, float]
+
+
+class Strain(msgspec.Struct, kw_only=True):
+    """How hard the load generator itself was pressed."""
+
+    cpu_share: float = 0
+    stalled_share: float = 0
+    longest_stall_ms: float = 0
+    limited: bool = False
+
+
+class StageEnd(_Row):
+    peak_in_flight: int
+    strain: Strain
+    # Sending stopped once the targets could no longer be met.
+    abandoned: bool = False
+    interrupted: bool = False
+
+
+class Answer(_Row):
+    case: str
+    group: str
+    repeat: int
+    result: Literal["right", "wrong", "not_measured"]
+    reason: str | None = None
+    reply: str = ""
+    under_load: bool = False
+
+
+class Agreement(_Row):
+    """`reference` is the other endpoint."""
+
+    reference: Server
+    method: Literal["text", "replies"]
+    tokens: int
+    same_top_token: float
+    same_top_token_low: float
+    same_top_token_high: float
+    perplexity: float
+    reference_perplexity: float
+
+
+class Note(_Row):
+    text: str
+
+
+class End(_Row):
+    interrupted: bool
+
+
+Row = Header | Stage | Request | Talk | Metrics | StageEnd | Answer | Agreement | Note | End

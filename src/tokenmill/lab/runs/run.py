@@ -1,0 +1,125 @@
+"""A run as its rows add up, whether they come live or from its record."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from pydantic import ValidationError
+
+from tokenmill.errors import FileError, first_fault
+from tokenmill.lab.runs.capacity import Capacity, capacity, held, load_of
+from tokenmill.lab.runs.cautions import cautions
+from tokenmill.lab.runs.record import find_record, read_header, read_rows
+from tokenmill.lab.runs.rows import VERSION, Agreement, Answer, End, Header, Note, Row, Stage
+from tokenmill.lab.runs.scores import Score, by_group, score
+from tokenmill.lab.runs.tally import Summary, Tally
+from tokenmill.lab.workload.schema import Workload
+
+
+class Run:
+    """Its cached figures are to be read only once every row is in."""
+
+    def __init__(self, path: Path, header: Header, workload: Workload) -> None:
+        self.path, self.header, self.workload = path, header, workload
+        self.tallies: list[Tally] = []
+        self.answers: list[Answer] = []
+        self.agreement: Agreement | None = None
+        self.interrupted = True
+        self._notes: list[str] = []
+
+    def add(self, row: Row) -> None:
+        if isinstance(row, Stage):
+            self.tallies.append(Tally(row, self.workload))
+        elif isinstance(row, Answer):
+            self.answers.append(row)
+        elif isinstance(row, Agreement):
+            self.agreement = row
+        elif isinstance(row, Note):
+            self._notes.append(row.text)
+        elif isinstance(row, End):
+            self.interrupted = row.interrupted
+        elif self.tallies:
+            self.tallies[-1].add(row)
+
+    @property
+    def cache(self) -> str:
+        return "warm" if self.workload.load.warmup else "cold"
+
+    @cached_property
+    def stages(self) -> list[Summary]:
+        return [tally.summary() for tally in self.tallies]
+
+    @cached_property
+    def capacity(self) -> Capacity | None:
+        return capacity(self.stages, self.interrupted) if self.header.kind == "sweep" else None
+
+    @cached_property
+    def main(self) -> tuple[Tally, Summary] | None:
+        """The stage that stands for the run: a bench's only one, or a sweep's nearest to its capacity."""
+        measured = [pair for pair in zip(self.tallies, self.stages, strict=True) if pair[1].role == "measure"]
+        if self.capacity:
+            goal = self.capacity.value
+            return min(measured, key=lambda pair: (not held(pair[1]), abs(load_of(pair[1]) - goal)))
+        return measured[-1] if measured else None
+
+    @cached_property
+    def score(self) -> Score | None:
+        return score(self.answers) if self.answers else None
+
+    @property
+    def quality_met(self) -> bool | None:
+        bar = self.workload.quality.min_score
+        return self.score.reaches(bar) if self.score and bar is not None else None
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        found = ["The run was cut short, so these figures are for a part of it."] if self.interrupted else []
+        found += self._notes + (cautions(*self.main, self.header.server) if self.main else [])
+        if late := sum(not answer.under_load for answer in self.answers if self.header.kind != "eval"):
+            found.append(f"{late} of {len(self.answers)} answers came after the load had ended. Send more load.")
+        return found
+
+    def result(self) -> dict[str, Any]:
+        """What --json writes."""
+        header, measured = self.header, [stage for stage in self.stages if stage.role == "measure"]
+        result: dict[str, Any] = {"version": VERSION, "kind": header.kind, "record": str(self.path.absolute())}
+        if header.kind == "eval":
+            lost = self.score.not_measured if self.score else 0
+            result |= {"succeeded": len(self.answers) - lost, "failed": lost}
+        else:
+            result |= {name: sum(getattr(stage, name) for stage in measured) for name in ("succeeded", "failed")}
+            result["cache"] = self.cache
+        if header.kind == "sweep":
+            result |= {"capacity": self.capacity, "at_capacity": self.main and self.main[1], "stages": self.stages}
+        elif header.kind == "bench":
+            figures = msgspec.structs.asdict(self.main[1]) if self.main else {}
+            result |= {name: value for name, value in figures.items() if name not in ("role", "repeat", "abandoned")}
+            result["warmup"] = next((stage for stage in self.stages if stage.role == "warmup"), None)
+        if self.score:
+            groups = by_group(self.answers)
+            result["quality"] = msgspec.structs.asdict(self.score) | {"met": self.quality_met, "groups": groups}
+        if self.agreement:
+            result["agreement"] = msgspec.structs.asdict(self.agreement)
+        context = {name: getattr(header, name) for name in ("started", "server", "labels", "workload")}
+        return result | {"interrupted": self.interrupted, "warnings": self.warnings} | context
+
+
+def recorded_workload(path: Path) -> Workload:
+    try:
+        return Workload.model_validate(read_header(path).workload)
+    except ValidationError as error:
+        raise FileError(f"{path}, line 1: the record's workload is damaged: {': '.join(first_fault(error))}.") from None
+
+
+def load_run(path: Path, bars: Workload | None = None) -> Run:
+    """With `bars`, it is judged by their targets and quality bar, except a sweep, whose own targets steered it."""
+    path = find_record(path)
+    header, workload = read_header(path), recorded_workload(path)
+    if bars and header.kind != "sweep":
+        traffic = workload.traffic.model_copy(update={"tenants": bars.traffic.tenants})
+        workload = workload.model_copy(update={"targets": bars.targets, "quality": bars.quality, "traffic": traffic})
+    run = Run(path, header, workload)
+    for row in read_rows(path):
+        run.add(row)
+    return run

@@ -1,0 +1,45 @@
+"""The share of right answers. What was not measured is neither right nor wrong."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from tokenmill.lab.runs.intervals import clustered
+from tokenmill.lab.runs.rows import Answer
+
+
+class Score(msgspec.Struct):
+    right: int
+    wrong: int
+    not_measured: int
+    score: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def reaches(self, bar: float) -> bool | None:
+        """None if the answers that were not measured could decide it either way."""
+        needed = bar * (self.right + self.wrong + self.not_measured) - 1e-9
+        if self.score is not None and self.right >= needed:
+            return True
+        return False if self.right + self.not_measured < needed else None
+
+
+def by_case(answers: Sequence[Answer]) -> dict[str, tuple[int, int]]:
+    """Each case's right and measured answers."""
+    results: dict[str, list[bool]] = defaultdict(list)
+    for answer in answers:
+        if answer.result != "not_measured":
+            results[answer.case].append(answer.result == "right")
+    return {case: (sum(each), len(each)) for case, each in results.items()}
+
+
+def score(answers: Sequence[Answer]) -> Score:
+    """Repeats of a case tend to agree, so they narrow the interval only as far as they differ."""
+    counts, cases = Counter(answer.result for answer in answers), list(by_case(answers).values())
+    return Score(counts["right"], counts["wrong"], counts["not_measured"], *(clustered(cases) if cases else ()))
+
+
+def by_group(answers: Sequence[Answer]) -> dict[str, Score]:
+    groups = dict.fromkeys(answer.group for answer in answers)
+    return {group: score([answer for answer in answers if answer.group == group]) for group in groups}

@@ -1,0 +1,297 @@
+"""Adds a stage's rows up to its figures, in memory that does not grow with their number."""
+
+import math
+import random
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokenmill.lab.runs.cost import Cost, Work, costs
+from tokenmill.lab.runs.judge import Check, Judge, latency_of
+from tokenmill.lab.runs.rows import Metrics, Request, Row, Stage, StageEnd, Strain, Talk
+from tokenmill.lab.runs.samples import Percentiles, Samples
+from tokenmill.lab.workload.schema import LATENCIES, Workload
+from tokenmill.telemetry.engines import signals
+
+_SAMPLED_REQUESTS, _SAMPLED_GAPS, _SAMPLED_SCRAPES = 5000, 64, 1000
+_KINDS_OF_FAILURE = 20
+_MEASURES = (
+    *(f"{latency}_ms" for latency in LATENCIES),
+    *("gap_ms", "ttft_cached_ms", "ttft_uncached_ms", "wait_ms", "connect_ms", "input_tokens", "output_tokens"),
+)
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    succeeded: int
+    failed: int
+    cancelled: int
+    unfinished: int
+    requests_per_s: float
+    output_tokens_per_s: float
+    total_tokens_per_s: float
+    goodput_per_s: float
+    good_share: float | None
+    cache_hit_share: float | None
+    ttft_ms: Percentiles | None
+    first_visible_ms: Percentiles | None
+    gap_ms: Percentiles | None
+    tpot_ms: Percentiles | None
+    e2e_ms: Percentiles | None
+    ttft_cached_ms: Percentiles | None
+    ttft_uncached_ms: Percentiles | None
+    wait_ms: Percentiles | None
+    connect_ms: Percentiles | None
+    input_tokens: Percentiles | None
+    output_tokens: Percentiles | None
+
+    @property
+    def error_rate(self) -> float:
+        return self.failed / max(1, self.succeeded + self.failed + self.cancelled)
+
+
+class Failure(msgspec.Struct):
+    outcome: str
+    status: int | None
+    count: int
+    example: str | None
+
+
+class Conversations(msgspec.Struct):
+    """`seconds` include think time, and `waited_seconds` add up the requests alone."""
+
+    succeeded: int
+    failed: int
+    seconds: Percentiles | None
+    waited_seconds: Percentiles | None
+
+
+class Summary(Figures, kw_only=True):
+    role: str
+    repeat: int
+    load: dict[str, Any]
+    duration_s: float
+    offered_per_s: float | None
+    sent_per_s: float | None
+    rate_missed: bool
+    falling_behind: bool
+    peak_in_flight: int | None
+    client_limited: bool
+    client: Strain | None
+    abandoned: bool
+    interrupted: bool
+    targets_met: bool | None
+    targets: list[Check]
+    failures: list[Failure]
+    cost: list[Cost]
+    conversations: Conversations | None
+    tenants: dict[str, Figures]
+
+
+class Sampled(NamedTuple):
+    """A request with only some of its gaps, each of which stands for `gap_weight`."""
+
+    request: Request
+    good: bool
+    gaps_ms: Sequence[float]
+    gap_weight: float
+
+
+class _Counts:
+    def __init__(self) -> None:
+        self.samples = {name: Samples() for name in _MEASURES}
+        self.outcomes: Counter[str] = Counter()
+        self.work = Work()
+        self.good = self.looked_up = 0
+
+    def add(self, request: Request, good: bool) -> None:
+        samples, work = self.samples, self.work
+        self.outcomes["failed" if request.failed else request.outcome] += 1
+        self.good += good
+        samples["wait_ms"].add(request.wait_ms)
+        samples["connect_ms"].add(request.connect_ms)
+        for latency in LATENCIES:
+            samples[f"{latency}_ms"].add(latency_of(request, latency))
+        if latency_of(request, "tpot") is not None:
+            samples["gap_ms"].extend(request.gaps_ms)
+        if request.outcome != "ok":
+            return
+        samples["input_tokens"].add(request.input_tokens)
+        samples["output_tokens"].add(request.output_tokens)
+        work.requests += 1
+        work.input_tokens += request.input_tokens
+        work.output_tokens += request.output_tokens
+        if request.cached_tokens is not None:
+            work.cached_tokens += request.cached_tokens
+            self.looked_up += 1
+            mostly = 2 * request.cached_tokens >= request.input_tokens
+            samples["ttft_cached_ms" if mostly else "ttft_uncached_ms"].add(request.ttft_ms)
+
+    def figures(self, seconds: float, server_hits: float | None = None) -> dict[str, Any]:
+        work, outcomes, seconds = self.work, self.outcomes, seconds or math.inf
+        ended = outcomes["ok"] + outcomes["failed"]
+        return {
+            "succeeded": outcomes["ok"],
+            "failed": outcomes["failed"],
+            "cancelled": outcomes["cancelled"],
+            "unfinished": outcomes["interrupted"],
+            "requests_per_s": work.requests / seconds,
+            "output_tokens_per_s": work.output_tokens / seconds,
+            "total_tokens_per_s": (work.input_tokens + work.output_tokens) / seconds,
+            "goodput_per_s": self.good / seconds,
+            "good_share": self.good / ended if ended else None,
+            # Some servers mention the cache only when it was hit.
+            "cache_hit_share": work.cached_tokens / max(1, work.input_tokens) if self.looked_up else server_hits,
+            **{name: samples.percentiles() for name, samples in self.samples.items()},
+        }
+
+
+class _Trend:
+    """The least-squares slope of the first token's wait against the time of arrival."""
+
+    def __init__(self) -> None:
+        self._sums = [0.0] * 6
+
+    def add(self, x: float, y: float) -> None:
+        self._sums = [total + term for total, term in zip(self._sums, (1, x, y, x * x, x * y, y * y), strict=True)]
+
+    @property
+    def rising(self) -> bool:
+        """A queue that gets 10% more than it can serve makes waits grow by a tenth of the time that passes."""
+        n, x, y, xx, xy, yy = self._sums
+        if n < 10 or (spread := xx - x * x / n) <= 1e-3 * n:
+            return False
+        slope = (xy - x * y / n) / spread
+        error = math.sqrt(max(0, yy - y * y / n - slope * slope * spread) / (n - 2) / spread)
+        return slope > 0.1 and slope > 4 * error
+
+
+class Tally:
+    def __init__(self, stage: Stage, workload: Workload) -> None:
+        self.stage = stage
+        self.judge = Judge(workload)
+        self._prices = workload.prices
+        self._all = _Counts()
+        self._tenants: dict[str, _Counts] = {}
+        self._failures: dict[tuple[str, int | None], Failure] = {}
+        self._end: StageEnd | None = None
+        self._trend = _Trend()
+        self.seconds = self._last_due = self._last_sent = 0.0
+        self.requests = self.failed = self._waited = 0
+        self.last_ttft_ms: float | None = None
+        self.asked, self.estimated, self.unstreamed = Work(), 0, 0
+
+        self._talks, self._failed_talks = Work(), 0
+        self._talk_seconds, self._talk_waits = Samples(), Samples()
+
+        # For charts and intervals: an even sample of the requests and of the scrapes.
+        self.sample: list[Sampled] = []
+        self.server: list[tuple[float, dict[str, float]]] = []
+        self._rng = random.Random(0)
+        self._series: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
+        self._scrapes, self._stride = 0, 1
+
+    def add(self, row: Row) -> None:
+        if isinstance(row, Request):
+            self._add_request(row)
+        elif isinstance(row, Talk):
+            self._add_talk(row)
+        elif isinstance(row, Metrics):
+            self._add_scrape(row)
+        elif isinstance(row, StageEnd):
+            self._end = row
+
+    def _add_request(self, request: Request) -> None:
+        good = self.judge.add(request)
+        self._all.add(request, good)
+        if request.tenant is not None:
+            if request.tenant not in self._tenants:
+                self._tenants[request.tenant] = _Counts()
+            self._tenants[request.tenant].add(request, good)
+        self.requests += 1
+        self.failed += request.failed
+        self.last_ttft_ms = request.ttft_ms or self.last_ttft_ms
+        self.seconds = max(self.seconds, request.end_s + request.connect_ms / 1000)
+        self._last_due = max(self._last_due, request.start_s)
+        self._last_sent = max(self._last_sent, request.start_s + request.wait_ms / 1000)
+        self._waited += request.wait_ms > 50
+        if request.failed:
+            kind = (request.outcome, request.status)
+            if kind in self._failures or len(self._failures) < _KINDS_OF_FAILURE:
+                self._failures.setdefault(kind, Failure(*kind, 0, request.error)).count += 1
+        elif request.outcome == "ok":
+            self.asked.input_tokens += request.asked_input
+            self.asked.output_tokens += request.asked_output
+            self.estimated += request.estimated
+            self.unstreamed += request.output_tokens > 8 and sum(request.gaps_ms) == 0
+            self._trend.add(request.start_s, (request.ttft_ms or 0) / 1000)
+
+        place = len(self.sample) if self.requests <= _SAMPLED_REQUESTS else self._rng.randrange(self.requests)
+        if place < _SAMPLED_REQUESTS:
+            gaps = request.gaps_ms if latency_of(request, "tpot") is not None else []
+            kept = array("f", self._rng.sample(gaps, _SAMPLED_GAPS) if len(gaps) > _SAMPLED_GAPS else gaps)
+            bare = msgspec.structs.replace(request, gaps_ms=[])
+            self.sample[place : place + 1] = [Sampled(bare, good, kept, len(gaps) / max(1, len(kept)))]
+
+    def _add_talk(self, talk: Talk) -> None:
+        if talk.failed:
+            self._failed_talks += 1
+            return
+        self._talk_seconds.add(talk.seconds)
+        self._talk_waits.add(talk.waited_seconds)
+        for name in Work.__struct_fields__:
+            setattr(self._talks, name, getattr(self._talks, name) + getattr(talk, name))
+
+    def _add_scrape(self, row: Metrics) -> None:
+        self._series |= row.samples
+        self._latest = signals(self._series)
+        if self._scrapes % self._stride == 0:
+            self.server.append((row.at_s, self._latest))
+        if len(self.server) > _SAMPLED_SCRAPES:
+            self.server, self._stride = self.server[::2], self._stride * 2
+        self._scrapes += 1
+
+    @property
+    def work(self) -> Work:
+        return self._all.work
+
+    def _server_hits(self) -> float | None:
+        if not self.server or not {"cache_hits", "cache_queries"} <= self._latest.keys():
+            return None
+        hits, queries = (
+            self._latest[name] - self.server[0][1].get(name, 0) for name in ("cache_hits", "cache_queries")
+        )
+        return hits / queries if 0 <= hits <= queries and queries else None
+
+    def summary(self) -> Summary:
+        end, checks, talks = self._end, self.judge.checks(), len(self._talk_seconds)
+        is_open, gaps = not self.stage.load.get("concurrency"), self.requests - 1
+        failures = sorted(self._failures.values(), key=lambda failure: -failure.count)
+        conversations = Conversations(
+            talks, self._failed_talks, self._talk_seconds.percentiles(), self._talk_waits.percentiles()
+        )
+        return Summary(
+            **self._all.figures(self.seconds, self._server_hits()),
+            role=self.stage.role,
+            repeat=self.stage.repeat,
+            load=self.stage.load,
+            duration_s=round(self.seconds, 4),
+            offered_per_s=gaps / self._last_due if is_open and self._last_due else None,
+            sent_per_s=gaps / self._last_sent if is_open and self._last_due else None,
+            rate_missed=is_open and self._waited > 0.01 * self.requests,
+            falling_behind=is_open and self._trend.rising,
+            peak_in_flight=end.peak_in_flight if end else None,
+            client_limited=bool(end and end.strain.limited) or any(each.outcome == "client" for each in failures),
+            client=end.strain if end else None,
+            abandoned=bool(end and end.abandoned),
+            interrupted=not end or end.interrupted,
+            targets_met=all(check.met is not False for check in checks) if checks else None,
+            targets=checks,
+            failures=failures,
+            cost=costs(self._prices, self.seconds, self.work, self._talks, talks),
+            conversations=conversations if talks or self._failed_talks else None,
+            tenants={name: Figures(**self._tenants[name].figures(self.seconds)) for name in sorted(self._tenants)},
+        )

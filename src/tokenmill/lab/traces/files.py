@@ -1,0 +1,116 @@
+"""Opens a text file however it was saved, and reads JSON from it one value at a time."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from tokenmill.errors import FileError
+
+_CHUNK = 1 << 20
+_LARGEST_VALUE = 256 << 20
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//)[^\n]*\n)*")
+_OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))')
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """The file can be wound back, even if it is a pipe."""
+    try:
+        with contextlib.ExitStack() as stack:
+            raw: IO[bytes] = stack.enter_context(path.open("rb"))
+            if not raw.seekable():
+                shutil.copyfileobj(raw, raw := stack.enter_context(tempfile.TemporaryFile()))
+                raw.seek(0)
+            if raw.read(2) == b"\x1f\x8b":
+                raw.seek(0)
+                raw = stack.enter_context(gzip.open(raw))  # type: ignore[arg-type]
+            raw.seek(0)
+            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            raw.seek(0)
+            # Only lengths and times matter, so a stray byte in a title or a name need not stop a run.
+            yield stack.enter_context(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace"))
+    except (OSError, EOFError, zlib.error) as error:
+        raise FileError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def title_lines(file: TextIO, most: int) -> int | None:
+    """How many lines come before the JSON, if any begins within `most`."""
+    lines = [file.readline(_CHUNK) for _ in range(most)]
+    file.seek(0)
+    return next((number for number, line in enumerate(lines) if _OPENS_JSON.match(line)), None)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = {key.strip().lower(): value for key, value in pairs}
+    if len(values) < len(pairs):
+        keys = [key.strip().lower() for key, _ in pairs]
+        raise ValueError(f"{max(keys, key=keys.count)} is set twice")
+    return values
+
+
+def json_values(file: TextIO, path: Path, skip: int) -> Iterator[tuple[int, Any]]:
+    """The values of a JSON list, of JSON Lines, or of one object, each with its line. Keys are in lower case.
+
+    A line of plain text between values is given as a string.
+    """
+    for _ in range(skip):
+        file.readline()
+    decoder = json.JSONDecoder(object_pairs_hook=_unique)
+    text, at, line, ended, in_list = "", 0, skip + 1, False, False
+
+    def advance(to: int) -> None:
+        nonlocal at, line
+        line, at = line + text.count("\n", at, to), to
+
+    def refill() -> None:
+        nonlocal text, at, ended
+        if len(text) - at > _LARGEST_VALUE:
+            raise FileError(f"{path}, line {line}: one entry is over {_LARGEST_VALUE >> 20} MiB.")
+        more = file.read(max(_CHUNK, len(text) - at))
+        text, at, ended = text[at:] + (more or "\n"), 0, not more
+
+    while True:
+        between = _BETWEEN.match(text, at)
+        assert between
+        advance(between.end())
+        if at == len(text) and ended:
+            if in_list:
+                raise FileError(f"{path}, line {line - 1}: the list never ends, so the file may have been cut short.")
+            return
+        if at == len(text):
+            refill()
+        elif text[at] == ("]" if in_list else "["):
+            in_list = not in_list
+            advance(at + 1)
+        elif text[at] != "{":
+            if (end := text.find("\n", at)) < 0:
+                refill()
+                continue
+            if not text.startswith(("#", "//"), at):
+                yield line, text[at:end]
+            advance(end)
+        else:
+            try:
+                value, end = decoder.raw_decode(text, at)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so more text can mend only a fault on the last line.
+                if not ended and text.find("\n", error.pos) < 0:
+                    refill()
+                    continue
+                cut = not text[error.pos :].strip() or error.msg.startswith("Invalid control")
+                place = line + text.count("\n", at, len(text[: error.pos].rstrip()) if cut else error.pos)
+                reason = "an entry is cut short" if cut else f"not valid JSON: {error.msg.lower()}"
+                raise FileError(f"{path}, line {place}: {reason}.") from None
+            except (ValueError, RecursionError) as error:
+                raise FileError(f"{path}, line {line}: {error}.") from None
+            yield line, value
+            advance(end)

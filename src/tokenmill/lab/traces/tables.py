@@ -1,0 +1,111 @@
+"""Azure's and BurstGPT's CSV traces."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from tokenmill.errors import FileError
+from tokenmill.lab.traces.cells import Clock, whole
+from tokenmill.lab.traffic.plan import Conversation, Turn, block_id
+from tokenmill.settings.values import closest
+
+HEADER_WITHIN = 50
+_FORMATS = {
+    "Azure": ("TIMESTAMP", "ContextTokens", "GeneratedTokens"),
+    "BurstGPT": ("Timestamp", "Request tokens", "Response tokens"),
+}
+_SESSION = "Session ID"
+# The day numbers that spreadsheets give to the years 1982 to 2119.
+_SERIAL_DATE = re.compile(r"[3-7]\d{4}[.,]\d{4,}")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+_KNOWN = {_plain(name) for name in (*_FORMATS["Azure"], *_FORMATS["BurstGPT"], "Total tokens")}
+
+
+class Table:
+    """`scope` keeps the unshared text of one file apart from another's."""
+
+    def __init__(self, file: TextIO, path: Path, scope: int) -> None:
+        self._file, self._path, self._scope = file, path, scope
+        headers = [
+            (number, delimiter, list(map(_plain, line.split(delimiter))))
+            for number in range(HEADER_WITHIN)
+            for line in [file.readline(1 << 16)]
+            for delimiter in ",;\t|"
+        ]
+
+        def found(choice: tuple[tuple[int, str, list[str]], str]) -> int:
+            return sum(_plain(name) in choice[0][2] for name in _FORMATS[choice[1]])
+
+        best = max(itertools.product(headers, _FORMATS), key=found)
+        (self._skip, self._delimiter, self._header), self.format = best
+        if not found(best):
+            known = " or ".join(f"{kind}'s columns ({', '.join(names)})" for kind, names in _FORMATS.items())
+            raise FileError(f"{path}, line 1: this is not a trace. It should be JSON, or CSV with {known}.")
+        self._names = _FORMATS[self.format]
+        for name in (*self._names, _SESSION):
+            place = f"{path}, line {self._skip + 1}: the column {name}"
+            if self._header.count(_plain(name)) > 1:
+                raise FileError(f"{place} is there twice.")
+            if _plain(name) not in self._header:
+                near = closest(_plain(name), set(self._header) - _KNOWN)
+                if name != _SESSION or (near or "").startswith("ses"):
+                    raise FileError(f"{place} is missing{f', though there is {near}' if near else ''}.")
+        self._columns = [self._header.index(_plain(name)) for name in self._names]
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        self._file.seek(0)
+        # By readline, since iterating over a file rules out asking where it stands.
+        lines = itertools.islice(iter(self._file.readline, ""), self._skip + 1, None)
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._delimiter != "\t")
+        at, width = self._columns[0], len(self._header)
+        try:
+            for row in reader:
+                if not "".join(row).strip("\x1a \t\xa0") or row[0].startswith("#"):
+                    continue
+                if len(row) <= max(self._columns) or "".join(row[width:]).strip():
+                    raise csv.Error(f"the row has {len(row)} cells, and the header has {width}")
+                # Files that were joined repeat their header.
+                if row[at][:1].isdigit() or _plain(row[at]) != self._header[at]:
+                    yield self._skip + 1 + reader.line_num, row
+        except csv.Error as error:
+            raise FileError(f"{self._path}, line {self._skip + 1 + reader.line_num}: {error}.") from None
+
+    def _times(self) -> Iterator[str]:
+        place = self._file.tell()
+        try:
+            yield from (row[self._columns[0]] for _, row in self._rows())
+        finally:
+            self._file.seek(place)
+
+    def conversations(self, skipped: Counter[str]) -> Iterator[Conversation]:
+        clock = Clock(self._names[0], 1, self._times)
+        session = self._header.index(_plain(_SESSION)) if _plain(_SESSION) in self._header else None
+        for index, (line, row) in enumerate(self._rows()):
+            time, *lengths = (row[column] for column in self._columns)
+            try:
+                if not index and self.format == "Azure" and _SERIAL_DATE.fullmatch(time.strip()):
+                    raise ValueError(f"{time} could be seconds or a spreadsheet's day number; save the column as dates")
+                start = clock.read(time)
+                prompt, reply = (
+                    whole(text, name, self._delimiter == ";")
+                    for text, name in zip(lengths, self._names[1:], strict=True)
+                )
+            except ValueError as error:
+                raise FileError(f"{self._path}, line {line}: {error}.") from None
+            if not prompt or not reply:
+                skipped["have no prompt or no output"] += 1
+                continue
+            # A session's prompts are longer and longer beginnings of one text.
+            name = row[session].strip() if session is not None and session < len(row) else ""
+            yield Conversation(
+                [Turn([block_id(name) if name else block_id(self._scope, index)], [prompt], reply)], start
+            )

@@ -1,0 +1,1 @@
+"""What a load test sends, and when. Nothing here touches a clock or a socket."""

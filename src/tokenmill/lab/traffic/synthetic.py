@@ -1,0 +1,48 @@
+"""Draws conversations from a workload's traffic."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Iterator
+
+from tokenmill.lab.traffic.plan import Conversation, Steps, Turn, block_id, count
+from tokenmill.lab.workload.schema import LONGEST, Shape, Traffic
+from tokenmill.lab.workload.spread import Spread
+
+
+def _whole(spread: Spread[int], rng: random.Random) -> int:
+    return min(max(1, round(spread.draw(rng))), LONGEST)
+
+
+class Synthetic:
+    size: int | None = None
+    timed = False
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self.notes: list[str] = []
+        self.mean_turns = statistics.fmean(count(c.steps) for c in itertools.islice(self.conversations(0, False), 1000))
+
+    def span(self, requests: int) -> float:
+        return 0
+
+    def conversations(self, seed: int, warmup: bool) -> Iterator[Conversation]:
+        rng = random.Random(f"{seed} {warmup}")
+        tenants = self._traffic.tenants
+        weights = list(itertools.accumulate(tenant.weight for tenant in tenants))
+        while True:
+            tenant = rng.choices(range(len(tenants)), cum_weights=weights)[0] if tenants else None
+            shape: Shape = self._traffic if tenant is None else tenants[tenant]
+            steps: Steps = [self._turn(shape, rng, bool(index)) for index in range(_whole(shape.turns, rng))]
+            prefix = Turn([block_id(tenant, rng.randrange(shape.prefixes))], [shape.prefix_tokens], 0)
+            yield Conversation(steps, history=True, system=prefix if shape.prefix_tokens else None, tenant=tenant)
+
+    @staticmethod
+    def _turn(shape: Shape, rng: random.Random, thinks: bool) -> Turn:
+        return Turn(
+            blocks=[rng.getrandbits(64)],
+            lengths=[_whole(shape.input_tokens, rng)],
+            output_tokens=_whole(shape.output_tokens, rng),
+            think=shape.think_time.draw(rng) if thinks else 0,
+            cancel_after=_whole(shape.cancel_after, rng) if shape.cancel_after else None,
+        )

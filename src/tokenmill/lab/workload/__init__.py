@@ -1,0 +1,1 @@
+"""The workload file: traffic, load, targets, quality bar and prices."""

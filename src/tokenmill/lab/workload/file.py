@@ -1,0 +1,80 @@
+"""Finds a workload by name or path, and applies flags to it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenmill.errors import SettingsError
+from tokenmill.lab.workload.schema import Workload
+from tokenmill.settings.documents import Draft
+from tokenmill.settings.files import plain_key
+from tokenmill.settings.values import did_you_mean
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
+STARTER = "starter"
+
+# A flag's values, by the path of the key that it sets.
+Changes = Mapping[tuple[str, ...], tuple[Any, str]]
+
+# What a flag makes moot in the file.
+_REPLACES = {
+    "sweep": ["load.concurrency", "load.requests", "load.duration"],
+    "trace": ["traffic", "load.concurrency", "load.rate", "load.requests", "load.duration"],
+    "load.concurrency": ["load.rate", "load.arrivals", "load.burstiness", "load.max_concurrency"],
+    "load.rate": ["load.concurrency"],
+    "load.arrivals": ["load.burstiness"],
+    "load.requests": ["load.duration"],
+    "load.duration": ["load.requests"],
+}
+
+
+def find_preset(name: str) -> Path | None:
+    return PRESETS.get(plain_key(name).replace("_", "-"))
+
+
+def read_changes(assignments: Sequence[str]) -> Changes:
+    """Reads --set's KEY=VALUE pairs."""
+    changes = {}
+    for assignment in assignments:
+        key, _, text = assignment.partition("=")
+        try:
+            value = yaml.safe_load(text)
+        except yaml.YAMLError:
+            value = None
+        if not key or value is None:
+            raise SettingsError(f"--set {assignment}: write it like --set targets.ttft.p95=500ms.")
+        path = tuple(part.replace("p99_9", "p99.9") for part in key.replace("p99.9", "p99_9").split("."))
+        changes[path] = (value, f"--set {assignment}")
+    return changes
+
+
+def load_workload(source: str | None, changes: Changes | None = None, sweep: bool = False) -> Workload:
+    source, changes = source or "default", changes or {}
+    path = Path(source).expanduser()
+    preset = None if path.is_file() else find_preset(source)
+    if not preset and not path.exists():
+        hint = did_you_mean(source, PRESETS) or f" The presets are {', '.join(PRESETS)}."
+        raise SettingsError(f"There is no workload file or preset named {source}.{hint}")
+    draft = Draft(Workload, preset or path, f"the {preset.stem} preset" if preset else None)
+    changed = {".".join(map(plain_key, key)) for key in changes}
+    for moot in (moot for key in [*changed, *["sweep"] * sweep] for moot in _REPLACES.get(key, ())):
+        draft.remove(*moot.split("."))
+    for key, (value, flag) in changes.items():
+        draft.set(key, value, flag)
+    workload = draft.check()
+
+    # A path in a file starts from that file, and one in a flag from the working folder.
+    def located(name: str | Path, key: str) -> Path:
+        return (Path() if key in changed else path.parent).joinpath(Path(name).expanduser()).absolute()
+
+    found: dict[str, Any] = {"name": workload.name or (preset or path).stem}
+    if workload.trace:
+        found["trace"] = located(workload.trace, "trace")
+        if "trace" in changed and source == "default":
+            found["name"] = workload.trace.name.partition(".")[0] or "trace"
+    if workload.quality.suite != STARTER:
+        suite = str(located(workload.quality.suite, "quality.suite"))
+        found["quality"] = workload.quality.model_copy(update={"suite": suite})
+    return workload.model_copy(update=found)

@@ -1,0 +1,115 @@
+"""Nested YAML documents that people write, checked with errors that name the file, the line and the cause."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
+
+from tokenmill.errors import SettingsError, first_fault
+from tokenmill.settings.files import line_of, plain_key, read_yaml
+from tokenmill.settings.values import Section, Whole, did_you_mean
+
+KeyPath = tuple[str | int, ...]
+Document = TypeVar("Document", bound="Part")
+
+
+class KeyFault(ValueError):
+    """A fault that a part finds in one of its keys, so that the error can name that key's line."""
+
+    def __init__(self, reason: str, *path: str | int) -> None:
+        super().__init__(reason)
+        self.path = path
+
+
+def _first_version(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this Tokenmill reads version 1, not {version}")
+    return version
+
+
+Version = Annotated[Whole, AfterValidator(_first_version)]
+# Left out of a file or left empty, a part has its defaults.
+MayBeEmpty = BeforeValidator(lambda value: {} if value is None else value)
+
+
+class Part(Section):
+    """A mapping whose keys may be in any case, with dashes or spaces."""
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        """Turns a short spelling into the mapping that it stands for."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: object) -> object:
+        value = cls.expand(value)
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, Mapping):
+            raise ValueError(f"should hold `name: value` lines, such as `{next(iter(cls.model_fields))}: ...`")
+        values: dict[str, Any] = {}
+        for key, item in value.items():
+            name = plain_key(key)
+            if name not in cls.model_fields:
+                hint = did_you_mean(name, cls.model_fields) or f" The names here are {', '.join(cls.model_fields)}."
+                raise KeyFault(f"there is no such name.{hint}", name)
+            if name in values:
+                raise KeyFault("is set twice", name)
+            if item is None and MayBeEmpty not in cls.model_fields[name].metadata:
+                raise KeyFault("has no value; give one or remove the line", name)
+            values[name] = item
+        return values
+
+
+class Draft(Generic[Document]):
+    """A document as it was written, which flags may change before it is checked."""
+
+    def __init__(self, kind: type[Document], path: Path, label: str | None = None) -> None:
+        self._kind, self._label = kind, label or str(path)
+        self.values, self._root = read_yaml(path, kind.model_fields)
+        self._flags: dict[KeyPath, str] = {}
+        if not isinstance(self.values, dict):
+            raise SettingsError(f"{path} should hold `name: value` lines.")
+
+    def _parent(self, path: tuple[str, ...]) -> tuple[dict[Any, Any], Any]:
+        """The mapping that holds `path`, and the key as it is spelt there."""
+
+        def spelt(mapping: dict[Any, Any], name: str) -> Any:
+            return next((key for key in mapping if plain_key(key) == plain_key(name)), name)
+
+        parent = self.values
+        for name in path[:-1]:
+            key = spelt(parent, name)
+            # A copy, since YAML's aliases let two places share one mapping.
+            parent[key] = dict(parent[key]) if isinstance(parent.get(key), dict) else {}
+            parent = parent[key]
+        return parent, spelt(parent, path[-1])
+
+    def set(self, path: tuple[str, ...], value: object, flag: str) -> None:
+        parent, key = self._parent(path)
+        parent[key] = value
+        self._flags[tuple(map(plain_key, path))] = flag
+
+    def remove(self, *path: str) -> None:
+        if path[0] in map(plain_key, self.values):
+            parent, key = self._parent(path)
+            parent.pop(key, None)
+
+    def place(self, *path: str | int) -> str:
+        name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+        for changed, flag in self._flags.items():
+            if path[: len(changed)] == changed or (path and changed[: len(path)] == path and "=" in flag):
+                return flag
+        return f"{self._label}, line {line_of(self._root, path)}" + (f": {name}" if name else "")
+
+    def check(self) -> Document:
+        try:
+            return self._kind.model_validate(self.values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = fault.get("ctx", {}).get("error")
+            path = (*fault["loc"], *(cause.path if isinstance(cause, KeyFault) else ()))
+            reason = "is missing" if fault["type"] == "missing" else first_fault(error)[1]
+            raise SettingsError(f"{self.place(*(part for part in path if part != '[key]'))}: {reason}") from None
