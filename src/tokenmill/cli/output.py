@@ -26,7 +26,7 @@ def check_writable(path: Path | None, others: Iterable[Path | None] = ()) -> Non
     """Before a long run, not after it. `others` are files that it must not replace."""
     if path is None or str(path) == "-":
         return
-    if any(other and other.resolve() == path.resolve() for other in others):
+    if not path.is_dir() and any(other and other.resolve() == path.resolve() for other in others):
         raise FileError(f"{path} is also one of this command's other files. Give another name.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable
 from time import perf_counter
 
-import aiohttp
-
 from tokenmill.errors import EndpointError
 from tokenmill.lab.client.endpoint import check_url
 from tokenmill.lab.client.session import Session
@@ -26,7 +24,7 @@ class Scraper:
     async def _fetch(self, timeout: float) -> dict[str, float]:
         try:
             status, body = await self._session.fetch(self._url, timeout=timeout)
-        except (aiohttp.ClientError, OSError):
+        except OSError:
             return {}
         return parse_samples(body.decode(errors="replace")) if status == 200 else {}
 

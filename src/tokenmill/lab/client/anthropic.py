@@ -77,7 +77,7 @@ def take(reply: Reply, data: bytes, now: float) -> None:
     if not (part := event.delta or event.content_block):
         return
     if part.text:
-        reply.parts.append(part.text)
+        reply.said.write(part.text)
         reply.arrived(now, len(part.text), not part.text.isspace())
     elif part.thinking:
         reply.arrived(now, len(part.thinking), visible=False)

@@ -5,7 +5,6 @@ import json
 import re
 from typing import Any
 
-import aiohttp
 from yarl import URL
 
 from tokenmill.errors import EndpointError
@@ -46,7 +45,7 @@ def _scalars(values: dict[str, Any]) -> dict[str, str | int | float | bool]:
 
 async def _json(session: Session, url: URL, body: object = None) -> dict[str, Any]:
     """Empty if the endpoint has no such answer."""
-    with contextlib.suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
+    with contextlib.suppress(OSError, ValueError, RecursionError):
         status, data = await session.fetch(url, body)
         return _section(json.loads(data)) if status == 200 else {}
     return {}
@@ -55,7 +54,7 @@ async def _json(session: Session, url: URL, body: object = None) -> dict[str, An
 async def _cards(session: Session, flag: str) -> list[dict[str, Any]]:
     try:
         status, data = await session.fetch(session.endpoint.route("/models"))
-    except (aiohttp.ClientError, OSError) as error:
+    except OSError as error:
         raise EndpointError(f"Cannot reach {session.endpoint}: {session.censor(describe(error))}.") from None
     if status == 401:
         advice = "Check the key." if session.endpoint.key else f"Give {flag}api-key."

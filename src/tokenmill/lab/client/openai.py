@@ -99,7 +99,7 @@ def take(reply: Reply, data: bytes, now: float) -> None:
                 called = True
                 _add_to_call(reply, part)
         if text:
-            reply.parts.append(text)
+            reply.said.write(text)
             reply.arrived(now, len(text), reply.first_visible is None and not text.isspace(), tokens)
         elif hidden or called:
             reply.arrived(now, len(hidden or "call"), called, tokens)

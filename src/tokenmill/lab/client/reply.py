@@ -1,5 +1,7 @@
 """One request in no API's words, and all that was seen of its reply."""
 
+import io
+from array import array
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -40,13 +42,13 @@ class Reply:
     request_id: str | None = None
     sent: float = 0
     connecting: float = 0
-    # When each event that held tokens came.
-    times: list[float] = field(default_factory=list)
+    # When each event that held tokens came. Long lists here would make each pause of the collector long.
+    times: "array[float]" = field(default_factory=lambda: array("d"))
     first_visible: float | None = None
     ended: float = 0
     finish_reason: str | None = None
     done: bool = False
-    parts: list[str] = field(default_factory=list)
+    said: io.StringIO = field(default_factory=io.StringIO)
     calls: dict[int, Call] = field(default_factory=dict)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
     input_tokens: int | None = None
@@ -59,7 +61,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return "".join(self.parts)
+        return self.said.getvalue()
 
     @property
     def failure(self) -> str:

@@ -1,29 +1,22 @@
 """Connections to one endpoint, with no cap and no retry."""
 
 import asyncio
-import contextlib
 import errno
 import os
 import re
 import socket
-from contextvars import ContextVar
+import ssl
 from time import perf_counter
 from typing import Any, Self
 
-import aiohttp
 import msgspec
 from yarl import URL
 
-from tokenmill.lab.client import anthropic, openai
+from tokenmill.lab.client import anthropic, http, openai
 from tokenmill.lab.client.endpoint import ROUTES, Api, Endpoint
 from tokenmill.lab.client.reply import Ask, Reply, StreamError
-from tokenmill.lab.client.stream import error_text, printable, read_stream
+from tokenmill.lab.client.stream import Body, HangUp, Stream, error_text, printable
 
-_reply: ContextVar[Reply | None] = ContextVar("reply", default=None)
-
-# Under the five seconds after which common servers drop an idle connection, which could race with its next use.
-_KEEP_ALIVE = 2
-_SLOW_BUFFER = 2048
 _LONGEST_BODY = 64 << 20
 _LONGEST_ERROR = 300
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
@@ -32,39 +25,14 @@ _UNKNOWN_FIELD = re.compile(
 )
 
 
-class _Connector(aiohttp.TCPConnector):
-    async def connect(self, *arguments: Any, **options: Any) -> Any:
-        began = perf_counter()
-        connection = await super().connect(*arguments, **options)
-        if reply := _reply.get():
-            reply.connecting = perf_counter() - began
-        return connection
-
-
-def _narrow_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """With the usual buffers the kernel would read a whole reply on a slow reader's behalf."""
-    narrow = socket.socket(*address[:3])
-    narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SLOW_BUFFER)
-    return narrow
-
-
-def describe(error: BaseException) -> str:
+def describe(error: OSError) -> str:
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
-    if isinstance(error, aiohttp.ClientResponseError):
-        return "its answer is not HTTP"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
+    if isinstance(error, socket.gaierror):
         return "its name is not known"
-    if isinstance(error, OSError) and error.errno and not isinstance(error, aiohttp.ClientSSLError):
-        return os.strerror(error.errno).lower()
-    return printable(str(error)) or type(error).__name__
-
-
-async def _read(response: aiohttp.ClientResponse, most: int) -> bytes:
-    try:
-        return await response.content.readexactly(most)
-    except asyncio.IncompleteReadError as end:
-        return end.partial
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}"
+    return os.strerror(error.errno).lower() if error.errno else printable(str(error)) or "the connection was closed"
 
 
 class Session:
@@ -72,29 +40,18 @@ class Session:
         self.endpoint = endpoint
         self.api: Api = endpoint.api or "chat"
         self.model: str | None = None
-        self.reuses_connections = True
         # Optional fields that the endpoint has turned down, and that are no longer sent.
         self.refused: set[str] = set()
         self.timeout = timeout
-        self._stack = contextlib.AsyncExitStack()
+        self._own = http.Origin(endpoint.base)
+        self._urls = {api: endpoint.route(route) for api, route in ROUTES.items()}
 
     async def __aenter__(self) -> Self:
-        async def session(read_bufsize: int = 1 << 16, **options: Any) -> aiohttp.ClientSession:
-            made = aiohttp.ClientSession(
-                connector=_Connector(limit=0, **options),
-                timeout=aiohttp.ClientTimeout(),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                read_bufsize=read_bufsize,
-            )
-            return await self._stack.enter_async_context(made)
-
-        self._kept = await session(keepalive_timeout=_KEEP_ALIVE)
-        self._single = await session(force_close=True)
-        self._slow = await session(_SLOW_BUFFER, force_close=True, socket_factory=_narrow_socket)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
+        self._own.close()
+        await asyncio.sleep(0)
 
     def _headers(self, key: str | None, anthropic_style: bool) -> dict[str, str]:
         # Compression would make a proxy hold events back.
@@ -115,34 +72,36 @@ class Session:
         """An unstreamed request. Credentials go only to the endpoint's own origin."""
         own = url.origin() == self.endpoint.base.origin()
         headers = self._headers(None, self.endpoint.api in (None, "messages")) if own else {}
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        request = self._single.request(method, url, data=data, headers=headers, allow_redirects=False)
-        async with asyncio.timeout(timeout), request as response:
-            return response.status, await _read(response, _LONGEST_BODY)
+        request, reply = (
+            http.request(url, headers, None if body is None else msgspec.json.encode(body)),
+            Body(_LONGEST_BODY),
+        )
+        async with asyncio.timeout(timeout):
+            connection = await (self._own if own else http.Origin(url)).connect(reuse=False)
+            await connection.exchange(request, reply)
+        connection.close()
+        return reply.status, bytes(reply.data)
 
     async def ask(self, ask: Ask, reply: Reply | None = None) -> Reply:
         """Never raises for the endpoint's faults. If it is cancelled, `reply` keeps what had come."""
         reply = reply or Reply()
         reply.sent = perf_counter()
-        token = _reply.set(reply)
         try:
             async with asyncio.timeout(self.timeout):
                 while not await self._try(ask, reply):
                     reply.sent = perf_counter()
         except StreamError as error:
             reply.outcome, reply.error = "error", error_text(error.args[0])
+        except HangUp:
+            reply.outcome = "cancelled"
         except TimeoutError:
             reply.outcome, reply.error = "timeout", f"no whole reply within {self.timeout:g} s"
-        except (aiohttp.ClientError, OSError) as error:
-            if isinstance(error, OSError) and error.errno in _OUR_OWN_LIMITS:
-                reply.outcome, reply.error = "client", describe(error)
-            elif reply.status is None:
-                reply.outcome, reply.error = "unreachable", describe(error)
-            else:
-                reply.outcome, reply.error = "cut", "the connection broke before the reply ended"
+        except OSError as error:
+            ours = error.errno in _OUR_OWN_LIMITS and not isinstance(error, ssl.SSLError)
+            reply.outcome = "client" if ours else "unreachable" if reply.status is None else "cut"
+            reply.error = describe(error)
         finally:
             reply.ended = reply.ended or perf_counter()
-            _reply.reset(token)
         reply.error = reply.error and self.censor(reply.error, ask.key)
         return reply
 
@@ -152,26 +111,23 @@ class Session:
         wishes = {name: value for name, value in ask.wishes.items() if name not in self.refused}
         fields = anthropic.body(ask) if messages else openai.body(ask, self.api == "chat", self.refused)
         body = ({"model": self.model} if self.model else {}) | {"stream": True} | wishes | fields | ask.fields
-        session = self._slow if ask.read_rate else self._kept if self.reuses_connections else self._single
-        url, headers = self.endpoint.route(ROUTES[self.api]), self._headers(ask.key, messages)
-        async with session.post(
-            url, data=msgspec.json.encode(body), headers=headers, allow_redirects=False
-        ) as response:
-            reply.request_id = printable(response.headers.get("x-request-id", ""))[:128] or None
-            if response.status != 200:
-                refusal = await _read(response, 1 << 16)
-                if response.status in (400, 422) and self._give_up_field(refusal, body, ask):
-                    return False
-                reply.status, reply.error = response.status, error_text(refusal) or printable(response.reason or "")
-                reply.outcome = "refused" if 400 <= response.status < 500 or response.status in (503, 529) else "error"
-                return True
-            reply.status = 200
-            await read_stream(response.content, ask, reply, anthropic.take if messages else openai.take)
-            if reply.done and not response.content.at_eof():
-                # Reading the body's last bytes keeps the connection, but a server may hold them back.
-                with contextlib.suppress(TimeoutError, aiohttp.ClientError):
-                    async with asyncio.timeout(0.05):
-                        await response.content.readany()
+        request = http.request(self._urls[self.api], self._headers(ask.key, messages), msgspec.json.encode(body))
+        began = perf_counter()
+        connection = await self._own.connect(narrow=bool(ask.read_rate))
+        reply.connecting = perf_counter() - began
+        stream = Stream(ask, reply, anthropic.take if messages else openai.take, connection.pause)
+        await connection.exchange(request, stream)
+        if not stream.refusal:
+            stream.finish()
+            if ask.read_rate:
+                await asyncio.sleep(reply.ended - perf_counter())
+            return True
+        refusal, status = bytes(stream.refusal.data), reply.status or 0
+        if status in (400, 422) and self._give_up_field(refusal, body, ask):
+            reply.status = None
+            return False
+        reply.outcome = "refused" if 400 <= status < 500 or status in (503, 529) else "error"
+        reply.error = error_text(refusal) or "with no message"
         return True
 
     def _give_up_field(self, refusal: bytes, body: dict[str, Any], ask: Ask) -> bool:

@@ -1,12 +1,10 @@
 """Reads a reply's server-sent events, and decides whether it was whole."""
 
-import asyncio
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 
-import aiohttp
 import msgspec
 
 from tokenmill.lab.client.reply import Ask, Reply, StreamError
@@ -15,6 +13,10 @@ Take = Callable[[Reply, bytes, float], None]
 
 _LONGEST_EVENT = 16 << 20
 _FAILED_ENDS = ("error", "abort", "aborted", "cancelled")
+
+
+class HangUp(Exception):
+    """The client has had as much as it was planned to take."""
 
 
 def error_text(body: bytes) -> str:
@@ -33,44 +35,82 @@ def printable(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", text).strip()
 
 
-async def read_stream(content: aiohttp.StreamReader, ask: Ask, reply: Reply, take: Take) -> None:
-    """Sets the reply's outcome, unless it raises."""
-    rest = pending = b""
-    while not reply.done:
-        data = await content.readany()
-        now = perf_counter()
-        *lines, rest = (rest + (data or b"\n\n")).split(b"\n")
+class Body:
+    """Keeps the beginning of any reply."""
+
+    def __init__(self, most: int) -> None:
+        self.status, self.data, self._most = 0, bytearray(), most
+
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        self.status = status
+
+    def feed(self, data: bytes, now: float) -> bool:
+        self.data += data
+        return len(self.data) < self._most
+
+
+class Stream:
+    """Fills in a reply as its events come. One with another status than 200 is kept as `refusal`."""
+
+    def __init__(self, ask: Ask, reply: Reply, take: Take, pause: Callable[[float], None]) -> None:
+        self._ask, self._reply, self._take, self._pause = ask, reply, take, pause
+        self.refusal: Body | None = None
+        self._rest = self._pending = b""
+        self._last = 0.0
+
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        self._reply.status = status
+        self._reply.request_id = printable(headers.get(b"x-request-id", b"").decode("latin-1"))[:128] or None
+        self.refusal = None if status == 200 else Body(1 << 16)
+
+    def feed(self, data: bytes, now: float) -> bool:
+        if self.refusal:
+            return self.refusal.feed(data, now)
+        reply, ask = self._reply, self._ask
+        lines = (self._rest + data).split(b"\n")
+        self._rest, self._last = lines.pop(), now
         for line in lines:
-            if not line.startswith(b"data:"):
-                if line.startswith(b"error:"):
-                    raise StreamError(line[6:])
-                # At the end of the body, an event that does not parse was cut.
-                if pending and data and not line.strip():
-                    raise StreamError(b"an event is not JSON: " + pending)
-                continue
-            if line[5:].strip() == b"[DONE]":
-                reply.done = True
-                break
-            try:
-                take(reply, pending + line[5:], now)
-                pending = b""
-            except msgspec.ValidationError as error:
-                raise StreamError(f"an event is not in this API's form: {error}".encode()) from None
-            except (ValueError, RecursionError):
-                # An event may go on in the next line.
-                pending += line[5:].strip()
-            if ask.cancel_after and reply.tokens >= ask.cancel_after and not reply.finish_reason:
-                reply.outcome, reply.ended = "cancelled", now
-                return
-            if ask.read_rate:
-                await asyncio.sleep(1 / ask.read_rate)
-                now = perf_counter()
-        if len(rest) + len(pending) > _LONGEST_EVENT:
+            if line[:5] == b"data:":
+                self._event(line[5:], now)
+                if reply.done:
+                    return False
+                if ask.cancel_after and reply.tokens >= ask.cancel_after and not reply.finish_reason:
+                    raise HangUp
+            elif line[:6] == b"error:":
+                raise StreamError(line[6:])
+            elif self._pending and not line.strip():
+                raise StreamError(b"an event is not JSON: " + self._pending)
+        if len(self._rest) + len(self._pending) > _LONGEST_EVENT:
             raise StreamError(b"an event has no end")
-        if not data:
-            break
-    reply.ended = now
-    _judge(ask, reply, broken=bool(pending))
+        if ask.read_rate and (ahead := self._read_by() - now) > 0:
+            self._pause(ahead)
+        return True
+
+    def _event(self, data: bytes, now: float) -> None:
+        try:
+            self._take(self._reply, self._pending + data, now)
+            self._pending = b""
+        except (ValueError, RecursionError) as error:
+            if data.strip() == b"[DONE]":
+                self._reply.done = True
+            elif isinstance(error, msgspec.ValidationError):
+                raise StreamError(f"an event is not in this API's form: {error}".encode()) from None
+            else:
+                # An event may go on in the next line.
+                self._pending += data.strip()
+
+    def _read_by(self) -> float:
+        """When a slow reader will have got through the events so far."""
+        times = self._reply.times
+        return times[0] + len(times) / self._ask.read_rate if times and self._ask.read_rate else 0
+
+    def finish(self) -> None:
+        """Sets the outcome, once the body has ended."""
+        reply = self._reply
+        if not reply.done and self._rest[:5] == b"data:":
+            self._event(self._rest[5:], self._last)
+        reply.ended = max(self._last or perf_counter(), self._read_by())
+        _judge(self._ask, reply, broken=bool(self._pending))
 
 
 def _judge(ask: Ask, reply: Reply, broken: bool) -> None:
@@ -85,4 +125,5 @@ def _judge(ask: Ask, reply: Reply, broken: bool) -> None:
     else:
         reply.outcome = "ok"
         # Tokens with no text, such as an end token alone, are seen only when the reply ends.
-        reply.times = reply.times or [reply.ended]
+        if not reply.times:
+            reply.times.append(reply.ended)

@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple
 
-import aiohttp
-
 from tokenmill.errors import EndpointError
 from tokenmill.lab.client.reply import Ask
 from tokenmill.lab.client.session import Session, describe
@@ -38,7 +36,7 @@ async def _scored(session: Session, text: str) -> list[Position]:
     body |= {"model": session.model} if session.model else {}
     try:
         status, data = await session.fetch(session.endpoint.route("/completions"), body, session.timeout)
-    except (aiohttp.ClientError, OSError) as error:
+    except OSError as error:
         raise EndpointError(f"{session.endpoint} failed while scoring: {describe(error)}.") from None
     try:
         found = json.loads(data)["choices"][0]["logprobs"] if status == 200 else {}

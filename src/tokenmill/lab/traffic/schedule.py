@@ -31,15 +31,18 @@ def settle(load: Load, source: Source) -> Load:
     if arrivals == "bursty":
         settled["burstiness"] = load.burstiness or _BURSTINESS
     if not load.duration:
-        settled["requests"] = load.requests or source.size or max(_REQUESTS, load.concurrency or 0)
+        twice_each = math.ceil(2 * (load.concurrency or 0) * source.mean_turns)
+        settled["requests"] = load.requests or source.size or max(_REQUESTS, twice_each)
     if arrivals == "replay" and (load.rate or load.duration) and not source.span(source.size or 0):
         raise SettingsError("Every request in this trace has the same time. Give --rate with --arrivals poisson.")
     return load.model_copy(update=settled)
 
 
-def _limited(conversations: Iterator[Conversation], requests: int, longest: int) -> Iterator[Conversation]:
-    for conversation in conversations:
-        room, size = min(requests, longest), count(conversation.steps)
+def _limited(conversations: Iterator[Conversation], requests: int, users: int, turns: float) -> Iterator[Conversation]:
+    """Cuts conversations where a few long ones would use up the requests and leave users with none."""
+    longest = requests if requests >= users * turns else requests // users
+    for index, conversation in enumerate(conversations, 1):
+        room, size = max(1, min(requests - max(0, users - index), longest)), count(conversation.steps)
         yield (
             conversation if size <= room else replace(conversation, steps=first(conversation.steps, room), whole=False)
         )
@@ -64,12 +67,8 @@ def schedule(source: Source, load: Load, warmup: bool = False) -> Iterator[Conve
     """In an open loop, each has its `start` in seconds from the first. `load` is settled."""
     conversations = source.conversations(load.seed, warmup)
     if load.requests:
-        # A few long conversations must not use up the requests and leave users with none.
-        users = load.concurrency or 1
-        enough = load.requests >= users * source.mean_turns or load.requests == source.size
-        conversations = _limited(
-            conversations, load.requests, load.requests if enough else max(1, load.requests // users)
-        )
+        users = 1 if load.requests == source.size else load.concurrency or 1
+        conversations = _limited(conversations, load.requests, users, source.mean_turns)
     if load.concurrency:
         return conversations
     expected = load.requests or math.ceil((load.rate or 0) * (load.duration or 0))

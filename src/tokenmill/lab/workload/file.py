@@ -61,6 +61,9 @@ def load_workload(source: str | None, changes: Changes | None = None, sweep: boo
     changed = {".".join(map(plain_key, key)) for key in changes}
     for moot in (moot for key in [*changed, *["sweep"] * sweep] for moot in _REPLACES.get(key, ())):
         draft.remove(*moot.split("."))
+    # A preset's count was chosen for its own users.
+    if preset and "load.concurrency" in changed:
+        draft.remove("load", "requests")
     for key, (value, flag) in changes.items():
         draft.set(key, value, flag)
     workload = draft.check()

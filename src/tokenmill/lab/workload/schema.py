@@ -163,7 +163,9 @@ class Load(Part):
         examples=["64"],
     )
     requests: Count | None = Field(
-        default=None, description="Requests to send. Unset: the whole trace, or 100.", examples=["200"]
+        default=None,
+        description="Requests to send. Unset: the whole trace, or 100, or two conversations a user.",
+        examples=["200"],
     )
     duration: Limit | None = Field(
         default=None, description="How long to send requests for, in place of a count.", examples=["5min"]

@@ -1,0 +1,214 @@
+"""A small HTTP/1.1 client that hands on each piece of a body in the callback that read it.
+
+aiohttp wakes a task for each piece, which costs twice as much and stamps it only after every other socket is read.
+"""
+
+import asyncio
+import functools
+import socket
+import ssl
+import weakref
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any, Protocol, cast
+
+import httptools
+from yarl import URL
+
+# Under the five seconds after which common servers drop an idle connection, which could race with its next use.
+_KEEP_ALIVE = 2
+_ADDRESS_LIFE = 30
+_NARROW_BUFFER = 2048
+_LONGEST_HEAD = 1 << 20
+
+
+class HttpError(OSError):
+    """The connection broke, or what came over it is not HTTP."""
+
+
+class Receiver(Protocol):
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None: ...
+
+    def feed(self, data: bytes, now: float) -> bool:
+        """Returns whether it wants more. Whatever it raises ends the exchange."""
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, on_idle: Callable[["Connection"], None] | None) -> None:
+        self._on_idle = on_idle
+        self._loop = asyncio.get_running_loop()
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._receiver: Receiver | None = None
+        self._ended: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._headers: dict[bytes, bytes] = {}
+        self._in_body = False
+        self._head_bytes = 0
+        self._now = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self._parser is not None
+
+    async def exchange(self, request: bytes, receiver: Receiver) -> None:
+        """Returns when the body has ended, or the receiver has had enough."""
+        self._close_after(None)
+        if not self.is_open:
+            raise HttpError("the connection was closed with no answer")
+        self._receiver, self._ended = receiver, self._loop.create_future()
+        try:
+            self._transport.write(request)
+            await self._ended
+        except BaseException:
+            self.close()
+            raise
+
+    def pause(self, seconds: float) -> None:
+        self._transport.pause_reading()
+        self._loop.call_later(seconds, lambda: self._transport.resume_reading() if self.is_open else None)
+
+    def close(self) -> None:
+        self._close_after(None)
+        # The parser refers back to us, and would otherwise wait for the cycle collector.
+        self._parser = self._receiver = None
+        self._transport.abort()
+
+    def _close_after(self, seconds: float | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if seconds is None else self._loop.call_later(seconds, self.close)
+
+    def _end(self, error: BaseException | None = None) -> None:
+        self._receiver = None
+        if self._ended and not self._ended.done():
+            self._ended.set_exception(error) if error else self._ended.set_result(None)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        unframed = self._in_body and not self._headers.keys() & {b"content-length", b"transfer-encoding"}
+        cause = (
+            "the connection broke before the reply ended"
+            if self._in_body
+            else "the connection was closed with no answer"
+        )
+        self._end(None if unframed and not error else HttpError(cause))
+        self.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._now = perf_counter()
+        try:
+            if parser := self._parser:
+                parser.feed_data(data)
+            if self._receiver and not self._in_body:
+                self._head_bytes += len(data)
+                if self._head_bytes > _LONGEST_HEAD:
+                    raise httptools.HttpParserError
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._end(HttpError("its answer is not HTTP"))
+            self.close()
+
+    def on_message_begin(self) -> None:
+        self._headers, self._head_bytes = {}, 0
+        # Nothing was asked, so this is a server's farewell to an idle connection.
+        if not self._receiver:
+            self.close()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self._parser and self._receiver and (status := self._parser.get_status_code()) >= 200:
+            self._in_body = True
+            self._receiver.begin(status, self._headers)
+
+    def on_body(self, data: bytes) -> None:
+        try:
+            if self._receiver and not self._receiver.feed(data, self._now):
+                self._end()
+                # The body's last bytes would save the connection, but a server may never send them.
+                self._close_after(_KEEP_ALIVE)
+        except Exception as error:
+            self._end(error)
+            self.close()
+
+    def on_message_complete(self) -> None:
+        if not self._in_body or not self._parser:
+            return
+        self._in_body = False
+        self._end()
+        if self._on_idle and self._parser.should_keep_alive() and not self._transport.get_write_buffer_size():
+            self._close_after(_KEEP_ALIVE)
+            self._on_idle(self)
+        else:
+            self.close()
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+class Origin:
+    """The connections to one host and port, of which there may be any number."""
+
+    def __init__(self, url: URL) -> None:
+        self._host, self._port = url.raw_host or "", url.port
+        self._tls = _tls() if url.scheme == "https" else None
+        self._idle: list[Connection] = []
+        self._all: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._addresses: list[Any] = []
+        self._resolved = 0.0
+
+    async def connect(self, reuse: bool = True, narrow: bool = False) -> Connection:
+        """A `narrow` one has a small buffer, or the kernel would read a whole reply on a slow reader's behalf."""
+        while reuse and not narrow and self._idle:
+            if (connection := self._idle.pop()).is_open:
+                return connection
+        loop, raw = asyncio.get_running_loop(), await self._socket(narrow)
+        on_idle = self._idle.append if reuse and not narrow else None
+        connection = Connection(on_idle)
+        name = self._host if self._tls else None
+        await loop.create_connection(lambda: connection, sock=raw, ssl=self._tls, server_hostname=name)
+        self._all.add(connection)
+        return connection
+
+    async def _socket(self, narrow: bool) -> socket.socket:
+        loop = asyncio.get_running_loop()
+        if not self._addresses or perf_counter() > self._resolved + _ADDRESS_LIFE:
+            self._resolved = perf_counter()
+            self._addresses = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        failures = []
+        for address in list(self._addresses):
+            try:
+                raw = socket.socket(*address[:3])
+            except OSError as error:
+                failures.append(error)
+                continue
+            try:
+                raw.setblocking(False)
+                if narrow:
+                    raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _NARROW_BUFFER)
+                await loop.sock_connect(raw, address[4])
+            except BaseException as error:
+                raw.close()
+                if not isinstance(error, OSError):
+                    raise
+                failures.append(error)
+                continue
+            self._addresses.sort(key=lambda each: each != address)
+            return raw
+        # An IPv6 address on a machine with no IPv6 fails in a way that says nothing of the server.
+        raise next((each for each in failures if isinstance(each, ConnectionRefusedError)), failures[-1])
+
+    def close(self) -> None:
+        for connection in list(self._all):
+            connection.close()
+
+
+def request(url: URL, headers: Mapping[str, str], body: bytes | None) -> bytes:
+    fields = {"host": url.host_port_subcomponent or "", "user-agent": "tokenmill", **headers}
+    fields |= {} if body is None else {"content-length": str(len(body))}
+    head = "".join(f"{name.title()}: {value}\r\n" for name, value in fields.items())
+    return f"{'GET' if body is None else 'POST'} {url.raw_path_qs} HTTP/1.1\r\n{head}\r\n".encode() + (body or b"")
