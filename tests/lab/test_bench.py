@@ -212,7 +212,7 @@ targets: {e2e: {p95: 1min}}
     assert 0 < result["cancelled"] == result["tenants"]["leaving"]["cancelled"] == 24 - result["succeeded"]
     assert all(row["e2e_ms"] >= 199 for row in rows(result) if row["tenant"] == "slow")
     assert result["tenants"]["slow"]["tpot_ms"] is None
-    assert [check["tenant"] for check in result["targets"] if not check["met"]] == ["urgent"]
+    assert [check["tenant"] for check in result["targets"] if check["met"] is False] == ["urgent"]
     eventually(lambda: not endpoint.open)
 
 

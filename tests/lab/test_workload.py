@@ -62,6 +62,7 @@ def test_init_keeps_a_file_that_exists(lab):
     [
         b"\xef\xbb\xbf" + PLAIN.replace("\n", "\r\n").encode(),
         PLAIN.encode("utf-16"),
+        "```yaml\n" + PLAIN.replace("  ", "\xa0\xa0").replace("name: ", "name:\xa0") + "```\n",
         "Load test for the help desk\n\n" + PLAIN.replace("\n", "\n\n"),
         PLAIN.replace("input_tokens", "Input-Tokens").replace("targets", "TARGETS").replace("p95", "P95"),
         *(PLAIN.replace("500ms", text) for text in ("0.5s", "0.5 s", "500 MS", "'0,5s'", ".5sec")),
@@ -80,6 +81,7 @@ def test_spellings_read_alike(lab, saved):
         ("500ms", "500", "line 7: targets.ttft.p95: 500 has no unit; write 500ms or 500s"),
         ("500ms", "'1,500ms'", "line 7: .*decimal or a thousands comma"),
         ("{p95: 500ms}", "500ms", "line 7: targets.ttft: needs a percentile"),
+        ("  rate", "\trate", "line 5: .*has a tab"),
         ("p95", "p59", "line 7: .*'p50'"),
         ("1%", "1", "line 8: .*fraction or a percentage"),
         ("input_tokens", "input_tokns", "line 3: .*Did you mean input_tokens"),

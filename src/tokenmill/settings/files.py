@@ -38,9 +38,12 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
 _Loader.add_constructor("tag:yaml.org,2002:float", _construct_float)
 
 
-def _without_title(data: bytes, keys: Container[str]) -> str:
+def _tidied(data: bytes, keys: Container[str]) -> str:
     """Makes a comment of a first line of plain words, unless it may be a key that lacks its colon."""
     text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    # Text that was pasted from a page may have no-break spaces, or a Markdown fence around it.
+    text = re.sub(r"(?m)^([ \xa0]*(?:- )?[\w-]+:)\xa0|^[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
+    text = re.sub(r"(?m)^```", "#", text)
     title = re.match(r"\s*?^([^\W_][\w-]*)[^:=\n]*\n(?=\s*\S)", text, re.MULTILINE)
     if title and (title[1] != title[1].lower() or plain_key(title[1]) not in keys):
         return f"{text[: title.start(1)]}#{text[title.start(1) :]}"
@@ -50,14 +53,17 @@ def _without_title(data: bytes, keys: Container[str]) -> str:
 def read_yaml(path: Path, keys: Container[str] | None = None) -> tuple[Any, yaml.Node | None]:
     """The file's value, and its root node for line numbers. Given its possible `keys`, it may have a title."""
     try:
-        loader = _Loader(path.read_bytes() if keys is None else _without_title(path.read_bytes(), keys))
+        loader = _Loader(path.read_bytes() if keys is None else _tidied(path.read_bytes(), keys))
         root = loader.get_single_node()
         return (loader.construct_document(root) if root else None), root
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SettingsError(f"{path}{line}: {' '.join(filter(None, [error.context, error.problem]))}") from None
+        cause = " ".join(filter(None, [error.context, error.problem]))
+        if "'\\t' that cannot start" in cause:
+            cause = "YAML is indented with spaces, and this line has a tab"
+        raise SettingsError(f"{path}{line}: {cause}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not UTF-8 YAML: {str(error).splitlines()[0]}") from None
 

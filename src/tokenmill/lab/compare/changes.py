@@ -41,6 +41,8 @@ def _settings(run: Run, same_engine: bool) -> dict[str, Any]:
         values["model"] = " at ".join(filter(None, [server.weights or server.model, server.revision])) or None
         values["server"] = server.settings
         values["hardware"] = ", ".join(f"{name} {value}" for name, value in server.hardware.items()) or None
+    else:
+        values["engine"] = f"{values['engine'] or 'unknown'} with {server.weights or server.model}"
     if header.kind != "eval":
         # How long a run was, and which random draws it had, change only its noise.
         load = {k: v for k, v in header.workload["load"].items() if k not in ("requests", "duration", "seed", "warmup")}

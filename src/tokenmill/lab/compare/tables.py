@@ -21,7 +21,7 @@ def _row(moved: Difference) -> list[str]:
 
 def tables(found: Comparison) -> list[Table]:
     made = [
-        Table(["Setting", "A", "B"], [[each.setting, each.a[:60], each.b[:60]] for each in found.changes]),
+        Table(["Setting", "A", "B"], [[each.setting, each.a[:80], each.b[:80]] for each in found.changes]),
         Table(["", "A", "B", "Change", "95% interval", ""], list(map(_row, found.differences)), figures=True),
         Table(["Bar for B", ""], [[bar.text, MARKS[bar.met]] for bar in found.bars]),
     ]

@@ -165,7 +165,8 @@ def headline(run: Run) -> str | None:
     if run.header.kind == "sweep":
         return capacity_text(run.capacity)
     if run.main and (stage := run.main[1]).targets_met is not None:
-        met = "Every target was met" if stage.targets_met else "The targets were missed"
+        every = "Every target" if all(check.met is not None for check in stage.targets) else "Every measured target"
+        met = f"{every} was met" if stage.targets_met else "The targets were missed"
         return f"{met}, with a goodput of {figure(stage.goodput_per_s)} requests/s."
     return None
 

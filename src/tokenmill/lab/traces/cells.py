@@ -110,7 +110,8 @@ class Clock:
             hours, minutes, seconds = map(float, text.replace(",", ".").split(":"))
             return hours * 3600 + minutes * 60 + seconds, "a time of day"
         if not re.search(r"\d[-/.]\d+[-/.]\d|\d{4}|[a-zA-Z]{3}", text):
-            raise ValueError("it should have a date and a time, which a spreadsheet's format may have hidden")
+            hidden = "it should have a date and a time, which a spreadsheet's format may have hidden"
+            raise ValueError(hidden if ":" in text else "it is not a date or a number")
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:

@@ -67,6 +67,7 @@ class Entries:
         self._path, self._scope, self._skipped = path, scope, skipped
         self._clock = Clock("the time", 0.001)
         self._own = 0
+        self._timed: bool | None = None
 
     def conversations(self, values: Iterable[tuple[int, Any]]) -> Iterator[Conversation]:
         read = None
@@ -106,6 +107,9 @@ class Entries:
             _tokens(entry, "output_length"),
             _get(entry, "timestamp", False),
         )
+        if self._timed is not None and self._timed != (time is not None):
+            raise ValueError("some entries have a timestamp and some do not")
+        self._timed = time is not None
         hashes = _list(entry, "hash_ids", required=False)
         if not prompt or not reply:
             self._skipped[_EMPTY] += 1
@@ -114,7 +118,7 @@ class Entries:
         yield Conversation([turn], None if time is None else self._clock.read(time))
 
     def _logged(self, entry: Entry) -> Iterator[Conversation]:
-        if _get(entry, "v") != access_log.VERSION:
+        if str(_get(entry, "v")) != str(access_log.VERSION):
             raise ValueError(f"this Tokenmill reads version {access_log.VERSION} of the log, not {entry['v']!r:.20}")
         if not entry.get("completion_tokens"):
             self._skipped["generated nothing, such as refused requests"] += 1

@@ -17,8 +17,9 @@ from tokenmill.errors import FileError
 
 _CHUNK = 1 << 20
 _LARGEST_VALUE = 256 << 20
-_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//)[^\n]*\n)*")
-_OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))')
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*\n)*")
+# The last form is a damaged entry, which must not pass for a title.
+_OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))|.*[]}"\d]\}\s*$')
 
 
 @contextlib.contextmanager
@@ -95,7 +96,7 @@ def json_values(file: TextIO, path: Path, skip: int) -> Iterator[tuple[int, Any]
             if (end := text.find("\n", at)) < 0:
                 refill()
                 continue
-            if not text.startswith(("#", "//"), at):
+            if not text.startswith(("#", "//", "```"), at):
                 yield line, text[at:end]
             advance(end)
         else:

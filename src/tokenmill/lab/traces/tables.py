@@ -19,6 +19,8 @@ _FORMATS = {
     "BurstGPT": ("Timestamp", "Request tokens", "Response tokens"),
 }
 _SESSION = "Session ID"
+# A comment or a Markdown fence, but not a spreadsheet's #N/A, #DIV/0! or ####.
+_REMARK = re.compile(r"```|#(?![A-Z/0]+[!?]?$|#+$)")
 # The day numbers that spreadsheets give to the years 1982 to 2119.
 _SERIAL_DATE = re.compile(r"[3-7]\d{4}[.,]\d{4,}")
 
@@ -69,7 +71,7 @@ class Table:
         at, width = self._columns[0], len(self._header)
         try:
             for row in reader:
-                if not "".join(row).strip("\x1a \t\xa0") or row[0].startswith("#"):
+                if not "".join(row).strip("\x1a \t\xa0") or _REMARK.match(row[0]):
                     continue
                 if len(row) <= max(self._columns) or "".join(row[width:]).strip():
                     raise csv.Error(f"the row has {len(row)} cells, and the header has {width}")
