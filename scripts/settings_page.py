@@ -1,37 +1,67 @@
-"""Rewrites the tables in docs/settings.md from the settings' own declarations."""
+"""Rewrites the tables in docs/settings.md and docs/workload.md from the settings' own declarations."""
 
 import sys
-import typing
+from collections.abc import Callable
 from pathlib import Path
 
-from tokenmill.cli.flags import default_of, flag_of
-from tokenmill.settings import EngineSettings, QualitySettings, ServerSettings
+from tokenmill.cli.flags import choices_of, default_of, flag_of, option_of
+from tokenmill.lab.workload import schema
+from tokenmill.settings import EngineSettings, QualitySettings, ServerSettings, lab
 from tokenmill.settings.values import Section
 
-PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- What follows is written by scripts/settings_page.py. -->\n"
 
 
-def table(title: str, settings: type[Section], names: list[str]) -> str:
+def table(title: str, settings: type[Section], names: list[str], spell: Callable[[str], str] = flag_of) -> str:
     rows = []
     for name in names:
         field = settings.model_fields[name]
-        choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
-        listed = f" One of {', '.join(choices)}." if choices else ""
-        rows.append(f"| `{flag_of(name)}` | {default_of(field)} | {field.description}{listed} |\n")
+        listed = f" One of {', '.join(choices)}." if (choices := choices_of(field)) else ""
+        rows.append(f"| `{spell(name)}` | {default_of(field)} | {field.description}{listed} |\n")
     return f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
 
 
+def own(settings: type[Section], base: type[Section] = Section) -> list[str]:
+    return [name for name in settings.model_fields if name not in base.model_fields]
+
+
+def settings_tables() -> list[str]:
+    return [
+        table("Engine", EngineSettings, own(EngineSettings)),
+        table("Server", ServerSettings, own(ServerSettings, EngineSettings)),
+        table("Quality", QualitySettings, own(QualitySettings, EngineSettings)),
+        *(
+            table(title, settings, own(settings, base), option_of)
+            for title, settings, base in (
+                ("bench, eval and smoke", lab.EndpointSettings, Section),
+                ("bench and eval", lab.RunSettings, lab.EndpointSettings),
+                ("bench", lab.BenchSettings, lab.RunSettings),
+                ("eval", lab.EvalSettings, lab.RunSettings),
+                ("smoke", lab.SmokeSettings, lab.EndpointSettings),
+                ("compare", lab.CompareSettings, Section),
+            )
+        ),
+    ]
+
+
+def workload_tables() -> list[str]:
+    sections = {name: field.annotation for name, field in schema.Workload.model_fields.items() if not field.examples}
+    tables = [table("Top-level keys", schema.Workload, [n for n in own(schema.Workload) if n not in sections], str)]
+    for name, part in sections.items():
+        tables.append(table(f"`{name}`", part, own(part), str))
+        if part is schema.Traffic:
+            tables.append(table("A tenant", schema.Tenant, own(schema.Tenant, schema.Shape), str))
+    return tables
+
+
 def main() -> None:
-    engine = list(EngineSettings.model_fields)
-    server = [name for name in ServerSettings.model_fields if name not in engine]
-    quality = [name for name in QualitySettings.model_fields if name not in engine]
-    page = PAGE.read_text().partition(MARK)[0] + MARK + table("Engine", EngineSettings, engine)
-    page += table("Server", ServerSettings, server) + table("Quality", QualitySettings, quality)
-    if "--check" not in sys.argv:
-        PAGE.write_text(page)
-    elif page != PAGE.read_text():
-        sys.exit("docs/settings.md is out of date. Run `make format`.")
+    for path, tables in ((DOCS / "settings.md", settings_tables()), (DOCS / "workload.md", workload_tables())):
+        page = path.read_text().partition(MARK)[0] + MARK + "".join(tables)
+        if "--check" not in sys.argv:
+            path.write_text(page)
+        elif page != path.read_text():
+            sys.exit(f"docs/{path.name} is out of date. Run `make format`.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@ import sys
 from pathlib import Path
 
 from tokenmill import LLM
+from tokenmill.lab.evals.suite import load_suite
+from tokenmill.lab.workload.file import load_workload
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,3 +23,9 @@ def test_a_machine_with_no_compiler_is_told_what_to_install():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert "apt install g++" in result.stderr
+
+
+def test_the_example_suite_and_the_documented_workload_are_valid(tmp_path):
+    assert len(load_suite(str(ROOT / "examples/suite.yaml")).file.cases) == 3
+    (tmp_path / "w.yaml").write_text((ROOT / "docs/workload.md").read_text().split("```yaml")[1].split("```")[0])
+    assert load_workload(str(tmp_path / "w.yaml")).load.duration == 300

@@ -93,7 +93,7 @@ def test_sweeps_are_compared_by_capacity(lab, saved):
     def swept(rate):
         points = [
             (repeat, ttft, load * (1 + repeat / 100))
-            for repeat in range(3)
+            for repeat in (1, 2, 3)
             for ttft, load in ((50, rate), (900, rate * 1.05))
         ]
         return saved([row for n, ttft, load in points for row in stage(requests(ttft, 20), n, rate=load)], "sweep")

@@ -18,7 +18,7 @@ def runs(lab):
     scrapes = [Metrics(at, {"vllm:num_requests_running": at, "vllm:kv_cache_usage_perc": 0.5}) for at in range(3)]
     failure = records.request(outcome="error", error=MARKUP, tenant=MARKUP)
     names = {"name": MARKUP, "server": {"model": MARKUP}, "labels": {"a": MARKUP}}
-    points = [(0, 50, 4), (0, 900, 8), (1, 50, 5), (1, 900, 6)]
+    points = [(1, 50, 4), (1, 900, 8), (2, 50, 5), (2, 900, 6)]
     swept = [row for repeat, ttft, rate in points for row in stage(requests(ttft), repeat, rate=rate)]
     said = [Answer("a", MARKUP, 0, "wrong", "why", MARKUP), Answer("b", "g", 0, "wrong", "why", FORMULA)]
     prices = {"hour": 2, "currency": MARKUP}

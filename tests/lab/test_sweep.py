@@ -4,7 +4,7 @@ import pytest
 from support import records
 from support.endpoints import refusal, rows, tokens, words_of
 
-from tokenmill.lab.bench.sweep import search
+from tokenmill.lab.bench.sweep import FINE, ROUGH, search
 from tokenmill.lab.runs.run import load_run
 
 
@@ -17,8 +17,8 @@ def test_a_search_ends_just_below_the_limit(limit, whole):
         tried.append(load)
         return load <= limit, False
 
-    assert limit / 1.06 - whole < asyncio.run(search(attempt, 4, 2, whole)) <= limit
-    assert len(tried) == len(set(tried)) <= 15
+    assert limit / 1.06 - whole < asyncio.run(search(attempt, 4, FINE, whole)) <= limit
+    assert len(tried) == len(set(tried)) <= 18
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -27,12 +27,12 @@ def test_a_search_gives_up_if_nothing_holds(whole):
         assert load >= 0.5
         return False, False
 
-    assert asyncio.run(search(attempt, 4, 2, whole)) == 0
+    assert asyncio.run(search(attempt, 4, ROUGH, whole)) == 0
 
 
 def swept(lab, brackets, limited=False):
     body = []
-    for repeat, (good, bad) in enumerate(brackets):
+    for repeat, (good, bad) in enumerate([(50, 60), *brackets]):
         body += records.stage(records.requests(50), repeat, rate=good)
         body += records.stage(records.requests(500), repeat, limited, rate=bad)
     return load_run(records.record(lab.folder / "run.jsonl", body, "sweep")).capacity
@@ -40,8 +40,8 @@ def swept(lab, brackets, limited=False):
 
 def test_the_interval_covers_the_repeats_and_the_step(lab):
     found = swept(lab, [(9, 9.5), (10, 10.5), (11, 11.5)])
-    # Student's t for two degrees of freedom is 4.303.
-    assert (found.value, found.low, found.high) == pytest.approx((10, 10 - 2.484, 10.5 + 2.484), abs=0.001)
+    # Student's t for two degrees of freedom is 4.303, and 200 requests could hide an overload of 5.3%.
+    assert (found.value, found.low, found.high) == pytest.approx((10, (10 - 2.484) / 1.053, 10.5 + 2.484), abs=0.001)
 
 
 def test_a_limit_of_the_client_is_not_called_capacity(lab):

@@ -18,19 +18,19 @@ Key = TypeVar("Key")
 Command = Callable[..., None]
 
 
-def _option(name: str) -> str:
+def option_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def flag_of(name: str) -> str:
-    return "MODEL" if name == "model" else _option(name)
+    return "MODEL" if name == "model" else option_of(name)
 
 
 def default_of(field: FieldInfo) -> str:
     """The default as a user would write it; empty if there is none."""
     if isinstance(field.default, bool):
         return "on" if field.default else "off"
-    return "" if field.is_required() or field.default in (None, []) else str(field.default)
+    return "" if field.is_required() or field.default in (None, [], {}) else str(field.default)
 
 
 def choices_of(field: FieldInfo) -> tuple[str, ...]:
@@ -88,12 +88,14 @@ def with_options(*sections: type[Section]) -> Callable[[Command], Command]:
 
 def given_flags(flags: Mapping[str, Any], keys: Mapping[str, Key]) -> dict[Key, tuple[Any, str]]:
     """The value and the spelling of each of those flags that was given, under its key."""
-    return {key: (flags[name], _option(name)) for name, key in keys.items() if flags[name] not in (None, [])}
+    return {key: (flags[name], option_of(name)) for name, key in keys.items() if flags[name] not in (None, [])}
 
 
 def parse_flags(settings: type[Settings], flags: Mapping[str, Any]) -> Settings:
     given = given_flags(flags, {name: name for name in settings.model_fields})
-    return settings.parse({name: value for name, (value, _) in given.items()}, {name: _option(name) for name in given})
+    return settings.parse(
+        {name: value for name, (value, _) in given.items()}, {name: option_of(name) for name in given}
+    )
 
 
 def repeat_list_flags(settings: type[Section], arguments: list[str]) -> list[str]:

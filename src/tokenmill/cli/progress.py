@@ -37,4 +37,5 @@ class LiveLine:
     def stage_ended(self, stage: Summary) -> None:
         self.clear()
         if self._sweep and stage.role == "measure":
-            print(f"Search {stage.repeat + 1}, {load_text(stage)}: {outcome_text(stage)}", file=sys.stderr)
+            search = f"Search {stage.repeat}" if stage.repeat else "Rough search"
+            print(f"{search}, {load_text(stage)}: {outcome_text(stage)}", file=sys.stderr)

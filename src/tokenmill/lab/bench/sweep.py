@@ -2,37 +2,47 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
 
 from tokenmill.lab.bench.driver import Driver
 from tokenmill.lab.runs.capacity import held
 from tokenmill.lab.runs.tally import Summary
 from tokenmill.lab.workload.schema import Load
 
-# A search ends when the load that held and the load that broke are this close.
-_RESOLUTION = 1.06
-_FIRST_STEP, _LATER_STEP = 2.0, 1.12
-_LOWEST, _MOST_STAGES = 1 / 8, 30
 _PROBES = 4
-_LEAST_REQUESTS, _LEAST_SECONDS = 60, 10
-# A stage must outlast this many conversations, or it would end before its load had built up.
-_LIVES = 4
+_LOWEST, _MOST_STAGES = 1 / 8, 30
+
+
+class Effort(NamedTuple):
+    step: float
+    # A search ends when the load that held and the load that broke are this close.
+    resolution: float
+    # The least size of a stage. It must outlast several conversations, or it would end before its load built up.
+    requests: int
+    seconds: float
+    lifetimes: float
+
+
+ROUGH = Effort(step=2, resolution=1.2, requests=20, seconds=4, lifetimes=3)
+FINE = Effort(step=1.05, resolution=1.06, requests=120, seconds=20, lifetimes=10)
 
 # Whether a load held, and whether it was the client that broke.
 Attempt = Callable[[float], Awaitable[tuple[bool, bool]]]
 
 
-async def search(attempt: Attempt, start: float, step: float, whole: bool) -> float:
+async def search(attempt: Attempt, start: float, effort: Effort, whole: bool) -> float:
     """Steps out until one load holds and another breaks, then halves the gap. Returns the best that held, or 0."""
-    low, high, load = 0.0, math.inf, start
+    low, high, load, step = 0.0, math.inf, start, effort.step
     for _ in range(_MOST_STAGES):
         ok, client_limited = await attempt(load)
         low, high = (load, high) if ok else (low, load)
-        if (client_limited and not ok and low) or high <= low * _RESOLUTION or (whole and high - low <= 1):
+        if (client_limited and not ok and low) or high <= low * effort.resolution or (whole and high - low <= 1):
             break
         if low and high < math.inf:
             load = math.sqrt(low * high)
         else:
-            load, step = load * step if ok else load / step, min(step * step, _FIRST_STEP)
+            load, step = load * step if ok else load / step, min(step * step, ROUGH.step)
         if whole:
             load = min(max(round(load), low + 1), high - 1)
         elif load < start * _LOWEST:
@@ -61,26 +71,23 @@ async def sweep(driver: Driver, load: Load, by_users: bool, repeats: int, note: 
     start = load.concurrency or load.rate or min(1 / (probe.e2e_ms.mean / 1000 if probe.e2e_ms else lifetime), 100)
     too_short = False
 
-    for repeat in range(repeats):
+    async def attempt(repeat: int, effort: Effort, amount: float) -> tuple[bool, bool]:
+        nonlocal lifetime, too_short
+        # By Little's law, users who never pause send this many requests a second.
+        rate = amount * turns / lifetime if by_users else amount
+        enough = max(effort.requests, math.ceil(rate * max(effort.seconds, effort.lifetimes * lifetime)))
+        requests = None if load.duration else load.requests or enough
+        point = {"concurrency": int(amount)} if by_users else {"rate": amount}
+        update = point | {"requests": requests, "seed": load.seed + repeat}
+        stage = await driver.run(load.model_copy(update=update), repeat=repeat, may_abandon=True)
+        if held(stage):
+            lifetime = _lifetime(stage) or lifetime
+            too_short |= bool(repeat) and stage.duration_s < (2 if by_users else 5) * lifetime
+        return held(stage), stage.client_limited
 
-        async def attempt(amount: float, repeat: int = repeat) -> tuple[bool, bool]:
-            nonlocal lifetime, too_short
-            point = {"concurrency": int(amount)} if by_users else {"rate": amount}
-            if by_users:
-                enough = max(amount * turns * _LIVES, amount * turns * _LEAST_SECONDS / lifetime)
-            else:
-                enough = amount * max(_LEAST_SECONDS, _LIVES * lifetime)
-            requests = None if load.duration else load.requests or max(_LEAST_REQUESTS, math.ceil(enough))
-            update = point | {"requests": requests, "seed": load.seed + repeat}
-            stage = await driver.run(load.model_copy(update=update), repeat=repeat, may_abandon=True)
-            if held(stage):
-                lifetime = _lifetime(stage) or lifetime
-                too_short |= stage.duration_s < 2.5 * lifetime and not (
-                    by_users and requests and requests >= 2 * amount * turns
-                )
-            return held(stage), stage.client_limited
-
-        best = await search(attempt, start, _LATER_STEP if repeat else _FIRST_STEP, by_users)
+    # Short stages find the neighbourhood, but they flatter a server, so search 0 is left out of the result.
+    for repeat, effort in enumerate([ROUGH, *[FINE] * repeats]):
+        best = await search(partial(attempt, repeat, effort), start, effort, by_users)
         if not best and not repeat:
             break
         start = best or start

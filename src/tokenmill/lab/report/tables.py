@@ -111,7 +111,7 @@ def _of_stage(stage: Summary) -> Iterator[Table]:
 
 def stage_row(stage: Summary) -> list[str]:
     return [
-        f"{stage.repeat + 1}",
+        f"{stage.repeat or 'rough'}",
         load_text(stage),
         figure(stage.goodput_per_s),
         _p95(stage.ttft_ms),

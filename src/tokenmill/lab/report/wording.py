@@ -56,6 +56,6 @@ def capacity_text(capacity: Capacity | None) -> str:
         cause = "The client reached its own limit" if capacity.client_limited else "No target broke"
         return f"Capacity: at least {amount}. {cause}."
     if capacity.low is None or capacity.high is None:
-        return f"Capacity: {amount}, from one search and so with no interval."
+        return f"Capacity: {amount}, from too few searches for an interval."
     ends = f"{figure(capacity.low)} to {figure(capacity.high)}"
     return f"Capacity: {amount} (95% interval {ends}, from {len(capacity.repeats)} searches)."

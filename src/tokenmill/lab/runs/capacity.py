@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from tokenmill.lab.runs.intervals import margin
-from tokenmill.lab.runs.tally import Summary
+from tokenmill.lab.runs.tally import Summary, unseen_overload
 
 
 class Capacity(msgspec.Struct):
@@ -32,27 +32,32 @@ def held(stage: Summary) -> bool:
 
 def capacity(stages: Sequence[Summary], interrupted: bool) -> Capacity | None:
     stages = [stage for stage in stages if stage.role == "measure" and not stage.interrupted]
-    brackets = []
+    brackets = {}
     for repeat in sorted({stage.repeat for stage in stages}):
         own = [stage for stage in stages if stage.repeat == repeat]
         best = max((load_of(stage) for stage in own if held(stage)), default=0)
         broken = min((stage for stage in own if not held(stage)), key=load_of, default=None)
-        brackets.append((best, broken))
+        brackets[repeat] = best, broken
     # A search that was cut short before it had both ends says less than those that ended.
-    if interrupted and brackets and (not brackets[-1][0] or (len(brackets) > 1 and not brackets[-1][1])):
-        brackets.pop()
-    if not brackets:
+    if interrupted and brackets:
+        best, broken = brackets[last := max(brackets)]
+        if not best or (len(brackets) > 1 and not broken):
+            del brackets[last]
+    # The rough search counts only if there is no other.
+    ends = [bracket for repeat, bracket in brackets.items() if repeat or len(brackets) == 1]
+    if not ends:
         return None
 
     users = bool(stages[0].load.get("concurrency"))
-    bests = [best for best, _ in brackets]
-    limited = any(broken and broken.client_limited for _, broken in brackets)
-    at_least = limited or not all(broken for _, broken in brackets)
+    bests = [best for best, _ in ends]
+    limited = any(broken and broken.client_limited for _, broken in ends)
+    at_least = limited or not all(broken for _, broken in ends)
     value, low, high = statistics.fmean(bests), None, None
-    if len(brackets) > 1:
-        low = max(0, value - margin(bests))
-    if len(brackets) > 1 and not at_least:
+    if len(ends) > 1:
+        sizes = [stage.succeeded for stage in stages if stage.repeat and load_of(stage) in bests and held(stage)]
+        low = max(0, value - margin(bests)) / (1 if users else 1 + unseen_overload(min(sizes, default=0)))
+    if len(ends) > 1 and not at_least:
         # Capacity lies anywhere below the load that broke, so repeats that agree still leave that much doubt.
-        tops = [load_of(broken) - users for _, broken in brackets if broken]
+        tops = [load_of(broken) - users for _, broken in ends if broken]
         high = statistics.fmean(tops) + margin(tops)
     return Capacity(value, low, high, "users" if users else "requests/s", bests, at_least, limited)

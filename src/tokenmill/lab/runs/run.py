@@ -60,7 +60,7 @@ class Run:
         measured = [pair for pair in zip(self.tallies, self.stages, strict=True) if pair[1].role == "measure"]
         if self.capacity:
             goal = self.capacity.value
-            return min(measured, key=lambda pair: (not held(pair[1]), abs(load_of(pair[1]) - goal)))
+            return min(measured, key=lambda pair: (not held(pair[1]), not pair[1].repeat, abs(load_of(pair[1]) - goal)))
         return measured[-1] if measured else None
 
     @cached_property

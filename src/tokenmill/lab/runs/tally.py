@@ -148,6 +148,11 @@ class _Counts:
         }
 
 
+def unseen_overload(requests: float) -> float:
+    """The share of excess load that so many requests cannot tell from the bunching of random arrivals."""
+    return max(0.03, 0.75 / math.sqrt(max(1, requests)))
+
+
 class _Trend:
     """The least-squares slope of the first token's wait against the time of arrival."""
 
@@ -165,7 +170,7 @@ class _Trend:
             return False
         slope = (xy - x * y / n) / spread
         error = math.sqrt(max(0, yy - y * y / n - slope * slope * spread) / (n - 2) / spread)
-        return slope > 0.1 and slope > 4 * error
+        return slope > unseen_overload(n) and slope > 4 * error
 
 
 class Tally:
