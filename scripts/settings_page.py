@@ -17,7 +17,8 @@ def table(title: str, settings: type[Section], names: list[str], spell: Callable
     rows = []
     for name in names:
         field = settings.model_fields[name]
-        listed = f" One of {', '.join(choices)}." if (choices := choices_of(field)) else ""
+        choices = () if field.default == {} else choices_of(field)
+        listed = f" One of {', '.join(choices)}." if choices else ""
         rows.append(f"| `{spell(name)}` | {default_of(field)} | {field.description}{listed} |\n")
     return f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
 

@@ -119,6 +119,8 @@ FAULTS = {
     "not a stream": (web.Response(text="<html>"), "cut"),
     "error event": ([WORD, {"error": {"message": "engine died"}}, DONE], "error"),
     "aborted": ([WORD, event(finish="abort"), DONE], "error"),
+    "filtered": ([WORD, event(finish="content_filter"), DONE], "refused"),
+    "declined": ([event({"refusal": "No."}, "stop"), DONE], "refused"),
     "garbled": ([WORD, b"data: {oops\n\n", event(finish="stop"), DONE], "error"),
     "empty": ([event(finish="stop"), DONE], "error"),
     "silent": ([WORD, 60], "timeout"),
@@ -128,9 +130,9 @@ FAULTS = {
 def test_each_way_to_fail_counts_against_the_target(lab, mock):
     faults = list(FAULTS.values())
     endpoint = mock(lambda body, n: faults[n][0] if n < len(faults) else tokens(body))
-    result = lab.bench(endpoint, "--requests 20 --concurrency 1 --timeout 2 --set targets.error_rate=100%")
+    result = lab.bench(endpoint, "--requests 22 --concurrency 1 --timeout 2 --set targets.error_rate=100%")
     assert [row["outcome"] for row in rows(result)] == [outcome for _, outcome in faults] + ["ok"] * 7
-    assert (result["succeeded"], result["failed"], result["good_share"] <= 0.35) == (7, 13, True)
+    assert (result["succeeded"], result["failed"], result["good_share"] <= 0.35) == (7, 15, True)
     assert result["ttft_ms"]["count"] == 7
     assert (result["targets_met"], result["targets"][0]["value"]) == (False, None)
 
@@ -307,3 +309,9 @@ def test_a_duration_ends_the_sending(lab, mock):
         mock(), "--rate 20 --arrivals even --duration 0.5 --set traffic.turns=2 --set traffic.think_time=1h"
     )
     assert (result["succeeded"], result["conversations"]) == (5, None)
+
+
+@pytest.mark.parametrize("turns", [1, 3])
+def test_a_user_who_is_thinking_at_the_end_sends_no_more(lab, mock, turns):
+    flags = f"--concurrency 2 --duration 20 --set traffic.turns={turns} --set traffic.think_time=1h"
+    assert lab.bench(mock(), flags)["succeeded"] == 2

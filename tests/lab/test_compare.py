@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from support import records
+from support.endpoints import refusal
 from support.records import answers, requests, stage
 
 from tokenmill.lab.compare.differences import percentile_interval
@@ -81,6 +82,8 @@ def test_more_than_one_change_is_called_out(saved):
         ((92, 8), {"max_drop": "2%"}, "fail"),
         ((93, 7), {}, "pass"),
         ((70, 30), {}, "fail"),
+        ((2, 0, 98), {}, "undecided"),
+        ((50, 0, 50), {"max_drop": "2%"}, "undecided"),
         ((0, 0, 100), {}, "undecided"),
     ],
 )
@@ -96,7 +99,33 @@ def test_sweeps_are_compared_by_capacity(lab, saved):
             for repeat in (1, 2, 3)
             for ttft, load in ((50, rate), (900, rate * 1.05))
         ]
-        return saved([row for n, ttft, load in points for row in stage(requests(ttft, 20), n, rate=load)], "sweep")
+        return saved(
+            [row for n, ttft, load in points for row in stage(requests(ttft, 20, rate=load), n, rate=load)], "sweep"
+        )
 
     assert [compare(swept(10), swept(rate), None, None).verdict for rate in (9.9, 7, 14)] == ["pass", "fail", "pass"]
     assert "Compare two of one kind" in lab.run("compare", swept(10), saved(stage(requests())), status=1)
+
+
+def test_a_regression_that_cannot_be_judged_does_not_pass(saved):
+    few, failed = saved(stage(requests(10, count=7))), saved(stage(requests(refuse_every=1)))
+    for a in (few, failed):
+        assert compare(a, saved(stage(requests(100, count=7))), None, 0.1).verdict == "undecided"
+
+
+def test_another_engine_does_not_hide_another_model_or_price(saved):
+    other = saved(stage(requests()), server={"engine": "vllm", "model": "huge"}, prices={"hour": 1})
+    changed, priced = compare(saved(stage(requests())), other, None, None).warnings
+    assert ("(engine, model)" in changed, "different prices" in priced) == (True, True)
+
+
+def test_a_baseline_that_was_moved_is_not_mistaken_for_the_run_in_its_place(lab, mock):
+    flags = "--requests 4 --record ci/run.jsonl --json ci/out.json"
+    lab.run("bench", mock().url, *flags.split())
+    (lab.folder / "ci").rename(lab.folder / "baseline")
+    lab.run("bench", mock(lambda *_: refusal(503, "busy")).url, *flags.split(), status=3)
+    found = moved(compare(lab.folder / "baseline/out.json", lab.folder / "ci/out.json", None, None))["error rate"]
+    assert (found.a, found.b) == (0, 1)
+    assert "other files" in lab.run("compare", "baseline/out.json", "ci/out.json", "--json", "ci/run.jsonl", status=1)
+    (lab.folder / "baseline/run.jsonl").unlink()
+    assert "was replaced" in lab.run("compare", "baseline/out.json", "ci/out.json", status=1)

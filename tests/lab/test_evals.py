@@ -1,12 +1,17 @@
+import json
 import math
+import os
+import signal
 
 import pytest
+from support import checkpoints
 from support.endpoints import DONE, DROP, event, refusal, rows, says, tokens, usage, words_of
-from support.servers import INSTANT
+from support.servers import INSTANT, eventually
 
 from tokenmill.errors import SettingsError
 from tokenmill.lab.evals.graders import Expect, Response
 from tokenmill.lab.evals.suite import load_suite
+from tokenmill.lab.runs.run import load_run
 
 SUITE = """\
 cases:
@@ -52,7 +57,13 @@ def test_each_grader_can_pass_and_fail(expect, right, wrong):
         (":echoes", ":absent", "line 7: .*has no function absent"),
         ("graders.py", "absent.py", "line 7: .*cannot load"),
         ("exact: Paris", "exakt: Paris", "line 3: .*Did you mean exact"),
-        ("exact: Paris", "exact: no", "line 3: .*put it in quotes"),
+        ("exact: Paris", "exact: 1.10", "line 3: .*put it in quotes"),
+        ("exact: Paris", "json_schema: {enum: [SE, NO]}", "line 3: .*NO could be text or not"),
+        ("exact: Paris", "json_schema: {items: {requird: [a]}}", "line 3: .*Did you mean required"),
+        ("exact: Paris", "json_schema: {$ref: '#/$defs/gone'}", "line 3: .*is not in this schema"),
+        ("exact: Paris", "json_schema: {$schema: 5}", "line 3: .*should be a URI"),
+        ("exact: Paris", "regex: 'a{99999999999}'", "line 3: .*not a regular expression"),
+        ("cases:", "name: suite #7\ncases:", "line 1: YAML drops what follows a #"),
         ("exact: Paris", "regex: '('", "line 3: .*not a regular expression"),
         ("exact: Paris", "json_schema: {type: text}", "line 3: .*not valid in a JSON Schema"),
         ("exact: Paris", "tool_call: f", "line 3: .*does not offer"),
@@ -64,6 +75,43 @@ def test_a_suite_that_is_wrong_or_cannot_fail_is_refused(lab, old, new, message)
     lab.write("graders.py", GRADERS + "def always(text): return True\ndef unsure(text): pass\n")
     with pytest.raises(SettingsError, match=f"suite.yaml, {message}"):
         load_suite(str(lab.write("suite.yaml", SUITE.replace(old, new))))
+
+
+def test_text_in_a_suite_is_kept_as_it_was_written(lab):
+    text = 'cases: [{id: 1, prompt: "\\ud83d\\ude00", expect: {exact: [+49151, 0x1F, no, 2024-01-31]}}]'
+    [case] = load_suite(str(lab.write("suite.yaml", text))).file.cases
+    assert (case.prompt, case.expect.exact) == ("\U0001f600", ["+49151", "0x1F", "no", "2024-01-31"])
+
+
+UNRULY = """
+import os, pathlib, time
+
+def grade(text):
+    print("noise")
+    if text == "crash":
+        os._exit(1)
+    if text == "hang":
+        pathlib.Path("hung").write_text(str(os.getpid()))
+        time.sleep(60)
+    return text == "fine"
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_grader_that_prints_crashes_or_hangs_loses_nothing(lab, mock, number):
+    lab.write("g.py", UNRULY)
+    cases = [{"id": said, "prompt": said, "expect": {"python": "g.py:grade"}} for said in ("crash", "fine", "hang")]
+    endpoint, hung = mock(lambda body, _: says(words_of(body)[0])), lab.folder / "hung"
+    suite = lab.write("suite.json", json.dumps({"cases": cases}))
+    with lab.start("eval", endpoint.url, suite, "--concurrency", 1, "--record", "r", "--json", "-") as process:
+        grader = int(eventually(lambda: hung.exists() and hung.read_text()))
+        process.send_signal(number)
+        if number == signal.SIGKILL:
+            os.kill(grader, number)
+        out, _ = process.communicate()
+    assert [answer.result for answer in load_run(lab.folder / "r").answers[:2]] == ["not_measured", "right"]
+    if number == signal.SIGINT:
+        assert (process.returncode, json.loads(out)["quality"]["not_measured"]) == (130, 8)
 
 
 def test_the_starter_suite_has_a_control_of_its_own_for_each_case():
@@ -98,21 +146,27 @@ def test_a_suite_runs_during_a_load_test_and_is_counted_apart(lab, mock):
     assert (result["succeeded"], result["quality"]["right"]) == (8, 3)
     assert rows(result, "answer")[0]["under_load"]
     assert endpoint.peak == 3
+    bar = "--requests 1 --set quality.min_score=90%"
+    assert "quality bar was not checked" in lab.bench(endpoint, bar)["printed"]
+    wrong = lab.bench(mock(), f"{bar} --eval {suite} --set targets.ttft.p95=1min --set targets.tpot.p95=1min")
+    assert (wrong["targets_met"], "The quality bar was missed" in wrong["printed"]) == (False, True)
 
 
 @pytest.mark.parametrize("api", ["chat", "messages"])
-def test_our_server_passes_smoke_and_answers_the_starter_suite(lab, serve, api):
+def test_our_server_passes_smoke_and_answers_the_starter_suite(lab, serve, tiny, api):
     call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Nairobi"}}\n</tool_call>'
-    server = serve(*INSTANT, "--max-model-len", 1024, script=[{"match": "Nairobi right", "text": call}])
+    model = checkpoints.copy(tiny, lab.folder)
+    checkpoints.edit_json(model / "config.json", max_position_embeddings=3000)
+    server = serve(*INSTANT, model=model, script=[{"match": "Nairobi right", "text": call}])
     assert lab.result("smoke", server.url, "--api", api)["passed"]
     result = lab.result("eval", server.url, "--api", api, "--repeats", 1)
     results = {row["case"]: row["result"] for row in rows(result, "answer")}
-    assert (results["list"], results["recall-4k-middle"]) == ("wrong", "not_measured")
+    assert [results[case] for case in ("weather", "list", "recall-4k-middle")] == ["right", "wrong", "not_measured"]
 
 
 def test_smoke_catches_a_server_that_cuts_buffers_and_never_refuses(lab, mock):
     def lax(body, _):
-        return [0.5, event({"content": "text"}, "stop", usage=usage(body, 20) | {"prompt_tokens": 512}), DONE]
+        return [event({"content": "text"}, "stop", usage=usage(body, 20) | {"prompt_tokens": 512}), DONE]
 
     result = lab.result("smoke", mock(lax).url, status=3)
     for check, words in zip(result["checks"], ["was cut", "buffers", "was text", "was answered"], strict=True):

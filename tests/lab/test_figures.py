@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 from support import records
@@ -10,6 +8,7 @@ from tokenmill.lab.runs.intervals import clustered, wilson
 from tokenmill.lab.runs.rows import Metrics
 from tokenmill.lab.runs.run import load_run
 from tokenmill.lab.runs.samples import Samples
+from tokenmill.lab.runs.scores import score
 from tokenmill.lab.workload.schema import Prices
 
 
@@ -61,12 +60,21 @@ def test_an_hourly_price_becomes_a_price_a_million_tokens():
     assert round(cost.per_million_output_tokens, 2) == 0.67
 
 
-def test_repeats_that_agree_do_not_narrow_a_score():
+def test_only_more_cases_narrow_a_score():
     assert wilson(0.8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert score(records.answers(8, 2) * 50).low == wilson(0.8, 10)[0]
+    assert score(records.answers(20, 1) + records.answers(21) * 2).low < score(records.answers(21) * 3).low
+
+
+def test_tokens_that_agree_in_runs_widen_an_interval():
     assert clustered([(50, 50)] * 8 + [(0, 50)] * 2) == pytest.approx((0.8, *wilson(0.8, 10)))
-    rng = random.Random(0)
-    _, low, high = clustered([(sum(rng.random() < 0.8 for _ in range(50)), 50) for _ in range(10)])
-    assert high - low < 0.12
+    assert clustered([(40, 50)] * 10) == pytest.approx((0.8, *wilson(0.8, 500)))
+
+
+def test_a_request_that_hung_until_the_run_was_stopped_has_missed(lab):
+    hung, young = (records.request(outcome="interrupted", ttft_ms=None, e2e_ms=waited) for waited in (5000, 10))
+    found = summary(lab, [records.request(), hung, young])
+    assert (found.failed, found.unfinished, found.good_share, found.targets_met) == (0, 2, 0.5, False)
 
 
 def test_a_damaged_or_newer_record_is_named(lab):

@@ -41,6 +41,26 @@ def test_chunks_are_not_mistaken_for_tokens(usage_in_each):
     assert (reply.first_visible, reply.seconds_a_token) == pytest.approx((0.7, 0.02))
 
 
+def test_reasoning_that_is_never_streamed_does_not_speed_the_tokens_up():
+    usage = {"completion_tokens": 100, "completion_tokens_details": {"reasoning_tokens": 90}}
+    timed = [(n * 0.05, event({"content": " word"})) for n in range(10)]
+    assert receive([*timed, (1, event(finish="stop", usage=usage))]).seconds_a_token == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "visible", "answer"),
+    [
+        (["<th", "ink>", "a long thought " * 9, "</th", "ink>\n", "\n", "Yes"], 6, "\n\nYes"),
+        (["<think>Hm</think>Yes"], 0, "Yes"),
+        (["<think>", "Hm"], None, ""),
+        (["\n", "<", "b>"], 2, "\n<b>"),
+    ],
+)
+def test_a_thought_between_tags_is_not_visible(pieces, visible, answer):
+    reply = receive(enumerate(event({"content": piece}) for piece in pieces))
+    assert (reply.first_visible, reply.answer) == (visible, answer)
+
+
 def test_anthropics_stream_counts_cached_tokens_as_input():
     events = [
         {"type": "message_start", "message": {"usage": {"input_tokens": 5, "cache_read_input_tokens": 95}}},

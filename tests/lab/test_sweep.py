@@ -17,7 +17,7 @@ def test_a_search_ends_just_below_the_limit(limit, whole):
         tried.append(load)
         return load <= limit, False
 
-    assert limit / 1.06 - whole < asyncio.run(search(attempt, 4, FINE, whole)) <= limit
+    assert limit / 1.06 - whole < asyncio.run(search(attempt, 4, FINE, whole, 0.5)) <= limit
     assert len(tried) == len(set(tried)) <= 18
 
 
@@ -27,14 +27,14 @@ def test_a_search_gives_up_if_nothing_holds(whole):
         assert load >= 0.5
         return False, False
 
-    assert asyncio.run(search(attempt, 4, ROUGH, whole)) == 0
+    assert asyncio.run(search(attempt, 4, ROUGH, whole, 0.5)) == 0
 
 
 def swept(lab, brackets, limited=False):
     body = []
     for repeat, (good, bad) in enumerate([(50, 60), *brackets]):
-        body += records.stage(records.requests(50), repeat, rate=good)
-        body += records.stage(records.requests(500), repeat, limited, rate=bad)
+        body += records.stage(records.requests(50, rate=good), repeat, rate=good)
+        body += records.stage(records.requests(500, rate=bad), repeat, limited, rate=bad)
     return load_run(records.record(lab.folder / "run.jsonl", body, "sweep")).capacity
 
 
@@ -47,6 +47,14 @@ def test_the_interval_covers_the_repeats_and_the_step(lab):
 def test_a_limit_of_the_client_is_not_called_capacity(lab):
     found = swept(lab, [(10, 20), (10, 20)], limited=True)
     assert (found.value, found.at_least, found.high) == (10, True, None)
+
+
+def test_capacity_is_never_more_than_was_offered(lab):
+    # Five conversations a second of four turns, whose later turns come after the last has begun.
+    made = [records.request(n / 5 + 10 * turn, turn=turn) for n in range(21) for turn in range(4)]
+    run = load_run(records.record(lab.folder / "run.jsonl", records.stage(made, rate=20), "sweep"))
+    assert run.capacity.value == 5
+    assert "Only 5 of the 20 requests/s asked for were offered" in run.warnings[0]
 
 
 def test_a_growing_queue_does_not_hold_even_within_its_targets(lab):

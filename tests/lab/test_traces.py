@@ -89,6 +89,14 @@ def test_traces_read_alike_however_they_were_saved(lab, saved, monkeypatch):
         (azure().replace("2024-03-13 00:00:02", "#DIV/0!"), "line 4: TIMESTAMP is '#DIV/0!'"),
         (LINES[20:], "line 1: .*is not a JSON object"),
         (LINES.replace('"timestamp": 1500.0, ', ""), "line 2: some entries have a timestamp"),
+        (azure().replace("s\n", "s,Note\n").replace(",30", ',30,"x'), "line 2: a quote is not closed"),
+        ("Timestamp,Request tokens,Response tokens,Total tokens,Log\n1,1,200,30,1230\n", "line 2: Total tokens is 30"),
+        (LINES.replace("0,", '"12/02/2024 23:59:59",', 1), "line 1: .*day or the month first"),
+        (azure(lambda time: f"Thu 0{time.day - 10}/01/2024 {time:%X}"), "line 2: .*day or the month first"),
+        (azure(lambda time: f"{time:%y-%m-%d %X}"), "line 2: .*year first or last"),
+        (azure(lambda time: f"{time:%X}"), "line 4: .*another day"),
+        (azure(lambda time: "1.70016E+09"), "line 2: .*rounded"),
+        (azure(lambda time: "45246.5"), "line 2: .*day number"),
         ("a,b\n1,2\n", "line 1: this is not a trace"),
         ("", "line 1: this is not a trace"),
         (LINES[:-10], "line 3: an entry is cut short"),
@@ -106,6 +114,12 @@ def test_traces_read_alike_however_they_were_saved(lab, saved, monkeypatch):
 def test_a_fault_names_its_file_line_and_cause(lab, saved, message):
     with pytest.raises(FileError, match=f"trace, {message}"):
         Trace(lab.write("trace", saved))
+
+
+def test_digits_alone_can_be_a_date_and_lost_seconds_are_reported(lab):
+    assert [each.start for each in read(lab.write("a", azure(lambda time: f"{time:%Y%m%d%H%M%S}")))] == [0, 1, 4]
+    with contextlib.closing(Trace(lab.write("b", azure(lambda time: f"{time:%m/%d/%Y %H:%M}")))) as trace:
+        assert "no seconds" in trace.notes[0]
 
 
 def test_a_pipe_is_read():

@@ -62,6 +62,7 @@ def test_init_keeps_a_file_that_exists(lab):
     [
         b"\xef\xbb\xbf" + PLAIN.replace("\n", "\r\n").encode(),
         PLAIN.encode("utf-16"),
+        f"Help desk\n=========\n{PLAIN}quality: {{under_load: no}}",
         "```yaml\n" + PLAIN.replace("  ", "\xa0\xa0").replace("name: ", "name:\xa0") + "```\n",
         "Load test for the help desk\n\n" + PLAIN.replace("\n", "\n\n"),
         PLAIN.replace("input_tokens", "Input-Tokens").replace("targets", "TARGETS").replace("p95", "P95"),
@@ -82,6 +83,11 @@ def test_spellings_read_alike(lab, saved):
         ("500ms", "'1,500ms'", "line 7: .*decimal or a thousands comma"),
         ("{p95: 500ms}", "500ms", "line 7: targets.ttft: needs a percentile"),
         ("  rate", "\trate", "line 5: .*has a tab"),
+        ("8000", "4-8k", "line 3: .*could begin at 4 or 4k"),
+        ("8000", "[1,500, 2,500]", "line 3: 1,500 could be one number or two"),
+        ("8000", "8.000", "line 3: .*could be 8 or 8000"),
+        ("name: w", "Trace big.csv", "line 2"),
+        ("name: w", "request: {thinking: no}", "line 1: request.thinking: no could be text or not"),
         ("p95", "p59", "line 7: .*'p50'"),
         ("1%", "1", "line 8: .*fraction or a percentage"),
         ("input_tokens", "input_tokns", "line 3: .*Did you mean input_tokens"),
@@ -115,6 +121,20 @@ def test_flags_win_and_are_named_in_their_errors(lab):
         load_workload(path, read_changes(["prices.hours=1"]))
     with pytest.raises(SettingsError, match="Did you mean agents"):
         load_workload("agent")
+
+
+def test_a_flag_is_read_as_the_file_would_be_and_reaches_every_tenant():
+    changes = read_changes(["load.requests=0100", "request.temperature=1e-1", "name=2024-13-45"])
+    found = load_workload("mixed-priorities", {**changes, ("traffic", "input_tokens"): ("10", "--input-tokens")})
+    assert (found.load.requests, found.request, found.name) == (100, {"temperature": 0.1}, "2024-13-45")
+    assert [tenant.input_tokens.values for tenant in found.traffic.tenants] == [[10], [10]]
+
+
+def test_turns_after_a_cancel_are_never_planned():
+    source = Synthetic(
+        Traffic.model_validate({"turns": 4, "tenants": [{"name": "a"}, {"name": "b", "cancel_after": 2}]})
+    )
+    assert source.mean_turns == pytest.approx(2.5, abs=0.15)
 
 
 def test_a_path_in_a_file_starts_from_that_file(lab):

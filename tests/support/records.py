@@ -10,17 +10,17 @@ from tokenmill.lab.workload.schema import Workload
 TARGETS = {"ttft": {"p95": "200ms"}, "error_rate": "1%"}
 
 
-def request(start=0.0, ttft=100.0, outcome="ok", **fields):
+def request(start=0.0, ttft=100.0, outcome="ok", turn=0, **fields):
     counts = {"asked_input": 100, "input_tokens": 100, "asked_output": 11, "output_tokens": 11}
     times = {"e2e_ms": ttft + 100, "ttft_ms": ttft, "first_visible_ms": ttft, "tpot_ms": 10, "gaps_ms": [10] * 10}
-    return Request(start, outcome, 0, 0, **counts | times | {"wait_ms": 0, "connect_ms": 0} | fields)
+    return Request(start, outcome, 0, turn, **counts | times | {"wait_ms": 0, "connect_ms": 0} | fields)
 
 
-def requests(ttft=100, count=200, seed=0, refuse_every=0):
+def requests(ttft=100, count=200, seed=0, refuse_every=0, rate=10):
     rng = random.Random(seed)
     return [
         request(
-            n / 10, ttft * rng.lognormvariate(0, 0.2), "refused" if refuse_every and n % refuse_every == 0 else "ok"
+            n / rate, ttft * rng.lognormvariate(0, 0.2), "refused" if refuse_every and n % refuse_every == 0 else "ok"
         )
         for n in range(count)
     ]

@@ -20,11 +20,12 @@ def command(
 ) -> None:
     """Say what changed from one run to another, and whether the second meets the bars."""
     settings = parse_flags(CompareSettings, flags)
-    check_writable(json_file, [a, b])
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.lab.compare.tables import tables
     from tokenmill.lab.compare.verdict import compare
+    from tokenmill.lab.runs.record import find_record
 
+    check_writable(json_file, [a, b, find_record(a), find_record(b)])
     found = compare(a, b, load_workload(settings.workload) if settings.workload else None, settings.max_regression)
     write_json(json_file, found)
     show([f"A: {a}\nB: {b}", *tables(found), warnings_text(found.warnings), f"Verdict: {found.verdict}"], json_file)

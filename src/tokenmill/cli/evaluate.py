@@ -7,6 +7,7 @@ import typer
 
 from tokenmill.cli.flags import given_flags, parse_flags, with_options
 from tokenmill.cli.output import FAILED, UNDECIDED, JsonFile, Url, check_writable, show_run
+from tokenmill.errors import SettingsError
 from tokenmill.lab.workload.file import load_workload, read_changes
 from tokenmill.settings.lab import EvalSettings
 
@@ -25,6 +26,9 @@ def command(
     """Grade an endpoint's answers, and compare its predictions with another's."""
     settings = parse_flags(EvalSettings, flags)
     changes = {**read_changes(settings.set), **given_flags(flags, _IN_WORKLOAD)}
+    for key, (_, flag) in changes.items():
+        if key[0] in ("traffic", "trace", "load", "targets", "prices"):
+            raise SettingsError(f"{flag} has no effect on eval.")
     if suite:
         changes["quality", "suite"] = suite, "SUITE"
     workload = load_workload(settings.workload, changes)
@@ -38,6 +42,9 @@ def command(
     show_run(run, json_file)
     if run.quality_met is False:
         raise typer.Exit(FAILED)
-    open_bar = workload.quality.min_score is not None and run.quality_met is None
-    if open_bar or not run.score or run.score.score is None or (settings.against and not run.agreement):
+    if workload.quality.min_score is not None:
+        decided = bool(run.quality_met)
+    else:
+        decided = run.score is not None and 2 * run.score.not_measured <= len(run.answers)
+    if not decided or (settings.against and not run.agreement):
         raise typer.Exit(UNDECIDED)

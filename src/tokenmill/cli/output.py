@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -56,7 +57,8 @@ def show(blocks: Iterable["Table | str | None"], json_file: Path | None) -> None
     """On standard error if the JSON has standard output."""
     out = sys.stderr if str(json_file) == "-" else sys.stdout
     texts = [block if isinstance(block, str) else _laid_out(block) for block in blocks if block]
-    print("\n\n".join(texts).encode(out.encoding, "replace").decode(out.encoding), file=out)
+    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n\n".join(texts))
+    print(text.encode(out.encoding, "replace").decode(out.encoding), file=out)
 
 
 def _laid_out(table: "Table") -> str:

@@ -4,7 +4,8 @@ import shutil
 import sys
 
 from tokenmill.lab.report.wording import figure, load_text, outcome_text
-from tokenmill.lab.runs.tally import Summary, Tally
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.runs.tally import Tally
 
 _LOG_INTERVAL = 5
 
@@ -33,6 +34,9 @@ class LiveLine:
         self._logged = 0
         if self._terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr)
 
     def stage_ended(self, stage: Summary) -> None:
         self.clear()

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import resource
+import secrets
 import signal
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -18,7 +19,7 @@ from tokenmill.lab.client.discover import discover
 from tokenmill.lab.client.endpoint import Endpoint
 from tokenmill.lab.client.session import Session
 from tokenmill.lab.runs.record import Recorder
-from tokenmill.lab.runs.rows import VERSION, End, Header, Note, Row, Server
+from tokenmill.lab.runs.rows import VERSION, End, Header, Note, Request, Row, Server, Talk
 from tokenmill.lab.runs.run import Run
 from tokenmill.lab.workload.schema import Workload
 from tokenmill.settings.lab import EndpointSettings, RunSettings
@@ -59,6 +60,9 @@ class Measurement:
     def emit(self, row: Row) -> None:
         self.recorder.write(row)
         self.run.add(row)
+        # A load test flushes its many rows on a timer.
+        if not isinstance(row, Request | Talk):
+            self.recorder.flush()
 
     def note(self, text: str) -> None:
         self.emit(Note(text))
@@ -84,6 +88,7 @@ class Measurement:
                     labels=self._labels,
                     trace=trace,
                     suite=suite,
+                    id=secrets.token_hex(8),
                 )
                 self.recorder = Recorder(self._settings.record, self.workload.name or kind if kind != "eval" else kind)
                 with contextlib.closing(self.recorder):

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationError, model_validator
 
 from tokenmill.errors import SettingsError, first_fault
 from tokenmill.settings.files import line_of, plain_key, read_yaml
+from tokenmill.settings.lenient import LenientLoader, Unsure, tidied
 from tokenmill.settings.values import Section, Whole, did_you_mean
 
 KeyPath = tuple[str | int, ...]
@@ -28,6 +29,16 @@ def _first_version(version: int) -> int:
     return version
 
 
+def _sure(value: Any, *path: str | int) -> Any:
+    if isinstance(value, Unsure):
+        raise KeyFault(f"{value} could be text or not. Put it in quotes, or write true, false or plain digits", *path)
+    if isinstance(value, dict):
+        return {str(key): _sure(item, *path, str(key)) for key, item in value.items()}
+    return [_sure(item, *path, index) for index, item in enumerate(value)] if isinstance(value, list) else value
+
+
+# Passed on as it is, so nothing else can tell what a bare word in it means.
+JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _sure(value))]
 Version = Annotated[Whole, AfterValidator(_first_version)]
 # Left out of a file or left empty, a part has its defaults.
 MayBeEmpty = BeforeValidator(lambda value: {} if value is None else value)
@@ -68,7 +79,7 @@ class Draft(Generic[Document]):
 
     def __init__(self, kind: type[Document], path: Path, label: str | None = None) -> None:
         self._kind, self._label = kind, label or str(path)
-        self.values, self._root = read_yaml(path, kind.model_fields)
+        self.values, self._root = read_yaml(path, LenientLoader, lambda data: tidied(data, kind.model_fields))
         self._flags: dict[KeyPath, str] = {}
         if not isinstance(self.values, dict):
             raise SettingsError(f"{path} should hold `name: value` lines.")
@@ -96,6 +107,13 @@ class Draft(Generic[Document]):
         if path[0] in map(plain_key, self.values):
             parent, key = self._parent(path)
             parent.pop(key, None)
+
+    def remove_from_each(self, path: tuple[str, ...], name: str) -> None:
+        """Removes a key from every mapping in the list at `path`."""
+        parent, key = self._parent(path)
+        for item in parent[key] if isinstance(parent.get(key), list) else ():
+            for spelt in [each for each in item if plain_key(each) == name] if isinstance(item, dict) else ():
+                del item[spelt]
 
     def place(self, *path: str | int) -> str:
         name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")

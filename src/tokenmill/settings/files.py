@@ -1,8 +1,7 @@
 """Reads the YAML that users write, with errors that name the line."""
 
-import codecs
 import re
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import yaml
 from tokenmill.errors import SettingsError
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         # PyYAML would silently keep the last of two equal keys.
         seen = set()
@@ -23,39 +22,32 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _construct_float(loader: _Loader, node: yaml.ScalarNode) -> float | str:
+def _construct_float(loader: Loader, node: yaml.ScalarNode) -> float | str:
     return str(node.value) if ":" in node.value else loader.construct_yaml_float(node)
 
 
-def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+def _construct_int(loader: Loader, node: yaml.ScalarNode) -> int | str:
     # YAML 1.1 reads 0100 as 64 and 1:30 as 90. Left as text, they are read as decimal or refused.
     digits = node.value.lstrip("+-")
     unusual = ":" in digits or (len(digits) > 1 and digits[0] == "0" and digits.isdigit())
     return str(node.value) if unusual else loader.construct_yaml_int(node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
-_Loader.add_constructor("tag:yaml.org,2002:float", _construct_float)
+Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+Loader.add_constructor("tag:yaml.org,2002:float", _construct_float)
 
 
-def _tidied(data: bytes, keys: Container[str]) -> str:
-    """Makes a comment of a first line of plain words, unless it may be a key that lacks its colon."""
-    text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    # Text that was pasted from a page may have no-break spaces, or a Markdown fence around it.
-    text = re.sub(r"(?m)^([ \xa0]*(?:- )?[\w-]+:)\xa0|^[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
-    text = re.sub(r"(?m)^```", "#", text)
-    title = re.match(r"\s*?^([^\W_][\w-]*)[^:=\n]*\n(?=\s*\S)", text, re.MULTILINE)
-    if title and (title[1] != title[1].lower() or plain_key(title[1]) not in keys):
-        return f"{text[: title.start(1)]}#{text[title.start(1) :]}"
-    return text
-
-
-def read_yaml(path: Path, keys: Container[str] | None = None) -> tuple[Any, yaml.Node | None]:
-    """The file's value, and its root node for line numbers. Given its possible `keys`, it may have a title."""
+def read_yaml(
+    path: Path, kind: type[Loader] = Loader, prepare: Callable[[bytes], bytes | str] = bytes
+) -> tuple[Any, yaml.Node | None]:
+    """The file's value, and its root node for line numbers."""
     try:
-        loader = _Loader(path.read_bytes() if keys is None else _tidied(path.read_bytes(), keys))
+        loader = kind(prepare(path.read_bytes()))
         root = loader.get_single_node()
         return (loader.construct_document(root) if root else None), root
+    except UnicodeDecodeError as error:
+        line_number = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"{path}, line {line_number}: this is not UTF-8. Save the file as that.") from None
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:

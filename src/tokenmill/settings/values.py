@@ -22,9 +22,11 @@ def _not_boolean(value: object) -> object:
 
 def _scaled(value: object) -> object:
     """Reads vLLM's suffixes, where 1k is 1000 and 1K is 1024, and also 1kB and 1KiB."""
+    if isinstance(value, float) and value.is_integer() and 0 < value < 1000:
+        raise ValueError(f"has a point, so it could be {value:.0f} or {value:.0f}000; write digits only")
     if not isinstance(value, str):
         return _not_boolean(value)
-    if re.fullmatch(r"\s*[1-9]\d{0,2}([, ]\d{3})+\s*", value):
+    if re.fullmatch(r"\s*[1-9]\d{0,2}([,_ ]\d{3})+\s*", value):
         return int(re.sub(r"\D", "", value))
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([kmgtKMGT]?)(iB|i|B|)\s*", value)
     if not match or (not match[2] and ("." in match[1] or "i" in match[3])):

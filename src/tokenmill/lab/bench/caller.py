@@ -57,9 +57,10 @@ class Caller:
         self._turns = itertools.count()
         self._history: list[dict[str, Any]] = []
         self._history_tokens = 0
+        self._stopped = False
 
-    async def run(self, due: float | None) -> None:
-        """In a closed loop nothing is `due`, and the clock starts when the request is sent."""
+    async def run(self, due: float | None) -> bool:
+        """False if the stage's end stopped it. In a closed loop nothing is `due`, and the clock starts at sending."""
         stretch, plan, began = self._stretch, self._plan, due or perf_counter()
         if plan.system:
             text, self._history_tokens = stretch.writer.write(
@@ -70,6 +71,7 @@ class Caller:
         self._talk.seconds = round(perf_counter() - began, 4)
         if plan.whole and 1 < self._talk.requests == count(plan.steps):
             stretch.emit(self._talk)
+        return not self._stopped
 
     async def _follow(self, steps: Steps, due: float | None) -> None:
         async with asyncio.TaskGroup() as group:
@@ -84,12 +86,12 @@ class Caller:
                 if step.think:
                     due = (due or perf_counter()) + step.think * self._stretch.workload.load.time_scale
                 if not await self._stretch.wait_until(due or perf_counter()):
+                    self._stopped = True
                     return
-                if await self._send(step, due) == "cancelled":
-                    return
+                await self._send(step, due)
                 due = None
 
-    async def _send(self, turn: Turn, due: float | None) -> str:
+    async def _send(self, turn: Turn, due: float | None) -> None:
         stretch, plan, writer, opens = self._stretch, self._plan, self._stretch.writer, not self._history
         text, tokens = writer.write(turn, plan.salt, writer.gauge.template if opens else 0, opens)
         ask = Ask(
@@ -119,7 +121,6 @@ class Caller:
                 said, said_tokens = writer.write(Turn([turn.output_tokens], [turn.output_tokens], 0), -1)
             self._history = [*ask.messages, {"role": "assistant", "content": said}]
             self._history_tokens += tokens + said_tokens
-        return reply.outcome
 
     def _count(self, row: Request) -> None:
         talk = self._talk

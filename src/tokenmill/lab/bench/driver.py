@@ -12,7 +12,8 @@ from tokenmill.lab.bench.scrape import Scraper
 from tokenmill.lab.bench.watch import Watch
 from tokenmill.lab.measure import Measurement
 from tokenmill.lab.runs.rows import Stage, StageEnd
-from tokenmill.lab.runs.tally import Summary, Tally
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.runs.tally import Tally
 from tokenmill.lab.traffic.plan import Conversation, Source
 from tokenmill.lab.traffic.schedule import schedule
 from tokenmill.lab.traffic.text import Gauge, Writer
@@ -25,13 +26,20 @@ Numbered = Iterator[tuple[int, Conversation]]
 class Progress(Protocol):
     def update(self, tally: Tally, seconds: float, in_flight: int) -> None: ...
 
+    def say(self, text: str) -> None: ...
+
     def stage_ended(self, stage: Summary) -> None: ...
 
 
 async def _closed_loop(stretch: Stretch, conversations: Numbered, users: int) -> None:
     async def user() -> None:
-        while perf_counter() < stretch.deadline and (entry := next(conversations, None)):
-            await Caller(stretch, entry[1], entry[0]).run(None)
+        scale = 0.0
+        while entry := next(conversations, None):
+            number, conversation = entry
+            ready = await stretch.wait_until(perf_counter() + conversation.pause * scale)
+            if not ready or not await Caller(stretch, conversation, number).run(None):
+                return
+            scale = stretch.workload.load.time_scale
             # A conversation that failed at once, or sent nothing, must not starve the others.
             await asyncio.sleep(0)
 

@@ -64,16 +64,11 @@ def run_bench(url: str, settings: BenchSettings, workload: Workload, progress: P
         if settings.sweep:
             await sweep(driver, load, bool(load.concurrency), settings.repeats, measurement.note)
         elif suite:
-            examiner = Examiner(session, suite, quality.repeats, workload.request, gauge)
+            examiner = Examiner(session, suite, quality.repeats, workload.request, gauge, measurement.emit)
             examiner.under_load = True
-            try:
-                async with asyncio.TaskGroup() as group:
-                    await driver.run(load, on_start=lambda: group.create_task(examiner.ask_all(1)))
-                    examiner.under_load = False
-            finally:
-                # Only now, since a grader may be slow and would hold up the load.
-                for answer in examiner.grade():
-                    measurement.emit(answer)
+            async with examiner, asyncio.TaskGroup() as group:
+                await driver.run(load, on_start=lambda: group.create_task(examiner.ask_all(1)))
+                examiner.under_load = False
         else:
             await driver.run(load)
 
@@ -81,6 +76,10 @@ def run_bench(url: str, settings: BenchSettings, workload: Workload, progress: P
         trace = stack.enter_context(contextlib.closing(Trace(workload.trace))) if workload.trace else None
         source: Source = trace or Synthetic(workload.traffic)
         load = (_sweep_load if settings.sweep else settle)(workload.load, source)
+        if load.arrivals == "replay" and load.requests and not load.rate and not settings.sweep:
+            progress.say(
+                f"Replaying {load.requests:,} requests over {source.span(load.requests - 1) * load.time_scale:,.0f} s."
+            )
         measurement.workload = workload = workload.model_copy(update={"load": load})
         return measurement.perform(
             "sweep" if settings.sweep else "bench",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenmill.lab.bench.driver import Driver
 from tokenmill.lab.runs.capacity import held
-from tokenmill.lab.runs.tally import Summary
+from tokenmill.lab.runs.summary import Summary
 from tokenmill.lab.workload.schema import Load
 
 _PROBES = 4
@@ -31,7 +31,7 @@ FINE = Effort(step=1.05, resolution=1.06, requests=120, seconds=20, lifetimes=10
 Attempt = Callable[[float], Awaitable[tuple[bool, bool]]]
 
 
-async def search(attempt: Attempt, start: float, effort: Effort, whole: bool) -> float:
+async def search(attempt: Attempt, start: float, effort: Effort, whole: bool, floor: float) -> float:
     """Steps out until one load holds and another breaks, then halves the gap. Returns the best that held, or 0."""
     low, high, load, step = 0.0, math.inf, start, effort.step
     for _ in range(_MOST_STAGES):
@@ -45,7 +45,7 @@ async def search(attempt: Attempt, start: float, effort: Effort, whole: bool) ->
             load, step = load * step if ok else load / step, min(step * step, ROUGH.step)
         if whole:
             load = min(max(round(load), low + 1), high - 1)
-        elif load < start * _LOWEST:
+        elif load < floor:
             break
     return low
 
@@ -67,8 +67,11 @@ async def sweep(driver: Driver, load: Load, by_users: bool, repeats: int, note: 
     if not probe.succeeded and not probe.cancelled:
         note(f"Nothing was swept, since even single requests fail: {probe.failures[0].example}")
         return
-    lifetime = _lifetime(probe) or probe.duration_s / _PROBES
-    start = load.concurrency or load.rate or min(1 / (probe.e2e_ms.mean / 1000 if probe.e2e_ms else lifetime), 100)
+    lifetime = shortest = _lifetime(probe) or probe.duration_s / _PROBES
+    back_to_back = min(1 / (probe.e2e_ms.mean / 1000 if probe.e2e_ms else lifetime), 100)
+    start = load.concurrency or load.rate or back_to_back
+    # Below this, requests hardly ever meet, so less load would not help.
+    floor = min(start, back_to_back) * _LOWEST
     too_short = False
 
     async def attempt(repeat: int, effort: Effort, amount: float) -> tuple[bool, bool]:
@@ -81,13 +84,13 @@ async def sweep(driver: Driver, load: Load, by_users: bool, repeats: int, note: 
         update = point | {"requests": requests, "seed": load.seed + repeat}
         stage = await driver.run(load.model_copy(update=update), repeat=repeat, may_abandon=True)
         if held(stage):
-            lifetime = _lifetime(stage) or lifetime
+            lifetime = max(_lifetime(stage), shortest)
             too_short |= bool(repeat) and stage.duration_s < (2 if by_users else 5) * lifetime
         return held(stage), stage.client_limited
 
     # Short stages find the neighbourhood, but they flatter a server, so search 0 is left out of the result.
     for repeat, effort in enumerate([ROUGH, *[FINE] * repeats]):
-        best = await search(partial(attempt, repeat, effort), start, effort, by_users)
+        best = await search(partial(attempt, repeat, effort), start, effort, by_users, floor)
         if not best and not repeat:
             break
         start = best or start

@@ -77,10 +77,9 @@ def take(reply: Reply, data: bytes, now: float) -> None:
     if not (part := event.delta or event.content_block):
         return
     if part.text:
-        reply.said.write(part.text)
-        reply.arrived(now, len(part.text), not part.text.isspace())
+        reply.wrote(now, part.text)
     elif part.thinking:
-        reply.arrived(now, len(part.thinking), visible=False)
+        reply.thought(now, part.thinking)
     elif part.type == "tool_use":
         reply.calls[event.index] = Call(part.name or "")
         reply.arrived(now, len(part.name or ""), visible=True)

@@ -95,14 +95,17 @@ def take(reply: Reply, data: bytes, now: float) -> None:
         text, hidden, called = choice.text, None, False
         if delta := choice.delta:
             text, hidden = delta.content or delta.refusal, delta.reasoning or delta.reasoning_content
+            if delta.refusal:
+                reply.declined = True
             for part in delta.tool_calls or ():
                 called = True
                 _add_to_call(reply, part)
         if text:
-            reply.said.write(text)
-            reply.arrived(now, len(text), reply.first_visible is None and not text.isspace(), tokens)
-        elif hidden or called:
-            reply.arrived(now, len(hidden or "call"), called, tokens)
+            reply.wrote(now, text, tokens)
+        elif called:
+            reply.arrived(now, len("call"), True, tokens)
+        elif hidden:
+            reply.thought(now, hidden, tokens)
         if choice.logprobs:
             reply.logprobs += choice.logprobs.get("content") or ()
         if choice.finish_reason:

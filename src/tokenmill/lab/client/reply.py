@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Outcome = Literal["ok", "refused", "error", "cut", "timeout", "unreachable", "client", "cancelled", "interrupted"]
+_THINK, _THOUGHT_END = "<think>", "</think>"
 
 
 @dataclass(slots=True)
@@ -55,6 +56,10 @@ class Reply:
     output_tokens: int | None = None
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
+    # The model or a filter declined to answer.
+    declined: bool = False
+    _saw_thought: bool = False
+    _unsettled: str = ""
     _characters: int = 0
     _first_characters: int = 0
     _first_tokens: int | None = None
@@ -66,6 +71,29 @@ class Reply:
     @property
     def failure(self) -> str:
         return f"{self.outcome}{'' if self.status in (None, 200) else f' {self.status}'}: {self.error}"
+
+    def wrote(self, now: float, text: str, tokens_so_far: int | None = None) -> None:
+        self.said.write(text)
+        self.arrived(now, len(text), self.first_visible is None and self._shows(text), tokens_so_far)
+
+    def thought(self, now: float, text: str, tokens_so_far: int | None = None) -> None:
+        self._saw_thought = True
+        self.arrived(now, len(text), False, tokens_so_far)
+
+    def _shows(self, text: str) -> bool:
+        """A server with no reasoning parser sends a thought as text, between tags."""
+        start = (self._unsettled + text).lstrip()
+        if start.startswith(_THINK):
+            self._saw_thought = True
+            _, ended, after = start.partition(_THOUGHT_END)
+            start = after.lstrip() if ended else _THINK + start[len(_THINK) :][-len(_THOUGHT_END) :]
+        self._unsettled = start
+        return not (_THINK.startswith(start) or start.startswith(_THINK))
+
+    @property
+    def answer(self) -> str:
+        text = self.text
+        return text.partition(_THOUGHT_END)[2] if text.lstrip().startswith(_THINK) else text
 
     def arrived(self, now: float, characters: int, visible: bool, tokens_so_far: int | None = None) -> None:
         if not self.times:
@@ -87,11 +115,13 @@ class Reply:
         """An event may hold several tokens, and those of the first took none of the time between events."""
         if len(self.times) < 2:
             return None
-        first = self._first_tokens
+        first, tokens = self._first_tokens, self.tokens
         if not first:
-            bundled = self.tokens > 1.5 * len(self.times)
-            first = max(1, round(self.tokens * self._first_characters / max(1, self._characters))) if bundled else 1
-        return (self.times[-1] - self.times[0]) / max(self.tokens - first, 1)
+            # Reasoning that was never streamed came before the first event.
+            tokens -= 0 if self._saw_thought else min(self.reasoning_tokens or 0, max(0, tokens - len(self.times)))
+            bundled = tokens > 1.5 * len(self.times)
+            first = max(1, round(tokens * self._first_characters / max(1, self._characters))) if bundled else 1
+        return (self.times[-1] - self.times[0]) / max(tokens - first, 1)
 
 
 class StreamError(Exception):

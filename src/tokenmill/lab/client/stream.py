@@ -12,6 +12,7 @@ from tokenmill.lab.client.reply import Ask, Reply, StreamError
 Take = Callable[[Reply, bytes, float], None]
 
 _LONGEST_EVENT = 16 << 20
+_DECLINED = ("content_filter", "refusal")
 _FAILED_ENDS = ("error", "abort", "aborted", "cancelled")
 
 
@@ -120,6 +121,8 @@ def _judge(ask: Ask, reply: Reply, broken: bool) -> None:
     if broken or not (reply.finish_reason or (reply.done and reply.tokens >= ask.max_tokens)):
         reply.outcome = "cut"
         reply.error = "the stream ended with no finish reason" if reply.times else "the reply had no stream of tokens"
+    elif reply.declined or reply.finish_reason in _DECLINED:
+        reply.outcome, reply.declined, reply.error = "refused", True, "the model or a filter declined to answer"
     elif not reply.tokens:
         raise StreamError(b"the reply had no token")
     else:

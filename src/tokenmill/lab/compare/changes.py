@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.lab.runs.rows import Server
 from tokenmill.lab.runs.run import Run
 
 
@@ -27,7 +28,7 @@ def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             )
 
 
-def _settings(run: Run, same_engine: bool) -> dict[str, Any]:
+def _settings(run: Run, other: Server) -> dict[str, Any]:
     header, server = run.header, run.header.server
     values: dict[str, Any] = {
         "engine": " ".join(filter(None, [server.engine, server.version])) or None,
@@ -36,13 +37,14 @@ def _settings(run: Run, same_engine: bool) -> dict[str, Any]:
         "request": header.workload.get("request", {}),
         "suite": header.suite,
     }
-    # Another engine has other settings and names its weights its own way, and that is still one change.
-    if same_engine:
-        values["model"] = " at ".join(filter(None, [server.weights or server.model, server.revision])) or None
+    values["model"] = server.weights or server.model
+    # Engines name their settings differently and tell different things, which are no changes of their own.
+    if server.engine == other.engine:
         values["server"] = server.settings
-        values["hardware"] = ", ".join(f"{name} {value}" for name, value in server.hardware.items()) or None
-    else:
-        values["engine"] = f"{values['engine'] or 'unknown'} with {server.weights or server.model}"
+    if server.revision and other.revision:
+        values["model"] = f"{values['model']} at {server.revision}"
+    if server.hardware and other.hardware:
+        values["hardware"] = ", ".join(f"{name} {value}" for name, value in server.hardware.items())
     if header.kind != "eval":
         # How long a run was, and which random draws it had, change only its noise.
         load = {k: v for k, v in header.workload["load"].items() if k not in ("requests", "duration", "seed", "warmup")}
@@ -55,8 +57,7 @@ def _settings(run: Run, same_engine: bool) -> dict[str, Any]:
 
 
 def changes(a: Run, b: Run) -> list[Change]:
-    same_engine = a.header.server.engine == b.header.server.engine
-    old, new = _settings(a, same_engine), _settings(b, same_engine)
+    old, new = _settings(a, b.header.server), _settings(b, a.header.server)
 
     def shown(value: object) -> str:
         return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -13,7 +13,8 @@ from tokenmill.lab.runs.judge import latency_of
 from tokenmill.lab.runs.run import Run
 from tokenmill.lab.runs.samples import Percentiles
 from tokenmill.lab.runs.scores import by_case
-from tokenmill.lab.runs.tally import Sampled, Summary, Tally
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.runs.tally import Sampled, Tally
 from tokenmill.lab.workload.schema import LATENCIES, Latency
 
 _BLOCKS, _SLICES, _RESAMPLES, _GRID = 20, 10, 2000, 2000
@@ -147,9 +148,11 @@ def _of_answers(a: Run, b: Run) -> Iterator[Difference]:
     old, new = by_case(a.answers), by_case(b.answers)
     if pairs := [(old[case][0] / old[case][1], new[case][0] / new[case][1]) for case in old if case in new]:
         before, after = (statistics.fmean(side) for side in zip(*pairs, strict=True))
+        cases = len({answer.case for answer in (*a.answers, *b.answers)})
+        enough = len(pairs) > 1 and len(pairs) >= 0.9 * cases
         # Cases that all agree still leave room for one that was not asked.
         half = max(margin([y - x for x, y in pairs]), 1 / len(pairs))
-        ends = (max(-1, after - before - half), min(1, after - before + half)) if len(pairs) > 1 else None
+        ends = (max(-1, after - before - half), min(1, after - before + half)) if enough else None
         yield _judged("quality", "share", before, after, ends, True)
 
 

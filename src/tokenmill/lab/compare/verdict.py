@@ -31,8 +31,9 @@ class Comparison(msgspec.Struct):
     warnings: list[str]
 
 
-def _bars(b: Run, moved: list[Difference], most_regression: float | None) -> Iterator[Bar]:
+def _bars(a: Run, b: Run, moved: list[Difference], most_regression: float | None) -> Iterator[Bar]:
     quality, named = b.workload.quality, {each.name: each for each in moved}
+    paired = named["quality"] if "quality" in named and named["quality"].low is not None else None
     if b.interrupted:
         yield Bar("B ran to its end", None)
     if b.header.kind == "sweep":
@@ -48,39 +49,48 @@ def _bars(b: Run, moved: list[Difference], most_regression: float | None) -> Ite
     if b.score and quality.min_score is not None:
         yield Bar(f"Quality at least {percent(quality.min_score)}: {percent(b.score.score)}", b.quality_met)
     if b.score and quality.max_drop is not None:
-        drop = named["quality"].a - named["quality"].b if "quality" in named else None
-        met = None if drop is None else drop <= quality.max_drop + 1e-9 and (not b.score.not_measured or None)
+        drop = paired.a - paired.b if paired else None
+        met = None if drop is None else drop <= quality.max_drop + 1e-9
         yield Bar(f"Quality falls by at most {percent(quality.max_drop)}: {percent(drop and max(0, drop))}", met)
-    if b.header.kind == "eval" and quality.min_score is None and quality.max_drop is None:
-        known = "quality" in named and named["quality"].low is not None
-        yield Bar("Quality has not fallen beyond noise", named["quality"].verdict != "worse" if known else None)
+    if (b.header.kind == "eval" or (a.score and b.score)) and quality.min_score is None and quality.max_drop is None:
+        yield Bar("Quality has not fallen beyond noise", paired.verdict != "worse" if paired else None)
     if most_regression is not None:
+        yield _regression(a, moved, most_regression)
+
+
+def _regression(a: Run, moved: list[Difference], most: float) -> Bar:
+    def beyond(each: Difference) -> bool:
         # A share is held to points, and anything else to a part of what it was.
-        worse = [
-            each.name
-            for each in moved
-            if each.verdict == "worse"
-            and abs(each.b - each.a) > most_regression * (1 if each.unit == "share" else each.a)
-        ]
-        yield Bar(
-            f"Nothing is over {percent(most_regression)} worse" + (f": {', '.join(worse)}" if worse else ""), not worse
-        )
+        loss = each.a - each.b if each.higher_is_better else each.b - each.a
+        return loss > most * (1 if each.unit == "share" else each.a)
+
+    text = f"Nothing is over {percent(most)} worse"
+    if worse := [each.name for each in moved if each.verdict == "worse" and beyond(each)]:
+        return Bar(f"{text}: {', '.join(worse)}", False)
+    # A p99 needs hundreds of requests, and a shorter run is judged without it.
+    if doubts := [each.name for each in moved if each.low is None and beyond(each) and not each.name.endswith("p99")]:
+        return Bar(f"{text}: too little was measured to judge {', '.join(doubts)}", None)
+    if not moved or (a.header.kind == "bench" and not (a.main and a.main[1].succeeded)):
+        return Bar(f"{text}: A has no figures", None)
+    return Bar(text, True)
 
 
 def _false_gains(a: Run, b: Run, moved: list[Difference]) -> Iterator[str]:
     if not a.main or not b.main:
         return
     stages = {"A": a.main[1], "B": b.main[1]}
-    timed = [each for each in moved if each.unit == "ms"]
+    timed = [each for each in moved if each.unit == "ms" or each.name == "capacity"]
     for name, other, gain in (("B", "A", "better"), ("A", "B", "worse")):
         own, theirs = stages[name], stages[other]
-        unsure = [each for each in timed if each.low is None and (each.b < each.a) == (name == "B")]
+        unsure = [
+            each for each in timed if each.low is None and ((each.b > each.a) == each.higher_is_better) == (name == "B")
+        ]
         if not unsure and not any(each.verdict == gain for each in timed):
             continue
         if own.error_rate > theirs.error_rate + 0.005:
             yield (
                 f"{name} refused or failed {percent(own.error_rate)} of its requests, against {other}'s "
-                f"{percent(theirs.error_rate)}. Its lower latencies are of the rest only, so compare goodput."
+                f"{percent(theirs.error_rate)}. Its gain may come from that, so compare goodput."
             )
         if own.output_tokens and theirs.output_tokens and own.output_tokens.mean < 0.8 * theirs.output_tokens.mean:
             yield f"{name}'s replies were {percent(1 - own.output_tokens.mean / theirs.output_tokens.mean)} shorter."
@@ -96,13 +106,13 @@ def _warnings(a: Run, b: Run, moved: list[Difference], changed: list[Change]) ->
     if a.cache != b.cache and b.header.kind != "eval":
         yield f"A is a {a.cache} run and B a {b.cache} one. Give both the same --warmup."
     yield from _false_gains(a, b, moved)
-    quality = b.workload.quality
-    if not b.answers and (quality.min_score is not None or quality.max_drop is not None):
-        yield "B has no answers, so the verdict leaves out the quality bar. Compare eval runs too, or use --eval."
+    if a.path.samefile(b.path):
+        yield "A and B are the same run."
+    for part, effect in (("targets", "both are judged by one set"), ("prices", "costs differ for that reason too")):
+        if a.header.workload[part] != b.header.workload[part] and (b.header.kind, part) != ("sweep", "targets"):
+            yield f"The two runs had different {part}; {effect}."
     for name, run in (("A", a), ("B", b)):
         yield from (f"{name}: {warning}" for warning in run.warnings)
-        if run.score and run.score.not_measured:
-            yield f"{name}: {run.score.not_measured} of {len(run.answers)} answers were not measured."
 
 
 def compare(first: Path, second: Path, bars: Workload | None, most_regression: float | None) -> Comparison:
@@ -118,7 +128,7 @@ def compare(first: Path, second: Path, bars: Workload | None, most_regression: f
     if a.capacity and b.capacity and a.capacity.unit != b.capacity.unit:
         raise SettingsError(f"One sweep is of {a.capacity.unit} and the other of {b.capacity.unit}.")
     moved, changed = differences(a, b), changes(a, b)
-    judged = list(_bars(b, moved, most_regression))
+    judged = list(_bars(a, b, moved, most_regression))
     met = {bar.met for bar in judged}
     verdict: Literal["pass", "fail", "undecided"] = "fail" if False in met else "undecided" if None in met else "pass"
     return Comparison(1, verdict, judged, moved, changed, list(_warnings(a, b, moved, changed)))

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from tokenmill.errors import EndpointError
 from tokenmill.lab.client.reply import Ask
 from tokenmill.lab.client.session import Session, describe
-from tokenmill.lab.runs.intervals import clustered, wilson
+from tokenmill.lab.runs.intervals import clustered
 from tokenmill.lab.runs.rows import Agreement, Server
 
 _SCORED, _SCORED_CHARACTERS = 8, 1500
@@ -92,9 +92,13 @@ async def measure_agreement(ours: Session, theirs: Session, servers: tuple[Serve
         if method == "text" and not (own and reference):
             raise EndpointError(f"{(theirs if own else ours).endpoint} stopped scoring part of the way through.")
         pairs = list(zip(own, reference, strict=False))
-        if method == "replies":
+        if method == "text":
+            split_alike = len(own) == len(reference) and sum(a.token != b.token for a, b in pairs) <= len(pairs) / 10
+        else:
             pairs = pairs[: next((n + 1 for n, (a, b) in enumerate(pairs) if a.token != b.token), len(pairs))]
-        elif len(own) != len(reference) or sum(a.token != b.token for a, b in pairs) > len(pairs) / 10:
+            said = ["".join(each.token for each in side) for side in (own, reference)]
+            split_alike = said[0] != said[1] or len(pairs) == len(own) == len(reference)
+        if not split_alike:
             raise EndpointError("The two endpoints split text into different tokens, so they cannot be compared.")
         if pairs:
             groups.append((sum(a.top == b.top for a, b in pairs), len(pairs)))
@@ -104,7 +108,6 @@ async def measure_agreement(ours: Session, theirs: Session, servers: tuple[Serve
             logprobs[1].append(b.logprob)
     if not groups:
         raise EndpointError("Neither a scored text nor a reply gave log probabilities from both endpoints.")
-    # With no disagreement there is no sign that tokens of one piece go together, so each counts alone.
-    tokens = len(logprobs[0])
-    same = (1.0, *wilson(1, tokens)) if all(hits == tried for hits, tried in groups) else clustered(groups)
-    return Agreement(servers[1], method, tokens, *same, *map(_perplexity, logprobs))
+    if not all(math.isfinite(each) for side in logprobs for each in side):
+        raise EndpointError("Some log probabilities are not finite, which is a sign of a broken model.")
+    return Agreement(servers[1], method, len(logprobs[0]), *clustered(groups), *map(_perplexity, logprobs))

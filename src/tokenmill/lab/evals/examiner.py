@@ -1,8 +1,8 @@
-"""Asks a suite's cases, and later grades the replies."""
+"""Asks a suite's cases, and has each reply graded as it comes."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 from tokenmill.errors import SettingsError
 from tokenmill.lab.client.reply import Ask, Reply
@@ -10,6 +10,7 @@ from tokenmill.lab.client.session import Session
 from tokenmill.lab.client.stream import printable
 from tokenmill.lab.evals.graders import Response
 from tokenmill.lab.evals.suite import FILLER, Case, GraderError, Suite, filler_tokens
+from tokenmill.lab.evals.worker import Grader
 from tokenmill.lab.runs.rows import Answer
 from tokenmill.lab.traffic.plan import block_id
 from tokenmill.lab.traffic.text import Gauge, made_up
@@ -18,15 +19,33 @@ _LONGEST_KEPT = 4000
 
 
 class Examiner:
-    def __init__(self, session: Session, suite: Suite, repeats: int, fields: dict[str, Any], gauge: Gauge) -> None:
+    def __init__(
+        self,
+        session: Session,
+        suite: Suite,
+        repeats: int,
+        fields: dict[str, Any],
+        gauge: Gauge,
+        emit: Callable[[Answer], None],
+    ) -> None:
         if session.api == "completions" and any(case.tools or case.constrain for case in suite.file.cases):
             raise SettingsError("This suite has tools or constraints, which the completions API lacks.")
         self._session, self._suite, self._gauge = session, suite, gauge
         # What lengthens a load test's replies would spoil an answer.
         self._fields = {name: value for name, value in fields.items() if name not in ("ignore_eos", "min_tokens")}
         self._questions = [(case, repeat) for repeat in range(repeats) for case in suite.file.cases]
-        self._replies: dict[int, tuple[Reply, bool]] = {}
+        self._open = dict(enumerate(self._questions))
+        self._grader, self._emit = Grader(suite.source), emit
         self.under_load = False
+
+    async def __aenter__(self) -> Self:
+        await self._grader.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for case, repeat in self._open.values():
+            self._emit(Answer(case.id, case.group, repeat, "not_measured", "the run ended first", "", self.under_load))
+        await self._grader.close()
 
     def __len__(self) -> int:
         return len(self._questions)
@@ -55,29 +74,28 @@ class Examiner:
         questions = enumerate(self._questions)
 
         async def ask_some() -> None:
-            for index, (case, _) in questions:
-                under_load = self.under_load
-                self._replies[index] = await self._session.ask(self._ask(case)), under_load
-                advance(len(self._replies))
+            for index, (case, repeat) in questions:
+                self._emit(await self._grade(case, repeat, await self._session.ask(self._ask(case))))
+                del self._open[index]
+                advance(len(self) - len(self._open))
 
         async with asyncio.TaskGroup() as group:
             for _ in range(at_once):
                 group.create_task(ask_some())
 
-    def grade(self) -> Iterator[Answer]:
-        for index, (case, repeat) in enumerate(self._questions):
-            reply, under_load = self._replies.get(index, (Reply(error="the run ended first"), self.under_load))
-            response = Response(reply.text, [(call.name, call.arguments) for call in reply.calls.values()])
-            shown = "\n".join(filter(None, [response.text, *(f"{name}({text})" for name, text in response.calls)]))
-            answer = Answer(case.id, case.group, repeat, "not_measured", None, shown[:_LONGEST_KEPT], under_load)
-            if reply.outcome != "ok":
-                answer.reason = reply.failure
+    async def _grade(self, case: Case, repeat: int, reply: Reply) -> Answer:
+        response = Response(reply.answer, [(call.name, call.arguments) for call in reply.calls.values()])
+        shown = "\n".join(filter(None, [response.text, *(f"{name}({text})" for name, text in response.calls)]))
+        answer = Answer(case.id, case.group, repeat, "not_measured", None, shown[:_LONGEST_KEPT], self.under_load)
+        try:
+            # Declining is an answer, and a suite may expect it.
+            if reply.outcome != "ok" and not (reply.declined and reply.outcome == "refused"):
+                reason: str | None = reply.failure
             else:
-                try:
-                    fault = self._suite.fault(case, response)
-                    answer.result = "wrong" if fault else "right"
-                    answer.reason = fault and fault + (" (it ran out of tokens)" * (reply.finish_reason == "length"))
-                except GraderError as error:
-                    answer.reason = str(error)
-            answer.reason = answer.reason and printable(answer.reason)[:300]
-            yield answer
+                reason = await self._grader.fault(case.id, response)
+                answer.result = "wrong" if reason else "right"
+                reason = reason and reason + (" (it ran out of tokens)" * (reply.finish_reason == "length"))
+        except GraderError as error:
+            reason = str(error)
+        answer.reason = reason and printable(reason)[:300]
+        return answer

@@ -11,13 +11,22 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import jsonschema
+import numpy as np
 import referencing
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
-from tokenmill.settings.documents import KeyFault, Part
-from tokenmill.settings.values import Number, Text, Words
+from tokenmill.settings.documents import JsonObject, KeyFault, Part
+from tokenmill.settings.values import Number, Text, Words, closest
 
 _NUMBER = re.compile(r"(?:(?<![\w.])[-\u2212])?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?")
+_KEYWORDS = {
+    *jsonschema.Draft7Validator.VALIDATORS,
+    *jsonschema.Draft202012Validator.VALIDATORS,
+    *("$schema", "$id", "$defs", "definitions", "title", "description", "default", "examples", "example"),
+    *("then", "else", "minContains", "maxContains"),
+}
 _FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 
 # YAML reads `exact: 42` as a number, and a whole one has only one spelling.
@@ -32,24 +41,45 @@ class Response:
     calls: list[tuple[str, str]] = field(default_factory=list)
 
 
+def _ungrouped(value: object) -> object:
+    return value.replace(",", "") if isinstance(value, str) and _NUMBER.fullmatch(value) else value
+
+
 def _check_regex(pattern: str) -> str:
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"is not a regular expression: {error}") from None
     return pattern
 
 
-def _check_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    kind = jsonschema.validators.validator_for(schema)
+def _check_keywords(schema: Any, resolver: Any) -> None:
+    """JSON Schema ignores a misspelt keyword, and the grader would then pass anything."""
+    if not isinstance(schema, dict):
+        return
+    for name in schema.keys() - _KEYWORDS:
+        if (near := closest(name, _KEYWORDS)) and abs(len(near) - len(name)) < 3 and near[0] == name[0].lower():
+            raise ValueError(f"{name} is not a keyword of JSON Schema. Did you mean {near}?")
     try:
-        kind.check_schema(schema)
+        resolver.lookup(schema.get("$ref", "#"))
+    except Unresolvable:
+        raise ValueError(f"the $ref {schema['$ref']} is not in this schema") from None
+    for part in DRAFT202012.subresources_of(schema):
+        _check_keywords(part, resolver)
+
+
+def _check_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(schema.get("$schema", ""), str):
+        raise KeyFault("should be a URI", "$schema")
+    try:
+        jsonschema.validators.validator_for(schema).check_schema(schema)
     except jsonschema.SchemaError as error:
         raise KeyFault(f"is not valid in a JSON Schema: {error.message}", *error.path) from None
+    _check_keywords(schema, referencing.Registry().resolver_with_root(DRAFT202012.create_resource(schema)))
     return schema
 
 
-Schema = Annotated[dict[str, JsonValue], AfterValidator(_check_schema)]
+Schema = Annotated[JsonObject, AfterValidator(_check_schema)]
 
 
 def _parse(text: str) -> Any:
@@ -71,7 +101,7 @@ def _same(found: object, wanted: object, ignore_case: bool) -> bool:
 
 class ToolCall(Part):
     name: Text
-    arguments: dict[str, JsonValue] = Field(default={})
+    arguments: JsonObject = Field(default={})
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -81,7 +111,7 @@ class ToolCall(Part):
 class Expect(Part):
     exact: Annotated[list[Said], OneOrMore, Field(min_length=1)] | None = None
     regex: Annotated[Said, AfterValidator(_check_regex)] | None = None
-    number: Number | None = None
+    number: Annotated[Number, BeforeValidator(_ungrouped)] | None = None
     json_schema: Schema | None = None
     tool_call: ToolCall | None = None
     python: Text | None = None
@@ -168,7 +198,7 @@ def load_function(name: str, folder: Path) -> Callable[[Response, str], str | No
     def grade(response: Response, prompt: str) -> str | None:
         extras = {"calls": response.calls, "prompt": prompt}
         verdict = function(response.text, **{key: value for key, value in extras.items() if key in wants})
-        if not isinstance(verdict, bool):
+        if not isinstance(verdict, bool | np.bool_):
             raise TypeError(f"{attribute} returned {verdict!r:.60}, not True or False")
         return None if verdict else f"{attribute} returned False"
 

@@ -27,13 +27,10 @@ def run_eval(url: str, settings: EvalSettings, workload: Workload) -> Run:
 
     async def examine() -> None:
         gauge = await measure_gauge(measurement.session, measurement.server)
-        examiner = Examiner(measurement.session, suite, workload.quality.repeats, workload.request, gauge)
-        try:
+        repeats = workload.quality.repeats
+        async with Examiner(measurement.session, suite, repeats, workload.request, gauge, measurement.emit) as examiner:
             with progress_bar("Asking", len(examiner)) as advance:
                 await examiner.ask_all(settings.concurrency, advance)
-        finally:
-            for answer in examiner.grade():
-                measurement.emit(answer)
 
     async def work() -> None:
         if not reference:

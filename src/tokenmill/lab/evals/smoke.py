@@ -1,10 +1,11 @@
-"""Four requests that find the commonest ways in which a deployment is broken."""
+"""Four checks that find the commonest ways in which a deployment is broken."""
 
 import json
 import secrets
 
 import msgspec
 
+from tokenmill.errors import SettingsError
 from tokenmill.lab.client.discover import discover, measure_gauge
 from tokenmill.lab.client.reply import Ask
 from tokenmill.lab.client.session import Session
@@ -52,8 +53,10 @@ async def _stream(session: Session) -> tuple[bool, str]:
     if reply.outcome != "ok":
         return False, reply.failure
     waited, flowed = reply.times[0] - reply.sent, reply.times[-1] - reply.times[0]
-    if reply.tokens > 8 and flowed < waited / 100 and waited > 0.1:
-        return False, f"{reply.tokens} tokens came at once after {waited:.2f} s, so something buffers the stream"
+    # A server that is only fast may fill one read with many events, but not after a long silence.
+    at_once = len(reply.times) == 1 or (flowed < waited / 100 and waited > 0.1)
+    if at_once and (reply.tokens > 8 or len(reply.text.split()) > 8):
+        return False, f"the whole reply came at once after {waited:.2f} s, so something buffers the stream"
     return True, f"{reply.tokens} tokens in {len(reply.times)} events, ending with {reply.finish_reason or '[DONE]'}"
 
 
@@ -73,6 +76,8 @@ async def _tool_call(session: Session) -> tuple[bool, str]:
 
 
 async def _refusal(session: Session, server: Server, gauge: Gauge) -> tuple[bool, str]:
+    if (plain := await session.ask(Ask(_user("Hello"), 1))).status != 200:
+        return False, f"a refusal proves nothing, since even a greeting was {plain.failure}"
     if server.context and server.context <= _LONGEST_OVERFLOW:
         what, ask = "a prompt over the context", Ask(_filler(server.context * 1.1 + 64, gauge), 8)
     else:
@@ -87,6 +92,8 @@ async def _refusal(session: Session, server: Server, gauge: Gauge) -> tuple[bool
 
 
 async def smoke(session: Session, model: str | None, long_tokens: int | None) -> list[Result]:
+    if session.api == "completions":
+        raise SettingsError("The completions API has no tool calls to check. Use chat or messages.")
     async with session:
         server = await discover(session, model, None)
         gauge = await measure_gauge(session, server)

@@ -1,7 +1,9 @@
 """Reads a suite, and proves that each of its cases can fail before any is asked."""
 
+import contextlib
 import json
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,6 +116,7 @@ class GraderError(Exception):
 
 @dataclass(frozen=True)
 class Suite:
+    source: str
     file: SuiteFile
     identity: str
     functions: dict[str, Callable[[Response, str], str | None]]
@@ -146,23 +149,26 @@ def _prove(suite: Suite, case: Case, place: Callable[..., str]) -> None:
             raise SettingsError(f"{place(*path)}: the grader passes the wrong reply {response.text!r}.{advice}")
 
 
-def load_suite(name: str) -> Suite:
+def load_suite(name: str, prove: bool = True) -> Suite:
     path = Path(__file__).with_name("starter.yaml") if name == STARTER else Path(name)
     if not path.exists():
         raise SettingsError(f"There is no suite {name}. Give a file, or {STARTER}.")
     draft = Draft(SuiteFile, path)
     file = draft.check()
     digest = xxhash.xxh3_64_hexdigest(file.model_dump_json(exclude_defaults=True, exclude={"name"}).encode())
-    suite = Suite(file, f"{file.name or path.stem} {digest}", {})
+    suite = Suite(name, file, f"{file.name or path.stem} {digest}", {})
     for index, case in enumerate(file.cases):
 
         def place(*path: str | int, index: int = index) -> str:
             return draft.place("cases", index, *path)
 
-        if case.expect.python:
+        # Standard output may be carrying the result's JSON.
+        with contextlib.redirect_stdout(sys.stderr):
             try:
-                suite.functions[case.id] = load_function(case.expect.python, path.parent)
+                if case.expect.python:
+                    suite.functions[case.id] = load_function(case.expect.python, path.parent)
             except ValueError as error:
                 raise SettingsError(f"{place('expect', 'python')}: {error}") from None
-        _prove(suite, case, place)
+            if prove:
+                _prove(suite, case, place)
     return suite

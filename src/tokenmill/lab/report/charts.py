@@ -14,7 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from tokenmill.lab.runs.capacity import held, load_of
 from tokenmill.lab.runs.run import Run
-from tokenmill.lab.runs.tally import Summary, Tally
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.runs.tally import Tally
 from tokenmill.lab.workload.schema import LATENCIES, Latency
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

@@ -22,7 +22,7 @@ def _overview(runs: Sequence[Run]) -> Table:
         if run.header.kind == "sweep":
             result = capacity_text(run.capacity)
         else:
-            result = {True: "Targets met.", False: "Targets missed.", None: ""}[stage.targets_met if stage else None]
+            result = {True: "Targets met.", False: "Targets missed.", None: ""}[run.targets_met]
         rows.append(
             [
                 f"{number}. {run.workload.name if stage else run.header.kind}",

@@ -1,6 +1,7 @@
 """Every request and answer of some runs, as CSV."""
 
 import csv
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
@@ -14,9 +15,10 @@ _COLUMNS = ["run", "row", "stage", "role", *_REQUEST, "longest_gap_ms", *Answer.
 
 def _cell(value: object) -> object:
     """A spreadsheet would run text that begins like a formula."""
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", "\ufffd", value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
 def write_sheet(paths: Sequence[Path], file: TextIO) -> None:

@@ -9,7 +9,7 @@ from tokenmill.lab.runs.rows import Agreement
 from tokenmill.lab.runs.run import Run
 from tokenmill.lab.runs.samples import Percentiles
 from tokenmill.lab.runs.scores import by_group
-from tokenmill.lab.runs.tally import Summary
+from tokenmill.lab.runs.summary import Summary
 
 MARKS = {True: "met", False: "MISSED", None: "unknown"}
 _COLUMNS = ("p50", "p90", "p95", "p99", "mean", "max")
@@ -164,11 +164,18 @@ def title(run: Run) -> str:
 def headline(run: Run) -> str | None:
     if run.header.kind == "sweep":
         return capacity_text(run.capacity)
-    if run.main and (stage := run.main[1]).targets_met is not None:
-        every = "Every target" if all(check.met is not None for check in stage.targets) else "Every measured target"
-        met = f"{every} was met" if stage.targets_met else "The targets were missed"
-        return f"{met}, with a goodput of {figure(stage.goodput_per_s)} requests/s."
-    return None
+    if not run.main or (stage := run.main[1]).targets_met is None:
+        return None
+    if run.targets_met is False:
+        verdict = "the quality bar was missed" if stage.targets_met else "the targets were missed"
+    elif run.targets_met is None:
+        verdict = "the quality bar is undecided"
+    elif not stage.succeeded:
+        verdict = "no reply was read to its end"
+    else:
+        verdict = f"every {'measured ' * any(check.met is None for check in stage.targets)}target was met"
+    opening = f"Until the run was cut short, {verdict}" if run.interrupted else verdict.capitalize()
+    return f"{opening}, with a goodput of {figure(stage.goodput_per_s)} requests/s."
 
 
 def tables(run: Run) -> list[Table]:

@@ -4,7 +4,7 @@ import math
 
 from tokenmill.lab.runs.capacity import Capacity, held, load_of
 from tokenmill.lab.runs.judge import Check
-from tokenmill.lab.runs.tally import Summary
+from tokenmill.lab.runs.summary import Summary
 from tokenmill.lab.workload.schema import LATENCIES
 
 _LABELS = {f"{name}_ms": label.capitalize() for name, label in LATENCIES.items()}

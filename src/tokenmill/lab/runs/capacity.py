@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import msgspec
 
 from tokenmill.lab.runs.intervals import margin
-from tokenmill.lab.runs.tally import Summary, unseen_overload
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.runs.trend import unseen_overload
 
 
 class Capacity(msgspec.Struct):
@@ -22,7 +23,11 @@ class Capacity(msgspec.Struct):
 
 
 def load_of(stage: Summary) -> float:
-    return float(stage.load.get("concurrency") or stage.load.get("rate") or stage.offered_per_s or 0)
+    """The load that was asked for, or that which was offered if a run was too short for its later turns to add up."""
+    rate, offered = stage.load.get("rate"), stage.offered_per_s
+    if rate and offered and offered < 0.97 * rate and not stage.abandoned and not stage.interrupted:
+        return offered
+    return float(stage.load.get("concurrency") or rate or offered or 0)
 
 
 def held(stage: Summary) -> bool:
@@ -59,5 +64,5 @@ def capacity(stages: Sequence[Summary], interrupted: bool) -> Capacity | None:
     if len(ends) > 1 and not at_least:
         # Capacity lies anywhere below the load that broke, so repeats that agree still leave that much doubt.
         tops = [load_of(broken) - users for _, broken in ends if broken]
-        high = statistics.fmean(tops) + margin(tops)
+        high = max(statistics.fmean(tops) + margin(tops), value + margin(bests))
     return Capacity(value, low, high, "users" if users else "requests/s", bests, at_least, limited)

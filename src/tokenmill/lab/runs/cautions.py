@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from tokenmill.lab.runs.capacity import load_of
 from tokenmill.lab.runs.rows import Server
-from tokenmill.lab.runs.tally import Summary, Tally
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.runs.tally import Tally
 
 _SLOW_CONNECT_MS = 250
 
@@ -25,6 +27,11 @@ def _of_load(tally: Tally, stage: Summary) -> Iterator[str]:
         yield (
             f"The rate was missed{rates}. Requests waited up to {stage.wait_ms.max:,.0f} ms in the client, "
             "which their latencies include."
+        )
+    if (rate := stage.load.get("rate")) and load_of(stage) < 0.85 * rate:
+        yield (
+            f"Only {load_of(stage):.3g} of the {rate:.3g} requests/s asked for were offered, since the run was too "
+            "short for the conversations' later turns to build up. Raise --requests or --duration."
         )
     if stage.falling_behind:
         yield "The wait for the first token kept growing, so a longer run at this rate would look worse."

@@ -29,12 +29,11 @@ def wilson(share: float, count: float) -> tuple[float, float]:
 
 
 def clustered(groups: Sequence[tuple[int, int]]) -> tuple[float, float, float]:
-    """The share and its interval, from (hits, trials) in groups whose trials may well agree with each other."""
+    """The share and its interval, from (hits, trials) in groups. It widens as far as the groups differ."""
     hits, trials = map(sum, zip(*groups, strict=True))
-    share, count = hits / trials, float(len(groups))
+    share = hits / trials
     variance = sum((hit - share * tried) ** 2 for hit, tried in groups) / trials**2
-    if variance and count > 1:
-        count = min(max(share * (1 - share) / variance * (count - 1) / count, count), trials)
+    count = min(max(share * (1 - share) / variance, len(groups)), trials) if variance else trials
     return share, *wilson(share, count)
 
 

@@ -41,13 +41,20 @@ class _Latency:
     def add(self, request: Request) -> bool:
         value = latency_of(request, self._latency)
         unseen = self._latency == "first_visible" and request.outcome == "ok" and not request.slow_reader
-        if value is None and not request.failed and not unseen:
+        if value is None and not request.failed and not unseen and not self.overdue(request):
             return True
         self._count += 1
         self._values.add(value)
         for name, limit in self._limits.items():
             self._missed[name] += value is None or value > limit
         return value is not None and value <= self._loosest
+
+    def overdue(self, request: Request) -> bool:
+        """Whether a request that was still open when the run stopped had already missed."""
+        if request.outcome != "interrupted" or (request.slow_reader and self._latency != "ttft"):
+            return False
+        so_far: float | None = getattr(request, f"{self._latency}_ms")
+        return (so_far or (0 if self._latency == "tpot" else request.e2e_ms)) > self._loosest
 
     def lost(self, planned: int) -> bool:
         return any(missed > planned - rank(planned, float(name[1:]) / 100) for name, missed in self._missed.items())
@@ -76,14 +83,15 @@ class Judge:
         self._groups.update(own.items())
         self.has_latency_targets = any(group.latencies for group in self._groups.values())
 
-    def add(self, request: Request) -> bool:
-        """Whether it counts as goodput: it succeeded within the loosest limit on each latency."""
-        if request.outcome == "interrupted":
-            return False
+    def add(self, request: Request) -> bool | None:
+        """Whether it is goodput: a success within the loosest limit on each latency. None if it never ended."""
         group = self._groups.get(request.tenant) or self._groups[None]
+        kept = [latency.add(request) for latency in group.latencies]
+        if request.outcome == "interrupted" and all(kept):
+            return None
         group.count += 1
         group.failed += request.failed
-        return all([latency.add(request) for latency in group.latencies]) and request.outcome == "ok"  # noqa: C419
+        return None if request.outcome == "cancelled" else all(kept) and request.outcome == "ok"
 
     def lost(self, planned: int) -> bool:
         """Whether a run of so many requests would miss a target however well the rest went."""
@@ -95,7 +103,9 @@ class Judge:
     def checks(self) -> list[Check]:
         checks = []
         for tenant, group in self._groups.items():
-            if group.count:
+            if not group.count and tenant:
+                checks += [check for latency in group.latencies for check in latency.checks(tenant)]
+            elif group.count:
                 rate = group.failed / group.count
                 checks += [check for latency in group.latencies for check in latency.checks(tenant)]
                 checks.append(Check("error_rate", group.error_rate, rate, 1 - rate, rate <= group.error_rate, tenant))

@@ -61,13 +61,15 @@ def find_record(path: Path) -> Path:
     """A run's summary, as --json writes it, stands for the record that it names."""
     try:
         with path.open("rb") as file:
-            named = Path(json.loads(file.read(1 << 22))["record"])
+            summary = json.loads(file.read(1 << 22))
+        named = Path(summary["record"])
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return path
-    for place in (named, path.with_name(named.name), path.parent / FOLDER / named.name):
-        if place.is_file():
-            return place
-    raise FileError(f"{path} is a summary of the record {named}, which is not there or beside it.")
+    for place in (path.with_name(named.name), path.parent / named.parent.name / named.name, named):
+        with contextlib.suppress(FileError):
+            if read_header(place).id == summary.get("id"):
+                return place
+    raise FileError(f"{path} is a summary of the record {named}, which is not there or beside it, or was replaced.")
 
 
 def read_rows(path: Path) -> Generator[Row]:

@@ -41,6 +41,8 @@ class Header(_Row):
     # The format and a digest of the requests, for a trace, and a digest of the cases, for a suite.
     trace: str | None = None
     suite: str | None = None
+    # Ties a summary to its record, wherever either is moved.
+    id: str = ""
 
 
 class Stage(_Row):

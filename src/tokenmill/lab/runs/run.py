@@ -13,7 +13,8 @@ from tokenmill.lab.runs.cautions import cautions
 from tokenmill.lab.runs.record import find_record, read_header, read_rows
 from tokenmill.lab.runs.rows import VERSION, Agreement, Answer, End, Header, Note, Row, Stage
 from tokenmill.lab.runs.scores import Score, by_group, score
-from tokenmill.lab.runs.tally import Summary, Tally
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.runs.tally import Tally
 from tokenmill.lab.workload.schema import Workload
 
 
@@ -72,18 +73,34 @@ class Run:
         bar = self.workload.quality.min_score
         return self.score.reaches(bar) if self.score and bar is not None else None
 
+    @property
+    def targets_met(self) -> bool | None:
+        """The quality bar counts too, if a suite was run."""
+        met = self.main[1].targets_met if self.main else None
+        return self.quality_met if met and self.score and self.workload.quality.min_score is not None else met
+
     @cached_property
     def warnings(self) -> list[str]:
         found = ["The run was cut short, so these figures are for a part of it."] if self.interrupted else []
         found += self._notes + (cautions(*self.main, self.header.server) if self.main else [])
         if late := sum(not answer.under_load for answer in self.answers if self.header.kind != "eval"):
-            found.append(f"{late} of {len(self.answers)} answers came after the load had ended. Send more load.")
+            found.append(f"{late} of {len(self.answers)} answers ended after the load had. Send more load.")
+        if self.score and self.score.not_measured:
+            found.append(f"{self.score.not_measured} of {len(self.answers)} answers were not measured.")
+        quality = self.workload.quality
+        if not self.answers and (quality.min_score is not None or quality.max_drop is not None):
+            found.append("The quality bar was not checked, since no suite was run. Use eval, or bench --eval.")
         return found
 
     def result(self) -> dict[str, Any]:
         """What --json writes."""
         header, measured = self.header, [stage for stage in self.stages if stage.role == "measure"]
-        result: dict[str, Any] = {"version": VERSION, "kind": header.kind, "record": str(self.path.absolute())}
+        result: dict[str, Any] = {
+            "version": VERSION,
+            "kind": header.kind,
+            "record": str(self.path.absolute()),
+            "id": header.id,
+        }
         if header.kind == "eval":
             lost = self.score.not_measured if self.score else 0
             result |= {"succeeded": len(self.answers) - lost, "failed": lost}
@@ -95,6 +112,7 @@ class Run:
         elif header.kind == "bench":
             figures = msgspec.structs.asdict(self.main[1]) if self.main else {}
             result |= {name: value for name, value in figures.items() if name not in ("role", "repeat", "abandoned")}
+            result["targets_met"] = self.targets_met
             result["warmup"] = next((stage for stage in self.stages if stage.role == "warmup"), None)
         if self.score:
             groups = by_group(self.answers)

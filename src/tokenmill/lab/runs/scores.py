@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tokenmill.lab.runs.intervals import clustered
+from tokenmill.lab.runs.intervals import wilson
 from tokenmill.lab.runs.rows import Answer
 
 
@@ -35,9 +35,13 @@ def by_case(answers: Sequence[Answer]) -> dict[str, tuple[int, int]]:
 
 
 def score(answers: Sequence[Answer]) -> Score:
-    """Repeats of a case tend to agree, so they narrow the interval only as far as they differ."""
-    counts, cases = Counter(answer.result for answer in answers), list(by_case(answers).values())
-    return Score(counts["right"], counts["wrong"], counts["not_measured"], *(clustered(cases) if cases else ()))
+    """Repeats steady a case's result, but only more cases narrow the interval."""
+    counts = Counter(answer.result for answer in answers)
+    found = Score(counts["right"], counts["wrong"], counts["not_measured"])
+    if measured := found.right + found.wrong:
+        found.score = found.right / measured
+        found.low, found.high = wilson(found.score, len(by_case(answers)))
+    return found
 
 
 def by_group(answers: Sequence[Answer]) -> dict[str, Score]:

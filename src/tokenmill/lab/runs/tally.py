@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenmill.lab.runs.cost import Cost, Work, costs
-from tokenmill.lab.runs.judge import Check, Judge, latency_of
-from tokenmill.lab.runs.rows import Metrics, Request, Row, Stage, StageEnd, Strain, Talk
-from tokenmill.lab.runs.samples import Percentiles, Samples
+from tokenmill.lab.runs.cost import Work, costs
+from tokenmill.lab.runs.judge import Judge, latency_of
+from tokenmill.lab.runs.rows import Metrics, Request, Row, Stage, StageEnd, Talk
+from tokenmill.lab.runs.samples import Samples
+from tokenmill.lab.runs.summary import Conversations, Failure, Figures, Summary
+from tokenmill.lab.runs.trend import Trend
 from tokenmill.lab.workload.schema import LATENCIES, Workload
 from tokenmill.telemetry.engines import signals
 
@@ -22,72 +24,6 @@ _MEASURES = (
     *(f"{latency}_ms" for latency in LATENCIES),
     *("gap_ms", "ttft_cached_ms", "ttft_uncached_ms", "wait_ms", "connect_ms", "input_tokens", "output_tokens"),
 )
-
-
-class Figures(msgspec.Struct, kw_only=True):
-    succeeded: int
-    failed: int
-    cancelled: int
-    unfinished: int
-    requests_per_s: float
-    output_tokens_per_s: float
-    total_tokens_per_s: float
-    goodput_per_s: float
-    good_share: float | None
-    cache_hit_share: float | None
-    ttft_ms: Percentiles | None
-    first_visible_ms: Percentiles | None
-    gap_ms: Percentiles | None
-    tpot_ms: Percentiles | None
-    e2e_ms: Percentiles | None
-    ttft_cached_ms: Percentiles | None
-    ttft_uncached_ms: Percentiles | None
-    wait_ms: Percentiles | None
-    connect_ms: Percentiles | None
-    input_tokens: Percentiles | None
-    output_tokens: Percentiles | None
-
-    @property
-    def error_rate(self) -> float:
-        return self.failed / max(1, self.succeeded + self.failed + self.cancelled)
-
-
-class Failure(msgspec.Struct):
-    outcome: str
-    status: int | None
-    count: int
-    example: str | None
-
-
-class Conversations(msgspec.Struct):
-    """`seconds` include think time, and `waited_seconds` add up the requests alone."""
-
-    succeeded: int
-    failed: int
-    seconds: Percentiles | None
-    waited_seconds: Percentiles | None
-
-
-class Summary(Figures, kw_only=True):
-    role: str
-    repeat: int
-    load: dict[str, Any]
-    duration_s: float
-    offered_per_s: float | None
-    sent_per_s: float | None
-    rate_missed: bool
-    falling_behind: bool
-    peak_in_flight: int | None
-    client_limited: bool
-    client: Strain | None
-    abandoned: bool
-    interrupted: bool
-    targets_met: bool | None
-    targets: list[Check]
-    failures: list[Failure]
-    cost: list[Cost]
-    conversations: Conversations | None
-    tenants: dict[str, Figures]
 
 
 class Sampled(NamedTuple):
@@ -104,12 +40,13 @@ class _Counts:
         self.samples = {name: Samples() for name in _MEASURES}
         self.outcomes: Counter[str] = Counter()
         self.work = Work()
-        self.good = self.looked_up = 0
+        self.good = self.judged = self.looked_up = 0
 
-    def add(self, request: Request, good: bool) -> None:
+    def add(self, request: Request, good: bool | None) -> None:
         samples, work = self.samples, self.work
         self.outcomes["failed" if request.failed else request.outcome] += 1
-        self.good += good
+        self.good += bool(good)
+        self.judged += good is not None
         samples["wait_ms"].add(request.wait_ms)
         samples["connect_ms"].add(request.connect_ms)
         for latency in LATENCIES:
@@ -131,7 +68,6 @@ class _Counts:
 
     def figures(self, seconds: float, server_hits: float | None = None) -> dict[str, Any]:
         work, outcomes, seconds = self.work, self.outcomes, seconds or math.inf
-        ended = outcomes["ok"] + outcomes["failed"]
         return {
             "succeeded": outcomes["ok"],
             "failed": outcomes["failed"],
@@ -141,36 +77,11 @@ class _Counts:
             "output_tokens_per_s": work.output_tokens / seconds,
             "total_tokens_per_s": (work.input_tokens + work.output_tokens) / seconds,
             "goodput_per_s": self.good / seconds,
-            "good_share": self.good / ended if ended else None,
+            "good_share": self.good / self.judged if self.judged else None,
             # Some servers mention the cache only when it was hit.
             "cache_hit_share": work.cached_tokens / max(1, work.input_tokens) if self.looked_up else server_hits,
             **{name: samples.percentiles() for name, samples in self.samples.items()},
         }
-
-
-def unseen_overload(requests: float) -> float:
-    """The share of excess load that so many requests cannot tell from the bunching of random arrivals."""
-    return max(0.03, 0.75 / math.sqrt(max(1, requests)))
-
-
-class _Trend:
-    """The least-squares slope of the first token's wait against the time of arrival."""
-
-    def __init__(self) -> None:
-        self._sums = [0.0] * 6
-
-    def add(self, x: float, y: float) -> None:
-        self._sums = [total + term for total, term in zip(self._sums, (1, x, y, x * x, x * y, y * y), strict=True)]
-
-    @property
-    def rising(self) -> bool:
-        """A queue that gets 10% more than it can serve makes waits grow by a tenth of the time that passes."""
-        n, x, y, xx, xy, yy = self._sums
-        if n < 10 or (spread := xx - x * x / n) <= 1e-3 * n:
-            return False
-        slope = (xy - x * y / n) / spread
-        error = math.sqrt(max(0, yy - y * y / n - slope * slope * spread) / (n - 2) / spread)
-        return slope > unseen_overload(n) and slope > 4 * error
 
 
 class Tally:
@@ -182,7 +93,7 @@ class Tally:
         self._tenants: dict[str, _Counts] = {}
         self._failures: dict[tuple[str, int | None], Failure] = {}
         self._end: StageEnd | None = None
-        self._trend = _Trend()
+        self._trend = Trend()
         self.seconds = self._last_due = self._last_sent = 0.0
         self.requests = self.failed = self._waited = 0
         self.last_ttft_ms: float | None = None
@@ -220,8 +131,9 @@ class Tally:
         self.failed += request.failed
         self.last_ttft_ms = request.ttft_ms or self.last_ttft_ms
         self.seconds = max(self.seconds, request.end_s + request.connect_ms / 1000)
-        self._last_due = max(self._last_due, request.start_s)
-        self._last_sent = max(self._last_sent, request.start_s + request.wait_ms / 1000)
+        if not request.turn:
+            self._last_due = max(self._last_due, request.start_s)
+            self._last_sent = max(self._last_sent, request.start_s + request.wait_ms / 1000)
         self._waited += request.wait_ms > 50
         if request.failed:
             kind = (request.outcome, request.status)
@@ -239,7 +151,7 @@ class Tally:
             gaps = request.gaps_ms if latency_of(request, "tpot") is not None else []
             kept = array("f", self._rng.sample(gaps, _SAMPLED_GAPS) if len(gaps) > _SAMPLED_GAPS else gaps)
             bare = msgspec.structs.replace(request, gaps_ms=[])
-            self.sample[place : place + 1] = [Sampled(bare, good, kept, len(gaps) / max(1, len(kept)))]
+            self.sample[place : place + 1] = [Sampled(bare, bool(good), kept, len(gaps) / max(1, len(kept)))]
 
     def _add_talk(self, talk: Talk) -> None:
         if talk.failed:
@@ -273,7 +185,10 @@ class Tally:
 
     def summary(self) -> Summary:
         end, checks, talks = self._end, self.judge.checks(), len(self._talk_seconds)
-        is_open, gaps = not self.stage.load.get("concurrency"), self.requests - 1
+        is_open = not self.stage.load.get("concurrency")
+        # The rate is of the time in which conversations arrived. After that, only their last turns trickle in.
+        early = sum(each.request.start_s <= self._last_due for each in self.sample)
+        gaps = early * self.requests / max(1, len(self.sample)) - 1
         failures = sorted(self._failures.values(), key=lambda failure: -failure.count)
         conversations = Conversations(
             talks, self._failed_talks, self._talk_seconds.percentiles(), self._talk_waits.percentiles()
@@ -293,7 +208,9 @@ class Tally:
             client=end.strain if end else None,
             abandoned=bool(end and end.abandoned),
             interrupted=not end or end.interrupted,
-            targets_met=all(check.met is not False for check in checks) if checks else None,
+            targets_met=all(check.met is not False for check in checks)
+            if any(c.met is not None for c in checks)
+            else None,
             targets=checks,
             failures=failures,
             cost=costs(self._prices, self.seconds, self.work, self._talks, talks),

@@ -14,7 +14,8 @@ _GROUPED = r"[1-9]\d{0,2}(?:%s\d{3})+"
 _SPACED = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 _NUMERIC = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 _THREE_PLACES = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_DAY_AND_MONTH = re.compile(r"(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d{2})(?!\d)")
+_DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d{2})(?!\d)")
+_COMPACT = re.compile(r"20\d{12}")
 _CLOCK = re.compile(r"\d{1,2}:\d\d:\d\d([.,]\d+)?")
 # Unix time in seconds stays below this until the year 5138.
 _UNIX_MILLISECONDS = 1e11
@@ -56,9 +57,10 @@ def _zone(name: str | None, offset: int | None) -> int | None:
 class Clock:
     """Reads a column of times as seconds. `column` lists it again, for a value that its neighbours must explain."""
 
-    def __init__(self, name: str, unit: float, column: Callable[[], Iterable[str]] = tuple) -> None:
+    def __init__(self, name: str, unit: float, column: Callable[[], Iterable[str]] | None = None) -> None:
         self._name, self._unit, self._column = name, unit, column
         self._kind: str | None = None
+        self._last = 0.0
 
     def read(self, value: object) -> float:
         try:
@@ -68,15 +70,21 @@ class Clock:
             raise ValueError(f"{self._name} is {value!r:.60}, but {reason}") from None
         if kind != (self._kind or kind):
             raise ValueError(f"{self._name} is {kind}, but earlier rows have {self._kind}; use one spelling")
-        self._kind = kind
+        if self._kind == "a time of day" and abs(seconds - self._last) > 12 * 3600:
+            raise ValueError(f"{self._name} is {value!r}, which may be on another day than the row before; add dates")
+        self._kind, self._last = kind, seconds
         return seconds
 
     def _read(self, value: object) -> tuple[float, str]:
+        if _COMPACT.fullmatch(compact := str(value)):
+            return self._date(f"{compact[:8]}T{compact[8:]}")
         if isinstance(value, str):
             text = value if value.isdigit() else _bare(value)
             if not _NUMERIC.fullmatch(text):
                 return self._date(text)
             value = self._number(text)
+            if value >= 1e9 and re.fullmatch(r"\d[.,]?\d{0,8}e.*", text, re.IGNORECASE):
+                raise ValueError("a spreadsheet has rounded it; save the column as whole numbers")
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise ValueError("it should be a date, or a number that is not negative")
         if value < 1e9:
@@ -87,6 +95,8 @@ class Clock:
         return value, "a Unix time"
 
     def _number(self, text: str) -> float:
+        if not self._column and "," not in text:
+            return float(text)
         mark = self._decimal_mark if "," in text or _THREE_PLACES.fullmatch(text) or text.count(".") > 1 else "."
         if mark is None:
             raise ValueError("its comma could mark decimals or thousands; write a decimal point and no other mark")
@@ -95,7 +105,7 @@ class Clock:
     @cached_property
     def _decimal_mark(self) -> str | None:
         commas = plain_thousands = False
-        for text in map(_bare, self._column()):
+        for text in map(_bare, self._column() if self._column else ()):
             marks = re.findall("[.,]", text)
             commas |= "," in marks
             plain_thousands |= text.isdigit() and len(text) > 3
@@ -103,7 +113,7 @@ class Clock:
                 return "," if marks[0] == "." else "."
             if marks and not _THREE_PLACES.fullmatch(text):
                 return str(marks[-1])
-        return "." if not commas else "," if plain_thousands else None
+        return "." if not commas and self._column else "," if plain_thousands else None
 
     def _date(self, text: str) -> tuple[float, str]:
         if _CLOCK.fullmatch(text):
@@ -115,7 +125,8 @@ class Clock:
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
-            day_first = bool(_DAY_AND_MONTH.match(text)) and self._day_first
+            date = _DAY_AND_MONTH.search(text)
+            day_first = bool(date) and (self._day_first if self._column else _is_day_first({text}, alone=True))
             moment = parser.parse(text, default=datetime(2000, 1, 1), dayfirst=day_first, tzinfos=_zone)
         if moment.tzinfo:
             return moment.timestamp(), "a date with a zone"
@@ -123,11 +134,20 @@ class Clock:
 
     @cached_property
     def _day_first(self) -> bool:
-        dates = {match.groups() for text in self._column() if (match := _DAY_AND_MONTH.match(_bare(text)))}
-        day_first, month_first = (any(int(date[part]) > 12 for date in dates) for part in (0, 1))
-        if day_first and month_first:
-            raise ValueError("some rows have the day first and some the month; write dates like 2024-01-31")
-        # Only the time between rows matters, so one date alone reads the same either way.
-        if not day_first and not month_first and len(dates) > 1:
-            raise ValueError("it could have the day or the month first; write dates like 2024-01-31")
-        return day_first
+        assert self._column
+        return _is_day_first(map(_bare, self._column()), alone=False)
+
+
+def _is_day_first(texts: Iterable[str], alone: bool) -> bool:
+    """A value that is read `alone` must tell by itself."""
+    dates = {match.groups() for text in texts if (match := _DAY_AND_MONTH.search(text))}
+    day_first, month_first = (any(int(date[part]) > 12 for date in dates) for part in (0, 1))
+    # Only the time between rows matters, so a file with one date reads the same either way.
+    several = alone or len(dates) > 1
+    if day_first and month_first:
+        raise ValueError("some rows have the day first and some the month; write dates like 2024-01-31")
+    if several and not day_first and not month_first:
+        raise ValueError("it could have the day or the month first; write dates like 2024-01-31")
+    if len(short := {date[2] for date in dates if len(date[2]) == 2}) > 1 or (alone and short):
+        raise ValueError("it could have the year first or last; write dates like 2024-01-31")
+    return day_first

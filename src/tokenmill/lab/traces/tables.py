@@ -22,7 +22,7 @@ _SESSION = "Session ID"
 # A comment or a Markdown fence, but not a spreadsheet's #N/A, #DIV/0! or ####.
 _REMARK = re.compile(r"```|#(?![A-Z/0]+[!?]?$|#+$)")
 # The day numbers that spreadsheets give to the years 1982 to 2119.
-_SERIAL_DATE = re.compile(r"[3-7]\d{4}[.,]\d{4,}")
+_SERIAL_DATE = re.compile(r"[3-7]\d{4}[.,]\d+")
 
 
 def _plain(name: str) -> str:
@@ -70,9 +70,11 @@ class Table:
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._delimiter != "\t")
         at, width = self._columns[0], len(self._header)
         try:
-            for row in reader:
+            for last, row in zip(iter(lambda: reader.line_num, None), reader, strict=False):
                 if not "".join(row).strip("\x1a \t\xa0") or _REMARK.match(row[0]):
                     continue
+                if reader.line_num > last + 1 and any(cell.count(self._delimiter) > 2 for cell in row if "\n" in cell):
+                    raise FileError(f"{self._path}, line {self._skip + 2 + last}: a quote is not closed.")
                 if len(row) <= max(self._columns) or "".join(row[width:]).strip():
                     raise csv.Error(f"the row has {len(row)} cells, and the header has {width}")
                 # Files that were joined repeat their header.
@@ -90,7 +92,10 @@ class Table:
 
     def conversations(self, skipped: Counter[str]) -> Iterator[Conversation]:
         clock = Clock(self._names[0], 1, self._times)
-        session = self._header.index(_plain(_SESSION)) if _plain(_SESSION) in self._header else None
+        session, total = (
+            self._header.index(name) if name in self._header else None
+            for name in map(_plain, (_SESSION, "Total tokens"))
+        )
         for index, (line, row) in enumerate(self._rows()):
             time, *lengths = (row[column] for column in self._columns)
             try:
@@ -101,6 +106,10 @@ class Table:
                     whole(text, name, self._delimiter == ";")
                     for text, name in zip(lengths, self._names[1:], strict=True)
                 )
+                # An unquoted 1,200 splits into two cells that both read well.
+                told = row[total].strip() if total is not None and total < len(row) else ""
+                if told.isdigit() and 0 < prompt < 1000 and len(lengths[1]) == 3 and int(told) != prompt + reply:
+                    raise ValueError(f"Total tokens is {told}, which is not {prompt} and {reply}")
             except ValueError as error:
                 raise FileError(f"{self._path}, line {line}: {error}.") from None
             if not prompt or not reply:

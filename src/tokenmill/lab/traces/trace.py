@@ -65,6 +65,9 @@ class Trace:
         if 0 < timed < self._entries:
             raise FileError(f"{path}: {self._entries - timed:,} of its {self._entries:,} entries have no time.")
         self.timed = bool(timed)
+        on_minutes = "SELECT 1 FROM entry WHERE start != 60 * round(start / 60) LIMIT 1"
+        if timed and 0 < last - self._first < 60 * (timed - 1) and not self._store.execute(on_minutes).fetchone():
+            self.notes.append("The trace's times have no seconds, so a replay sends each minute's requests at once.")
         self.mean_turns = self.size / self._entries
         # One mean gap lies between the last request and the first of the next lap.
         self._lap: float = (last - self._first) * timed / max(1, timed - 1) if timed else 0

@@ -43,6 +43,8 @@ class Conversation(msgspec.Struct, array_like=True):
     # Conversations with different salts share no text.
     salt: int = 0
     whole: bool = True
+    # How long a user who has just ended another conversation waits before this one.
+    pause: float = 0
 
 
 def count(steps: Steps) -> int:

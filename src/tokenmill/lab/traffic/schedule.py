@@ -23,6 +23,8 @@ def settle(load: Load, source: Source) -> Load:
         raise SettingsError("This trace has no arrival times to replay. Give --concurrency, or --rate alone.")
     if not load.rate and (arrivals not in (None, "replay") or (load.max_concurrency and not source.timed)):
         raise SettingsError(f"{f'{arrivals} arrivals need' if arrivals else '--max-concurrency needs'} a --rate.")
+    if source.timed and load.time_scale != 1 and (load.rate or load.concurrency):
+        raise SettingsError("--time-scale has no effect on this trace when a rate, a sweep or users set its pace.")
     settled: dict[str, object] = {}
     if load.rate or (source.timed and not load.concurrency):
         settled["arrivals"] = arrivals = arrivals or ("replay" if source.timed else "poisson")

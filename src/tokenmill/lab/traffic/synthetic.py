@@ -33,16 +33,23 @@ class Synthetic:
         while True:
             tenant = rng.choices(range(len(tenants)), cum_weights=weights)[0] if tenants else None
             shape: Shape = self._traffic if tenant is None else tenants[tenant]
-            steps: Steps = [self._turn(shape, rng, bool(index)) for index in range(_whole(shape.turns, rng))]
+            steps: Steps = []
+            for index in range(_whole(shape.turns, rng)):
+                steps.append(turn := self._turn(shape, rng, bool(index)))
+                if turn.cancel_after:
+                    break
             prefix = Turn([block_id(tenant, rng.randrange(shape.prefixes))], [shape.prefix_tokens], 0)
-            yield Conversation(steps, history=True, system=prefix if shape.prefix_tokens else None, tenant=tenant)
+            system, pause = prefix if shape.prefix_tokens else None, shape.think_time.draw(rng)
+            yield Conversation(steps, history=True, system=system, tenant=tenant, pause=pause)
 
     @staticmethod
     def _turn(shape: Shape, rng: random.Random, thinks: bool) -> Turn:
+        output = _whole(shape.output_tokens, rng)
+        patience = _whole(shape.cancel_after, rng) if shape.cancel_after else output
         return Turn(
             blocks=[rng.getrandbits(64)],
             lengths=[_whole(shape.input_tokens, rng)],
-            output_tokens=_whole(shape.output_tokens, rng),
+            output_tokens=output,
             think=shape.think_time.draw(rng) if thinks else 0,
-            cancel_after=_whole(shape.cancel_after, rng) if shape.cancel_after else None,
+            cancel_after=patience if patience < output else None,
         )

@@ -10,6 +10,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.lab.workload.schema import Workload
 from tokenmill.settings.documents import Draft
 from tokenmill.settings.files import plain_key
+from tokenmill.settings.lenient import LenientLoader
 from tokenmill.settings.values import did_you_mean
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
@@ -40,8 +41,8 @@ def read_changes(assignments: Sequence[str]) -> Changes:
     for assignment in assignments:
         key, _, text = assignment.partition("=")
         try:
-            value = yaml.safe_load(text)
-        except yaml.YAMLError:
+            value = yaml.load(text, LenientLoader)
+        except (yaml.YAMLError, ValueError):
             value = None
         if not key or value is None:
             raise SettingsError(f"--set {assignment}: write it like --set targets.ttft.p95=500ms.")
@@ -66,6 +67,8 @@ def load_workload(source: str | None, changes: Changes | None = None, sweep: boo
         draft.remove("load", "requests")
     for key, (value, flag) in changes.items():
         draft.set(key, value, flag)
+        if flag in ("--input-tokens", "--output-tokens"):
+            draft.remove_from_each(("traffic", "tenants"), key[-1])
     workload = draft.check()
 
     # A path in a file starts from that file, and one in a flag from the working folder.

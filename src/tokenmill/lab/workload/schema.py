@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from tokenmill.lab.workload.spread import Spread
-from tokenmill.settings.documents import KeyFault, MayBeEmpty, Part, Version
+from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, Part, Version
 from tokenmill.settings.files import plain_key
 from tokenmill.settings.units import Factor, Price, Rate, Seconds, Share
 from tokenmill.settings.values import Amount, Count, Location, Text, Whole
@@ -40,7 +40,7 @@ def _percentiles(value: object) -> object:
     return limits
 
 
-BodyFields = Annotated[dict[str, JsonValue], AfterValidator(_check_fields), MayBeEmpty]
+BodyFields = Annotated[JsonObject, AfterValidator(_check_fields), MayBeEmpty]
 Limits = Annotated[dict[Percentile, Limit], BeforeValidator(_percentiles)]
 
 
@@ -86,7 +86,7 @@ class Shape(Part):
     think_time: Spread[Seconds] = Field(
         default=0,
         validate_default=True,
-        description="The pause between a reply and the next turn.",
+        description="The pause after a reply, before the next turn or a user's next conversation.",
         examples=["2s-10s"],
     )
     read_rate: Rate | None = Field(

@@ -34,6 +34,12 @@ class Spread(Part, Generic[Value]):
         if isinstance(value, list):
             return {"values": value}
         ends = re.fullmatch(r"(.*[^-e\s])\s*(?:-|\u2013|\.\.| to )\s*(.+)", value) if isinstance(value, str) else None
+        if (
+            ends
+            and (short := re.fullmatch(r"(\d+) (\d+) ?([kKmM])", f"{ends[1]} {ends[2]}"))
+            and int(short[1]) < int(short[2])
+        ):
+            raise ValueError(f"{value} could begin at {short[1]} or {short[1]}{short[3]}; write both ends alike")
         return {"min": ends[1], "max": ends[2]} if ends else {"values": [value]}
 
     @model_validator(mode="after")
