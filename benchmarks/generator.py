@@ -23,6 +23,8 @@ import huggingface_hub
 import numpy as np
 from servers import running
 
+from tokenmill.telemetry.engines import parse_samples
+
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 CORES = sorted(os.sched_getaffinity(0))
@@ -86,7 +88,7 @@ def guidellm(program: str, url: str, folder: Path, shape: tuple[int, int, int, i
 
 
 async def accuracy(folder: Path, _: argparse.Namespace) -> None:
-    print("| Load | Streams at once | Events/s | Client's core | First token | Time a token | End to end | Within |")
+    print("| Load | Streams | Events/s | Core | First token | Time a token | End to end | Requests | Percentiles |")
     for label, first, gap, flags in (
         ("1 user", 100, 10, "--concurrency 1 --requests 40 --output-tokens 20"),
         ("32 users", 100, 10, "--concurrency 32 --requests 640 --output-tokens 20-60"),
@@ -104,10 +106,14 @@ async def accuracy(folder: Path, _: argparse.Namespace) -> None:
         errors = np.abs(np.array([[row[name] for name in LATENCIES] for row in rows]) - real)
         cells = [f"{np.median(column):.2f}, {np.quantile(column, 0.99):.2f}" for column in errors.T]
         within = (errors <= 2 + 0.02 * real).all(axis=1).mean()
+        exact = np.quantile(real, [0.5, 0.9, 0.95, 0.99], axis=0, method="inverted_cdf")
+        told = np.array([[found[name][each] for name in LATENCIES] for each in ("p50", "p90", "p95", "p99")])
+        close = np.abs(told - exact) <= 2 + 0.02 * exact
         busy = f"{found['client']['cpu_share']:.0%}{', limited' * found['client_limited']}"
         load = f"{label} | {truth['peak']:,} | {found['output_tokens_per_s']:,.0f} | {busy}"
-        print(f"| {load} | {' | '.join(cells)} | {within:.1%} |")
+        print(f"| {load} | {' | '.join(cells)} | {within:.1%} | {close.sum()} of {close.size} |")
     print("Errors are each request's against the mock's own clock: the median and p99, in ms.")
+    print("The last two columns count what is within 2 ms + 2%.")
 
 
 async def memory(folder: Path, _: argparse.Namespace) -> None:
@@ -143,18 +149,32 @@ async def events(folder: Path, options: argparse.Namespace) -> None:
         print(f"{name}: {statistics.median(each):,.0f}/s ({min(each):,.0f} to {max(each):,.0f}); ours is {ratio:.2f}x")
 
 
+async def first_tokens(session: aiohttp.ClientSession) -> np.ndarray:
+    """The sum in ms and the count of the server's own times to the first token."""
+    samples = parse_samples(await (await session.get("/metrics")).text())
+    total, count = (
+        sum(value for name, value in samples.items() if name.startswith(f"vllm:time_to_first_token_seconds_{part}"))
+        for part in ("sum", "count")
+    )
+    return np.array([1000 * total, count])
+
+
 async def agreement(folder: Path, options: argparse.Namespace) -> None:
     """Closed loops of 4 users, in turn, on one real server."""
     names = {"ttft_ms": "time_to_first_token_ms", "tpot_ms": "inter_token_latency_ms", "e2e_ms": "request_latency"}
     figures: dict[str, list[tuple[float, float]]] = {}
-    command = options.server.split() if options.server else [*TOKENMILL, "serve", MODEL, "--speculate", "off"]
+    command = [*TOKENMILL, "serve", MODEL, "--speculate", "off", *["--simulate"] * options.simulate]
     async with running(command, folder / "server.log") as (session, _):
         bench(url_of(session), folder, "--requests 4", [])
         for seed in range(options.rounds):
+            before = await first_tokens(session)
             theirs = guidellm(options.guidellm, url_of(session), folder, (4, 32, 128, 64), [], seed)
+            between = await first_tokens(session)
             # GuideLLM's length leaves out the chat template, and ours includes it.
             prompt = round(theirs["prompt_token_count"]["successful"]["mean"])
             ours = bench(url_of(session), folder, f"--concurrency 4 --requests 32 --input-tokens {prompt}", [])
+            told = [np.divide(*part) for part in (await first_tokens(session) - between, between - before)]
+            figures.setdefault("ttft_ms mean, by the server", []).append((told[0], told[1]))
             for own, other in names.items():
                 found, scale = theirs[other]["successful"], 1000 if own == "e2e_ms" else 1
                 for name, value in (
@@ -179,7 +199,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--guidellm", default="guidellm", help="Its program, in an environment of its own.")
-    parser.add_argument("--server", help="For agreement, another server's command, without its --port.")
+    parser.add_argument("--simulate", action="store_true", help="For agreement, a server that leaves the cores free.")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for name in options.parts:
