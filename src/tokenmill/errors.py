@@ -82,6 +82,7 @@ def first_fault(error: ValidationError) -> tuple[str, str]:
         reason = "is not a known name"
     elif fault["type"] != "value_error" and isinstance(fault["input"], int | float):
         reason += f", not {fault['input']}"
-    return path.lstrip(".").removesuffix(".[key]"), reason if fault["type"] == "value_error" else reason[
-        0
-    ].lower() + reason[1:]
+    # Our own reasons may begin with the value at fault, whose case matters.
+    if fault["type"] != "value_error":
+        reason = reason[0].lower() + reason[1:]
+    return path.lstrip(".").removesuffix(".[key]"), reason

@@ -83,7 +83,6 @@ class Mock:
         self.last_headers = request.headers
         if request.path in self.routes:
             value = self.routes[request.path]
-            value = value(await request.json() if request.can_read_body else None) if callable(value) else value
             return web.Response(text=value) if isinstance(value, str) else web.json_response(value)
         if request.path not in ("/v1/chat/completions", "/v1/messages"):
             return refusal(404, "no such route")

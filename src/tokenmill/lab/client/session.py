@@ -72,10 +72,8 @@ class Session:
         """An unstreamed request. Credentials go only to the endpoint's own origin."""
         own = url.origin() == self.endpoint.base.origin()
         headers = self._headers(None, self.endpoint.api in (None, "messages")) if own else {}
-        request, reply = (
-            http.request(url, headers, None if body is None else msgspec.json.encode(body)),
-            Body(_LONGEST_BODY),
-        )
+        request = http.request(url, headers, None if body is None else msgspec.json.encode(body))
+        reply = Body(_LONGEST_BODY)
         async with asyncio.timeout(timeout):
             connection = await (self._own if own else http.Origin(url)).connect(reuse=False)
             await connection.exchange(request, reply)

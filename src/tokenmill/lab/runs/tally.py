@@ -95,7 +95,7 @@ class Tally:
         self._end: StageEnd | None = None
         self._trend = Trend()
         self.seconds = self._last_due = self._last_sent = 0.0
-        self.requests = self.failed = self._waited = 0
+        self.requests = self._waited = 0
         self.last_ttft_ms: float | None = None
         self.asked, self.estimated, self.unstreamed = Work(), 0, 0
 
@@ -128,7 +128,6 @@ class Tally:
                 self._tenants[request.tenant] = _Counts()
             self._tenants[request.tenant].add(request, good)
         self.requests += 1
-        self.failed += request.failed
         self.last_ttft_ms = request.ttft_ms or self.last_ttft_ms
         self.seconds = max(self.seconds, request.end_s + request.connect_ms / 1000)
         if not request.turn:
@@ -172,6 +171,10 @@ class Tally:
         self._scrapes += 1
 
     @property
+    def failed(self) -> int:
+        return self._all.outcomes["failed"]
+
+    @property
     def work(self) -> Work:
         return self._all.work
 
@@ -185,6 +188,7 @@ class Tally:
 
     def summary(self) -> Summary:
         end, checks, talks = self._end, self.judge.checks(), len(self._talk_seconds)
+        decided = [check.met for check in checks if check.met is not None]
         is_open = not self.stage.load.get("concurrency")
         # The rate is of the time in which conversations arrived. After that, only their last turns trickle in.
         early = sum(each.request.start_s <= self._last_due for each in self.sample)
@@ -208,9 +212,7 @@ class Tally:
             client=end.strain if end else None,
             abandoned=bool(end and end.abandoned),
             interrupted=not end or end.interrupted,
-            targets_met=all(check.met is not False for check in checks)
-            if any(c.met is not None for c in checks)
-            else None,
+            targets_met=all(decided) if decided else None,
             targets=checks,
             failures=failures,
             cost=costs(self._prices, self.seconds, self.work, self._talks, talks),
