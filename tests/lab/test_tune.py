@@ -3,6 +3,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,6 +13,8 @@ from support.servers import eventually
 from tokenmill.lab.tune.gains import objection
 from tokenmill.lab.tune.knobs import Knob
 from tokenmill.lab.tune.state import Trial
+from tokenmill.lab.tune.tuner import Move, Tuner
+from tokenmill.lab.workload.file import load_workload
 
 ENGINE = Path(__file__).parents[1] / "support" / "knobbed_engine.py"
 # A run of a set length has a goodput that hardly depends on how fast this machine is.
@@ -176,3 +179,37 @@ def test_a_ladder_jumps_to_the_default_and_a_users_values_are_all_tried():
     assert Knob("kv_cache_memory_bytes", (None,), is_ladder=True).moves(1000, 1) == [None]
     assert Knob("x", ("8", "2", "32", "16")).moves("8", 1) == ["16", "32"]
     assert Knob("max_running_requests", ()).concept == "max_num_seqs"
+
+
+class Scripted:
+    """Trials whose goodput is 10, times what `gains` gives for a setting on its first start and on later ones."""
+
+    seconds_left = 1e9
+
+    def __init__(self, gains):
+        self.gains, self.trials = gains, []
+
+    def known(self, *_):
+        return None
+
+    def run(self, role, config, best=None, examines=None, bout=""):
+        earlier = sum(each.config == config for each in self.trials)
+        level = 10 * self.gains[config["x"]][bool(earlier)] * (1 + 0.004 * (-1) ** earlier)
+        found = trial([level - 0.5, level, level + 0.5])
+        found.role, found.config, found.good_share, found.targets_met = role, config, [0.5], [True]
+        self.trials.append(found)
+        return found
+
+
+@pytest.mark.parametrize(("later", "pairs", "kept"), [(1.025, 5, "b"), (1.0, 2, "a")])
+def test_a_close_call_is_settled_over_fresh_starts(monkeypatch, tmp_path, later, pairs, kept):
+    engine = SimpleNamespace(start={"x": "a"}, knobs=[knob := Knob("x", ("a", "b", "c"), is_exact=True)])
+    moves = iter([Move(knob, "b", None), Move(knob, "c", None)])
+    monkeypatch.setattr(Tuner, "_moves", lambda *_: moves)
+    monkeypatch.setattr(Tuner, "_confirm", lambda *_: None)
+    trials = Scripted({"a": (1, 1), "b": (1.025, later), "c": (0.99, 2)})
+    tuner = Tuner(engine, load_workload("chat", {}), trials, tmp_path, lambda _: None)
+    tuner.run()
+    assert tuner.config == {"x": kept}
+    assert [each.config["x"] for each in trials.trials if each.role == "rematch"] == ["a", "b"] * pairs
+    assert f"over {pairs} pairs of starts" in tuner.outcome.steps[-1].result

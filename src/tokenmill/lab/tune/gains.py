@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
+import msgspec
+
 from tokenmill.lab.runs.intervals import student
 from tokenmill.lab.runs.judge import latency_of
 from tokenmill.lab.runs.tally import Tally
@@ -12,6 +14,8 @@ from tokenmill.lab.workload.schema import LATENCIES, Workload
 
 # Repeats on one start of an engine agree more closely than two starts do, so smaller gains are not believed.
 _LEAST_GAIN, _LEAST_EARLIER = 0.03, 0.05
+_LEAST_GAIN_OVER_STARTS = 0.01
+NOISE = "no gain beyond noise"
 _HOPELESS, _FAILED_LATENESS = 0.8, math.log(100)
 
 
@@ -42,6 +46,24 @@ def is_hopeless(best: Trial, trial: Trial) -> bool:
     return max(trial.goodput) < _HOPELESS * min(best.goodput) and min(trial.lateness) >= min(best.lateness)
 
 
+def apparent_gain(best: Trial, trial: Trial) -> float:
+    before = statistics.fmean(best.goodput)
+    return statistics.fmean(trial.goodput) / before - 1 if before else 0
+
+
+def is_close_call(best: Trial, trial: Trial) -> bool:
+    return apparent_gain(best, trial) > _LEAST_GAIN_OVER_STARTS
+
+
+def pooled(starts: Sequence[Trial]) -> Trial:
+    """Starts of one config as one trial, in which each start counts as one load test."""
+    if faulty := [each for each in starts if each.fault]:
+        return faulty[0]
+    names = ("goodput", "lateness", "error_rate", "good_share")
+    means = {name: [statistics.fmean(getattr(each, name)) for each in starts] for name in names}
+    return msgspec.structs.replace(starts[-1], **means, targets_met=[all(each.targets_met) for each in starts])
+
+
 def objection(best: Trial, trial: Trial, error_limit: float) -> str | None:
     """None if it is better."""
     if trial.fault:
@@ -49,9 +71,10 @@ def objection(best: Trial, trial: Trial, error_limit: float) -> str | None:
     if (errors := statistics.fmean(trial.error_rate)) > max(error_limit, *best.error_rate):
         return f"{errors:.1%} of requests failed"
     before, after = statistics.fmean(best.goodput), statistics.fmean(trial.goodput)
-    if _rises(best.goodput, trial.goodput, _LEAST_GAIN * before):
+    least = _LEAST_GAIN_OVER_STARTS if trial.role == "rematch" else _LEAST_GAIN
+    if _rises(best.goodput, trial.goodput, least * before):
         return None
     if after >= before and _rises(trial.lateness, best.lateness, _LEAST_EARLIER):
         return None
     falls = is_hopeless(best, trial) or _rises(trial.goodput, best.goodput, _LEAST_GAIN * before)
-    return "worse" if falls else "no gain beyond noise"
+    return "worse" if falls else NOISE

@@ -15,7 +15,7 @@ from tokenmill.lab.tune.knobs import Config
 
 VERSION = 1
 FILES = CONFIG, REPORT, _STATE = "config.yaml", "report.md", "state.json"
-Role = Literal["search", "confirm", "quality"]
+Role = Literal["search", "rematch", "confirm", "quality"]
 
 
 class Trial(msgspec.Struct):
@@ -33,6 +33,8 @@ class Trial(msgspec.Struct):
     targets_met: list[bool] = []
     records: list[str] = []
     answers: str | None = None
+    bout: str = ""
+    """Tells apart the starts that rematches make of one config."""
 
 
 class _Stored(msgspec.Struct):

@@ -43,8 +43,9 @@ class Trials:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def known(self, role: Role, config: Config) -> Trial | None:
-        return next((each for each in self._state.trials if (each.role, each.config) == (role, config)), None)
+    def known(self, role: Role, config: Config, bout: str = "") -> Trial | None:
+        wanted = role, config, bout
+        return next((each for each in self._state.trials if (each.role, each.config, each.bout) == wanted), None)
 
     def forget(self, trial: Trial) -> None:
         self._state.remove(trial)
@@ -56,11 +57,16 @@ class Trials:
         return self._state.folder / trial.answers if trial.answers else trial.fault or ""
 
     def run(
-        self, role: Role, config: Config, best: Trial | None = None, examines: Callable[[Trial], bool] = lambda _: False
+        self,
+        role: Role,
+        config: Config,
+        best: Trial | None = None,
+        examines: Callable[[Trial], bool] = lambda _: False,
+        bout: str = "",
     ) -> Trial:
-        if known := self.known(role, config):
+        if known := self.known(role, config, bout):
             return known
-        trial, began = Trial(role, config, f"trials/{len(self._state.trials) + 1:03}"), time.monotonic()
+        trial, began = Trial(role, config, f"trials/{len(self._state.trials) + 1:03}", bout=bout), time.monotonic()
         # What is there is from a trial that was cut short.
         shutil.rmtree(folder := self._state.folder / trial.folder, ignore_errors=True)
         folder.mkdir(parents=True)

@@ -11,12 +11,15 @@ from tokenmill.lab.diagnose.experiments import experiments
 from tokenmill.lab.diagnose.gather import from_run
 from tokenmill.lab.runs.run import load_run
 from tokenmill.lab.tune.engines import Tunable
-from tokenmill.lab.tune.gains import objection
+from tokenmill.lab.tune.gains import NOISE, apparent_gain, is_close_call, objection, pooled
 from tokenmill.lab.tune.knobs import Config, Knob, Value
 from tokenmill.lab.tune.outcome import Confirmation, Outcome, Step
 from tokenmill.lab.tune.state import Trial
 from tokenmill.lab.tune.trials import Trials
 from tokenmill.lab.workload.schema import Workload
+
+# A rematch has this many pairs of starts, or ends after the fewest if the gain has gone.
+_PAIRS, _FEWEST_PAIRS = 5, 2
 
 
 class Move(NamedTuple):
@@ -40,22 +43,30 @@ class Tuner:
         # A value that did not help may do so after another change. One that crashed, failed or was left behind may not.
         self._kept_when_tried: dict[tuple[str, Value], int] = {}
         self._barred = set(engine.start.items())
+        self._close_calls: dict[Move, float] = {}
 
     def run(self) -> None:
         baseline = best = self._baseline()
         while move := next(self._moves(best), None):
             config = best.config | {move.knob.name: move.value}
-            with_confirmation = 2 * best.seconds + baseline.seconds
-            if not self._trials.known("search", config) and self._trials.seconds_left < with_confirmation:
-                self.outcome.ended = "out of time"
+            if not self._trials.known("search", config) and not self._has_time(1, baseline, best):
                 break
             best = self._try(move, config, best)
+        for move in sorted(self._close_calls, key=lambda move: -self._close_calls[move]):
+            if self.outcome.ended == "done" and (move.knob.name, move.value) not in self._barred:
+                best = self._rematch(move, baseline, best)
         if self._kept:
             self._confirm(baseline, best)
         if self.config != self._reference or self._workload.quality.min_score is not None:
             self.outcome.quality_met, self.outcome.quality = self._quality(self.config)
         elif self.config != self._engine.start:
             self.outcome.notes.append("None of the changes can alter an answer, so no suite was needed.")
+
+    def _has_time(self, starts: int, baseline: Trial, best: Trial) -> bool:
+        """For that many starts, and then the confirmation."""
+        if self._trials.seconds_left < (starts + 1) * best.seconds + baseline.seconds:
+            self.outcome.ended = "out of time"
+        return self.outcome.ended == "done"
 
     def _baseline(self) -> Trial:
         # If any change may alter answers, the baseline's will be needed, and asking now saves a start.
@@ -99,20 +110,48 @@ class Tuner:
                 yield move
 
     def _try(self, move: Move, config: Config, best: Trial) -> Trial:
-        limit, name = self._workload.targets.error_rate, move.knob.name
+        limit = self._workload.targets.error_rate
 
         def needs_answers(trial: Trial) -> bool:
             return not move.knob.is_exact and not objection(best, trial, limit)
 
         trial = self._trials.run("search", config, best, needs_answers)
         reason = objection(best, trial, limit)
-        met, bars = self._quality(config) if needs_answers(trial) else (True, "")
+        self._close_calls = {each: gain for each, gain in self._close_calls.items() if each[:2] != move[:2]}
+        if reason == NOISE and is_close_call(best, trial):
+            self._close_calls[move] = apparent_gain(best, trial)
+        return self._decide(move, trial, reason, best)
+
+    def _rematch(self, move: Move, baseline: Trial, best: Trial) -> Trial:
+        """Starts differ by more than load tests on one start do, so a small gain shows only over several of each."""
+        configs = best.config, best.config | {move.knob.name: move.value}
+        starts: tuple[list[Trial], list[Trial]] = [], []
+        for pair in range(1, _PAIRS + 1):
+            bout = f"{move.knob.name}={move.value}, pair {pair}"
+            if not self._trials.known("rematch", configs[1], bout) and not self._has_time(2, baseline, best):
+                return best
+            for config, own in zip(configs, starts, strict=True):
+                own.append(self._trials.run("rematch", config, best, bout=bout))
+            before, after = map(pooled, starts)
+            if before.fault or after.fault or (pair >= _FEWEST_PAIRS and not is_close_call(before, after)):
+                break
+        if before.fault:
+            self.outcome.notes.append(f"A rematch was given up, since the best so far failed on it: {before.fault}")
+            return best
+        reason = objection(before, after, self._workload.targets.error_rate)
+        gain = "" if after.fault else f" ({apparent_gain(before, after):+.1%} over {pair} pairs of starts)"
+        return self._decide(move, after, reason, best, gain)
+
+    def _decide(self, move: Move, trial: Trial, reason: str | None, best: Trial, remark: str = "") -> Trial:
+        """The better of the two, once quality has had its say."""
+        name, config = move.knob.name, trial.config
+        met, bars = (True, "") if reason or move.knob.is_exact else self._quality(config)
         if not met:
             reason = f"faster, but {'fails' if met is False else 'may fail'} the quality bar: {bars}"
         self._kept_when_tried[name, move.value] = self._kept
         if trial.fault or not met:
             self._barred.add((name, move.value))
-        self._note(move, trial, reason or "kept", not reason)
+        self._note(move, trial, (reason or "kept") + remark, not reason)
         if reason:
             return best
         self._barred.add((name, best.config[name]))
