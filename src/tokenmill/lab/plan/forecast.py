@@ -24,6 +24,8 @@ _USUAL, _FEWEST, _MOST, _PROMPT_TOKENS = 200, 40, 3000, 4_000_000
 _STEPS_A_REQUEST = 2
 # Near saturation a queue builds slowly, so the simulation is longer.
 _CLOSE, _LONGER = 0.8, 4
+# A p95 of 200 requests moves a capacity by 20% from one draw of arrivals to another, and of 1,000 by 5%.
+_SWEPT, _SWEPT_EFFORT = 1000, 100_000
 _SEARCHES, _RESOLUTION, _LEAST_LOAD = 3, 1.05, 1 / 64
 
 
@@ -98,16 +100,21 @@ class Forecaster:
         is_close = _CLOSE < (load.rate or 0) / replicas / self.formula.saturation <= 1
         return Size(lead, math.ceil(min(max(_USUAL, present) * (_LONGER if is_close else 1), most)), cycle * turns)
 
+    def _effort_a_request(self, replicas: int, load: Load) -> float:
+        lengths = self._demand.lengths
+        streams = min(self.formula.busy(replicas, load), self.formula.seats) // self._engine.lanes
+        return min(_STEPS_A_REQUEST * (streams + 10), lengths.output + 10) + lengths.prompt / BLOCK_SIZE
+
     def effort(self, replicas: int) -> int:
         """Foretells `Simulated.effort`."""
-        load, lengths = self._demand.load, self._demand.lengths
-        size = self._size(replicas, load)
-        streams = min(self.formula.busy(replicas, load), self.formula.seats) // self._engine.lanes
-        each = min(_STEPS_A_REQUEST * (streams + 10), lengths.output + 10) + lengths.prompt / BLOCK_SIZE
-        return int((1.5 * size.lead + size.measured) * each)
+        size = self._size(replicas, load := self._demand.load)
+        return int((1.5 * size.lead + size.measured) * self._effort_a_request(replicas, load))
 
-    def _simulate(self, replicas: int, load: Load, may_abandon: bool) -> Simulated:
+    def _simulate(self, replicas: int, load: Load, may_abandon: bool, sweeps: bool = False) -> Simulated:
         layout, size = msgspec.structs.replace(self._layout, replicas=replicas), self._size(replicas, load)
+        if sweeps and load.arrivals != "replay":
+            affordable = int(_SWEPT_EFFORT / self._effort_a_request(replicas, load))
+            size = size._replace(measured=max(size.measured, min(_SWEPT, affordable)))
         return Simulation(self._engine, layout, self._demand, load, size, self._network).run(may_abandon)
 
     def by_simulation(self, replicas: int, may_abandon: bool = False) -> Forecast:
@@ -134,7 +141,7 @@ class Forecaster:
             if rate > self.formula.saturation * replicas:
                 return False
             load = {"concurrency": None, "rate": rate, "arrivals": arrivals, "seed": demand.load.seed + seed}
-            return held(self._simulate(replicas, demand.load.model_copy(update=load), True).summary)
+            return held(self._simulate(replicas, demand.load.model_copy(update=load), True, sweeps=True).summary)
 
         found, start, step = [], 0.7 * ceiling, 1.4
         for seed in range(_SEARCHES):
