@@ -13,6 +13,8 @@ _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 # SGLang may report one figure from every rank.
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
 
+Labels = frozenset[tuple[str, str]]
+
 
 class Histogram(NamedTuple):
     samples: float
@@ -40,6 +42,10 @@ def _with_colon(name: str) -> str:
     return f"{prefix}:{rest}" if prefix in ENGINES else name
 
 
+def _labels(text: str) -> Labels:
+    return frozenset(pair for pair in _LABEL.findall(text) if pair[0] not in _RANKS)
+
+
 class Scrape:
     """A signal that the engine lacks is left out."""
 
@@ -59,19 +65,17 @@ class Scrape:
     def metrics(self) -> list[str]:
         return list(self._by_name)
 
-    def _rows(self, series: Series, suffix: str = "") -> list[tuple[dict[str, str], float]]:
-        rows: dict[frozenset[tuple[str, str]], float] = {}
+    def _rows(self, series: Series, suffix: str = "") -> dict[Labels, float]:
+        rows: dict[Labels, float] = {}
         for text, value in self._by_name.get(_with_colon(series.name) + suffix, ()):
-            labels = frozenset(pair for pair in _LABEL.findall(text) if pair[0] not in _RANKS)
-            if labels >= series.labels.items():
+            if (labels := _labels(text)) >= series.labels.items():
                 rows[labels] = max(value, rows.get(labels, value))
         # Where SGLang splits a figure by priority, the series with an empty one is the total.
-        totals = [labels for labels in rows if ("priority", "") in labels]
-        return [(dict(labels), rows[labels]) for labels in totals or rows]
+        return {labels: value for labels, value in rows.items() if ("priority", "") in labels} or rows
 
     def _value(self, signal: str) -> float | None:
         for spelling in self._names.get(signal, ()):
-            if values := [value * series.scale for series in spelling for _, value in self._rows(series)]:
+            if values := [value * series.scale for series in spelling for value in self._rows(series).values()]:
                 kind = SIGNALS[signal]
                 return max(values) if kind == "peak" else sum(values) / (len(values) if kind == "share" else 1)
         return None
@@ -84,10 +88,10 @@ class Scrape:
         for series in (each for spelling in self._names.get(signal, ()) for each in spelling):
             if counts := self._rows(series, "_count"):
                 buckets: dict[float, float] = {}
-                for labels, value in self._rows(series, "_bucket"):
+                for labels, value in self._rows(series, "_bucket").items():
                     with contextlib.suppress(KeyError, ValueError):
-                        bound = float(labels["le"]) * series.scale
+                        bound = float(dict(labels)["le"]) * series.scale
                         buckets[bound] = buckets.get(bound, 0) + value
-                total = series.scale * sum(value for _, value in self._rows(series, "_sum"))
-                return Histogram(sum(value for _, value in counts), total, dict(sorted(buckets.items())))
+                total = series.scale * sum(self._rows(series, "_sum").values())
+                return Histogram(sum(counts.values()), total, dict(sorted(buckets.items())))
         return None
