@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -142,6 +143,8 @@ class Conversation:
     reasoning_effort: Effort | None = None
     merge_turns: bool = False
     """Whether messages are fragments of turns, as in the Anthropic and Responses APIs, rather than whole turns."""
+    now: datetime | None = None
+    """The time that the template sees. None is the present."""
 
 
 Prompt = RawPrompt | Conversation

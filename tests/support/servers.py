@@ -66,7 +66,9 @@ class Reply:
         """The first choice's text, from either API, streamed or not."""
         bodies = self.events or [self.json]
         choices = [choice for body in bodies for choice in body.get("choices", []) if choice["index"] == 0]
-        return "".join(c["text"] if "text" in c else c.get("delta", c.get("message"))["content"] for c in choices)
+        return "".join(
+            c["text"] if "text" in c else c.get("delta", c.get("message")).get("content", "") for c in choices
+        )
 
 
 class Server:
@@ -78,7 +80,9 @@ class Server:
             flags += ("--simulate-script", write_script(self._folder, script))
         if key:
             flags += ("--api-key", key)
-        command = [*COMMAND, model, "--port", 0, "--served-model-name", "tiny", *flags]
+        self._start([*COMMAND, model, "--port", 0, "--served-model-name", "tiny", *flags], env)
+
+    def _start(self, command, env):
         with (self._folder / "out").open("w") as out, (self._folder / "err").open("w") as err:
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=out, stderr=err, env=os.environ | (env or {}), start_new_session=True

@@ -1,6 +1,6 @@
 """Turns one sequence's draws into deltas, and applies the rules that need text."""
 
-import secrets
+import hashlib
 
 from tokenmill.backends.step import Draw
 from tokenmill.engine.jobs import Order
@@ -111,7 +111,8 @@ class ChoiceWriter:
         if part is Part.CALL:
             self._show(self._stops.flush())
             index = self._call.index + 1 if self._call else 0
-            self._call, text = ToolCallDelta(index, f"call_{secrets.token_hex(12)}", text, ""), ""
+            name = hashlib.blake2b(f"{self._order.nonce},{self._index},{index}".encode(), digest_size=12).hexdigest()
+            self._call, text = ToolCallDelta(index, f"call_{name}", text, ""), ""
             self._quality.visible = True
         assert self._call is not None
         delta = self._delta(Part.CALL)

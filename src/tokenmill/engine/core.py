@@ -105,19 +105,22 @@ class Core:
         spec = self._spec
         key = root_key(spec.fingerprint + self._runner.identity, job.owner, job.cache_salt)
         for number, guide in guides.items():
+            if (choice := number - job.first_sequence) in job.ended:
+                continue
+            tokens = job.tokens + job.said.get(choice, [])
             sequence = Sequence(
                 number,
-                list(job.tokens),
+                tokens,
                 key if spec.prefix_caching else None,
                 job.priority,
-                next_logits=len(job.tokens) - 1 if job.sampling.prompt_logprobs is None else 0,
+                next_logits=len(tokens) - 1 if job.sampling.prompt_logprobs is None else 0,
                 arrived=job.arrived,
                 caller=job.caller,
                 rank=Rank.BATCH if job.outlook is Outlook.BATCH else Rank.ON_TIME,
                 outlook=job.outlook,
-                sheddable=job.leads and number == job.first_sequence,
+                sheddable=job.leads and not choice and not job.said,
             )
-            sampling = msgspec.structs.replace(job.sampling, seed=job.seeds[number - job.first_sequence])
+            sampling = msgspec.structs.replace(job.sampling, seed=job.seeds[choice])
             self._tasks[number] = _Task(job, sequence, sampling, guide)
             self._scheduler.add(sequence, self._fit.cost)
 
@@ -184,10 +187,7 @@ class Core:
             output.draws, output.finish = draws[:-1], "length"
         elif complete:
             self._scheduler.advance(sequence, [token for token, _, _ in draws[-new:]])
-            if sequence.tokens[-1] in job.stop_tokens:
-                output.finish = "stop"
-            elif len(sequence.tokens) - len(job.tokens) == job.max_tokens:
-                output.finish = "length"
+            output.finish = job.finish(sequence.tokens[-1], len(sequence.tokens) - len(job.tokens))
         if output.finish:
             self._retire(sequence.id)
         return output

@@ -1,5 +1,6 @@
 """Follows requests through an engine, whether it runs in this process or another."""
 
+import itertools
 import math
 import time
 from array import array
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 from tokenmill.engine.choice import ChoiceWriter
 from tokenmill.engine.jobs import Order
-from tokenmill.engine.messages import Abort, Command, Output, Report
+from tokenmill.engine.messages import Abort, Command, Job, Output, Report
 from tokenmill.errors import EngineError, InvalidRequestError, TokenmillError, UnavailableError
 from tokenmill.results import Delta, Timings, Usage
 from tokenmill.scheduler.plan import Events
@@ -37,6 +38,8 @@ class Generation:
             Timeline(arrived, len(order.job.tokens), order.job.max_tokens) for order in orders for _ in order.job.seeds
         ]
         self.deltas: list[Delta] = []
+        self.replayed: list[Delta] = []
+        """Those of the tokens that its jobs had said already."""
         self.reply = array("I")
         """The first choice's tokens."""
         self.error: TokenmillError | None = None
@@ -68,7 +71,7 @@ class Generation:
     @property
     def started(self) -> bool:
         """From here on it is not shed."""
-        return self.timelines[0].scheduled is not None
+        return self.timelines[0].scheduled is not None or bool(self.replayed)
 
     @property
     def timeline(self) -> Timings:
@@ -80,7 +83,7 @@ class Generation:
         firsts = self.timelines[:: self.orders[0].params.n]
         return Usage(
             prompt_tokens=sum(timeline.prompt_tokens for timeline in firsts),
-            cached_tokens=sum(timeline.cached_tokens for timeline in firsts),
+            cached_tokens=sum(min(timeline.cached_tokens, timeline.prompt_tokens) for timeline in firsts),
             completion_tokens=sum(timeline.output_tokens for timeline in self.timelines),
             reasoning_tokens=sum(timeline.quality.reasoning_tokens for timeline in self.timelines),
         )
@@ -113,16 +116,32 @@ class Tracker:
     def open(self, generation: Generation) -> None:
         for timeline in generation.timelines:
             timeline.ahead = len(self._routes)
+        indexes = itertools.count()
         for order in generation.orders:
-            order.job.first_sequence, order.job.leads = self._next_sequence, not generation.sequences
-            order.job.arrived = generation.timelines[0].arrived
-            for _ in order.job.seeds:
-                index = len(generation.sequences)
-                writer = ChoiceWriter(index, order, self._tokenizer, generation.timelines[index].quality)
-                self._routes[self._next_sequence] = _Route(generation, writer, generation.timelines[index])
-                generation.sequences.add(self._next_sequence)
-                self._next_sequence += 1
-            self._send(order.job)
+            job = order.job
+            job.first_sequence, job.leads = self._next_sequence, order is generation.orders[0]
+            job.arrived = generation.timelines[0].arrived
+            for choice, sequence in enumerate(job.sequences):
+                timeline = generation.timelines[index := next(indexes)]
+                writer = ChoiceWriter(index, order, self._tokenizer, timeline.quality)
+                self._routes[sequence] = _Route(generation, writer, timeline)
+                generation.sequences.add(sequence)
+                if job.said.get(choice) and self._replay(job, choice):
+                    job.ended.append(choice)
+            self._next_sequence += len(job.seeds)
+            if len(job.ended) < len(job.seeds):
+                self._send(job)
+
+    def _replay(self, job: Job, choice: int) -> bool:
+        """Brings a choice's parsers to where another engine's were. Returns whether the choice had ended."""
+        said, route = job.said[choice], self._routes[sequence := job.first_sequence + choice]
+        finish = job.finish(said[-1], len(said))
+        deltas = route.writer.write(Output(sequence, [(token, 0.0, []) for token in said], finish=finish))
+        route.generation.replayed += deltas
+        route.timeline.output_tokens = len(said)
+        if reason := deltas[-1].finish_reason:
+            self._end(sequence, reason, time.monotonic())
+        return bool(reason)
 
     def close(self, generation: Generation, error: TokenmillError | None = None) -> None:
         """Stops whatever is left of a generation."""

@@ -52,4 +52,7 @@ class Compiling:
         assert job.rules is not None
         assert self._vocabulary is not None
         plan = Plan(job.rules, self._vocabulary)
-        return [Guide(plan) for _ in job.seeds]
+        guides = [Guide(plan) for _ in job.seeds]
+        for choice, tokens in job.said.items():
+            guides[choice].follow(tokens)
+        return guides

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenmill.backends.step import Sampling
 from tokenmill.engine.guidance import Guidance
@@ -36,6 +36,8 @@ class Order:
     """Special tokens that count as text in this reply."""
     parallel_calls: bool
     ignored: list[str]
+    nonce: str = field(default_factory=lambda: secrets.token_hex(16))
+    """From which its calls' ids are derived."""
 
     @property
     def logprobs(self) -> int:
@@ -147,9 +149,7 @@ def _max_tokens(setup: Setup, prompt_tokens: int, params: SamplingParams, defaul
         raise TooLongError(prompt_tokens, setup.context)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
         raise InvalidRequestError(f"is {params.min_tokens}, above the limit of {params.max_tokens}", "min_tokens")
-    field, wanted = (
-        ("min_tokens", params.min_tokens) if params.max_tokens is None else ("max_tokens", params.max_tokens)
-    )
+    name, wanted = ("min_tokens", params.min_tokens) if params.max_tokens is None else ("max_tokens", params.max_tokens)
     if wanted > room:
-        raise TooLongError(prompt_tokens, setup.context, wanted, field)
+        raise TooLongError(prompt_tokens, setup.context, wanted, name)
     return min(room, max(wanted, default)) if params.max_tokens is None else wanted

@@ -76,10 +76,17 @@ class Job(msgspec.Struct, tag=True):
     leads: bool = True
     """Whether this is its request's first job, whose first sequence is shed or served for them all."""
     rules: Rules | None = None
+    said: dict[int, list[int]] = {}
+    """By choice, the tokens that another engine has generated already."""
+    ended: list[int] = []
+    """The choices that those have finished, which are not run."""
 
     @property
     def sequences(self) -> range:
         return range(self.first_sequence, self.first_sequence + len(self.seeds))
+
+    def finish(self, last: int, generated: int) -> Literal["stop", "length"] | None:
+        return "stop" if last in self.stop_tokens else "length" if generated == self.max_tokens else None
 
 
 class Abort(msgspec.Struct, tag=True):

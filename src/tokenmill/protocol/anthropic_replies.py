@@ -68,6 +68,9 @@ class MessageWriter:
         last = named_event("message_delta", delta=self._stop, **self._totals(progress))
         return self._close() + last + named_event("message_stop")
 
+    def catch_up(self, deltas: Sequence[Delta], progress: Progress, events: int) -> None:
+        self.events(deltas, progress)
+
     def failure(self, error: TokenmillError) -> bytes:
         return b"" if self.fault else self._fail(describe(error))
 

@@ -8,11 +8,13 @@ from tokenmill.errors import DeadlineError, InvalidRequestError, TokenmillError,
 _STATUS_OF_CODE = {
     "invalid_api_key": 401,
     "origin_not_allowed": 403,
+    "permission_denied": 403,
     "model_not_found": 404,
     "request_not_found": 404,
     "route_not_found": 404,
     "method_not_allowed": 405,
     "body_timeout": 408,
+    "cannot_resume": 409,
     "body_too_large": 413,
 }
 _ANTHROPIC_TYPES = {
@@ -20,7 +22,9 @@ _ANTHROPIC_TYPES = {
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     500: "api_error",
+    502: "api_error",
     504: "timeout_error",
     529: "overloaded_error",
 }
@@ -37,6 +41,7 @@ class Fault:
 
     def openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def anthropic(self, request_id: str | None) -> tuple[int, dict[str, Any]]:
@@ -45,6 +50,14 @@ class Fault:
         message = _as_claude_code_reads(self.too_long) if self.too_long else self.message
         error = {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message, "code": self.code}
         return status, {"type": "error", "error": error, "request_id": request_id}
+
+
+class FaultError(TokenmillError):
+    """An error that is known only by how it is to appear, such as a backend's."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
 
 
 def _as_claude_code_reads(error: TooLongError) -> str:
@@ -58,6 +71,8 @@ def _as_claude_code_reads(error: TooLongError) -> str:
 
 
 def describe(error: TokenmillError) -> Fault:
+    if isinstance(error, FaultError):
+        return error.fault
     if isinstance(error, InvalidRequestError):
         code = error.code or "invalid_value"
         headers = {"WWW-Authenticate": "Bearer"} if code == "invalid_api_key" else {}

@@ -1,6 +1,5 @@
 """Writes OpenAI's chat and completion replies."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +30,10 @@ def _event(body: Json) -> bytes:
     return b"data: %b\n\n" % _encode(body)
 
 
+def error_event(fault: Fault) -> bytes:
+    return _event(fault.openai())
+
+
 def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -57,7 +60,7 @@ class _Writer(ABC):
         self._head = {
             "id": f"{self.id_prefix}-{context.request_id}",
             "object": self.chunk_object,
-            "created": int(time.time()),
+            "created": context.created,
             "model": context.model,
             "system_fingerprint": context.fingerprint,
         }
@@ -99,8 +102,11 @@ class _Writer(ABC):
         last = _event({**self._head, "choices": [], **totals}) if totals else b""
         return last + b"data: [DONE]\n\n"
 
+    def catch_up(self, deltas: Sequence[Delta], progress: Progress, events: int) -> None:
+        self.events(deltas, progress)
+
     def failure(self, error: TokenmillError) -> bytes:
-        return _event(describe(error).openai())
+        return error_event(describe(error))
 
     def _totals(self, progress: Progress, with_usage: bool) -> Json:
         usage = {"usage": _usage(progress.usage)} if with_usage else {}

@@ -1,7 +1,8 @@
 """What every wire format is translated into, and what it must write back."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tokenmill.errors import InvalidRequestError, TokenmillError
@@ -11,6 +12,8 @@ from tokenmill.results import Delta, Timings, Usage
 
 # A tool's result is replayed on every turn, so refusing one would end the conversation.
 UNSEEN = "[The tool returned an image or a file, which this model cannot read.]"
+# What a reply's id may have in front of its request's.
+REPLY_PREFIXES = ("", "chatcmpl-", "cmpl-", "msg_", "resp_")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class ReplyContext:
     model: str
     fingerprint: str
     pieces: Mapping[int, bytes]
+    created: int = field(default_factory=lambda: int(time.time()))
 
 
 class Progress(Protocol):
@@ -44,6 +48,9 @@ class Writer(Protocol):
     def events(self, deltas: Sequence[Delta], progress: Progress) -> bytes: ...
 
     def end(self, progress: Progress) -> bytes: ...
+
+    def catch_up(self, deltas: Sequence[Delta], progress: Progress, events: int) -> None:
+        """Takes on a stream that another has written as far as these deltas, in that many events."""
 
     def failure(self, error: TokenmillError) -> bytes:
         """Ends a stream in a way that no client can take for success."""

@@ -1,11 +1,10 @@
 """Writes OpenAI's responses."""
 
 import itertools
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError, TokenmillError, TooLongError, UnavailableError
+from tokenmill.errors import TokenmillError
 from tokenmill.protocol.errors import Fault, describe
 from tokenmill.protocol.events import Block, blocks, named_event
 from tokenmill.protocol.request import Progress, ReplyContext
@@ -14,13 +13,14 @@ from tokenmill.results import Delta
 
 Json = dict[str, Any]
 
-# Codex decides from these whether to compact, to retry or to give up.
-_CODES = (
-    (TooLongError, "context_length_exceeded"),
-    (InvalidRequestError, "invalid_prompt"),
-    (UnavailableError, "server_is_overloaded"),
-    (TokenmillError, "server_error"),
-)
+
+def failed_event(fault: Fault, response: Json, number: int) -> bytes:
+    # Codex decides from the code whether to compact, to retry or to give up.
+    codes = {400: "invalid_prompt", 429: "rate_limit_exceeded", 503: "server_is_overloaded"}
+    code = fault.code if fault.code == "context_length_exceeded" else codes.get(fault.status, "server_error")
+    response = response | {"status": "failed", "error": {"code": code, "message": fault.message}}
+    # The SDK raises only for an error at the top.
+    return named_event("response.failed", sequence_number=number, response=response, **fault.openai())
 
 
 class ResponseWriter:
@@ -32,7 +32,7 @@ class ResponseWriter:
         self._head = {
             "id": f"resp_{context.request_id}",
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": context.created,
             "model": context.model,
             "store": False,
             "error": None,
@@ -66,11 +66,12 @@ class ResponseWriter:
         response = self._final(progress)
         return closing + self._event(response["status"], response=response)
 
+    def catch_up(self, deltas: Sequence[Delta], progress: Progress, events: int) -> None:
+        self.events(deltas, progress)
+        self._numbers = itertools.count(events)
+
     def failure(self, error: TokenmillError) -> bytes:
-        code = next(code for kind, code in _CODES if isinstance(error, kind))
-        response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
-        # The SDK raises only for an error at the top.
-        return self._event("failed", response=response, **describe(error).openai())
+        return failed_event(describe(error), self._response("failed"), next(self._numbers))
 
     def _event(self, kind: str, **fields: object) -> bytes:
         return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
@@ -101,7 +102,7 @@ class ResponseWriter:
             return events + self._event("output_text.delta", **self._place, delta=delta.text, logprobs=[])
         if not (call := delta.tool_call):
             return events + self._event("reasoning_text.delta", **self._place, delta=delta.reasoning)
-        if call.arguments and not self._origins[call.name].custom:
+        if call.arguments and not self._origin(call.name).custom:
             events += self._event("function_call_arguments.delta", **self._place, delta=call.arguments)
         return events + (b"" if call.state == "open" else self._close())
 
@@ -133,6 +134,10 @@ class ResponseWriter:
             events = self._event("function_call_arguments.done", **place, name=item["name"], arguments=block.text)
         return events + self._event("output_item.done", output_index=place["output_index"], item=item)
 
+    def _origin(self, name: str) -> Origin:
+        """Behind a gateway, another engine may let its model call a tool that does not exist."""
+        return self._origins.get(name) or Origin(name, None, False)
+
     def _status(self, block: Block, last: bool) -> str:
         finished = block.call.state == "finished" if block.call else not (last and self._cut)
         return "completed" if finished else "incomplete"
@@ -146,7 +151,7 @@ class ResponseWriter:
         if not block.call:
             content = [{"type": "reasoning_text", "text": text}] * begun
             return {"id": f"rs_{number}", "type": "reasoning", "status": status, "summary": [], "content": content}
-        name, namespace, custom = self._origins[block.call.name]
+        name, namespace, custom = self._origin(block.call.name)
         call = {"status": status, "call_id": block.call.id, "name": name} | (
             {"namespace": namespace} if namespace else {}
         )

@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from tokenmill.errors import InvalidRequestError, TokenmillError
+from tokenmill.net.connections import Silent
+from tokenmill.net.page import FILES, STATS
 from tokenmill.protocol.errors import Fault, describe
-from tokenmill.server.connections import Silent
 from tokenmill.server.exchange import ClientStalled, Exchange
 from tokenmill.server.guard import Guard
 from tokenmill.server.routes import ROUTES, Handler
@@ -20,7 +21,7 @@ from tokenmill.telemetry.metrics import CLIENT_LEFT
 log = logging.getLogger(__name__)
 
 # Probes would drown the log.
-_UNLOGGED = ("/health", "/metrics")
+_UNLOGGED = ("/health", "/metrics", STATS)
 
 
 class App:
@@ -95,5 +96,5 @@ class App:
 
 
 async def _not_found(service: Service, exchange: Exchange) -> None:
-    routes = ", ".join(path for _, path, _ in ROUTES if "{" not in path)
+    routes = ", ".join(path for _, path, _ in ROUTES if "{" not in path and path not in (*FILES, STATS, "/auth"))
     raise InvalidRequestError(f"There is no such route. This server has {routes}.", code="route_not_found")

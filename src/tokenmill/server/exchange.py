@@ -1,23 +1,19 @@
 """One request's bytes in and out, with a limit on how long a client may keep us waiting."""
 
 import asyncio
-import re
 import secrets
-import time
 from collections.abc import Mapping, Sequence
 
 import msgspec
 from aiohttp import web
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.net import incoming
 from tokenmill.server.admission import Claim
 from tokenmill.settings import ServerSettings
 from tokenmill.telemetry.access_log import Record
 
-_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-_NOT_A_NAME = re.compile(r"[^][A-Za-z0-9_.-]")
 _SLICE = 1 << 16
-_SLOWEST_BYTES_A_SECOND = 1 << 16
+_SETTINGS = "--max-body-bytes", "--client-timeout"
 
 
 class ClientStalled(ConnectionError):
@@ -35,12 +31,9 @@ class Exchange:
         self._settings = settings
         self._transport = request.transport
         self._chunked = False
-        given = request.headers.get("X-Request-Id", "")
-        self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+        self.id = incoming.given_id(request) or secrets.token_hex(16)
         self.response.headers["X-Request-Id"] = self.id
-        self.is_anthropic = request.path.startswith("/v1/messages") or (
-            "anthropic-version" in request.headers and request.path.startswith("/v1/models")
-        )
+        self.is_anthropic = incoming.wants_anthropic(request)
         if self.is_anthropic:
             self.response.headers["Request-Id"] = self.id
         # The route rather than the path, which is the caller's own text.
@@ -50,31 +43,11 @@ class Exchange:
 
     async def read(self, claim: Claim) -> bytes:
         limit, patience = self._settings.max_body_bytes, self._settings.client_timeout
-        body = bytearray()
-        size = self.request.content_length or 0
-        try:
-            while size <= limit:
-                # A body holds memory, so it must not trickle in for ever.
-                due = self.record.arrived + patience + len(body) / _SLOWEST_BYTES_A_SECOND
-                async with asyncio.timeout(min(patience, due - time.monotonic())):
-                    data = await self.request.content.readany()
-                if not data:
-                    return bytes(body)
-                if (size := len(body) + len(data)) <= limit:
-                    claim.resize(size)
-                    body += data
-        except TimeoutError:
-            raise InvalidRequestError("The body came too slowly (--client-timeout).", code="body_timeout") from None
-        except web.RequestPayloadError:
-            raise InvalidRequestError("The body's encoding is broken.", code="invalid_json") from None
-        raise InvalidRequestError(
-            f"The body has {size:,} bytes or more, but the limit is {limit:,} (--max-body-bytes).",
-            code="body_too_large",
-        )
+        return await incoming.read_body(self.request, self.record.arrived, limit, patience, claim.resize, _SETTINGS)
 
     def report_ignored(self, fields: Sequence[str]) -> None:
         if fields:
-            names = [_NOT_A_NAME.sub("?", name[:64]) for name in fields[:32]]
+            names = incoming.field_names(list(fields))
             self.response.headers["X-Tokenmill-Ignored-Fields"] = ", ".join(names)
             self.record.details["ignored_fields"] = names
 

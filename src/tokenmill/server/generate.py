@@ -19,9 +19,11 @@ from tokenmill.protocol.request import ReplyContext, Request, renamed
 from tokenmill.server.admission import Account, Claim
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.service import Service
+from tokenmill.server.sitting import Sitting
 from tokenmill.server.stream import Stream
 from tokenmill.sizing.memory import check_request_bytes
 from tokenmill.telemetry.explanation import Trace
+from tokenmill.telemetry.tracing import Tracing, request_attributes, span_name, usage_attributes
 from tokenmill.text.grammar.checker import NotBuilt
 
 _PARSED_BYTES = 8
@@ -33,7 +35,7 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         claim = stack.enter_context(Claim(service.admission, exchange.tenant))
         try:
             async with asyncio.timeout(service.settings.request_timeout):
-                request, orders = await _prepare(read, service, claim, exchange.owner, await exchange.read(claim))
+                request, orders, sitting = await _prepare(read, service, claim, exchange, await exchange.read(claim))
                 size = exchange.request.content.total_bytes
         except TimeoutError:
             raise _late(service.settings.request_timeout) from None
@@ -55,11 +57,12 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
             stack.callback(timer.cancel)
 
         setup = service.setup
+        spec, created = setup.spec, sitting.ticket.created
         writer = request.writer(
-            ReplyContext(exchange.id, service.names[0], setup.spec.fingerprint, setup.tokenizer.pieces)
+            ReplyContext(exchange.id, service.names[0], spec.fingerprint, setup.tokenizer.pieces, created)
         )
         if request.stream:
-            await Stream(exchange, generation, writer, service.settings.keep_alive_interval).send()
+            await Stream(exchange, generation, writer, service.settings.keep_alive_interval, sitting).send()
             return
         while generation.sequences:
             await changed.wait()
@@ -78,10 +81,16 @@ def _late(limit: float | None) -> DeadlineError:
 
 
 async def _prepare(
-    read: Callable[[Body], Request], service: Service, claim: Claim, owner: str | None, data: bytes
-) -> tuple[Request, list[Order]]:
+    read: Callable[[Body], Request], service: Service, claim: Claim, exchange: Exchange, data: bytes
+) -> tuple[Request, list[Order], Sitting]:
+    owner, headers = exchange.owner, exchange.request.headers
+    sitting = Sitting(headers)
+
     def parse() -> tuple[Request, list[Order] | None]:
-        request = read(Body.parse(data))
+        request = sitting.read(read, Body.parse(data))
+        # A gateway has one key for all its callers, and names them here so that each gets a fair share.
+        if caller := headers.get("X-Tokenmill-Caller"):
+            request = replace(request, params=request.params.model_copy(update={"user": ascii(caller[:256])}))
         service.check_model(request.model)
         service.admission.check_size(len(request.prompts), request.params.n)
         claim.account = Account(request.params.is_batch, claim.account.tenant, request.params.user or "")
@@ -99,7 +108,7 @@ async def _prepare(
                 orders.append(make_order(service.setup, prompt, request.params, owner, claim.account.tenant, may_wait))
                 size += orders[-1].bytes
                 check_request_bytes(size, service.admission.max_bytes, bool(orders[-1].logprobs))
-            return orders
+            return sitting.settle(service.setup, request, orders)
         except InvalidRequestError as error:
             raise renamed(error, request.field_names) from None
 
@@ -110,7 +119,7 @@ async def _prepare(
         orders = await service.compile(partial(order, request))
     ignored = request.all_ignored(orders[0].ignored)[:32]
     # The body's own objects are not counted from here on, so they must not be kept.
-    return replace(request, prompts=(), ignored=ignored), orders
+    return replace(request, prompts=(), ignored=ignored), orders, sitting
 
 
 def _trace(service: Service, exchange: Exchange, generation: Generation) -> Trace:
@@ -146,3 +155,18 @@ def _record(service: Service, exchange: Exchange, request: Request, generation: 
         "finish_reasons": [timeline.outcome for timeline in generation.timelines],
         **asdict(generation.timeline),
     }
+    if service.tracing:
+        _send_spans(service.tracing, exchange, service.names[0], generation, trace.error)
+
+
+def _send_spans(tracing: Tracing, exchange: Exchange, model: str, generation: Generation, error: str | None) -> None:
+    record, usage, now = exchange.record, generation.usage, time.monotonic()
+    span = tracing.start(span_name(record.route, model), exchange.request.headers, record.arrived, "SERVER")
+    scheduled = min((each.scheduled for each in generation.timelines if each.scheduled), default=None)
+    first = min((each.first_token for each in generation.timelines if each.first_token), default=None)
+    ended = max(each.ended or now for each in generation.timelines)
+    tracing.phase("queue", span, record.arrived, scheduled or ended)
+    tracing.phase("prefill", span, scheduled, first or ended)
+    tracing.phase("decode", span, first, ended)
+    tokens = usage_attributes(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+    tracing.end(span, now, {**request_attributes(record.route, model, exchange.id), **tokens}, error)

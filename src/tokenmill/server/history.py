@@ -3,6 +3,7 @@
 from collections import deque
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.protocol.request import REPLY_PREFIXES
 from tokenmill.telemetry.explanation import Trace
 
 MAX_REQUESTS = 2048
@@ -29,7 +30,7 @@ class History:
     def find(self, given: str, owner: str | None) -> tuple[Trace, list[Trace]]:
         """A request by its own id or its reply's, and its owner's earlier ones. Others' requests do not exist."""
         own = [trace for trace in self._traces if trace.owner == owner]
-        for wanted in (given.removeprefix(prefix) for prefix in ("", "chatcmpl-", "cmpl-", "msg_", "resp_")):
+        for wanted in (given.removeprefix(prefix) for prefix in REPLY_PREFIXES):
             for index in reversed(range(len(own))):
                 if own[index].id == wanted:
                     return own[index], own[:index]

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -11,9 +10,11 @@ import msgspec
 
 from tokenmill.engine.jobs import text_scope
 from tokenmill.errors import InvalidRequestError
+from tokenmill.net import page
 from tokenmill.params import Prompt, RawPrompt
 from tokenmill.protocol.anthropic_requests import read_message
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.cards import model_card, model_list
 from tokenmill.protocol.openai_requests import CHAT_ONLY, UNSUPPORTED, read_chat, read_completion, read_conversation
 from tokenmill.protocol.request import renamed
 from tokenmill.protocol.responses_requests import read_response
@@ -24,6 +25,7 @@ from tokenmill.server.service import Service
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.host import describe_machine
 from tokenmill.sizing.limits import BLOCK_SIZE
+from tokenmill.telemetry.engines import Scrape, parse_samples
 from tokenmill.telemetry.explanation import explain
 from tokenmill.telemetry.metrics import CONTENT_TYPE
 from tokenmill.text.decoding import decode
@@ -37,30 +39,34 @@ async def health(service: Service, exchange: Exchange) -> None:
     await exchange.send_json({"status": service.state}, 200 if service.state == "ready" else 503)
 
 
-async def metrics(service: Service, exchange: Exchange) -> None:
+def _metrics_text(service: Service) -> bytes:
     load = service.engine.load()
-    await exchange.send(service.metrics.render(load.running, load.waiting, load.blocks), CONTENT_TYPE)
+    return service.metrics.render(load.running, load.waiting, load.blocks)
+
+
+async def metrics(service: Service, exchange: Exchange) -> None:
+    await exchange.send(_metrics_text(service), CONTENT_TYPE)
+
+
+async def page_file(service: Service, exchange: Exchange) -> None:
+    exchange.response.headers.update(page.HEADERS)
+    await exchange.send(*page.read(exchange.request.path))
+
+
+async def ways_in(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json({"required": bool(service.settings.api_key), "login": False})
+
+
+async def page_stats(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json(page.stats(Scrape(parse_samples(_metrics_text(service).decode()))))
 
 
 def _card(service: Service, name: str) -> dict[str, Any]:
-    return {
-        "id": name,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "tokenmill",
-        "max_model_len": service.setup.context,
-        # Anthropic's names for the same.
-        "type": "model",
-        "display_name": name,
-        "created_at": datetime.fromtimestamp(service.created, UTC),
-        "max_input_tokens": service.setup.context,
-    }
+    return model_card(name, service.created, service.setup.context, "tokenmill")
 
 
 async def models(service: Service, exchange: Exchange) -> None:
-    cards = [_card(service, name) for name in service.names]
-    page = {"has_more": False, "first_id": service.names[0], "last_id": service.names[-1]}
-    await exchange.send_json({"object": "list", "data": cards, **page})
+    await exchange.send_json(model_list([_card(service, name) for name in service.names]))
 
 
 async def model(service: Service, exchange: Exchange) -> None:
@@ -159,4 +165,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/server_info", server_info),
     ("GET", "/health", health),
     ("GET", "/metrics", metrics),
+    ("GET", "/auth", ways_in),
+    ("GET", page.STATS, page_stats),
+    *(("GET", path, page_file) for path in page.FILES),
 ]

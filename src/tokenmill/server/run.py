@@ -5,8 +5,6 @@ import contextlib
 import gc
 import logging
 import signal
-import ssl
-from collections.abc import Awaitable
 from pathlib import Path
 
 import uvloop
@@ -14,9 +12,10 @@ from aiohttp import web
 
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import SettingsError, UnavailableError
+from tokenmill.net.connections import http_logger
+from tokenmill.net.listening import Tls, first_of, listen
 from tokenmill.server.app import App
-from tokenmill.server.connections import http_logger
-from tokenmill.server.guard import check_exposure, tls_context
+from tokenmill.server.guard import check_exposure
 from tokenmill.server.service import Service
 from tokenmill.settings import ServerSettings
 from tokenmill.telemetry.access_log import AccessLog
@@ -30,7 +29,7 @@ _GRACE = 1
 
 def serve(settings: ServerSettings) -> None:
     check_exposure(settings)
-    tls = tls_context(settings)
+    tls = Tls(settings.ssl_certfile, settings.ssl_keyfile) if settings.ssl_certfile else None
     if settings.profile:
         # Tried now, so that no run is profiled in vain.
         _write_trace(settings.profile_trace, "ab", b"")
@@ -42,7 +41,7 @@ def serve(settings: ServerSettings) -> None:
     uvloop.run(_serve(settings, setup, tls))
 
 
-async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | None) -> None:
+async def _serve(settings: ServerSettings, setup: Setup, tls: Tls | None) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -58,10 +57,10 @@ async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | N
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        address = await _listen(runner, settings, tls)
+        address = await listen(runner, settings.host, settings.port, tls)
 
         with progress_bar("Loading weights") as show:
-            await _first(service.engine.start(show), signalled.wait())
+            await first_of(service.engine.start(show), signalled.wait())
         if service.state != "ready":
             return
         # What exists by now lives as long as the process, so collections need not visit it.
@@ -69,19 +68,8 @@ async def _serve(settings: ServerSettings, setup: Setup, tls: ssl.SSLContext | N
         log.info("Ready on %s", address)
         assert runner.server is not None
         sweep = app.silent.sweep(runner.server, settings.client_timeout)
-        await _first(service.engine.supervise(), sweep, _drain_when(signalled, service, app))
-
-
-async def _listen(runner: web.AppRunner, settings: ServerSettings, tls: ssl.SSLContext | None) -> str:
-    try:
-        await web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=2048).start()
-    except OSError as error:
-        reason = str(error.strerror).rpartition(": ")[2]
-        raise SettingsError(
-            f"Cannot listen on {settings.host} port {settings.port}: {reason}. Change --host or --port."
-        ) from None
-    host, port = runner.addresses[0][:2]
-    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        renewal = [tls.renew()] if tls else []
+        await first_of(service.engine.supervise(), sweep, _drain_when(signalled, service, app), *renewal)
 
 
 async def _drain_when(signalled: asyncio.Event, service: Service, app: App) -> None:
@@ -91,9 +79,9 @@ async def _drain_when(signalled: asyncio.Event, service: Service, app: App) -> N
     limit = service.settings.drain_timeout
     if not app.idle.is_set():
         log.info("Draining: open requests have %g s to finish. A second signal stops them now.", limit)
-    await _first(app.idle.wait(), signalled.wait(), asyncio.sleep(limit))
+    await first_of(app.idle.wait(), signalled.wait(), asyncio.sleep(limit))
     service.engine.tracker.close_all(UnavailableError("The server shut down before the reply ended.", "draining"))
-    await _first(app.idle.wait(), asyncio.sleep(_GRACE))
+    await first_of(app.idle.wait(), asyncio.sleep(_GRACE))
     if service.settings.profile:
         await _report_profile(service)
 
@@ -114,16 +102,3 @@ def _write_trace(path: Path, mode: str, data: bytes) -> None:
             file.write(data)
     except OSError as error:
         raise SettingsError(f"Cannot write --profile-trace {path}: {error.strerror}.") from None
-
-
-async def _first(*awaitables: Awaitable[object]) -> None:
-    """Waits for one to end, then cancels the rest and waits for their clean-up."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    for task in done:
-        task.result()

@@ -18,6 +18,7 @@ from tokenmill.settings import ServerSettings
 from tokenmill.sizing.limits import BLOCK_SIZE
 from tokenmill.sizing.memory import format_bytes
 from tokenmill.telemetry.metrics import Metrics
+from tokenmill.telemetry.tracing import Tracing
 
 Result = TypeVar("Result")
 
@@ -57,6 +58,8 @@ class Service:
                 f"{format_bytes(setup.plan.requests)} for all open requests."
             )
         self.history = History()
+        endpoint = settings.otlp_traces_endpoint
+        self.tracing = Tracing(endpoint, "tokenmill") if endpoint else None
         self.draining = False
         # One thread each, so that few bodies at a time are blown up into objects and huge ones delay no others.
         self._medium, self._heavy = ThreadPoolExecutor(1, "medium"), ThreadPoolExecutor(1, "heavy")
@@ -91,3 +94,5 @@ class Service:
         for executor in (self._medium, self._heavy, self._grammars):
             executor.shutdown(wait=False, cancel_futures=True)
         self.setup.checker.close()
+        if self.tracing:
+            self.tracing.close()

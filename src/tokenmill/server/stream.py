@@ -2,12 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 from tokenmill.engine.generation import Generation
-from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.errors import EngineError, InvalidRequestError, UnavailableError
+from tokenmill.protocol import resumption
 from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import Writer
+from tokenmill.results import Delta
 from tokenmill.server.exchange import Exchange
+from tokenmill.server.sitting import Sitting
 
 # Deltas spelled at a time, so that a client which fell behind does not get its backlog in one piece.
 _BATCH = 16
@@ -18,7 +22,10 @@ class Stream:
     as all the rest of its handling. The task sends a slow client's backlog, keep-alives and the end.
     """
 
-    def __init__(self, exchange: Exchange, generation: Generation, writer: Writer, keep_alive: float) -> None:
+    def __init__(
+        self, exchange: Exchange, generation: Generation, writer: Writer, keep_alive: float, sitting: Sitting
+    ) -> None:
+        self._sitting = sitting
         self._exchange = exchange
         self._generation = generation
         self._writer = writer
@@ -39,20 +46,32 @@ class Stream:
             raise generation.error
         # The second header stops nginx from holding the stream back.
         exchange.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        if self._sitting.is_resumable:
+            exchange.response.headers[resumption.HEADER] = self._sitting.ticket.spell()
         await exchange.begin("text/event-stream; charset=utf-8")
         self._begun = True
-        await self._write(self._writer.start(generation))
+        if resume := self._sitting.resume:
+            self._writer.catch_up(generation.replayed, generation, resume.events)
+        else:
+            await self._write(self._writer.start(generation) + self._mark())
         while generation.sequences or generation.deltas:
             if deltas := generation.take():
                 for start in range(0, len(deltas), _BATCH):
                     await self._write(self._writer.events(deltas[start : start + _BATCH], generation))
+                await self._write(self._mark(deltas))
             elif (left := self._silence_left()) <= 0:
-                await self._write(self._writer.ping())
+                await self._write(self._writer.ping() + self._mark())
             else:
                 await self._rest(left)
-        if fault := describe(generation.error) if generation.error else self._writer.fault:
+        error, mark = generation.error, self._mark()
+        if fault := describe(error) if error else self._writer.fault:
             exchange.record.error = fault.code
-        await self._write(self._writer.failure(generation.error) if generation.error else self._writer.end(generation))
+        if mark and isinstance(error, EngineError | UnavailableError):
+            mark = resumption.LOST + b"\n\n"
+        await self._write((self._writer.failure(error) if error else self._writer.end(generation)) + mark)
+
+    def _mark(self, deltas: Sequence[Delta] = ()) -> bytes:
+        return resumption.mark(deltas) if self._sitting.is_resumable else b""
 
     def _silence_left(self) -> float:
         return self._last_write + self._keep_alive - time.monotonic()
@@ -60,6 +79,11 @@ class Stream:
     async def _write(self, data: bytes) -> None:
         if data:
             await self._exchange.write(data)
+            self._wrote(data)
+
+    def _wrote(self, data: bytes) -> None:
+        # What is held back or hidden writes a mark at most, and must not put off the keep-alive.
+        if not data.startswith(resumption.MARK):
             self._last_write = time.monotonic()
 
     async def _rest(self, seconds: float) -> None:
@@ -77,7 +101,6 @@ class Stream:
         if self._task_writes or not generation.sequences or not self._exchange.can_push():
             self._task_writes = True
             self._wake.set()
-        # What is held back or hidden writes nothing, and must not put off the keep-alive.
-        elif generation.deltas and (data := self._writer.events(generation.take(), generation)):
+        elif (deltas := generation.take()) and (data := self._writer.events(deltas, generation) + self._mark(deltas)):
             self._exchange.push(data)
-            self._last_write = time.monotonic()
+            self._wrote(data)

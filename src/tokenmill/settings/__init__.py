@@ -138,6 +138,18 @@ def _check_origins(origins: list[str]) -> list[str]:
     return origins
 
 
+Origins = Annotated[Names, AfterValidator(_check_origins)]
+
+
+def _check_collector(text: str) -> str:
+    if urlsplit(text).scheme not in ("http", "https") or not urlsplit(text).hostname:
+        raise ValueError("should be an OTLP/HTTP URL, such as http://127.0.0.1:4318/v1/traces")
+    return text if urlsplit(text).path.strip("/") else text.rstrip("/") + "/v1/traces"
+
+
+Collector = Annotated[Text, AfterValidator(_check_collector)]
+
+
 class ServerSettings(BatchSettings):
     host: Text = Field(default="127.0.0.1", description="The address to listen on.")
     port: Whole = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
@@ -147,7 +159,7 @@ class ServerSettings(BatchSettings):
         description="A key that clients must present; repeat for several. Unset: TOKENMILL_API_KEY, if any.",
     )
     allow_unauthenticated: bool = Field(default=False, description="Allow a non-loopback address with no API key.")
-    allowed_origins: Annotated[Names, AfterValidator(_check_origins)] = Field(
+    allowed_origins: Origins = Field(
         default=[], description="A web origin that may call the API; repeat for several, or give *."
     )
     ssl_certfile: Location | None = Field(default=None, description="A PEM certificate chain, to serve HTTPS.")
@@ -184,6 +196,9 @@ class ServerSettings(BatchSettings):
     )
     access_log: Location | None = Field(
         default=None, description="A file to append the access log to. Unset: standard output."
+    )
+    otlp_traces_endpoint: Collector | None = Field(
+        default=None, description="An OTLP/HTTP collector, to which each request's spans go. Unset: none are made."
     )
     profile: bool = Field(default=False, description="Time every step, and report at shutdown.")
     profile_trace: Location = Field(

@@ -115,10 +115,21 @@ _DCGM = _named(
     tensor_active="PIPE_TENSOR_ACTIVE",
     memory_active="DRAM_ACTIVE",
 )
+GATEWAY, BACKEND_PREFIX = "tokenmill-gateway", "tokenmill:backend_"
+
+
+def at_gateway(signal: str) -> str:
+    """The name under which the gateway repeats its backends' figure."""
+    return BACKEND_PREFIX + signal + {"counter": "_total", "histogram": "_latency_seconds"}.get(SIGNALS[signal], "")
+
+
+_GATEWAY = _named("", **{signal: at_gateway(signal) for signal in SIGNALS})
 
 # Ours come before vLLM's, which we export too.
 ENGINES = {"tokenmill": "tokenmill", "vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
 KNOWN: Names = {
-    signal: [each for names in (_VLLM, _TOKENMILL, _SGLANG, _LLAMA_CPP, _DCGM) for each in names.get(signal, ())]
+    signal: [
+        each for names in (_VLLM, _TOKENMILL, _SGLANG, _LLAMA_CPP, _DCGM, _GATEWAY) for each in names.get(signal, ())
+    ]
     for signal in SIGNALS
 }

@@ -13,9 +13,9 @@ CLIENT_LEFT = 499
 _SHED_REASONS = ("queue_full", "overloaded")
 
 # fmt: off
-_FIRST_TOKEN = (.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
-_GAP = (.01, .025, .05, .075, .1, .15, .2, .3, .4, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
-_REQUEST = (.3, .5, .8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+FIRST_TOKEN = (.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
+GAP = (.01, .025, .05, .075, .1, .15, .2, .3, .4, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+REQUEST = (.3, .5, .8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 # fmt: on
 _STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
 
@@ -66,14 +66,14 @@ class Metrics(Observer):
         self._ends = {end: ends.labels(**labels, finished_reason=end) for end in ("stop", "length", "abort", "error")}
         self._ends["tool_calls"] = self._ends["stop"]
 
-        self._first_token = histogram("vllm:time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN)
-        self._gap = histogram("vllm:inter_token_latency_seconds", "Each gap between tokens.", _GAP)
-        self._mean_gap = histogram("vllm:request_time_per_output_token_seconds", "A sequence's mean gap.", _GAP)
-        self._total = histogram("vllm:e2e_request_latency_seconds", "Arrival to end.", _REQUEST)
-        self._queue = histogram("vllm:request_queue_time_seconds", "Arrival to first step.", _REQUEST)
-        self._prefill = histogram("vllm:request_prefill_time_seconds", "First step to first token.", _REQUEST)
-        self._decode = histogram("vllm:request_decode_time_seconds", "First token to last.", _REQUEST)
-        self._inference = histogram("vllm:request_inference_time_seconds", "First step to last token.", _REQUEST)
+        self._first_token = histogram("vllm:time_to_first_token_seconds", "Arrival to first token.", FIRST_TOKEN)
+        self._gap = histogram("vllm:inter_token_latency_seconds", "Each gap between tokens.", GAP)
+        self._mean_gap = histogram("vllm:request_time_per_output_token_seconds", "A sequence's mean gap.", GAP)
+        self._total = histogram("vllm:e2e_request_latency_seconds", "Arrival to end.", REQUEST)
+        self._queue = histogram("vllm:request_queue_time_seconds", "Arrival to first step.", REQUEST)
+        self._prefill = histogram("vllm:request_prefill_time_seconds", "First step to first token.", REQUEST)
+        self._decode = histogram("vllm:request_decode_time_seconds", "First token to last.", REQUEST)
+        self._inference = histogram("vllm:request_inference_time_seconds", "First step to last token.", REQUEST)
         lengths = _one_two_five(context)
         self._prompt_length = histogram("vllm:request_prompt_tokens", "A sequence's prompt tokens.", lengths)
         self._output_length = histogram("vllm:request_generation_tokens", "A sequence's output tokens.", lengths)
@@ -98,7 +98,7 @@ class Metrics(Observer):
         for reason in _SHED_REASONS:
             self._refusals.labels(**labels, reason=reason)
         self._visible = histogram(
-            "tokenmill:time_to_first_visible_token_seconds", "Arrival to first text or tool call.", _FIRST_TOKEN
+            "tokenmill:time_to_first_visible_token_seconds", "Arrival to first text or tool call.", FIRST_TOKEN
         )
         self._calls = counter("tokenmill:tool_calls", "Tool calls that were read whole.")
         self._unparsed = counter("tokenmill:tool_calls_unparsed", "Tool calls that were begun and could not be read.")

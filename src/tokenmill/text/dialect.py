@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import EFFORTS, Effort
 from tokenmill.settings import ReasoningParser, ToolParser
-from tokenmill.text.jinja import Message, Template
+from tokenmill.text.jinja import Template
+from tokenmill.text.messages import Message
 from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import formats

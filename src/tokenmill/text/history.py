@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.jinja import Message
+from tokenmill.text.messages import Message
 from tokenmill.text.tools.calls import spell_json
 from tokenmill.text.tools.formats import CallFormat
 

@@ -15,9 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.text.messages import Message
 from tokenmill.text.tokenizer import Tokenizer
-
-Message = dict[str, Any]
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text.jinja import Message
 from tokenmill.text.scanner import Malformed
 from tokenmill.text.tools.calls import parse_json
+
+Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -9,8 +9,8 @@ from tokenmill.params import EFFORTS, Conversation
 from tokenmill.settings import ReasoningParser, ToolParser
 from tokenmill.text.dialect import learn
 from tokenmill.text.history import arrange, tool_prompt
-from tokenmill.text.jinja import Message, Template
-from tokenmill.text.messages import check_messages
+from tokenmill.text.jinja import Template
+from tokenmill.text.messages import Message, check_messages
 from tokenmill.text.shield import Shield, find_openings
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -62,6 +62,8 @@ class ChatTemplate:
             variables = self._effort(conversation) | shield.cover(conversation.template_kwargs)
         except RecursionError:
             raise InvalidRequestError("are nested too deeply", "messages", "too_deep") from None
+        if conversation.now:
+            variables["strftime_now"] = conversation.now.strftime
         instructions = tool_prompt(tools, dialect.format) if tools and not dialect.tools else ""
         end_mark = secrets.token_hex(16)
         if conversation.continue_final_message:

@@ -10,12 +10,14 @@ from yarl import URL
 from tokenmill.errors import EndpointError
 from tokenmill.lab.client import anthropic
 from tokenmill.lab.client.reply import Ask
-from tokenmill.lab.client.session import Session, describe
-from tokenmill.lab.client.stream import error_text, printable
+from tokenmill.lab.client.session import Session
+from tokenmill.lab.client.stream import error_text
 from tokenmill.lab.runs.rows import Server
 from tokenmill.lab.traffic.text import Gauge, made_up
-from tokenmill.telemetry.engine_names import ENGINES
+from tokenmill.net.client import printable, why
+from tokenmill.telemetry.engine_names import ENGINES, GATEWAY
 
+_OWNERS = ENGINES | {GATEWAY: GATEWAY}
 _SECRET = re.compile(r"key$|keys$|secret|password|(^|_)token$|credential", re.I)
 # What differs between two starts of one configuration.
 _INCIDENTAL = re.compile(r"(^|_)(host|port|seed|addr|time)$|^(status|version|revision)$")
@@ -55,7 +57,7 @@ async def _cards(session: Session, flag: str) -> list[dict[str, Any]]:
     try:
         status, data = await session.fetch(session.endpoint.route("/models"))
     except OSError as error:
-        raise EndpointError(f"Cannot reach {session.endpoint}: {session.censor(describe(error))}.") from None
+        raise EndpointError(f"Cannot reach {session.endpoint}: {session.censor(why(error))}.") from None
     if status == 401:
         advice = "Check the key." if session.endpoint.key else f"Give {flag}api-key."
         raise EndpointError(f"{session.endpoint} answered 401: {session.censor(error_text(data))} {advice}")
@@ -78,11 +80,11 @@ def _choose(names: list[str], given: str | None, planned: str | None, flag: str)
 async def discover(session: Session, model: str | None, planned: str | None, flag: str = "--") -> Server:
     """Also sets the session's model and API. The `planned` model, unlike a given one, must be listed."""
     cards, root = await _cards(session, flag), session.endpoint.root
-    engine = ENGINES.get(str(cards[0].get("owned_by"))) if cards else None
+    engine = _OWNERS.get(str(cards[0].get("owned_by"))) if cards else None
     if not session.endpoint.api and cards and cards[0].get("type") == "model" and "object" not in cards[0]:
         session.api = "messages"
     info: dict[str, Any] = {}
-    if engine == "tokenmill":
+    if engine in ("tokenmill", GATEWAY):
         info = await _json(session, root("/server_info"))
     elif engine == "sglang":
         info = await _json(session, root("/server_info")) or await _json(session, root("/get_server_info"))

@@ -8,6 +8,7 @@ from typing import Literal
 from yarl import URL
 
 from tokenmill.errors import SettingsError
+from tokenmill.settings.addresses import is_key, parse_url
 
 Api = Literal["chat", "completions", "messages"]
 ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions", "messages": "/messages"}
@@ -15,19 +16,16 @@ ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completi
 
 def check_url(text: str) -> URL:
     try:
-        url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
-        if url.scheme not in ("http", "https") or not url.raw_host or re.search(r"[\s/]", url.raw_host):
-            raise ValueError("it should begin with http:// or https:// and a host")
-        url.raw_host.encode("idna")
+        url = parse_url(text)
     except ValueError as error:
-        raise SettingsError(f"{text!r} is not a URL: {error}.") from None
+        raise SettingsError(f"{error}.") from None
     if url.user or url.password:
         raise SettingsError("A URL may not hold a password. Give --api-key or --header.")
     return url
 
 
 def check_key(key: str, source: str) -> str:
-    if not re.fullmatch(r"[!-~]+", key.strip()):
+    if not is_key(key.strip()):
         raise SettingsError(f"{source} should be an API key, with no space or special character.")
     return key.strip()
 

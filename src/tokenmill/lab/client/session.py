@@ -1,38 +1,23 @@
 """Connections to one endpoint, with no cap and no retry."""
 
 import asyncio
-import errno
-import os
 import re
-import socket
-import ssl
 from time import perf_counter
 from typing import Any, Self
 
 import msgspec
 from yarl import URL
 
-from tokenmill.lab.client import anthropic, http, openai
+from tokenmill.lab.client import anthropic, openai
 from tokenmill.lab.client.endpoint import ROUTES, Api, Endpoint
 from tokenmill.lab.client.reply import Ask, Reply, StreamError
-from tokenmill.lab.client.stream import Body, HangUp, Stream, error_text, printable
+from tokenmill.lab.client.stream import HangUp, Stream, error_text
+from tokenmill.net import client as http
 
-_LONGEST_BODY = 64 << 20
 _LONGEST_ERROR = 300
-_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 _UNKNOWN_FIELD = re.compile(
     r"unknown|unrecogni[sz]ed|unexpected|unsupported|not (supported|permitted|allowed)|does not support|extra", re.I
 )
-
-
-def describe(error: OSError) -> str:
-    if isinstance(error, TimeoutError):
-        return "it did not answer in time"
-    if isinstance(error, socket.gaierror):
-        return "its name is not known"
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}"
-    return os.strerror(error.errno).lower() if error.errno else printable(str(error)) or "the connection was closed"
 
 
 class Session:
@@ -73,12 +58,7 @@ class Session:
         own = url.origin() == self.endpoint.base.origin()
         headers = self._headers(None, self.endpoint.api in (None, "messages")) if own else {}
         request = http.request(url, headers, None if body is None else msgspec.json.encode(body))
-        reply = Body(_LONGEST_BODY)
-        async with asyncio.timeout(timeout):
-            connection = await (self._own if own else http.Origin(url)).connect(reuse=False)
-            await connection.exchange(request, reply)
-        connection.close()
-        return reply.status, bytes(reply.data)
+        return await (self._own if own else http.Origin(url)).fetch(request, timeout)
 
     async def ask(self, ask: Ask, reply: Reply | None = None) -> Reply:
         """Never raises for the endpoint's faults. If it is cancelled, `reply` keeps what had come."""
@@ -95,9 +75,9 @@ class Session:
         except TimeoutError:
             reply.outcome, reply.error = "timeout", f"no whole reply within {self.timeout:g} s"
         except OSError as error:
-            ours = error.errno in _OUR_OWN_LIMITS and not isinstance(error, ssl.SSLError)
+            ours = http.is_our_limit(error)
             reply.outcome = "client" if ours else "unreachable" if reply.status is None else "cut"
-            reply.error = describe(error)
+            reply.error = http.why(error)
         finally:
             reply.ended = reply.ended or perf_counter()
         reply.error = reply.error and self.censor(reply.error, ask.key)

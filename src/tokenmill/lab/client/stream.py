@@ -1,13 +1,13 @@
 """Reads a reply's server-sent events, and decides whether it was whole."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from time import perf_counter
 
 import msgspec
 
 from tokenmill.lab.client.reply import Ask, Reply, StreamError
+from tokenmill.net.client import Collector, printable
 
 Take = Callable[[Reply, bytes, float], None]
 
@@ -32,37 +32,19 @@ def error_text(body: bytes) -> str:
     return printable(str(text))
 
 
-def printable(text: str) -> str:
-    return re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", text).strip()
-
-
-class Body:
-    """Keeps the beginning of any reply."""
-
-    def __init__(self, most: int) -> None:
-        self.status, self.data, self._most = 0, bytearray(), most
-
-    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
-        self.status = status
-
-    def feed(self, data: bytes, now: float) -> bool:
-        self.data += data
-        return len(self.data) < self._most
-
-
 class Stream:
     """Fills in a reply as its events come. One with another status than 200 is kept as `refusal`."""
 
     def __init__(self, ask: Ask, reply: Reply, take: Take, pause: Callable[[float], None]) -> None:
         self._ask, self._reply, self._take, self._pause = ask, reply, take, pause
-        self.refusal: Body | None = None
+        self.refusal: Collector | None = None
         self._rest = self._pending = b""
         self._last = 0.0
 
     def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
         self._reply.status = status
         self._reply.request_id = printable(headers.get(b"x-request-id", b"").decode("latin-1"))[:128] or None
-        self.refusal = None if status == 200 else Body(1 << 16)
+        self.refusal = None if status == 200 else Collector(1 << 16)
 
     def feed(self, data: bytes, now: float) -> bool:
         if self.refusal:

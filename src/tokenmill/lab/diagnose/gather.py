@@ -12,8 +12,7 @@ from yarl import URL
 from tokenmill.errors import EndpointError, FileError, SettingsError, TokenmillError
 from tokenmill.lab.client.discover import discover
 from tokenmill.lab.client.endpoint import Endpoint, check_url
-from tokenmill.lab.client.session import Session, describe
-from tokenmill.lab.client.stream import printable
+from tokenmill.lab.client.session import Session
 from tokenmill.lab.diagnose.client import Client
 from tokenmill.lab.diagnose.facts import Facts
 from tokenmill.lab.diagnose.names import load_names
@@ -28,6 +27,7 @@ from tokenmill.lab.runs.run import Run, load_run
 from tokenmill.lab.traffic.source import open_source
 from tokenmill.lab.workload.file import load_workload, read_changes
 from tokenmill.lab.workload.schema import Workload
+from tokenmill.net.client import printable, why
 from tokenmill.settings.lab import DiagnoseSettings
 from tokenmill.telemetry.engine_names import KNOWN, SIGNALS, Names
 from tokenmill.telemetry.engines import Scrape, parse_samples
@@ -62,7 +62,7 @@ async def _fetch(session: Session, url: URL) -> Samples:
     try:
         status, body = await session.fetch(url, timeout=_TIMEOUT)
     except OSError as error:
-        raise EndpointError(f"Cannot reach {place}: {session.censor(describe(error))}.") from None
+        raise EndpointError(f"Cannot reach {place}: {session.censor(why(error))}.") from None
     # llama.cpp answers 501 unless it was started with --metrics.
     if status not in (200, 404, 501):
         raise EndpointError(f"{place} answered {status}." + " Check --api-key." * (status in (401, 403)))

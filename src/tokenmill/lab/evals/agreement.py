@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from tokenmill.errors import EndpointError
 from tokenmill.lab.client.reply import Ask
-from tokenmill.lab.client.session import Session, describe
+from tokenmill.lab.client.session import Session
 from tokenmill.lab.runs.intervals import clustered
 from tokenmill.lab.runs.rows import Agreement, Server
+from tokenmill.net.client import why
 
 _SCORED, _SCORED_CHARACTERS = 8, 1500
 _CONTINUED, _CONTINUED_CHARACTERS, _CONTINUED_TOKENS = 40, 200, 32
@@ -37,7 +38,7 @@ async def _scored(session: Session, text: str) -> list[Position]:
     try:
         status, data = await session.fetch(session.endpoint.route("/completions"), body, session.timeout)
     except OSError as error:
-        raise EndpointError(f"{session.endpoint} failed while scoring: {describe(error)}.") from None
+        raise EndpointError(f"{session.endpoint} failed while scoring: {why(error)}.") from None
     try:
         found = json.loads(data)["choices"][0]["logprobs"] if status == 200 else {}
         rows = list(zip(found["tokens"], found["token_logprobs"], found["top_logprobs"], strict=True))

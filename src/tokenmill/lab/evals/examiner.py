@@ -7,13 +7,13 @@ from typing import Any, Self
 from tokenmill.errors import SettingsError
 from tokenmill.lab.client.reply import Ask, Reply
 from tokenmill.lab.client.session import Session
-from tokenmill.lab.client.stream import printable
 from tokenmill.lab.evals.graders import Response
 from tokenmill.lab.evals.suite import FILLER, Case, GraderError, Suite, filler_tokens
 from tokenmill.lab.evals.worker import Grader
 from tokenmill.lab.runs.rows import Answer
 from tokenmill.lab.traffic.plan import block_id
 from tokenmill.lab.traffic.text import Gauge, made_up
+from tokenmill.net.client import printable
 
 _LONGEST_KEPT = 4000
 

@@ -9,9 +9,9 @@ from tokenmill.errors import SettingsError
 from tokenmill.lab.client.discover import discover, measure_gauge
 from tokenmill.lab.client.reply import Ask
 from tokenmill.lab.client.session import Session
-from tokenmill.lab.client.stream import printable
 from tokenmill.lab.runs.rows import Server
 from tokenmill.lab.traffic.text import Gauge, made_up
+from tokenmill.net.client import printable
 
 _LONG = 4000
 # Beyond this, a prompt over the context would be refused for its bytes and prove nothing.

@@ -18,7 +18,16 @@ from tokenmill.settings.lab import TuneSettings
 from tokenmill.sizing.host import usable_threads
 
 # A trial listens on loopback for us alone, and leaves the real deployment's files as they are.
-_DEPLOYMENT = ("host", "port", "api_key", "allow_unauthenticated", "ssl_certfile", "ssl_keyfile", "access_log")
+_DEPLOYMENT = (
+    "host",
+    "port",
+    "api_key",
+    "allow_unauthenticated",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "access_log",
+    "otlp_traces_endpoint",
+)
 _EXACT = (
     *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "enable_prefix_caching"),
     *("threads", "speculate", "target_itl_ms"),

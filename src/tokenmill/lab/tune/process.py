@@ -11,8 +11,8 @@ from pathlib import Path
 
 import uvloop
 
-from tokenmill.lab.client.stream import printable
 from tokenmill.lab.measure import open_session
+from tokenmill.net.client import printable
 from tokenmill.settings.lab import EndpointSettings
 
 _KEEPER = Path(__file__).with_name("keeper.py")

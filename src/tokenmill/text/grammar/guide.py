@@ -139,6 +139,12 @@ class Guide:
                 return count
         return len(tokens)
 
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Takes tokens that were drawn elsewhere."""
+        for token in tokens:
+            if not self.fault:
+                self._advance(token)
+
     @property
     def _spent(self) -> bool:
         thought = self._plan.thought

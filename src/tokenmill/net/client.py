@@ -4,7 +4,10 @@ aiohttp wakes a task for each piece, which costs twice as much and stamps it onl
 """
 
 import asyncio
+import errno
 import functools
+import os
+import re
 import socket
 import ssl
 import weakref
@@ -20,6 +23,8 @@ _KEEP_ALIVE = 2
 _ADDRESS_LIFE = 30
 _NARROW_BUFFER = 2048
 _LONGEST_HEAD = 1 << 20
+_LONGEST_BODY = 64 << 20
+_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
 class HttpError(OSError):
@@ -33,6 +38,39 @@ class Receiver(Protocol):
         """Returns whether it wants more. Whatever it raises ends the exchange."""
 
 
+class Collector:
+    """Keeps the beginning of any reply."""
+
+    def __init__(self, most: int = _LONGEST_BODY) -> None:
+        self.status, self.data, self._most = 0, bytearray(), most
+
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        self.status = status
+
+    def feed(self, data: bytes, now: float) -> bool:
+        self.data += data
+        return len(self.data) < self._most
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", text).strip()
+
+
+def why(error: OSError) -> str:
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    if isinstance(error, socket.gaierror):
+        return "its name is not known"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}"
+    return os.strerror(error.errno).lower() if error.errno else printable(str(error)) or "the connection was closed"
+
+
+def is_our_limit(error: OSError) -> bool:
+    """Whether this machine ran out of something, which says nothing of the other end."""
+    return error.errno in _OUR_OWN_LIMITS and not isinstance(error, ssl.SSLError)
+
+
 class Connection(asyncio.Protocol):
     def __init__(self, on_idle: Callable[["Connection"], None] | None) -> None:
         self._on_idle = on_idle
@@ -42,7 +80,7 @@ class Connection(asyncio.Protocol):
         self._ended: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._headers: dict[bytes, bytes] = {}
-        self._in_body = False
+        self._in_body = self._is_held = False
         self._head_bytes = 0
         self._now = 0.0
 
@@ -55,17 +93,38 @@ class Connection(asyncio.Protocol):
         self._close_after(None)
         if not self.is_open:
             raise HttpError("the connection was closed with no answer")
-        self._receiver, self._ended = receiver, self._loop.create_future()
+        self._receiver = receiver
+        self._ended = self._loop.create_future()
         try:
             self._transport.write(request)
+            # No local holds the future, or its error's traceback would hold that in turn.
             await self._ended
         except BaseException:
-            self.close()
+            # One whose reply had ended may be another's by now.
+            if self._receiver is receiver:
+                self.close()
             raise
 
     def pause(self, seconds: float) -> None:
-        self._transport.pause_reading()
-        self._loop.call_later(seconds, lambda: self._transport.resume_reading() if self.is_open else None)
+        self.hold()
+        self._loop.call_later(seconds, self.release)
+
+    def hold(self) -> None:
+        """Reads no more until `release`, or until the reply turns out to have ended."""
+        if self.is_open and not self._is_held:
+            self._is_held = True
+            self._transport.pause_reading()
+
+    def release(self) -> None:
+        if self.is_open and self._is_held:
+            self._is_held = False
+            self._transport.resume_reading()
+
+    def fail(self, receiver: Receiver, error: Exception) -> None:
+        """Ends that receiver's exchange, unless it has ended already."""
+        if self._receiver is receiver:
+            self._end(error)
+            self.close()
 
     def close(self) -> None:
         self._close_after(None)
@@ -79,9 +138,10 @@ class Connection(asyncio.Protocol):
         self._timer = None if seconds is None else self._loop.call_later(seconds, self.close)
 
     def _end(self, error: BaseException | None = None) -> None:
-        self._receiver = None
-        if self._ended and not self._ended.done():
-            self._ended.set_exception(error) if error else self._ended.set_result(None)
+        # An error's traceback leads back to the request, which an idle connection must not keep.
+        ended, self._ended, self._receiver = self._ended, None, None
+        if ended and not ended.done():
+            ended.set_exception(error) if error else ended.set_result(None)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -140,36 +200,53 @@ class Connection(asyncio.Protocol):
         self._end()
         if self._on_idle and self._parser.should_keep_alive() and not self._transport.get_write_buffer_size():
             self._close_after(_KEEP_ALIVE)
+            self.release()
             self._on_idle(self)
         else:
             self.close()
 
 
 @functools.cache
-def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context()
+def tls_for(authority: str | None = None) -> ssl.SSLContext:
+    """Trusts the certificates in that PEM text, or else the system's."""
+    return ssl.create_default_context(cadata=authority)
 
 
 class Origin:
-    """The connections to one host and port, of which there may be any number."""
+    """The connections to one host and port, of which there may be any number. `address` stands for the host's."""
 
-    def __init__(self, url: URL) -> None:
-        self._host, self._port = url.raw_host or "", url.port
-        self._tls = _tls() if url.scheme == "https" else None
+    def __init__(self, url: URL, address: str | None = None, authority: str | None = None) -> None:
+        self._name, self._host, self._port = url.raw_host, address or url.raw_host or "", url.port
+        self._tls = tls_for(authority) if url.scheme == "https" else None
         self._idle: list[Connection] = []
         self._all: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._addresses: list[Any] = []
         self._resolved = 0.0
 
-    async def connect(self, reuse: bool = True, narrow: bool = False) -> Connection:
-        """A `narrow` one has a small buffer, or the kernel would read a whole reply on a slow reader's behalf."""
-        while reuse and not narrow and self._idle:
+    def idle(self) -> Connection | None:
+        while self._idle:
             if (connection := self._idle.pop()).is_open:
                 return connection
+        return None
+
+    async def fetch(self, request: bytes, timeout: float, reuse: bool = False) -> tuple[int, bytes]:
+        """The status and the body."""
+        reply = Collector()
+        async with asyncio.timeout(timeout):
+            connection = await self.connect(reuse)
+            await connection.exchange(request, reply)
+        if not reuse:
+            connection.close()
+        return reply.status, bytes(reply.data)
+
+    async def connect(self, reuse: bool = True, narrow: bool = False) -> Connection:
+        """A `narrow` one has a small buffer, or the kernel would read a whole reply on a slow reader's behalf."""
+        if reuse and not narrow and (connection := self.idle()):
+            return connection
         loop, raw = asyncio.get_running_loop(), await self._socket(narrow)
         on_idle = self._idle.append if reuse and not narrow else None
         connection = Connection(on_idle)
-        name = self._host if self._tls else None
+        name = self._name if self._tls else None
         await loop.create_connection(lambda: connection, sock=raw, ssl=self._tls, server_hostname=name)
         self._all.add(connection)
         return connection
@@ -199,6 +276,8 @@ class Origin:
                 continue
             self._addresses.sort(key=lambda each: each != address)
             return raw
+        # The name may have moved.
+        self._resolved -= _ADDRESS_LIFE
         # An IPv6 address on a machine with no IPv6 fails in a way that says nothing of the server.
         raise next((each for each in failures if isinstance(each, ConnectionRefusedError)), failures[-1])
 
@@ -207,8 +286,9 @@ class Origin:
             connection.close()
 
 
-def request(url: URL, headers: Mapping[str, str], body: bytes | None) -> bytes:
+def request(url: URL, headers: Mapping[str, str], body: bytes | None, method: str | None = None) -> bytes:
     fields = {"host": url.host_port_subcomponent or "", "user-agent": "tokenmill", **headers}
     fields |= {} if body is None else {"content-length": str(len(body))}
     head = "".join(f"{name.title()}: {value}\r\n" for name, value in fields.items())
-    return f"{'GET' if body is None else 'POST'} {url.raw_path_qs} HTTP/1.1\r\n{head}\r\n".encode() + (body or b"")
+    line = f"{method or ('GET' if body is None else 'POST')} {url.raw_path_qs} HTTP/1.1"
+    return f"{line}\r\n{head}\r\n".encode(errors="surrogateescape") + (body or b"")

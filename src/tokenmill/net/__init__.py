@@ -1,0 +1,1 @@
+"""HTTP plumbing that the server, the gateway and the lab share."""

@@ -1,0 +1,96 @@
+"""Reads what every listener needs from a request: its id, its credentials, its origin and its body."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+
+from aiohttp import hdrs, web
+
+from tokenmill.errors import InvalidRequestError
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_NOT_A_NAME = re.compile(r"[^][A-Za-z0-9_.-]")
+# No page can get its own name to stand for one of these.
+_FIXED_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
+_SLOWEST_BYTES_A_SECOND = 1 << 16
+_EXPOSED = (
+    "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Tokenmill-Ignored-Fields, X-Tokenmill-Model, "
+    "X-Tokenmill-Backend, X-Tokenmill-Fallback, X-Tokenmill-Attempts, X-Tokenmill-Caller"
+)
+
+
+def given_id(request: web.BaseRequest) -> str | None:
+    given = request.headers.get("X-Request-Id")
+    return given if given and _REQUEST_ID.fullmatch(given) else None
+
+
+def wants_anthropic(request: web.BaseRequest) -> bool:
+    path = request.path
+    return path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in request.headers)
+
+
+def field_names(fields: list[str]) -> list[str]:
+    """Callers' own words, made fit for a header."""
+    return [_NOT_A_NAME.sub("?", name[:64]) for name in fields[:32]]
+
+
+def credentials(request: web.BaseRequest) -> list[str]:
+    """Anthropic's clients may send both headers."""
+    scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    return [each.strip() for each in (key * (scheme.lower() == "bearer"), request.headers.get("X-Api-Key")) if each]
+
+
+def is_own_page(request: web.BaseRequest, origin: str, needs_credentials: bool) -> bool:
+    """Where anyone may call, a name proves nothing: a hostile page can point its own at this machine."""
+    host = request.headers.get(hdrs.HOST, "")
+    return origin.partition("://")[2] == host and (needs_credentials or bool(_FIXED_HOST.fullmatch(host)))
+
+
+def foreign_origin(origin: str, setting: str) -> InvalidRequestError:
+    """Refused outright: a page can send a POST that needs no preflight, and the work would still be done."""
+    reason = f"Pages from {origin[:200]!a} may not call this server; see {setting}."
+    return InvalidRequestError(reason, code="origin_not_allowed")
+
+
+def cors_headers(origin: str) -> dict[str, str]:
+    return {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
+
+
+def preflight_headers(request: web.BaseRequest) -> dict[str, str]:
+    asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
+    return {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": asked if asked.isascii() else "",
+        "Access-Control-Max-Age": "600",
+    }
+
+
+async def read_body(
+    request: web.BaseRequest,
+    arrived: float,
+    limit: int,
+    patience: float,
+    hold: Callable[[int], None],
+    settings: tuple[str, str],
+) -> bytes:
+    """`hold` hears how many bytes are held, and may raise. `settings` name the limit and the patience."""
+    content, pieces, size = request.content, list[bytes](), 0
+    try:
+        while (least := max(size, request.content_length or 0)) <= limit:
+            if not (data := content.read_nowait()) and not content.at_eof():
+                # A body holds memory, so it must not trickle in for ever.
+                due = arrived + patience + size / _SLOWEST_BYTES_A_SECOND
+                async with asyncio.timeout(min(patience, due - time.monotonic())):
+                    data = await content.readany()
+            if not data:
+                return b"".join(pieces)
+            if (size := size + len(data)) <= limit:
+                hold(size)
+                pieces.append(data)
+    except TimeoutError:
+        raise InvalidRequestError(f"The body came too slowly ({settings[1]}).", code="body_timeout") from None
+    except web.RequestPayloadError:
+        raise InvalidRequestError("The body's encoding is broken.", code="invalid_json") from None
+    reason = f"The body has {least:,} bytes or more, but the limit is {limit:,} ({settings[0]})."
+    raise InvalidRequestError(reason, code="body_too_large")

@@ -1,0 +1,40 @@
+"""The built-in web page: its files, and the figures that its panels draw."""
+
+import functools
+from importlib.resources import files
+from typing import Any
+
+from tokenmill.telemetry.engines import Scrape
+
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/page/style.css": ("style.css", "text/css"),
+    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("main", "chat", "panels", "api")},
+}
+STATS = "/page/stats"
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+_SIGNALS = (
+    "running waiting kv_usage cache_hits cache_queries draft_tokens accepted_tokens draft_acceptance errors aborted"
+)
+
+
+@functools.cache
+def read(path: str) -> tuple[bytes, str]:
+    """A file and its type."""
+    name, kind = FILES[path]
+    return (files(__name__) / name).read_bytes(), f"{kind}; charset=utf-8"
+
+
+def stats(scrape: Scrape) -> dict[str, Any]:
+    """What no engine reports is left out, so that the page does not show it as zero."""
+    found: dict[str, Any] = scrape.signals(_SIGNALS.split())
+    for signal in ("ttft", "tpot"):
+        if histogram := scrape.histogram(signal):
+            found[signal] = {"count": histogram.samples, "sum": histogram.total}
+    return found

@@ -1,0 +1,24 @@
+"""The list of models, in a form that both OpenAI's and Anthropic's clients read."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+
+def model_card(name: str, created: int, context: int | None, owner: str) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": owner,
+        "max_model_len": context,
+        # Anthropic's names for the same.
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, UTC),
+        "max_input_tokens": context,
+    }
+
+
+def model_list(cards: list[dict[str, Any]]) -> dict[str, Any]:
+    first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+    return {"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last}

@@ -1,0 +1,54 @@
+"""This replica's part in a stream that a gateway may move from one replica to another."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from tokenmill.engine.jobs import Order
+from tokenmill.engine.setup import Setup
+from tokenmill.errors import InvalidRequestError
+from tokenmill.params import Conversation
+from tokenmill.protocol.body import Body
+from tokenmill.protocol.request import Request
+from tokenmill.protocol.resumption import FIELD, HEADER, VERSION, Resume, Ticket, digest, read_resume
+from tokenmill.text.prompts import check_token_ids
+
+
+class Sitting:
+    ticket: Ticket
+    resume: Resume | None
+
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        self.is_resumable = headers.get(HEADER) == VERSION
+
+    def read(self, read: Callable[[Body], Request], body: Body) -> Request:
+        """Leaves nothing in the request to chance or to the clock."""
+        self.ticket, self.resume = read_resume(body)
+        request = read(body)
+        # An echoed prompt's scores are not tokens of the reply, so no mark could account for them.
+        self.is_resumable &= request.stream and not request.params.echo
+        if self.resume and not self.is_resumable:
+            raise InvalidRequestError(f"needs a stream with no echo, and the header {HEADER}: {VERSION}", FIELD)
+        if not self.is_resumable:
+            return request
+        params, now = request.params, self.ticket.now
+        if params.seed in (None, -1):
+            params = params.model_copy(update={"seed": self.ticket.seed})
+        prompts = [replace(each, now=now) if isinstance(each, Conversation) else each for each in request.prompts]
+        return replace(request, prompts=prompts, params=params)
+
+    def settle(self, setup: Setup, request: Request, orders: list[Order]) -> list[Order]:
+        if not self.is_resumable:
+            return orders
+        engine = f"{setup.spec.fingerprint} {setup.commit} {setup.plan.weights} {setup.defaults.sampling}"
+        own = digest(engine, (order.job.tokens for order in orders))
+        if self.resume and own != self.ticket.digest:
+            reason = "this replica's model, kernels or template differ from those that began the reply"
+            raise InvalidRequestError(reason, FIELD, "cannot_resume")
+        self.ticket.digest = own
+        for index, tokens in self.resume.tokens.items() if self.resume else ():
+            number, choice = divmod(index, request.params.n)
+            if not 0 <= number < len(orders) or len(tokens) > orders[number].job.max_tokens:
+                raise InvalidRequestError("has more than the request allows here", FIELD, "cannot_resume")
+            check_token_ids(tokens, setup.vocabulary, FIELD)
+            orders[number].job.said[choice] = tokens
+        return [replace(order, nonce=self.ticket.nonce) for order in orders]
