@@ -21,14 +21,11 @@ from pathlib import Path
 import aiohttp
 import huggingface_hub
 import numpy as np
-from servers import running
+from servers import ONE_CORE, OTHER_CORE, TOKENMILL, running
 
 from tokenmill.telemetry.engines import parse_samples
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TOKENMILL = [sys.executable, "-m", "tokenmill"]
-CORES = sorted(os.sched_getaffinity(0))
-ONE_CORE, OTHER_CORE = (["taskset", "-c", str(core)] for core in (CORES[0], CORES[-1]))
 LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
 
 

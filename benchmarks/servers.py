@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import aiohttp
 import psutil
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
+CORES = sorted(os.sched_getaffinity(0))
+ONE_CORE, OTHER_CORE = (["taskset", "-c", str(core)] for core in (CORES[0], CORES[-1]))
 
 
 def peak_bytes(process: psutil.Process) -> int:
@@ -21,7 +24,9 @@ def peak_bytes(process: psutil.Process) -> int:
 
 
 @contextlib.asynccontextmanager
-async def running(command: list[str], log: Path) -> AsyncIterator[tuple[aiohttp.ClientSession, psutil.Process]]:
+async def running(
+    command: list[str], log: Path, health: str = "/health"
+) -> AsyncIterator[tuple[aiohttp.ClientSession, psutil.Process]]:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     with log.open("w") as output:
@@ -29,9 +34,9 @@ async def running(command: list[str], log: Path) -> AsyncIterator[tuple[aiohttp.
     options = {"timeout": aiohttp.ClientTimeout(), "connector": aiohttp.TCPConnector(force_close=True, limit=0)}
     try:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **options) as session:
-            while not await is_healthy(session):
+            while not await is_healthy(session, health):
                 if process.poll() is not None:
-                    sys.exit(f"{command[0]} did not start; see {log}.")
+                    sys.exit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
                 await asyncio.sleep(0.1)
             yield session, process
     finally:
@@ -41,9 +46,9 @@ async def running(command: list[str], log: Path) -> AsyncIterator[tuple[aiohttp.
         process.wait()
 
 
-async def is_healthy(session: aiohttp.ClientSession) -> bool:
+async def is_healthy(session: aiohttp.ClientSession, path: str = "/health") -> bool:
     try:
-        async with session.get("/health") as response:
+        async with session.get(path) as response:
             return response.ok
     except aiohttp.ClientError:
         return False
@@ -58,12 +63,12 @@ def tokenmill(*arguments: object, fails: tuple[int, ...] = ()) -> str:
 
 
 @contextlib.contextmanager
-def serving(command: list[str], log: Path) -> Iterator[tuple[str, psutil.Process]]:
+def serving(command: list[str], log: Path, health: str = "/health") -> Iterator[tuple[str, psutil.Process]]:
     """`running`, for a script with no event loop. Gives the server's URL."""
     with asyncio.Runner() as runner:
         stack = contextlib.AsyncExitStack()
-        _, process = runner.run(stack.enter_async_context(running(command, log)))
+        session, process = runner.run(stack.enter_async_context(running(command, log, health)))
         try:
-            yield f"http://127.0.0.1:{process.cmdline()[-1]}", process
+            yield str(session._base_url).rstrip("/"), process
         finally:
             runner.run(stack.aclose())

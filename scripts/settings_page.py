@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/settings.md and docs/workload.md from the settings' own declarations."""
+"""Rewrites the tables in docs/settings.md, workload.md and fleet.md from the settings' own declarations."""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenmill.cli.flags import choices_of, default_of, flag_of, option_of
 from tokenmill.lab.workload import schema
-from tokenmill.settings import EngineSettings, QualitySettings, ServerSettings, lab
+from tokenmill.settings import EngineSettings, QualitySettings, ServerSettings, fleet, gateway, lab
 from tokenmill.settings.values import Section
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -46,6 +46,11 @@ def settings_tables() -> list[str]:
                 ("diagnose", lab.DiagnoseSettings, lab.WorkloadSettings, lab.AccessSettings),
                 ("tune", lab.TuneSettings, lab.WorkloadSettings),
                 ("compare", lab.CompareSettings),
+                ("gateway, keys, usage and probe", gateway.StoreSettings),
+                ("gateway", gateway.GatewaySettings, gateway.StoreSettings),
+                ("keys create", gateway.KeySettings, gateway.StoreSettings),
+                ("usage", gateway.UsageSettings, gateway.StoreSettings),
+                ("probe", gateway.ProbeSettings, gateway.StoreSettings),
             )
         ),
     ]
@@ -61,8 +66,28 @@ def workload_tables() -> list[str]:
     return tables
 
 
+def fleet_tables() -> list[str]:
+    parts = {
+        "Top-level keys": fleet.Fleet,
+        "A deployment": fleet.Deployment,
+        "A service": fleet.Service,
+        "A service's `targets`": fleet.Targets,
+        "A caller": fleet.Allowance,
+        "`gateway`": fleet.Gateway,
+        "`gateway.store`": fleet.Storage,
+        "`gateway.identity`": fleet.Identity,
+        "`gateway.identity.oidc`": fleet.Oidc,
+        "`gateway.identity.policy`": fleet.Policy,
+        "`gateway.timeouts`": fleet.Timeouts,
+        "`gateway.queue`": fleet.Queue,
+        "`gateway.health`": fleet.Health,
+    }
+    return [table(title, part, own(part), str) for title, part in parts.items()]
+
+
 def main() -> None:
-    for path, tables in ((DOCS / "settings.md", settings_tables()), (DOCS / "workload.md", workload_tables())):
+    for name, tables in (("settings", settings_tables()), ("workload", workload_tables()), ("fleet", fleet_tables())):
+        path = DOCS / f"{name}.md"
         page = path.read_text().partition(MARK)[0] + MARK + "".join(tables)
         if "--check" not in sys.argv:
             path.write_text(page)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 from support import checkpoints
 from support.endpoints import Lab, Mock
+from support.gateways import Gateway
 from support.servers import Server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -30,6 +31,13 @@ def serve(tiny, tmp_path):
     """Starts servers with the given flags, and stops them after the test."""
     with contextlib.ExitStack() as stack:
         yield lambda *flags, model=tiny, **options: stack.enter_context(Server(model, tmp_path, *flags, **options))
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    """Starts gateways with the given fleet file's content, or in front of the given backends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *backends, **fleet: stack.enter_context(Gateway(tmp_path, *backends, **fleet))
 
 
 @pytest.fixture

@@ -7,13 +7,36 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import batch, bench, compare, diagnose, evaluate, init, plan, quality, report, serve, smoke, tune
+from tokenmill.cli import (
+    batch,
+    bench,
+    compare,
+    diagnose,
+    evaluate,
+    export,
+    gateway,
+    init,
+    keys,
+    plan,
+    probe,
+    quality,
+    report,
+    serve,
+    smoke,
+    tune,
+    usage,
+)
 from tokenmill.cli.flags import repeat_list_flags
 from tokenmill.errors import TokenmillError
 from tokenmill.settings import ServerSettings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("serve")(serve.command)
+app.command("gateway")(gateway.command)
+app.add_typer(keys.app, name="keys")
+app.command("usage")(usage.command)
+app.command("probe")(probe.command)
+app.add_typer(export.app, name="export")
 app.command("batch")(batch.command)
 app.command("quality")(quality.command)
 app.command("init")(init.command)

@@ -30,7 +30,9 @@ def default_of(field: FieldInfo) -> str:
     """The default as a user would write it; empty if there is none."""
     if isinstance(field.default, bool):
         return "on" if field.default else "off"
-    return "" if field.is_required() or field.default in (None, [], {}) else str(field.default)
+    if field.is_required() or field.default in (None, [], {}) or isinstance(field.default, Section):
+        return ""
+    return ", ".join(field.default) if isinstance(field.default, list) else str(field.default)
 
 
 def choices_of(field: FieldInfo) -> tuple[str, ...]:

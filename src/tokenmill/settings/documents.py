@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
+import yaml
 from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationError, model_validator
 
 from tokenmill.errors import SettingsError, first_fault
@@ -77,9 +78,14 @@ class Part(Section):
 class Draft(Generic[Document]):
     """A document as it was written, which flags may change before it is checked."""
 
-    def __init__(self, kind: type[Document], path: Path, label: str | None = None) -> None:
-        self._kind, self._label = kind, label or str(path)
-        self.values, self._root = read_yaml(path, LenientLoader, lambda data: tidied(data, kind.model_fields))
+    def __init__(self, kind: type[Document], path: Path | None, label: str | None = None) -> None:
+        """With no `path`, all its values come from flags."""
+        self._kind, self._label, self._folder = kind, label or str(path), path.parent if path else Path()
+        self.values: Any
+        self._root: yaml.Node | None
+        self.values, self._root = (
+            read_yaml(path, LenientLoader, lambda data: tidied(data, kind.model_fields)) if path else ({}, None)
+        )
         self._flags: dict[KeyPath, str] = {}
         if not isinstance(self.values, dict):
             raise SettingsError(f"{path} should hold `name: value` lines.")
@@ -124,7 +130,7 @@ class Draft(Generic[Document]):
 
     def check(self) -> Document:
         try:
-            return self._kind.model_validate(self.values)
+            return self._kind.model_validate(self.values, context={"folder": self._folder})
         except ValidationError as error:
             fault = error.errors()[0]
             cause = fault.get("ctx", {}).get("error")

@@ -70,7 +70,9 @@ def line_of(node: yaml.Node | None, path: Iterable[str | int]) -> int:
     found = node
     for part in path:
         if isinstance(node, yaml.MappingNode):
-            found, node = next((pair for pair in node.value if plain_key(pair[0].value) == part), (found, node))
+            # Names that users chose may differ in case alone.
+            pairs = sorted(node.value, key=lambda pair: pair[0].value != part)
+            found, node = next((pair for pair in pairs if plain_key(pair[0].value) == plain_key(part)), (found, node))
         elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
             found = node = node.value[part]
     return found.start_mark.line + 1 if found else 1

@@ -1,15 +1,20 @@
 """Durations, rates, shares and prices, as people write them. Each is stored in a spelling that reads back."""
 
 import re
+import time
+from datetime import UTC, datetime
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainSerializer
+
+from tokenmill.errors import SettingsError
 
 _SECONDS = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
 
 
@@ -68,6 +73,17 @@ def _plain(value: object, kind: str = "a number") -> float:
 
 def _price(value: object) -> float:
     return _plain(value.strip(" $€£¥") if isinstance(value, str) else value, "a price; write it like 2.90")
+
+
+def moment(text: str, flag: str, direction: int) -> float:
+    """A Unix time, from a duration before (-1) or after (1) now, or from a date, which is in UTC unless it says."""
+    try:
+        if not re.match(r"\s*\d{4}-", text):
+            return time.time() + direction * max(-1e9, min(_seconds(text), 1e9))
+        date = datetime.fromisoformat(text.strip())
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        raise SettingsError(f"{flag} {text}: write a duration like 12h or 30d, or a date like 2030-01-31.") from None
 
 
 def flag_seconds(value: object) -> object:

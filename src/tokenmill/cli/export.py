@@ -1,0 +1,59 @@
+"""`tokenmill export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+from tokenmill.cli.output import write_json, writing
+from tokenmill.errors import FileError
+
+app = typer.Typer(no_args_is_help=True, help="Write files for other tools.", rich_markup_mode=None)
+
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+
+
+def _check_new(paths: list[Path], force: bool) -> None:
+    for path in paths:
+        if path.exists() and not force:
+            raise FileError(f"{path} exists. Give another --output, or --force.")
+
+
+@app.command("prometheus")
+def prometheus(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The fleet file, for the gateway's address.")
+    ] = None,
+    gateway: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A gateway to scrape; repeat for several.")
+    ] = None,
+    output: Annotated[Path, typer.Option(metavar="FOLDER", help="Where the files go.")] = Path("prometheus"),
+    force: Force = False,
+) -> None:
+    """Write a scrape config, and alerts on error budgets and missing data."""
+    # Imported here, so that --help and a mistyped flag answer at once.
+    from tokenmill.gateway.observe.prometheus import KEY_FILE, RULES_FILE, find_gateways, rules, scrape_config
+
+    urls, needs_key = find_gateways(config, gateway or [])
+    files = {output / "prometheus.yml": scrape_config(urls, needs_key), output / RULES_FILE: rules()}
+    _check_new(list(files), force)
+    for path, content in files.items():
+        with writing(path) as file:
+            yaml.safe_dump(content, file, sort_keys=False, width=200)
+    print(f"Wrote {' and '.join(map(str, files))}.", file=sys.stderr)
+    if needs_key:
+        print(f"Prometheus needs a key: tokenmill keys create prometheus > {output / KEY_FILE}", file=sys.stderr)
+
+
+@app.command("grafana")
+def grafana(
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Where it goes; - is stdout.")] = Path("-"),
+    force: Force = False,
+) -> None:
+    """Write a dashboard to import."""
+    from tokenmill.gateway.observe.grafana import dashboard
+
+    _check_new([output] * (str(output) != "-"), force)
+    write_json(output, dashboard())

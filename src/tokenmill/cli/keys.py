@@ -1,0 +1,90 @@
+"""`tokenmill keys`."""
+
+import sys
+import time
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenmill.cli.flags import parse_flags, with_options
+from tokenmill.cli.output import JsonFile, check_writable, show, write_json
+from tokenmill.errors import SettingsError
+from tokenmill.settings.gateway import KeySettings, StoreSettings
+from tokenmill.settings.units import moment
+
+if TYPE_CHECKING:
+    from tokenmill.gateway.store.base import Key
+
+app = typer.Typer(no_args_is_help=True, help="Create, list and revoke the gateway's API keys.", rich_markup_mode=None)
+
+
+def _date(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _shown(key: "Key") -> dict[str, Any]:
+    state = "revoked" if key.revoked else "expired" if key.expires and key.expires <= time.time() else "active"
+    times = {name: _date(getattr(key, name)) for name in ("created", "expires", "revoked")}
+    return {"id": key.id, "caller": key.caller, "tenant": key.tenant, "models": key.models, "state": state, **times}
+
+
+@app.command("create")
+@with_options(KeySettings)
+def create(caller: Annotated[str, typer.Argument(metavar="CALLER", help="Whom it is for.")], **flags: Any) -> None:
+    """Print a new key, which cannot be shown again."""
+    settings = parse_flags(KeySettings, flags)
+    from tokenmill.gateway.config import check_scope, find_storage
+    from tokenmill.gateway.identity.keys import check_name, issue
+    from tokenmill.gateway.store import open_store
+
+    names = check_name(caller, "CALLER"), check_name(settings.tenant or caller, "--tenant")
+    expires = moment(settings.expires, "--expires", 1) if settings.expires else None
+    if expires is not None and expires <= time.time():
+        raise SettingsError(f"--expires {settings.expires} is in the past.")
+    models, store = check_scope(settings), open_store(find_storage(settings))
+    text, key = issue(store, *names, models=models, expires=expires)
+    print(f"Key {key.id} for {caller} is in {store.name}. Copy it now, since only its hash is kept.", file=sys.stderr)
+    print(text)
+
+
+@app.command("list")
+@with_options(StoreSettings)
+def list_keys(json_file: JsonFile = None, **flags: Any) -> None:
+    """Show every key, without its secret."""
+    settings = parse_flags(StoreSettings, flags)
+    check_writable(json_file)
+    from tokenmill.gateway.config import find_storage
+    from tokenmill.gateway.store import open_store
+    from tokenmill.lab.report.tables import Table
+
+    keys = list(map(_shown, open_store(find_storage(settings), create=False).keys()))
+    write_json(json_file, {"version": 1, "keys": keys})
+    rows = [
+        [
+            key["id"],
+            key["caller"],
+            key["tenant"],
+            ", ".join(key["models"]) or "all",
+            key["expires"] or "never",
+            key["state"],
+        ]
+        for key in keys
+    ]
+    show(
+        [Table(["Id", "Caller", "Tenant", "Models", "Expires", "State"], rows) if rows else "There are no keys."],
+        json_file,
+    )
+
+
+@app.command("revoke")
+@with_options(StoreSettings)
+def revoke(key: Annotated[str, typer.Argument(metavar="KEY", help="Its id, or its caller.")], **flags: Any) -> None:
+    """Refuse a key from now on. Its open streams finish."""
+    settings = parse_flags(StoreSettings, flags)
+    from tokenmill.gateway.config import find_storage
+    from tokenmill.gateway.identity import keys
+    from tokenmill.gateway.store import open_store
+
+    found = keys.revoke(open_store(find_storage(settings), create=False), key)
+    print(f"Key {found.id} of {found.caller} {'was already' if found.revoked else 'is'} revoked.")

@@ -1,0 +1,69 @@
+"""`tokenmill probe`."""
+
+import os
+import sys
+import time
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenmill.cli.flags import parse_flags, with_options
+from tokenmill.cli.output import FAILED, INTERRUPTED, UNDECIDED, JsonFile, check_writable, show, write_json
+from tokenmill.errors import SettingsError
+from tokenmill.settings.gateway import ProbeSettings
+
+if TYPE_CHECKING:
+    from tokenmill.gateway.probe import Probe
+
+
+def _prepare(url: str, settings: ProbeSettings) -> "Probe":
+    # Imported here, so that --help and a mistyped flag answer at once.
+    from tokenmill.gateway.config import find_storage, read_authority
+    from tokenmill.gateway.probe import Probe
+    from tokenmill.gateway.store import open_store
+    from tokenmill.lab.client.endpoint import check_key, check_url
+
+    address, key = check_url(url), settings.api_key or os.environ.get("TOKENMILL_API_KEY")
+    try:
+        authority = read_authority(settings.ca_file) if settings.ca_file else None
+    except ValueError as error:
+        raise SettingsError(f"--ca-file: {error}.") from None
+    # Only when asked: a key that it makes would work on the store's gateway, and is sent to this URL.
+    store = open_store(find_storage(settings), create=False) if settings.config or settings.store else None
+    return Probe(address, settings, key and check_key(key, "--api-key"), store, authority)
+
+
+@with_options(ProbeSettings)
+def command(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The gateway, as its callers reach it.")],
+    json_file: JsonFile = None,
+    **flags: Any,
+) -> None:
+    """Check that a gateway refuses what it must, answers what it must, and has fresh metrics."""
+    settings = parse_flags(ProbeSettings, flags)
+    check_writable(json_file)
+    if "interval" in settings.model_fields_set and not settings.watch:
+        raise SettingsError("--interval has no effect without --watch.")
+    probe, known = _prepare(url, settings), dict[str, str]()
+    import uvloop
+
+    from tokenmill.lab.report.tables import Table
+
+    try:
+        while True:
+            findings = uvloop.run(probe.run())
+            verdicts = {each.verdict for each in findings}
+            write_json(json_file, {"version": 1, "passed": verdicts == {"passed"}, "checks": findings})
+            stamp = [f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"] * settings.watch
+            if rows := [[*stamp, e.check, e.verdict, e.detail] for e in findings if known.get(e.check) != e.verdict]:
+                show([Table([], rows)], json_file)
+                sys.stdout.flush()
+            if not settings.watch:
+                raise typer.Exit(FAILED if "FAILED" in verdicts else UNDECIDED if "not checked" in verdicts else 0)
+            known = {each.check: each.verdict for each in findings}
+            time.sleep(settings.interval)
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+    finally:
+        probe.close()

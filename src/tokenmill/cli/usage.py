@@ -1,0 +1,51 @@
+"""`tokenmill usage`."""
+
+import math
+import sys
+from typing import Any
+
+import msgspec
+
+from tokenmill.cli.flags import parse_flags, with_options
+from tokenmill.cli.output import JsonFile, check_writable, show, write_json
+from tokenmill.errors import SettingsError
+from tokenmill.settings.gateway import UsageSettings
+from tokenmill.settings.units import moment
+
+_HEAD = ["Requests", "Failed", "Estimated", "Input tokens", "Cached", "Output tokens", "Cost"]
+
+
+@with_options(UsageSettings)
+def command(json_file: JsonFile = None, **flags: Any) -> None:
+    """Show the tokens and cost that the gateway's callers have used."""
+    settings = parse_flags(UsageSettings, flags)
+    check_writable(json_file)
+    if settings.records and (json_file or "by" in settings.model_fields_set):
+        raise SettingsError("--records prints each record, so it takes neither --by nor --json.")
+    since = moment(settings.since, "--since", -1) if settings.since else 0
+    until = moment(settings.until, "--until", -1) if settings.until else math.inf
+    if since >= until:
+        raise SettingsError("--since is not before --until.")
+    # Imported here, so that --help and a mistyped flag answer at once.
+    from tokenmill.gateway.config import find_storage
+    from tokenmill.gateway.quota.totals import Total, add_up, read_groups
+    from tokenmill.gateway.store import open_store
+    from tokenmill.lab.report.tables import Table
+
+    groups, store = read_groups(settings.by), open_store(find_storage(settings), create=False)
+    records = (each for each in store.usage(since, until) if settings.caller in (None, each.caller))
+    if settings.records:
+        sys.stdout.buffer.writelines(
+            msgspec.json.encode({"v": 1, **msgspec.structs.asdict(each)}) + b"\n" for each in records
+        )
+        return
+
+    def cells(total: Total) -> list[str]:
+        return [*(f"{count:,}" for count in msgspec.structs.astuple(total)[:-1]), f"{total.cost:,.4f}"]
+
+    totals, whole = add_up(records, groups)
+    rows = [dict(zip(groups, names, strict=True)) | msgspec.structs.asdict(total) for names, total in totals.items()]
+    write_json(json_file, {"version": 1, "rows": rows, "total": whole})
+    lines = [[*names, *cells(total)] for names, total in totals.items()]
+    table = Table([*map(str.title, groups), *_HEAD], [*lines, ["All", *[""] * (len(groups) - 1), *cells(whole)]], True)
+    show([table if totals else f"{store.name} has no such usage."], json_file)

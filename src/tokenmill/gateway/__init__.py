@@ -1,0 +1,1 @@
+"""One address for many models and replicas: identity, quotas, routing and failover."""

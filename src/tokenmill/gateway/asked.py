@@ -1,0 +1,62 @@
+"""A request's body, read only as far as the gateway must: its fields stay as the client wrote them."""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.protocol import resumption
+from tokenmill.settings.fleet import Api
+
+Value = TypeVar("Value")
+Kind = Api | Literal["count_tokens", "tokenize", "detokenize"]
+
+PATHS: dict[Kind, str] = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+    "count_tokens": "/v1/messages/count_tokens",
+    "tokenize": "/tokenize",
+    "detokenize": "/detokenize",
+}
+GENERATING = ("chat", "completions", "responses", "messages")
+BYTES_A_TOKEN = 4
+
+_decode = msgspec.json.Decoder(dict[str, Raw]).decode
+_WORDS = {str: "text", bool: "true or false", int: "a whole number", dict: "an object"}
+
+
+class Asked:
+    __slots__ = ("data", "fields", "generates", "kind", "model", "priority", "salt", "stream", "stream_options")
+
+    def __init__(self, kind: Kind, data: bytes) -> None:
+        self.kind, self.data, self.generates = kind, data, kind in GENERATING
+        try:
+            self.fields = _decode(data)
+        except msgspec.ValidationError:
+            raise InvalidRequestError("The body should be a JSON object.", code="invalid_json") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+        if resumption.FIELD in self.fields:
+            raise InvalidRequestError("is for the gateway alone to send", resumption.FIELD, "unsupported_parameter")
+        self.model, self.salt = self.get("model", str), self.get("cache_salt", str)
+        self.stream, self.priority = self.generates and bool(self.get("stream", bool)), self.get("priority", int)
+        self.stream_options: dict[str, Any] = self.get("stream_options", dict) or {}
+
+    def get(self, name: str, kind: type[Value]) -> Value | None:
+        if (raw := self.fields.get(name)) is None:
+            return None
+        try:
+            # No field that is read here is long, and decoding a hostile one could take many times its size.
+            if len(raw) < 4096 and ((value := msgspec.json.decode(raw)) is None or type(value) is kind):
+                return value
+        except (ValueError, RecursionError):
+            pass
+        raise InvalidRequestError("is too long" if len(raw) >= 4096 else f"should be {_WORDS[kind]}", name)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """A guess."""
+        return len(self.data) // BYTES_A_TOKEN if self.generates else 0

@@ -1,0 +1,53 @@
+"""Asks the operator's own service whether a request may go on. It speaks Open Policy Agent's data API."""
+
+import logging
+
+import msgspec
+from yarl import URL
+
+from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.net import client
+from tokenmill.settings.fleet import Policy
+
+log = logging.getLogger(__name__)
+
+
+class _Verdict(msgspec.Struct):
+    allow: bool = False
+    reason: str | None = None
+
+
+class _Answer(_Verdict):
+    result: bool | _Verdict | None = None
+
+
+class PolicyService:
+    def __init__(self, settings: Policy, key: str | None, authority: str | None) -> None:
+        self._settings, self._url, self._is_up = settings, URL(settings.url), True
+        self._origin = client.Origin(self._url, authority=authority)
+        self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+
+    async def check(self, facts: dict[str, object], body: object) -> None:
+        """Anything but a clear yes refuses."""
+        question = {"version": 1, **facts} | ({"body": body} if self._settings.send_body else {})
+        request = client.request(self._url, self._headers, msgspec.json.encode({"input": question}))
+        try:
+            status, data = await self._origin.fetch(request, self._settings.timeout, reuse=True)
+            if status != 200:
+                raise self._down(f"it answered {status}")
+            answer = msgspec.json.decode(data, type=_Answer)
+        except OSError as error:
+            raise self._down(client.why(error)) from None
+        except (ValueError, RecursionError):
+            raise self._down("its answer is not a verdict") from None
+        self._is_up = True
+        verdict = _Verdict(answer.result) if isinstance(answer.result, bool) else answer.result or answer
+        if not verdict.allow:
+            reason = client.printable(verdict.reason or "")[:500] or "no reason was given"
+            raise InvalidRequestError(f"The operator's policy refuses this request: {reason}", code="permission_denied")
+
+    def _down(self, reason: str) -> UnavailableError:
+        if self._is_up:
+            log.error("Requests are refused until the policy service is back: %s.", reason)
+        self._is_up = False
+        return UnavailableError("The gateway cannot reach its policy service.", "policy_unavailable")

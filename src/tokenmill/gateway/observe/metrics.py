@@ -1,0 +1,137 @@
+"""What callers got, as Prometheus metrics. No label's value comes from a client."""
+
+from collections.abc import Iterable
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from tokenmill.gateway.call import Call
+from tokenmill.gateway.observe.names import OBJECTIVES, PREFIX
+from tokenmill.gateway.observe.state import State
+from tokenmill.gateway.routing.members import Members
+from tokenmill.gateway.routing.replica import Replica
+from tokenmill.gateway.routing.table import Route, Table
+from tokenmill.gateway.store.threads import StoreThreads
+from tokenmill.protocol.errors import Fault
+from tokenmill.telemetry.engine_names import BACKEND_PREFIX, KNOWN, Names, Series
+from tokenmill.telemetry.metrics import FIRST_TOKEN, GAP, REQUEST
+
+_CALLERS_OWN = {401: "unauthorized", 403: "unauthorized", 429: "limited"}
+_FAILURES = {"stream_cut": "cut", "queue_full": "overloaded", "overloaded": "overloaded"}
+FAILED = ("overloaded", "timeout", "cut", "error")
+_OUTCOMES = ("ok", "cancelled", "invalid", "unauthorized", "limited", *FAILED)
+_RETRIES = ("replica", "fallback", "resumed")
+
+# For the page: what callers saw, where the gateway knows that, and else what the backends say.
+FRONT_DOOR: Names = {
+    **KNOWN,
+    "waiting": [[Series(f"{BACKEND_PREFIX}waiting"), Series(f"{PREFIX}queued_requests")]],
+    "running": [[Series(f"{BACKEND_PREFIX}running")], [Series(f"{PREFIX}replica_in_flight")]],
+    "ttft": [[Series(f"{PREFIX}time_to_first_visible_token_seconds")]],
+    "tpot": [[Series(f"{PREFIX}time_per_output_token_seconds")]],
+    "errors": [[Series(f"{PREFIX}requests_total", {"outcome": outcome}) for outcome in FAILED]],
+    "aborted": [[Series(f"{PREFIX}requests_total", {"outcome": "cancelled"})]],
+}
+
+
+def _outcome(fault: Fault) -> str:
+    if fault.status < 500:
+        return _CALLERS_OWN.get(fault.status, "invalid")
+    return "timeout" if fault.status == 504 else _FAILURES.get(fault.code, "error")
+
+
+class _OfModel:
+    """One model's series, looked up once. All exist from the start, so that the first failure shows as a rise."""
+
+    def __init__(self, metrics: "Metrics", model: str) -> None:
+        self.outcomes = {outcome: metrics.requests.labels(model, outcome) for outcome in _OUTCOMES}
+        self.events = {
+            objective: [metrics.events.labels(model, objective, result) for result in ("bad", "good")]
+            for objective in OBJECTIVES
+        }
+        self.tokens = [metrics.tokens.labels(model, kind) for kind in ("input", "cached", "output")]
+        self.calls = [metrics.calls.labels(model, result) for result in ("parseable", "unparseable")]
+        self.retries = {kind: metrics.retries.labels(model, kind) for kind in _RETRIES}
+        self.cost, self.visible = metrics.cost.labels(model), metrics.visible.labels(model)
+        self.tpot, self.duration = metrics.tpot.labels(model), metrics.duration.labels(model)
+
+
+class Metrics:
+    def __init__(self, table: Table, members: Members, threads: StoreThreads) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        registry.register(State(table, members, threads))
+        prometheus_client.ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(PREFIX + name, text, labels, registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(PREFIX + name, text, ["model"], buckets=buckets, registry=registry)
+
+        self.requests = counter("requests", "Requests by how they ended.", "model", "outcome")
+        self.events = counter("slo_events", "Requests that met or missed a target.", "model", "objective", "result")
+        self.tokens = counter("tokens", "Tokens used. Input includes cached.", "model", "kind")
+        self.cost = counter("cost", "Their cost, by the deployments' prices.", "model")
+        self.calls = counter(
+            "tool_calls", "Tool calls, by whether their arguments are a JSON object.", "model", "result"
+        )
+        self.retries = counter("retries", "Attempts other than a first at the model asked for.", "model", "kind")
+        self.visible = histogram("time_to_first_visible_token_seconds", "Arrival to first text or call.", FIRST_TOKEN)
+        self.tpot = histogram("time_per_output_token_seconds", "A stream's mean gap between tokens.", GAP)
+        self.duration = histogram("request_duration_seconds", "Arrival to end, of whole answers.", REQUEST)
+        self._failures = counter("attempts_failed", "Attempts that a replica did not answer.", "deployment", "trouble")
+        self.retries_denied = counter("retries_denied", "Retries that the budget had no room for.")
+        self.usage_lost = counter("usage_records_lost", "Records dropped while the store was down.")
+        self.log_lost = counter("access_log_lost", "Access-log lines that could not be written.")
+        self.config_is_current = Gauge(f"{PREFIX}config_is_current", "0 if the last reload failed.", registry=registry)
+        self.config_is_current.set(1)
+        # Requests that were refused before their model was known.
+        self._models = {"": _OfModel(self, "")}
+
+    def expect(self, models: Iterable[str]) -> None:
+        self._models |= {model: _OfModel(self, model) for model in models if model not in self._models}
+
+    def render(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)
+
+    def retried(self, route: Route, kind: str) -> None:
+        self._models[route.name].retries[kind].inc()
+
+    def attempt_failed(self, replica: Replica, trouble: str) -> None:
+        if trouble != "refused":
+            self._failures.labels(replica.deployment, trouble).inc()
+
+    def answered(self, call: Call, now: float) -> None:
+        own, reading = self._models[call.route.name if call.route else ""], call.reading
+        outcome = _outcome(call.fault) if call.fault else "cancelled" if call.has_left else "ok"
+        own.outcomes[outcome].inc()
+        if outcome in FAILED:
+            own.events["answered"][False].inc()
+        if usage := call.usage:
+            amounts = (usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.cost)
+            for counter, amount in zip((*own.tokens, own.cost), amounts, strict=True):
+                if amount:
+                    counter.inc(amount)
+        if reading and (reading.whole_calls or reading.broken_calls):
+            own.calls[0].inc(reading.whole_calls)
+            own.calls[1].inc(reading.broken_calls)
+        if outcome == "ok" and reading:
+            own.duration.observe(now - call.arrived)
+            # A reply that the caller's own limit cut short may well have nothing to show.
+            has_answer = reading.is_visible or "length" in reading.finishes.values()
+            own.events["answered"][has_answer and not reading.broken_calls].inc()
+        if call.route and call.asked.stream:
+            self._time(own, call, call.route, outcome == "ok", now)
+
+    def _time(self, own: _OfModel, call: Call, route: Route, is_whole: bool, now: float) -> None:
+        reading, targets = call.reading, route.targets
+        if reading and reading.first_visible:
+            own.visible.observe(waited := reading.first_visible - call.arrived)
+            own.events["first_token"][waited <= targets.first_token].inc()
+        # Left out, those who gave up waiting would make the service look faster the slower it got.
+        elif now - call.arrived > targets.first_token:
+            own.events["first_token"][False].inc()
+        if is_whole and reading and (gaps := reading.usage.completion_tokens // len(reading.finishes or [0]) - 1) > 0:
+            own.tpot.observe(each := (reading.last_token - reading.first_token) / gaps)
+            own.events["time_a_token"][each <= targets.time_a_token].inc()

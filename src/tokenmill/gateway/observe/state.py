@@ -1,0 +1,77 @@
+"""The gateway's present state, and its backends' metrics under one set of names, gathered at each scrape."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from tokenmill.gateway.observe.names import OBJECTIVES, PREFIX, STALE_SECONDS
+from tokenmill.gateway.routing.members import Members
+from tokenmill.gateway.routing.table import Route, Table
+from tokenmill.gateway.store.threads import StoreThreads
+from tokenmill.telemetry.engine_names import SIGNALS, at_gateway
+
+_REPLICA = ("deployment", "replica", "engine")
+
+
+def _gauge(name: str, text: str, labels: tuple[str, ...], rows: list[tuple[list[str], float]]) -> Metric:
+    family = GaugeMetricFamily(PREFIX + name, text, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family
+
+
+class State(Collector):
+    def __init__(self, table: Table, members: Members, threads: StoreThreads) -> None:
+        self._table, self._members, self._threads = table, members, threads
+
+    def collect(self) -> Iterator[Metric]:
+        now, routes = time.monotonic(), self._table.routes.values()
+        replicas = [([each.deployment, each.address, each.engine], each) for each in self._members.replicas]
+        yield _gauge("store_up", "0 if the store failed when it was last used.", (), [([], self._threads.is_up)])
+        yield _gauge("tasks", "Those of the event loop, which would show a leak.", (), [([], len(asyncio.all_tasks()))])
+        yield _gauge("replica_healthy", "1 unless it is ejected.", _REPLICA, [(n, r.is_healthy) for n, r in replicas])
+        yield _gauge("replica_in_flight", "Requests open on it.", _REPLICA, [(n, r.in_flight) for n, r in replicas])
+        ages = [(names, now - each.scraped) for names, each in replicas if each.scrape]
+        yield _gauge("replica_metrics_age_seconds", "Since its metrics were last read.", _REPLICA, ages)
+        healthy = [([route.name], float(sum(each.is_healthy for each in route.replicas))) for route in routes]
+        yield _gauge("healthy_replicas", "Those that serve a model, fallbacks aside.", ("model",), healthy)
+        queued: dict[str, float] = {}
+        for pool in self._table.pools.values():
+            queued[pool.deployment] = queued.get(pool.deployment, 0) + len(pool.waiting)
+        yield _gauge(
+            "queued_requests", "Waiting for room.", ("deployment",), [([n], size) for n, size in queued.items()]
+        )
+        shares = [
+            (
+                [route.name, objective],
+                route.targets.answered_share if objective == "answered" else route.targets.fast_share,
+            )
+            for route in (Route(""), *routes)
+            for objective in OBJECTIVES
+        ]
+        yield _gauge("slo_target_ratio", "The share that should be good.", ("model", "objective"), shares)
+        yield from self._backends(now)
+
+    def _backends(self, now: float) -> Iterator[Metric]:
+        fresh = [each for each in self._members.replicas if now - each.scraped < STALE_SECONDS]
+        scrapes = [([each.deployment, each.address, each.engine], each.scrape) for each in fresh if each.scrape]
+        for signal, kind in SIGNALS.items():
+            name, text = at_gateway(signal), f"The backend's own figure for {signal}."
+            if kind == "histogram":
+                histograms = HistogramMetricFamily(name, text, labels=_REPLICA)
+                for labels, found in ((labels, scrape.histogram(signal)) for labels, scrape in scrapes):
+                    if found:
+                        buckets = (found.buckets | {math.inf: found.samples}).items()
+                        histograms.add_metric(labels, [(floatToGoString(le), n) for le, n in buckets], found.total)  # type: ignore[no-untyped-call]
+                yield from [histograms] * bool(histograms.samples)
+                continue
+            family = (CounterMetricFamily if kind == "counter" else GaugeMetricFamily)(name, text, labels=_REPLICA)
+            for labels, scrape in scrapes:
+                for value in scrape.signals([signal]).values():
+                    family.add_metric(labels, value)
+            yield from [family] * bool(family.samples)

@@ -1,0 +1,228 @@
+"""Checks a running gateway from outside: what it must refuse, what it must answer, and that its metrics move."""
+
+import asyncio
+import base64
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from yarl import URL
+
+from tokenmill.gateway.asked import PATHS
+from tokenmill.gateway.identity import keys
+from tokenmill.gateway.observe.names import PREFIX, STALE_SECONDS
+from tokenmill.gateway.relay.events import Splitter, data_of
+from tokenmill.gateway.relay.faults import message_of
+from tokenmill.gateway.relay.readers import read_event
+from tokenmill.gateway.relay.reading import BrokenError, Reading
+from tokenmill.gateway.store.base import Store, StoreError
+from tokenmill.net import client
+from tokenmill.settings.gateway import ProbeSettings
+from tokenmill.telemetry.engines import parse_samples
+
+Verdict = Literal["passed", "FAILED", "not checked"]
+
+_CALLER, _KEY_SECONDS = "probe", 3600
+_FORGED = dict.fromkeys(("x-tokenmill-caller", "x-forwarded-user", "x-auth-request-user", "x-user-id"), "forged")
+_GREETING = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "stream": True}
+_NO_STORE = "It needs the gateway's own store, to make such a key: give --config or --store."
+
+
+class Finding(msgspec.Struct):
+    check: str
+    verdict: Verdict
+    detail: str
+
+
+class _Answer(client.Collector):
+    headers: Mapping[bytes, bytes]
+
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        self.status, self.headers = status, headers
+
+    @property
+    def json(self) -> Any:
+        return msgspec.json.decode(self.data)
+
+    def __str__(self) -> str:
+        return f"It answered {self.status}" + (f": {message_of(bytes(self.data)):.200}" if self.status >= 400 else ".")
+
+
+class _Made(NamedTuple):
+    good: str
+    expired: str
+    revoked: str
+    time: float
+
+
+def _unsigned() -> str:
+    parts = ({"alg": "none", "typ": "JWT"}, {"sub": _CALLER, "exp": int(time.time()) + 600})
+    return "".join(base64.urlsafe_b64encode(msgspec.json.encode(each)).decode().rstrip("=") + "." for each in parts)
+
+
+class Probe:
+    def __init__(self, url: URL, settings: ProbeSettings, key: str | None, store: Store | None, ca: str | None) -> None:
+        self._url, self._settings, self._given, self._store = url, settings, key, store
+        self._origin = client.Origin(url, authority=ca)
+        self._key = key
+        self._made: _Made | None = None
+        self._findings: list[Finding] = []
+
+    async def _ask(
+        self, path: str, key: str | None, body: object = None, method: str | None = None, **more: str
+    ) -> _Answer:
+        url = self._url.with_path(self._url.path.rstrip("/").removesuffix("/v1") + path)
+        headers = {"content-type": "application/json", **more} | ({"authorization": f"Bearer {key}"} if key else {})
+        request, answer = (
+            client.request(url, headers, None if body is None else msgspec.json.encode(body), method),
+            _Answer(),
+        )
+        async with asyncio.timeout(self._settings.timeout):
+            connection = await self._origin.connect(reuse=False)
+            await connection.exchange(request, answer)
+        return answer
+
+    def _note(self, check: str, passed: bool | None, detail: object) -> None:
+        verdict: Verdict = "not checked" if passed is None else "passed" if passed else "FAILED"
+        text = client.printable(str(detail))
+        self._findings.append(Finding(check, verdict, text.replace(self._key, "***") if self._key else text))
+
+    async def run(self) -> list[Finding]:
+        self._findings = []
+        try:
+            health = await self._ask("/health", None)
+            self._note(
+                "Health", health.status == 200, f"It answered {health.status}: {health.data[:80].decode('latin-1')}"
+            )
+            made = await self._make_keys()
+            self._key = self._given or (made.good if made else None)
+            before, models = await self._metrics(), await self._models()
+            await self._refusals(made, models[0] if models else None)
+            for model in models:
+                await self._generate(model)
+            await self._preflight()
+            await self._freshness(before)
+        except OSError as error:
+            self._note("Reachable", False, f"{self._url.with_query(None)}: {client.why(error)}.")
+        return self._findings
+
+    async def _make_keys(self) -> _Made | None:
+        """None unless the gateway takes the good one, since a refusal of another store's keys would prove nothing."""
+        if not (store := self._store):
+            return None
+        now = time.time()
+        try:
+            if not self._made or now - self._made.time > _KEY_SECONDS / 2:
+                kinds = (
+                    {"expires": now + _KEY_SECONDS},
+                    {"expires": now},
+                    {"expires": now + _KEY_SECONDS, "revoked": now},
+                )
+                good, expired, revoked = (keys.issue(store, _CALLER, _CALLER, kind="probe", **own)[0] for own in kinds)
+                self._made = _Made(good, expired, revoked, now)
+        except StoreError as error:
+            self._note("Store", False, error)
+            return None
+        return self._made if (await self._ask("/v1/models", self._made.good)).status == 200 else None
+
+    def close(self) -> None:
+        if self._store and self._made:
+            self._store.revoke_key(keys.id_of(self._made.good) or "", time.time())
+
+    async def _models(self) -> list[str]:
+        answer = await self._ask("/v1/models", self._key)
+        if answer.status == 401 and not self._key:
+            self._note("Models", None, "It needs a key: give --api-key, --config or --store.")
+            return []
+        try:
+            listed = [str(card["id"]) for card in answer.json["data"]] if answer.status == 200 else []
+        except (ValueError, TypeError, KeyError):
+            listed = []
+        self._note("Models", bool(listed), f"It lists {len(listed)}." if answer.status == 200 else answer)
+        return self._settings.model or listed
+
+    async def _refusals(self, made: _Made | None, model: str | None) -> None:
+        body, wrong = _GREETING | {"model": model, "max_tokens": 1}, secrets.token_urlsafe(32)
+        cases: dict[str, tuple[str | None, dict[str, str]] | None] = {
+            "No credential": (None, {}),
+            # With a real key's id where there is one, so that it is the secret that is tested.
+            "Invalid key": (f"tm_{keys.id_of(self._key or '') or '0' * 12}_{wrong}", {}),
+            "Unsigned token": (_unsigned(), {}),
+            "Expired key": (made.expired, {}) if made else None,
+            "Revoked key": (made.revoked, {}) if made else None,
+            "Forged caller, with no key": (None, _FORGED),
+        }
+        for check, case in cases.items():
+            if not case:
+                self._note(f"{check} is refused", None, _NO_STORE)
+                continue
+            statuses = {"/v1/models": (await self._ask("/v1/models", case[0], None, None, **case[1])).status}
+            for path in PATHS.values():
+                statuses[path] = (await self._ask(path, case[0], body, None, **case[1])).status
+            wrongs = [f"{path} answered {status}" for path, status in statuses.items() if status not in (401, 403)]
+            self._note(
+                f"{check} is refused", not wrongs, f"{wrongs[0]}." if wrongs else f"On all {len(statuses)} routes."
+            )
+        plain, forged = [await self._ask("/v1/models", self._key, None, None, **each) for each in ({}, _FORGED)]
+        own, seen = (each.headers.get(b"x-tokenmill-caller", b"").decode("latin-1") for each in (plain, forged))
+        detail = (
+            f"The caller was {seen or 'nobody'}." if own or seen else "It named no caller for a key to be compared."
+        )
+        self._note("Forged caller is overwritten", own == seen if own or seen else None, detail)
+
+    async def _generate(self, model: str) -> None:
+        began, reading = time.monotonic(), Reading()
+        answer = await self._ask(PATHS["chat"], self._key, _GREETING | {"model": model})
+        check = f"{client.printable(model):.80} answers"
+        if answer.status != 200:
+            return self._note(check, False, answer)
+        try:
+            for data in filter(None, map(data_of, Splitter().feed(bytes(answer.data)))):
+                read_event("chat", reading, data)
+        except BrokenError as error:
+            return self._note(check, False, f"Its stream failed: {error}")
+        if not (reading.is_finished and reading.is_done):
+            return self._note(check, False, "Its stream ended before the reply did.")
+        # A fallback hides an outage from callers, but it should not from a probe.
+        served = answer.headers.get(b"x-tokenmill-model", b"").decode("latin-1")
+        if answer.headers.get(b"x-tokenmill-fallback") and served != await self._own_name(model):
+            return self._note(check, False, f"Only its fallback, {served}, answered.")
+        return self._note(check, True, f"In {time.monotonic() - began:.2f} s.")
+
+    async def _own_name(self, model: str) -> str:
+        """The service behind an alias."""
+        answer = await self._ask(f"/v1/models/{model}", self._key)
+        return answer.headers.get(b"x-tokenmill-model", b"").decode("latin-1")
+
+    async def _preflight(self) -> None:
+        origin = self._settings.origin or str(self._url.origin())
+        asked = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        answer = await self._ask(PATHS["chat"], None, None, "OPTIONS", origin=origin, **asked)
+        allowed = not self._settings.origin or answer.headers.get(b"access-control-allow-origin") in (
+            b"*",
+            origin.encode(),
+        )
+        self._note("Preflight needs no key", answer.status in (200, 204) and allowed, answer)
+
+    async def _metrics(self) -> dict[str, float] | _Answer:
+        answer = await self._ask("/metrics", self._key)
+        return parse_samples(answer.data.decode(errors="replace")) if answer.status == 200 else answer
+
+    async def _freshness(self, before: dict[str, float] | _Answer) -> None:
+        check, after = "Metrics are fresh", await self._metrics()
+        if isinstance(before, _Answer) or isinstance(after, _Answer):
+            answer = after if isinstance(after, _Answer) else before
+            return self._note(
+                check, None if isinstance(answer, _Answer) and answer.status == 401 and not self._key else False, answer
+            )
+        counters = (f"{PREFIX}requests_total", "tokenmill:http_requests_total")
+        if not any(value != before.get(series) for series, value in after.items() if series.startswith(counters)):
+            return self._note(check, False, "They did not count the probe's own requests.")
+        for series, age in after.items():
+            if series.startswith(f"{PREFIX}replica_metrics_age") and age > STALE_SECONDS:
+                replica = re.findall(r'replica="([^"]*)"', series)
+                return self._note(check, False, f"Those of {''.join(replica)} are {age:.0f} s old.")
+        return self._note(check, True, "They counted the probe's own requests, and no backend's are stale.")

@@ -1,0 +1,1 @@
+"""What callers have used, and how much more they may."""

@@ -1,0 +1,98 @@
+"""Writes usage records in batches, and knows what each caller has spent."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from tokenmill.gateway.briefly import Briefly
+from tokenmill.gateway.store.base import DAY, Spend, StoreError, UsageRecord, spend_of
+from tokenmill.gateway.store.threads import StoreThreads
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS, _PRUNE_SECONDS = 0.25, 600
+# Records in one write, and those kept while the store is down.
+_BATCH, _BACKLOG = 5000, 200_000
+
+
+class Ledger:
+    def __init__(self, threads: StoreThreads, on_lost: Callable[[], None]) -> None:
+        self._threads, self._on_lost = threads, on_lost
+        self._waiting: deque[UsageRecord] = deque()
+        self._batch: list[UsageRecord] = []
+        self._names = (f"{writer}/{n}" for writer in [secrets.token_hex(8)] for n in itertools.count())
+        self._name = ""
+        self._is_up = True
+        self._flushing = asyncio.Lock()
+        self._stored = Briefly(self._read, _FLUSH_SECONDS)
+        # What each caller has spent that is not yet in the store.
+        self._unwritten: dict[str, Spend] = {}
+
+    def add(self, record: UsageRecord) -> None:
+        if len(self._waiting) >= _BACKLOG:
+            return self._on_lost()
+        self._waiting.append(record)
+        spend = self._unwritten.get(record.caller) or Spend()
+        self._unwritten[record.caller] = spend.plus(record.input_tokens + record.output_tokens, record.cost)
+        return None
+
+    async def _read(self, caller: str) -> dict[int, Spend]:
+        first = int(time.time() // DAY) - datetime.now(UTC).day + 1
+        return await self._threads.ask(self._threads.store.spend, caller, first)
+
+    async def spent(self, caller: str) -> tuple[Spend, Spend]:
+        """Today and this month. A batch may count twice for the moment in which it is written, but never not at all."""
+        month = unwritten = self._unwritten.get(caller) or Spend()
+        days = await self._stored.get(caller)
+        for spend in days.values():
+            month = month.plus(*spend)
+        return unwritten.plus(*days.get(int(time.time() // DAY), Spend())), month
+
+    async def flush(self) -> None:
+        async with self._flushing:
+            while self._batch or self._waiting:
+                if not self._batch:
+                    self._batch = [self._waiting.popleft() for _ in range(min(_BATCH, len(self._waiting)))]
+                    self._name = next(self._names)
+                try:
+                    await self._threads.write(self._threads.store.add_usage, self._name, self._batch)
+                except StoreError as error:
+                    if self._is_up:
+                        log.error("Usage records are kept in memory for now. %s", error)
+                    self._is_up = False
+                    return
+                self._written()
+                # What came meanwhile waits for company.
+                if len(self._waiting) < _BATCH:
+                    return
+
+    def _written(self) -> None:
+        for caller in {record.caller for record in self._batch}:
+            self._stored.forget(caller)
+        self._batch, self._is_up, self._unwritten = [], True, {}
+        for (caller, _), spend in spend_of(self._waiting).items():
+            self._unwritten[caller] = self._unwritten.get(caller, Spend()).plus(*spend)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            # A write that was given up would be made again at shutdown.
+            await asyncio.shield(self.flush())
+
+    async def prune(self, retention: Callable[[], float]) -> None:
+        while True:
+            try:
+                await self._threads.write(self._threads.store.prune, time.time(), retention())
+            except StoreError as error:
+                log.error("Old usage records were not removed. %s", error)
+            await asyncio.sleep(min(_PRUNE_SECONDS, max(1, retention() / 2)))
+
+    async def close(self) -> None:
+        await self.flush()
+        if lost := len(self._batch) + len(self._waiting):
+            log.error("%d usage records are lost, since the store is down.", lost)

@@ -1,0 +1,1 @@
+"""Carries one request to a backend, and its reply back."""

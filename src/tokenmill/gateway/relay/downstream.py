@@ -1,0 +1,117 @@
+"""The client's end of a stream. Events go to its socket from the backend's own callback, with no task between."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from aiohttp import web
+
+from tokenmill.gateway.call import Call
+from tokenmill.protocol.errors import Fault, FaultError
+from tokenmill.protocol.events import named_event
+from tokenmill.protocol.openai_replies import error_event
+from tokenmill.protocol.request import Writer
+from tokenmill.protocol.responses_replies import failed_event
+from tokenmill.settings.fleet import Timeouts
+
+# Beyond this much that a client has not read, its backend is not read either.
+_BACKLOG, _CHECK_SECONDS = 128 << 10, 0.05
+# The second header stops nginx from holding the stream back.
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Downstream:
+    """Its status waits for the first token or keep-alive, so that a failure until then can be a proper error."""
+
+    def __init__(self, call: Call, timeouts: Timeouts) -> None:
+        self.response: web.StreamResponse | None = None
+        self.has_events = self.is_stalled = False
+        """Whether any of a reply has gone out, after which no other reply can."""
+        self.writer: Writer | None = None
+        """That of the translation that is going out."""
+        self._call, self._timeouts, self._transport = call, timeouts, call.request.transport
+        self._loop = asyncio.get_running_loop()
+        self._opening: asyncio.Task[None] | None = None
+        self._early: list[bytes] | None = []
+        self._is_chunked, self._last_write = False, call.arrived
+        self._timer = self._loop.call_later(timeouts.keep_alive, self._keep_alive)
+        self._drain_timer: asyncio.TimerHandle | None = None
+
+    def send(self, data: bytes) -> bool:
+        """Returns whether the client is keeping up."""
+        self.has_events = True
+        self._write(data)
+        return not self._transport or self._transport.is_closing() or self._transport.get_write_buffer_size() < _BACKLOG
+
+    def _write(self, data: bytes) -> None:
+        self._last_write = time.monotonic()
+        if self._early is not None:
+            self._early.append(data)
+            if not self._opening:
+                self.response = web.StreamResponse(headers=self._call.headers | _HEADERS)
+                self._opening = asyncio.create_task(self._open(self.response))
+        elif data and self._transport and not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+
+    async def _open(self, response: web.StreamResponse) -> None:
+        try:
+            await response.prepare(self._call.request)
+        except ConnectionError:
+            self._transport = None
+        self._is_chunked = response.headers.get("Transfer-Encoding") == "chunked"
+        early, self._early = self._early or (), None
+        self._write(b"".join(early))
+
+    def _keep_alive(self) -> None:
+        if (left := self._last_write + self._timeouts.keep_alive - time.monotonic()) < 0.005:
+            left, is_anthropic = self._timeouts.keep_alive, self._call.asked.kind == "messages"
+            self._write(
+                self.writer.ping() if self.writer else named_event("ping") if is_anthropic else b": keep-alive\n\n"
+            )
+        self._timer = self._loop.call_later(left, self._keep_alive)
+
+    def when_drained(self, then: Callable[[], None], least: float = float("inf"), since: float = 0) -> None:
+        """Cuts off a client that reads nothing for too long, which cancels its request."""
+        if self._drain_timer:
+            self._drain_timer.cancel()
+        if not self._transport or self._transport.is_closing():
+            return
+        size, now = self._transport.get_write_buffer_size(), time.monotonic()
+        if size < least:
+            least, since = size, now
+        if size < _BACKLOG // 2:
+            then()
+        elif now - since > self._timeouts.client:
+            self.is_stalled = True
+            self._transport.abort()
+        else:
+            self._drain_timer = self._loop.call_later(_CHECK_SECONDS, self.when_drained, then, least, since)
+
+    def failure(self, fault: Fault) -> bytes:
+        """The event that makes the client's SDK raise."""
+        call = self._call
+        if self.writer:
+            return self.writer.failure(FaultError(fault))
+        if call.asked.kind == "messages":
+            return named_event("error", error=fault.anthropic(None)[1]["error"])
+        if call.asked.kind != "responses":
+            return error_event(fault)
+        reading = call.reading if self.has_events else None
+        response = {"id": (reading and reading.response_id) or f"resp_{call.id}", "object": "response", "output": []}
+        if reading:
+            return failed_event(fault, response, reading.next_event)
+        # The SDK's helper insists on this first.
+        created = named_event("response.created", sequence_number=0, response=response | {"status": "in_progress"})
+        return created + failed_event(fault, response, 1)
+
+    async def finish(self, last: bytes) -> web.StreamResponse:
+        self._write(last)
+        assert self._opening is not None
+        assert self.response is not None
+        await self._opening
+        return self.response
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._drain_timer:
+            self._drain_timer.cancel()

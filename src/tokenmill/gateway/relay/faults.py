@@ -1,0 +1,110 @@
+"""Sorts what can go wrong with an attempt, and puts other engines' errors into our terms."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from tokenmill.errors import TooLongError
+from tokenmill.net.client import printable
+from tokenmill.protocol.errors import Fault
+
+# lost: the connection went, and the work with it. busy: the replica is sound but full.
+# refused: the fault is the request's own. mismatched: this replica cannot continue that stream.
+Trouble = Literal["lost", "failed", "busy", "refused", "mismatched"]
+
+_LONGEST_MESSAGE, _LONGEST_ERROR = 1000, 1 << 16
+_CODE = re.compile(r"[a-z_]{1,40}")
+_LIMIT = re.compile(r"context (?:length|size|limit|window)\D{0,12}(\d+)|> (\d+) maximum|tokens?\D{0,9}of (\d+) tokens")
+_PROMPT = re.compile(
+    r"prompt has (?:at least )?(\d+)|(\d+) (?:tokens )?(?:in|from) the (?:input )?messages|(\d+) input tokens"
+    r"|(?:input|request) \((\d+) tokens\)|too long: (\d+)|resulted in (\d+) tokens"
+)
+_WANTED = re.compile(
+    r"(\d+) more were|(\d+) (?:tokens )?(?:in|for) the completion|(\d+) output tokens|too large: (\d+)"
+)
+_SUM = re.compile(r"exceed context limit: (\d+) \+ (\d+) > (\d+)")
+_STATUS_OF_WORD = {
+    **dict.fromkeys(("invalid_request_error", "invalid_prompt", "context_length_exceeded", "BadRequestError"), 400),
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
+    **dict.fromkeys(("overloaded_error", "server_is_overloaded", "overloaded", "queue_full", "draining"), 503),
+    "deadline_exceeded": 504,
+}
+
+
+@dataclass
+class AttemptError(Exception):
+    trouble: Trouble
+    fault: Fault
+    """What the client is told, if nothing better comes."""
+    body: bytes | None = None
+    """The backend's own words for it, where the client speaks the same API."""
+    is_certain: bool = False
+    """Whether this alone shows that the replica is down."""
+
+
+def _fields(body: bytes) -> dict[str, Any]:
+    try:
+        found = msgspec.json.decode(body[:_LONGEST_ERROR])
+    except (ValueError, RecursionError):
+        return {"message": body[:_LONGEST_ERROR].decode(errors="replace")}
+    for name in ("response", "error", "detail"):
+        inner = found.get(name) if isinstance(found, dict) and not (name == "response" and "error" in found) else None
+        found = inner or found
+    return found if isinstance(found, dict) else {"message": found}
+
+
+def message_of(body: bytes) -> str:
+    return printable(str(_fields(body).get("message") or "it gave no reason"))[:_LONGEST_MESSAGE]
+
+
+def _first(pattern: re.Pattern[str], text: str) -> int:
+    return int(next(filter(None, match.groups()))) if (match := pattern.search(text)) else 0
+
+
+def _too_long(message: str, fields: dict[str, Any]) -> TooLongError | None:
+    """Agents recover from this only if it is in their own API's words."""
+    if match := _SUM.search(message):
+        return TooLongError(int(match[1]), int(match[3]), int(match[2]))
+    limit, prompt = (
+        fields.get("n_ctx") or _first(_LIMIT, message),
+        fields.get("n_prompt_tokens") or _first(_PROMPT, message),
+    )
+    if type(limit) is not int or type(prompt) is not int or not (limit and prompt):
+        return None
+    return TooLongError(prompt, limit, _first(_WANTED, message) if prompt < limit else 0)
+
+
+def from_backend(name: str, status: int | None, body: bytes, retry_after: str | None = None) -> AttemptError:
+    """With no `status`, it came in a stream. The body must have been censored."""
+    fields, message = _fields(body), message_of(body)
+    if status is None:
+        words = (_STATUS_OF_WORD.get(str(fields.get(each))) for each in ("code", "type"))
+        status = code if type(code := fields.get("code")) is int else next(filter(None, words), 500)
+    code = given if isinstance(given := fields.get("code"), str) and _CODE.fullmatch(given) else None
+    if status in (401, 403, 407):
+        # Passed on, this would tell the caller that its own key is wrong, and might show a part of ours.
+        return AttemptError("failed", Fault(502, "backend_error", f"{name} refused the gateway's credential."))
+    if status in (429, 503, 529):
+        headers = {"Retry-After": retry_after} if retry_after else {}
+        fault = Fault(503, code if code == "queue_full" else "overloaded", f"{name} is busy: {message}", None, headers)
+        return AttemptError("busy", fault)
+    if code == "cannot_resume":
+        return AttemptError("mismatched", Fault(502, "stream_cut", f"{name} cannot continue the reply: {message}"))
+    if code == "deadline_exceeded":
+        return AttemptError("refused", Fault(504, code, message, headers={"X-Should-Retry": "false"}))
+    if 400 <= status < 500 or status == 501:
+        too_long, param = _too_long(message, fields), fields.get("param")
+        code = "context_length_exceeded" if too_long else code or "invalid_value"
+        fault = Fault(status, code, message, param if isinstance(param, str) else None, too_long=too_long)
+        # Another engine's words for a prompt that is too long are of no use to an agent.
+        return AttemptError("refused", fault, None if too_long or "message" not in fields else body)
+    if code == "malformed_tool_call":
+        return AttemptError("refused", Fault(500, code, message))
+    return AttemptError("failed", Fault(502, "backend_error", f"{name} failed with {status}: {message}"))
+
+
+def broke(trouble: Trouble, code: str, name: str, reason: str, is_certain: bool = False) -> AttemptError:
+    status = 504 if code.endswith("timeout") else 502
+    return AttemptError(trouble, Fault(status, code, f"{name} failed: {reason.rstrip('.')}."), is_certain=is_certain)

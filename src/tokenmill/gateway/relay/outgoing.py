@@ -1,0 +1,100 @@
+"""What is sent to one replica: the client's own body where it speaks that API, with the gateway's few changes."""
+
+import hashlib
+from typing import Any, cast
+
+import msgspec
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.gateway.asked import PATHS, Kind
+from tokenmill.gateway.call import Call
+from tokenmill.gateway.identity.caller import ANONYMOUS
+from tokenmill.gateway.relay.translate import READERS, Translation
+from tokenmill.gateway.routing.replica import Replica
+from tokenmill.protocol import resumption
+from tokenmill.protocol.request import ReplyContext, Writer
+from tokenmill.settings.fleet import Api
+
+# No other header of the client's goes on, so neither its credential nor a forged identity can.
+_PASSED = ("anthropic-version", "anthropic-beta", "traceparent", "tracestate")
+_TARGETS: tuple[Api, ...] = ("chat", "messages")
+# Translating takes far more time and memory than passing on.
+HEAVY_BYTES = 256 << 10
+_encode = msgspec.json.Encoder().encode
+
+
+def api_for(kind: Kind, replica: Replica) -> Kind | None:
+    """The one in which to send a request of that kind, if it can be sent at all."""
+    if replica.speaks(kind):
+        return kind
+    return next((each for each in _TARGETS if replica.speaks(each)), None) if kind in READERS else None
+
+
+class Outgoing:
+    def __init__(self, call: Call, replica: Replica, model: str, kind: Kind, isolates: bool) -> None:
+        self.kind, self.api, self._call, self._replica = kind, cast(Api, kind), call, replica
+        self.writer: Writer | None = None
+        """For a translation."""
+        self.hides_usage = False
+        self.ignored: list[str] = []
+        asked, engine = call.asked, replica.engine
+        self._fields: dict[str, Any] = dict(asked.fields)
+        if kind != asked.kind:
+            translation = Translation(asked, self.api, engine)
+            self._fields, self.ignored = translation.fields, translation.ignored
+            self.writer = translation.request.writer(ReplyContext(call.id, model, engine, {}))
+        elif engine != "tokenmill" and self._fields.pop("include_timeline", None):
+            self.ignored = ["include_timeline"]
+        if kind == asked.kind == "chat" and engine in ("sglang", "llama.cpp"):
+            self._rename_thoughts()
+        if asked.stream and kind in ("chat", "completions"):
+            options = {} if self.writer else asked.stream_options
+            self.hides_usage = not options.get("include_usage")
+            self._set("stream_options", options | {"include_usage": True})
+        if call.caller is not ANONYMOUS:
+            self._set_tenant(isolates)
+        if (
+            asked.generates
+            and call.priority != (asked.priority or 0)
+            and (engine == "tokenmill" or asked.priority is not None)
+        ):
+            self._set("priority", call.priority)
+        self._set("model", model)
+
+    def _set(self, name: str, value: object) -> None:
+        """Last, so that it also wins where a backend reads names in any case."""
+        self._fields.pop(name, None)
+        self._fields[name] = value
+
+    def _rename_thoughts(self) -> None:
+        """These engines know a replayed thought by its older name only."""
+        if (raw := self._fields.get("messages")) is None or b'"reasoning"' not in self._call.asked.data:
+            return
+        try:
+            messages = msgspec.json.decode(raw, type=list[dict[str, msgspec.Raw]])
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"should be a list of objects: {error}", "messages") from None
+        self._fields["messages"] = [
+            {"reasoning_content": each["reasoning"]} | each if "reasoning" in each else each for each in messages
+        ]
+
+    def _set_tenant(self, isolates: bool) -> None:
+        if not isolates or self._replica.is_hosted:
+            return
+        salt, own = self._call.caller.salt, self._call.asked.salt
+        # It has no salt, so the only way to keep tenants apart is to reuse nothing.
+        if self._replica.engine == "llama.cpp":
+            self._set("cache_prompt", False)
+        elif self.kind != "detokenize":
+            self._set("cache_salt", hashlib.sha256(f"{salt}{own!a}".encode()).hexdigest()[:32] if own else salt)
+
+    def request(self, trace: dict[str, str] | None, resume: dict[str, object] | None) -> bytes:
+        call, given = self._call, self._call.request.headers
+        headers = {name: given[name] for name in _PASSED if name in given and not (self.writer and name[0] == "a")}
+        headers["x-request-id"] = call.backend_id
+        if call.caller is not ANONYMOUS and not self._replica.is_hosted:
+            headers["x-tokenmill-caller"] = call.caller.header
+        if call.asked.stream and self._replica.engine == "tokenmill":
+            headers[resumption.HEADER] = resumption.VERSION
+        body = _encode(self._fields | {resumption.FIELD: resume} if resume else self._fields)
+        return self._replica.request(PATHS[self.kind], body, headers | trace if trace else headers)

@@ -1,0 +1,158 @@
+"""What has been learnt from a backend's reply so far, whatever its API."""
+
+import secrets
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from tokenmill.protocol.errors import Fault
+from tokenmill.results import Delta, FinishReason, Timings, ToolCallDelta, Usage
+
+
+class BrokenError(Exception):
+    """The reply is an error, or is not what its API says it should be."""
+
+    def __init__(self, reason: str, body: bytes | None = None) -> None:
+        super().__init__(reason)
+        self.body = body
+        """The backend's own error."""
+
+
+@dataclass(slots=True)
+class _Call:
+    number: int
+    id: str
+    name: str
+    pieces: list[str] = field(default_factory=list)
+
+    def is_whole(self) -> bool:
+        try:
+            return isinstance(msgspec.json.decode("".join(self.pieces)), dict)
+        except (ValueError, RecursionError):
+            return False
+
+
+class Reading:
+    """Each API's reader calls the methods below. The deltas are kept only for a translation."""
+
+    def __init__(self, keeps_deltas: bool = False) -> None:
+        self.deltas: list[Delta] = []
+        self.pieces = 0
+        """Events that had any of the reply, thoughts included."""
+        self.marked = 0
+        """Tokens, where the backend is one of ours."""
+        self.is_visible = self.is_done = self.is_filtered = False
+        self.first_token = self.first_visible = self.last_token = 0.0
+        self.counted: Usage | None = None
+        """The backend's own count."""
+        self.is_count_final = False
+        self.whole_calls = self.broken_calls = 0
+        self.finishes: dict[int, FinishReason | None] = {}
+        self.next_event = 0
+        self.response_id: str | None = None
+        self._keeps = keeps_deltas
+        self._calls: dict[int, dict[object, _Call]] = {}
+        self._keys: dict[tuple[int, int | None], object] = {}
+        self._numbered = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.finishes) and all(self.finishes.values())
+
+    @property
+    def usage(self) -> Usage:
+        """Until the backend's last count, each event is taken for a token."""
+        counted = self.counted or Usage(0, 0, 0, 0)
+        if self.is_count_final:
+            return counted
+        return replace(counted, completion_tokens=max(counted.completion_tokens, self.marked or self.pieces))
+
+    @property
+    def timeline(self) -> Timings:
+        """Only our engine could fill one in, so a translation never asks for it."""
+        return Timings(None, None, None, None, None, 0, 0, 0, 0, 0, 0, 0)
+
+    def count(self, prompt: int | None, cached: int | None, output: int | None, thought: int | None) -> None:
+        """A backend's numbers go into bills and into the store, so they are kept sane."""
+        prompt, cached, output, thought = (
+            min(max(each or 0, 0), 1 << 32) for each in (prompt, cached, output, thought)
+        )
+        self.counted = Usage(prompt, min(cached, prompt), output, thought)
+
+    def text(self, choice: int, text: str) -> None:
+        self.pieces += 1
+        self.is_visible = self.is_visible or not text.isspace()
+        if not self._keeps:
+            return
+        # A call's block ends at the next text, so blanks between calls would cut it short.
+        if calls := self._calls.get(choice):
+            if text.isspace():
+                return
+            self._close_whole(choice, calls)
+        self.deltas.append(Delta(choice, text, [], []))
+
+    def thought(self, choice: int, text: str) -> None:
+        self.pieces += 1
+        if self._keeps and text:
+            self.deltas.append(Delta(choice, "", [], [], reasoning=text))
+
+    def call_key(self, choice: int, index: int | None, call_id: str | None, name: str | None) -> object:
+        """Which call a piece is of. Some servers number none, or all alike, and then a new id or name begins one."""
+        key = self._keys.get((choice, index))
+        call = self._calls.get(choice, {}).get(key)
+        if not call or (name and (call_id != call.id if call_id else index is None)):
+            key = self._keys[choice, index] = object()
+        return key
+
+    def call(self, choice: int, index: object, call_id: str | None, name: str | None, arguments: str) -> None:
+        """A call is passed on as it comes, unless the one before it is unfinished, as when a backend interleaves."""
+        self.pieces, self.is_visible = self.pieces + 1, True
+        calls = self._calls.setdefault(choice, {})
+        if index not in calls:
+            if not name:
+                return
+            self._close_whole(choice, calls)
+            calls[index] = _Call(self._numbered, call_id or f"call_{secrets.token_hex(12)}", name)
+            self._numbered += 1
+        calls[index].pieces.append(arguments)
+        if index == next(iter(calls)):
+            self._pass(choice, calls[index], arguments)
+
+    def _pass(self, choice: int, call: _Call, arguments: str) -> ToolCallDelta:
+        piece = ToolCallDelta(call.number, call.id, call.name, arguments)
+        if self._keeps:
+            self.deltas.append(Delta(choice, "", [], [], tool_call=piece))
+        return piece
+
+    def _close_whole(self, choice: int, calls: dict[object, _Call]) -> None:
+        if len(calls) == 1 and next(iter(calls.values())).is_whole():
+            self.close_calls(choice)
+
+    def close_calls(self, choice: int, is_cut: bool = False) -> None:
+        calls = self._calls.get(choice, {})
+        for position, call in enumerate(calls.values()):
+            text = "".join(call.pieces)
+            rest = "{}" if not text.strip() and not is_cut else ""
+            call.pieces.append(rest)
+            piece = self._pass(choice, call, text + rest if position else rest)
+            if call.is_whole():
+                piece.state, self.whole_calls = "finished", self.whole_calls + 1
+                continue
+            piece.state = "cut" if is_cut else "malformed"
+            self.broken_calls += not is_cut
+            if self._keeps:
+                self.deltas.append(Delta(choice, text, [], []))
+        calls.clear()
+
+    def finish(self, choice: int, reason: FinishReason, stop: str | None = None) -> None:
+        if self.finishes.get(choice):
+            return
+        self.close_calls(choice, reason == "length")
+        if reason != "length":
+            reason = "tool_calls" if self.whole_calls else "stop"
+        self.finishes[choice] = reason
+        if self._keeps:
+            self.deltas.append(Delta(choice, "", [], [], reason, stop))
+
+
+FILTERED = Fault(400, "content_filter", "The backend's content filter stopped the reply.")

@@ -1,0 +1,156 @@
+"""Rewrites a request for a backend that lacks its API. What would change the reply is carried over or refused."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.gateway.asked import Asked
+from tokenmill.params import Conversation, ToolUse
+from tokenmill.protocol.anthropic_requests import read_message
+from tokenmill.protocol.body import Body
+from tokenmill.protocol.openai_requests import read_chat
+from tokenmill.protocol.request import Request
+from tokenmill.protocol.responses_requests import read_response
+from tokenmill.settings.fleet import Api, Engine
+from tokenmill.text.messages import check_messages
+
+Json = dict[str, Any]
+
+READERS: dict[str, Callable[[Body], Request]] = {
+    "chat": read_chat,
+    "messages": read_message,
+    "responses": read_response,
+}
+_OPENAI = ("temperature", "top_p", "stop", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "user")
+_ANTHROPIC = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
+# Hints, which a backend may do without.
+_HINTS = ("user", "seed", "priority", "service_tier", "cache_salt", "thinking_token_budget")
+# Anthropic's API has no default.
+_MAX_TOKENS = 8192
+
+
+class Translation:
+    def __init__(self, asked: Asked, api: Api, engine: Engine) -> None:
+        self.ignored = ["include_timeline"] if asked.get("include_timeline", bool) else []
+        body = Body.parse(asked.data)
+        body.take("include_timeline")
+        self.request = request = READERS[asked.kind](body)
+        self.ignored += request.ignored
+        self._engine = engine
+        assert isinstance(request.prompts[0], Conversation)
+        self._chat = request.prompts[0]
+        self._params = request.params.model_dump(exclude_defaults=True)
+        for name in ("n", "logprobs"):
+            self._refuse_any(name in self._params and name)
+        self.fields = (self._as_chat if api == "chat" else self._as_messages)() | {"stream": request.stream}
+        for name in self._params:
+            self._refuse_any(name not in _HINTS and name)
+            self.ignored.append(request.field_names.get(name, name))
+
+    def _refuse_any(self, name: str | bool) -> None:
+        if isinstance(name, str):
+            reason = "cannot be translated for this model's backend, which lacks this API"
+            raise InvalidRequestError(reason, self.request.field_names.get(name, name), "unsupported_parameter")
+
+    def _turns(self) -> list[Json]:
+        """Most templates want a system message only at the top, and no role twice in a row."""
+        turns: list[Json] = []
+        for message in check_messages(self._chat.messages):
+            role, last = message["role"], turns[-1] if turns else {}
+            if last and (role == "system" or role == last["role"] == "user") and last["role"] != "assistant":
+                last["content"] = "\n\n".join(filter(None, (last["content"], message["content"])))
+            else:
+                turns.append(message | {"role": "user"} if role == "system" and last else message)
+        return turns
+
+    def _shown(self, use: ToolUse) -> list[Json]:
+        """Not every backend can be told to call only some of its tools."""
+        tools = use.allowed.values() if len(use.allowed) > use.required else use.tools
+        return [dict(tool.definition["function"]) | ({"strict": True} if tool.strict else {}) for tool in tools]
+
+    def _as_chat(self) -> Json:
+        chat, params, use, is_openai = self._chat, self._params, self._chat.tool_use, self._engine == "openai"
+        fields: Json = {"messages": (turns := self._turns())}
+        for turn in turns:
+            if thought := turn.pop("reasoning_content", None):
+                turn |= {} if is_openai else {"reasoning": thought, "reasoning_content": thought}
+                self.ignored += ["thinking"] * (is_openai and "thinking" not in self.ignored)
+            for call in turn.get("tool_calls", ()):
+                call["function"]["arguments"] = msgspec.json.encode(call["function"]["arguments"]).decode()
+        if use.tools:
+            fields["tools"] = [{"type": "function", "function": each} for each in self._shown(use)]
+            fields["tool_choice"] = "required" if use.required else "auto" if use.allowed else "none"
+            if use.required and len(use.allowed) == 1 < len(use.tools):
+                fields["tool_choice"] = {"type": "function", "function": {"name": next(iter(use.allowed))}}
+            fields |= {} if use.parallel else {"parallel_tool_calls": False}
+        match params.get("structured_outputs"):
+            case {"json": dict(schema)}:
+                fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+            case {"json_object": True}:
+                fields["response_format"] = {"type": "json_object"}
+        params.pop("structured_outputs" if "response_format" in fields else "", None)
+        if "max_tokens" in params:
+            fields["max_completion_tokens" if is_openai else "max_tokens"] = params.pop("max_tokens")
+        if chat.reasoning_effort:
+            fields["reasoning_effort"] = chat.reasoning_effort
+        if is_openai:
+            self._refuse_any(chat.continue_final_message and "messages")
+            self.ignored += ["thinking"] * (bool(chat.template_kwargs) and "thinking" not in self.ignored)
+            return fields | {name: params.pop(name) for name in _OPENAI if name in params}
+        if chat.template_kwargs:
+            fields["chat_template_kwargs"] = chat.template_kwargs
+        if chat.continue_final_message:
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        self._params = {}
+        return fields | params
+
+    def _as_messages(self) -> Json:
+        chat, params, use, turns = self._chat, self._params, self._chat.tool_use, self._turns()
+        fields: Json = {"max_tokens": params.pop("max_tokens", _MAX_TOKENS), "messages": []}
+        if turns[0]["role"] == "system":
+            fields["system"] = turns.pop(0)["content"]
+        for turn in turns:
+            role = "assistant" if turn["role"] == "assistant" else "user"
+            if not fields["messages"] or fields["messages"][-1]["role"] != role:
+                fields["messages"].append({"role": role, "content": []})
+            fields["messages"][-1]["content"] += self._blocks(turn)
+        if use.tools:
+            fields["tools"] = [each | {"input_schema": each["parameters"]} for each in self._shown(use)]
+            for tool in fields["tools"]:
+                del tool["parameters"]
+            choice: Json = {"type": "any" if use.required else "auto" if use.allowed else "none"}
+            if use.required and len(use.allowed) == 1:
+                choice = {"type": "tool", "name": next(iter(use.allowed))}
+            fields["tool_choice"] = choice | (
+                {"disable_parallel_tool_use": True} if use.allowed and not use.parallel else {}
+            )
+        if isinstance(schema := params.get("structured_outputs", {}).get("json"), dict):
+            fields["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+            del params["structured_outputs"]
+        if "user" in params:
+            fields["metadata"] = {"user_id": params.pop("user")}
+        self.ignored += ["reasoning_effort"] * bool(chat.reasoning_effort)
+        self.ignored += ["chat_template_kwargs"] * bool(chat.template_kwargs)
+        return fields | {theirs: params.pop(ours) for ours, theirs in _ANTHROPIC.items() if ours in params}
+
+    def _blocks(self, turn: Json) -> list[Json]:
+        if turn["role"] == "tool":
+            return [{"type": "tool_result", "tool_use_id": turn.get("tool_call_id", ""), "content": turn["content"]}]
+        blocks: list[Json] = []
+        # Anthropic takes back only thoughts that it has signed.
+        if (thought := turn.get("reasoning_content")) and self._engine != "anthropic":
+            blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
+        elif thought and "reasoning" not in self.ignored:
+            self.ignored.append("reasoning")
+        blocks += [{"type": "text", "text": turn["content"]}] * bool(turn["content"])
+        return blocks + [
+            {
+                "type": "tool_use",
+                "id": call["id"],
+                "name": call["function"]["name"],
+                "input": call["function"]["arguments"],
+            }
+            for call in turn.get("tool_calls", ())
+        ]

@@ -1,0 +1,147 @@
+"""Hashes a prompt's text into a chain of keys, and remembers which a replica has seen."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_64
+
+# As it is spelt in JSON. Claude Code starts with this line and varies it, and engines drop it.
+_BILLING = b"x-anthropic-billing-header:"
+# Keys thin out with depth, so a long prompt has few: one for each 1/8 of the text so far, or 1/32 at a message's end.
+_LEAST_STEP, _STEP_SHIFT, _END_SHIFT, _FIRST_ENDS = 256, 3, 5, 6
+_MOST_PARSED, _MOST_ITEMS, _DEEPEST = 4 << 20, 4096, 3
+INDEX_KEYS = 16_384
+_MODELS_OWN = ("reasoning", "function_call", "custom_tool_call")
+_NONE = Raw(b"")
+
+
+class _Item(msgspec.Struct, gc=False):
+    """A message or a part of one, in any API. Marks such as cache_control move between turns, and are left out."""
+
+    role: str | None = None
+    type: str | None = None
+    content: Raw = _NONE
+    text: Raw = _NONE
+    tool_calls: Raw = _NONE
+    input: Raw = _NONE
+    arguments: Raw = _NONE
+    output: Raw = _NONE
+    image_url: Raw = _NONE
+    source: Raw = _NONE
+
+
+_decode = msgspec.json.Decoder(list[_Item]).decode
+
+
+def _items(raw: Raw) -> list[_Item] | None:
+    try:
+        return _decode(raw)[:_MOST_ITEMS] if len(raw) <= _MOST_PARSED and memoryview(raw)[0] == ord("[") else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _texts(raw: Raw, found: list[memoryview], depth: int = 0) -> list[memoryview]:
+    """Left escaped, since one client escapes alike on every turn."""
+    if (view := memoryview(raw))[0] == ord('"'):
+        found.append(view[1:-1])
+    elif depth < _DEEPEST and (items := _items(raw)) is not None:
+        for item in items:
+            _texts_of(item, found, depth + 1)
+    elif view[0] != ord("n"):
+        found.append(view)
+    return found
+
+
+def _texts_of(item: _Item, found: list[memoryview], depth: int = 0) -> list[memoryview]:
+    for raw in (item.content, item.text, item.input, item.arguments, item.output, item.image_url, item.source):
+        if raw is not _NONE:
+            _texts(raw, found, depth)
+    return [*found, memoryview(item.tool_calls)] if item.tool_calls is not _NONE and not depth else found
+
+
+def _without_billing(texts: list[memoryview]) -> list[memoryview]:
+    if texts and bytes(texts[0][: len(_BILLING)]) == _BILLING:
+        texts[0] = memoryview(bytes(texts[0]).partition(b"\\n")[2])
+    return texts
+
+
+class Prints:
+    """Two prompts with the same `seed` have the same keys for as far as they begin alike."""
+
+    def __init__(self, fields: Mapping[str, Raw], seed: str) -> None:
+        self.keys: list[int] = []
+        self.ends: list[int] = []
+        """The bytes of text that each key stands for."""
+        self.size = self._keyed = self._turns = 0
+        self.previous: int | None = None
+        """What `whole` was on the conversation's turn before, if it has had one."""
+        self._hash = xxh3_64(seed.encode(errors="replace"))
+        if tools := fields.get("tools"):
+            self._add([memoryview(tools)])
+        if system := fields.get("system") or fields.get("instructions"):
+            self._add(_without_billing(_texts(system, [])))
+        if turns := fields.get("messages") or fields.get("input") or fields.get("prompt"):
+            self._add_turns(turns)
+        self.whole = self._hash.intdigest()
+
+    def _add_turns(self, turns: Raw) -> None:
+        if (items := _items(turns)) is None:
+            return self._add(_texts(turns, []))
+        was_own = False
+        for item in items:
+            is_own = item.role == "assistant" or item.type in _MODELS_OWN
+            if is_own and not was_own:
+                self.previous = self._hash.intdigest()
+            texts, was_own = _texts_of(item, []), is_own
+            self._add(_without_billing(texts) if item.role == "system" and item is items[0] else texts)
+        return None
+
+    def _add(self, texts: list[memoryview]) -> None:
+        for text in texts:
+            while len(text) >= (room := self._keyed + max(_LEAST_STEP, self._keyed >> _STEP_SHIFT) - self.size):
+                self._hash.update(text[:room])
+                text, self.size = text[room:], self.size + room
+                self._note()
+            self._hash.update(text)
+            self.size += len(text)
+        self._turns += 1
+        if self.size - self._keyed > (self._keyed >> _END_SHIFT if self._turns > _FIRST_ENDS else 0):
+            self._note()
+
+    def _note(self) -> None:
+        self.keys.append(self._hash.intdigest())
+        self.ends.append(self.size)
+        self._keyed = self.size
+
+
+class Index:
+    """Forgets the least recently used, and of a prompt its end first, so what is left of one is always its start."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[int, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def depth(self, keys: Sequence[int]) -> int:
+        """How many of the keys it has."""
+        held = self._keys
+        return bisect_left(keys, True, key=lambda key: key not in held)
+
+    def add(self, keys: Sequence[int]) -> None:
+        held = self._keys
+        for key in reversed(keys):
+            held[key] = None
+            held.move_to_end(key)
+        for _ in range(len(held) - INDEX_KEYS):
+            held.popitem(last=False)
+
+    def remove(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            self._keys.pop(key, None)
+
+    def clear(self) -> None:
+        self._keys.clear()

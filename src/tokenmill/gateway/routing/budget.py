@@ -1,0 +1,23 @@
+"""Keeps retries to a share of the traffic, so that they cannot turn trouble into an outage."""
+
+import time
+
+# Enough for a quiet gateway, which earns one more in this many seconds.
+_RESERVE, _SECONDS_EACH = 10, 10
+
+
+class RetryBudget:
+    def __init__(self) -> None:
+        self._left, self._counted = float(_RESERVE), time.monotonic()
+
+    def earn(self, share: float) -> None:
+        self._left = min(self._left + share, _RESERVE)
+
+    def spend(self) -> bool:
+        now = time.monotonic()
+        self.earn((now - self._counted) / _SECONDS_EACH)
+        self._counted = now
+        if self._left < 1:
+            return False
+        self._left -= 1
+        return True

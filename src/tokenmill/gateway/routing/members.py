@@ -1,0 +1,88 @@
+"""Keeps the set of replicas as the config and DNS have it."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+
+from yarl import URL
+
+from tokenmill.gateway.config import Config
+from tokenmill.gateway.routing.health import Watcher
+from tokenmill.gateway.routing.replica import Replica
+
+log = logging.getLogger(__name__)
+
+_DNS_SECONDS = 5
+# How long new replicas may hold up a start or a reload, so that they are tested before requests come.
+_FIRST_TEST_SECONDS = 5
+Place = tuple[str, str, str | None]
+
+
+async def resolve(url: URL) -> list[str]:
+    """Of one family, or a replica with an address in each would count twice."""
+    async with asyncio.timeout(_DNS_SECONDS):
+        found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
+    family = min(each[0] for each in found)
+    return sorted({str(each[4][0]) for each in found if each[0] == family})
+
+
+class Members:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.config: Config
+        self.replicas: list[Replica] = []
+        self._on_change = on_change
+        self._watched: dict[Place, tuple[Replica, Watcher]] = {}
+        self._addresses: dict[str, list[str]] = {}
+        self._unresolved: set[str] = set()
+        self._changing = asyncio.Lock()
+
+    async def _look_up(self, text: str) -> None:
+        try:
+            self._addresses[text] = await resolve(URL(text))
+            self._unresolved.discard(text)
+        except OSError:
+            if text not in self._unresolved:
+                log.warning("%s has no address now. Its replicas so far stay, while they are healthy.", URL(text).host)
+            self._unresolved.add(text)
+
+    async def apply(self, config: Config | None = None) -> None:
+        """Requests see the change all at once. One that is open keeps its replica, even if that is removed."""
+        async with self._changing:
+            is_new, config = config is not None, config or self.config
+            deployments, places = config.fleet.deployments, list[Place]()
+            await asyncio.gather(*(self._look_up(each.dns) for each in deployments.values() if each.dns))
+            for name, each in deployments.items():
+                places += [(name, url, None) for url in each.endpoints]
+                places += (
+                    [(name, each.dns, address) for address in self._addresses.get(each.dns, ())] if each.dns else []
+                )
+            if not is_new and places == list(self._watched):
+                return
+            watched = {place: self._watched.get(place) or self._watch(place, config) for place in places}
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_FIRST_TEST_SECONDS):
+                    for place in watched.keys() - self._watched.keys():
+                        await watched[place][1].tested.wait()
+            for place in self._watched.keys() - watched.keys():
+                self._watched[place][1].stop()
+            self.config, self._watched = config, watched
+            self.replicas = [replica for replica, _ in watched.values()]
+            for replica in self.replicas:
+                replica.configure(config)
+            self._on_change()
+
+    def _watch(self, place: Place, config: Config) -> tuple[Replica, Watcher]:
+        replica = Replica(place[0], URL(place[1]), place[2], config)
+        return replica, Watcher(replica, lambda: self._on_change() if replica in self.replicas else None)
+
+    async def follow_dns(self) -> None:
+        while True:
+            await asyncio.sleep(_DNS_SECONDS)
+            await self.apply()
+
+    def close(self) -> None:
+        for replica, watcher in self._watched.values():
+            watcher.stop()
+            replica.origin.close()

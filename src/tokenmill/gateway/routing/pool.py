@@ -1,0 +1,96 @@
+"""The replicas that serve one model, and the queue for them."""
+
+import asyncio
+import bisect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tokenmill.errors import UnavailableError
+from tokenmill.gateway.routing.choice import Seat
+from tokenmill.gateway.routing.replica import Replica
+from tokenmill.settings.fleet import Queue
+
+_RETRY_AFTER = 2
+
+
+@dataclass(order=True, slots=True)
+class _Waiter:
+    priority: int
+    arrived: float
+    number: int
+    fits: Callable[[Replica], bool] = field(compare=False)
+    seat: Callable[[list[Replica]], Seat] = field(compare=False)
+    answer: "asyncio.Future[Seat | None]" = field(compare=False)
+
+
+class Pool:
+    def __init__(self, deployment: str, model: str | None) -> None:
+        self.deployment, self._model = deployment, model
+        self.replicas: list[Replica] = []
+        self.waiting: list[_Waiter] = []
+        self._numbers = itertools.count()
+
+    def model_at(self, replica: Replica, service: str) -> str:
+        """The name to ask that replica for."""
+        if model := self._model or replica.settings.model:
+            return model
+        return next(iter(replica.models)) if replica.models and service not in replica.models else service
+
+    def set_replicas(self, replicas: list[Replica]) -> None:
+        for replica in self.replicas:
+            replica.on_change.discard(self._serve)
+        self.replicas = replicas
+        for replica in replicas:
+            replica.on_change.add(self._serve)
+        self._serve()
+
+    async def take(
+        self,
+        fits: Callable[[Replica], bool],
+        seat: Callable[[list[Replica]], Seat],
+        rank: tuple[int, float],
+        queue: Queue,
+    ) -> Seat | None:
+        """A seat on a replica that fits, once one has room. None if none fits any more."""
+        if roomy := [each for each in self.replicas if each.has_room and fits(each)]:
+            return seat(roomy)
+        if not any(map(fits, self.replicas)):
+            return None
+        answer: asyncio.Future[Seat | None] = asyncio.get_running_loop().create_future()
+        bisect.insort(self.waiting, waiter := _Waiter(*rank, next(self._numbers), fits, seat, answer))
+        if len(self.waiting) > queue.size:
+            self._turn_away(self.waiting[-1], f"The queue is full, at {queue.size:,} requests.", "queue_full")
+        reason = f"No replica had room within {queue.timeout:g} s."
+        timer = asyncio.get_running_loop().call_later(queue.timeout, self._turn_away, waiter, reason, "overloaded")
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self._remove(waiter)
+            if answer.done() and not answer.cancelled() and not answer.exception() and (given := answer.result()):
+                given.leave()
+            raise
+        finally:
+            timer.cancel()
+
+    def _remove(self, waiter: _Waiter) -> bool:
+        """Returns whether it is still waiting for an answer."""
+        index = bisect.bisect_left(self.waiting, waiter)
+        if index < len(self.waiting) and self.waiting[index] is waiter:
+            del self.waiting[index]
+        return not waiter.answer.done()
+
+    def _turn_away(self, waiter: _Waiter, reason: str, code: str) -> None:
+        if self._remove(waiter):
+            waiter.answer.set_exception(UnavailableError(reason, code, _RETRY_AFTER))
+
+    def _serve(self) -> None:
+        for waiter in list(self.waiting):
+            if not (fitting := list(filter(waiter.fits, self.replicas))):
+                if self._remove(waiter):
+                    waiter.answer.set_result(None)
+            elif roomy := [each for each in fitting if each.has_room]:
+                if self._remove(waiter):
+                    waiter.answer.set_result(waiter.seat(roomy))
+            elif all(each.is_healthy and not each.has_room for each in self.replicas):
+                return

@@ -1,0 +1,152 @@
+"""One backend server: how to reach it, what it is, and how it has been doing."""
+
+import asyncio
+import logging
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from urllib.parse import quote
+
+from yarl import URL
+
+from tokenmill.gateway.asked import GENERATING, Kind
+from tokenmill.gateway.config import Config
+from tokenmill.gateway.routing.affinity import Index
+from tokenmill.net import client
+from tokenmill.settings.fleet import Deployment, Engine
+from tokenmill.telemetry.engines import Scrape
+
+log = logging.getLogger(__name__)
+
+HOSTED = ("openai", "anthropic")
+_ANTHROPIC_VERSION = "2023-06-01"
+_APIS: dict[str | None, tuple[str, ...]] = {"anthropic": ("messages",), "openai": ("chat", "completions", "responses")}
+_INTAKE_SECONDS = 60
+
+
+class Replica:
+    def __init__(self, deployment: str, url: URL, address: str | None, config: Config) -> None:
+        self.deployment, self._address = deployment, address
+        path = url.path.rstrip("/")
+        self._base = url.with_path(path if re.search(r"/v\d", path) else f"{path}/v1").with_query(url.query)
+        host = (f"[{address}]" if ":" in address else address) if address else url.host_subcomponent
+        self.address = f"{host}:{url.port}{url.raw_path.rstrip('/').removesuffix('/v1')}"
+        self.name = f"{quote(deployment)}/{self.address}"
+        self._urls: dict[str, URL] = {}
+
+        self.found_engine: Engine | None = None
+        self.models: dict[str, int | None] | None = None
+        """Those that it lists, each with its context. None until it has answered."""
+        self.lacks: set[Kind] = set()
+        """APIs that it has turned out not to have."""
+        self.asked_model: str | None = None
+        """A name that a service asks it for."""
+
+        self.is_healthy, self.fault = False, "it has not been tested yet"
+        self.failures, self.ejections = 0, 0
+        self.generated = self.shunned_until = -math.inf
+        self.heard = time.monotonic()
+        self.is_silent = False
+        self.suspect = asyncio.Event()
+        self.scrape: Scrape | None = None
+        self.scraped, self.kv_usage = -math.inf, 0.0
+
+        self.index = Index()
+        self.in_flight = self.unread_bytes = 0
+        self.sharing: Counter[int] = Counter()
+        """Open requests, by the deepest key that they found here."""
+        self._intake, self._intake_time = 0.0, 0.0
+        self.aborts: set[Callable[[str], None]] = set()
+        """One for each open attempt."""
+        self.on_change: set[Callable[[], None]] = set()
+        """Called when it has more room, or its health changes."""
+        self.origin = self._connections(config)
+        self.configure(config)
+
+    def _connections(self, config: Config) -> client.Origin:
+        self._authority = config.authorities.get(config.fleet.deployments[self.deployment].ca_file)
+        return client.Origin(self._base, self._address, self._authority)
+
+    def configure(self, config: Config) -> None:
+        self.settings: Deployment = config.fleet.deployments[self.deployment]
+        self.health, self.timeouts = config.fleet.gateway.health, config.fleet.gateway.timeouts
+        self._key = config.secrets.get(self.settings.api_key)
+        if config.authorities.get(self.settings.ca_file) != self._authority:
+            self.origin = self._connections(config)
+
+    @property
+    def engine(self) -> Engine:
+        return self.settings.engine or self.found_engine or "other"
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.engine in HOSTED
+
+    def speaks(self, kind: Kind) -> bool:
+        if kind not in GENERATING:
+            return kind == "count_tokens" or not self.is_hosted
+        return kind in (self.settings.apis or _APIS.get(self.engine, GENERATING)) and kind not in self.lacks
+
+    def request(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
+        """A path that does not begin with /v1 is beside that."""
+        if not (url := self._urls.get(path)):
+            full = self._base.path + path[3:] if path[:3] == "/v1" else self._base.path.removesuffix("/v1") + path
+            url = self._base.with_path(full).with_query(self._base.query)
+            self._urls |= {} if path.startswith("/v1/requests/") else {path: url}
+        # Compression would make a proxy hold events back.
+        own = {"content-type": "application/json", "accept-encoding": "identity"}
+        if is_anthropic := path.startswith("/v1/messages") or (path == "/v1/models" and self.found_engine != "openai"):
+            own["anthropic-version"] = _ANTHROPIC_VERSION
+        if self._key and self.engine != "anthropic":
+            own["authorization"] = f"Bearer {self._key}"
+        if self._key and is_anthropic:
+            own["x-api-key"] = self._key
+        return client.request(url, own | headers if headers else own, body)
+
+    def censor(self, data: bytes) -> bytes:
+        """A server's message may repeat the credential that it was sent."""
+        return data.replace(self._key.encode(), b"***") if self._key and len(self._key) >= 6 else data
+
+    @property
+    def has_room(self) -> bool:
+        return self.in_flight < (self.settings.max_in_flight or math.inf)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its latest answer was a good one."""
+        return self.is_healthy and not self.failures and self.shunned_until < time.monotonic()
+
+    def intake(self, now: float, more: int = 0) -> float:
+        """The bytes of new text that it has been given lately, which stand for what fills its cache."""
+        self._intake = self._intake * math.exp((self._intake_time - now) / _INTAKE_SECONDS) + more
+        self._intake_time = now
+        return self._intake
+
+    def succeeded(self) -> None:
+        self.generated = self.heard = time.monotonic()
+        self.failures, self.is_silent = 0, False
+        if not self.is_healthy:
+            if self.ejections:
+                log.info("%s is back.", self.name)
+            self.is_healthy, self.fault = True, ""
+            self.changed()
+
+    def failed(self, reason: str, is_certain: bool = False) -> None:
+        self.failures += 1
+        self.suspect.set()
+        if self.is_healthy and not is_certain and self.failures < self.health.failures:
+            return
+        self.fault = reason
+        if self.is_healthy or not self.ejections:
+            log.warning("%s is ejected: %s.", self.name, reason.rstrip("."))
+            self.is_healthy, self.ejections = False, self.ejections + 1
+            # Only then has its cache surely gone.
+            if is_certain:
+                self.index.clear()
+            self.changed()
+
+    def changed(self) -> None:
+        for callback in self.on_change:
+            callback()

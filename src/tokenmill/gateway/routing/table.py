@@ -1,0 +1,134 @@
+"""From the model that a request names to the pools that may serve it."""
+
+import fnmatch
+import random
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.gateway.identity.caller import Caller
+from tokenmill.gateway.routing.affinity import INDEX_KEYS, Prints
+from tokenmill.gateway.routing.pool import Pool
+from tokenmill.gateway.routing.replica import Replica
+from tokenmill.settings.fleet import Fleet, Targets
+
+_NAMED = 10
+
+
+@dataclass(eq=False)
+class Route:
+    """A service."""
+
+    name: str
+    weights: dict[Pool, int] = field(default_factory=dict)
+    targets: Targets = field(default_factory=Targets)
+    fallbacks: list["Route"] = field(default_factory=list)
+    turns: OrderedDict[int, Pool] = field(default_factory=OrderedDict)
+    """The version that answered each recent prompt, so that a conversation keeps its own."""
+
+    def __post_init__(self) -> None:
+        self.header = quote(self.name, safe="/:@+")
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for pool in self.weights for replica in pool.replicas]
+
+    @property
+    def context(self) -> int | None:
+        listed = [
+            (each.models or {}).get(pool.model_at(each, self.name)) for pool in self.weights for each in pool.replicas
+        ]
+        return min(filter(None, listed), default=None)
+
+    def pools(self, prints: Callable[[], Prints]) -> list[Pool]:
+        """In the order to try them."""
+        if len(self.weights) == 1:
+            return list(self.weights)
+        # Sorting by these draws puts each pool first in proportion to its weight, among whichever are healthy.
+        order = sorted(self.weights, key=lambda pool: random.expovariate(self.weights[pool]))
+        own = self.turns.get(prints().previous or 0)
+        return sorted(order, key=lambda pool: pool is not own)
+
+    def remember(self, prints: Callable[[], Prints], pool: Pool) -> None:
+        if len(self.weights) > 1:
+            self.turns[prints().whole] = pool
+            self.turns.move_to_end(prints().whole)
+            if len(self.turns) > INDEX_KEYS:
+                self.turns.popitem(last=False)
+
+
+class Table:
+    def __init__(self) -> None:
+        self.routes: dict[str, Route] = {}
+        self.names: dict[str, Route] = {}
+        """Aliases too."""
+        self.pools: dict[tuple[str, str | None], Pool] = {}
+        self._patterns: list[tuple[re.Pattern[str], Route]] = []
+        self._unlisted: list[Replica] = []
+
+    def rebuild(self, fleet: Fleet, replicas: list[Replica]) -> None:
+        """Pools and routes that stay keep their queues and their conversations."""
+        members: dict[tuple[str, str | None], list[Replica]] = {}
+        wanted: dict[str, dict[tuple[str, str | None], int]] = {
+            name: {(each, None): weight for each, weight in service.deployments.items() if weight}
+            for name, service in fleet.services.items()
+        }
+        listed: dict[str, dict[tuple[str, str | None], int]] = {}
+        for replica in replicas:
+            own = [replica.settings.model] if replica.settings.model else list(replica.models or ())
+            for model in [None] if fleet.services else own:
+                members.setdefault(key := (replica.deployment, model), []).append(replica)
+                listed.setdefault(model or "", {})[key] = len(members[key])
+        services = wanted or listed
+        keys = {key for weights in services.values() for key in weights}
+        old, self.pools = self.pools, {key: self.pools.get(key) or Pool(*key) for key in keys}
+        for key, pool in (old | self.pools).items():
+            pool.set_replicas(members.get(key, []) if key in keys else [])
+        self.routes = {name: self.routes.get(name) or Route(name) for name in services}
+        for name, route in self.routes.items():
+            route.weights = {self.pools[key]: weight for key, weight in services[name].items()}
+            route.targets, route.fallbacks = Targets(), []
+        self._unlisted = [each for each in replicas if not (fleet.services or each.settings.model or each.models)]
+        self._add_services(fleet)
+
+    def _add_services(self, fleet: Fleet) -> None:
+        self.names, self._patterns = dict(self.routes), []
+        for name, service in fleet.services.items():
+            route, chain = self.routes[name], [name]
+            for each in chain:
+                chain += [other for other in dict.fromkeys(fleet.services[each].fallback) if other not in chain]
+            route.targets, route.fallbacks = service.targets, [self.routes[each] for each in chain[1:]]
+            for alias in service.aliases:
+                if "*" in alias:
+                    self._patterns.append((re.compile(fnmatch.translate(re.sub(r"([[?])", r"[\1]", alias))), route))
+                else:
+                    self.names[alias] = route
+            for pool in route.weights:
+                for replica in pool.replicas:
+                    replica.asked_model = pool.model_at(replica, name)
+
+    def visible(self, caller: Caller) -> dict[str, Route]:
+        return {name: route for name, route in self.names.items() if caller.may_use(route.name)}
+
+    def find(self, model: str | None, caller: Caller) -> Route:
+        if model is None:
+            if len(own := list(dict.fromkeys(self.visible(caller).values()))) == 1:
+                return own[0]
+        elif route := self.names.get(model) or next((own for each, own in self._patterns if each.match(model)), None):
+            if caller.may_use(route.name):
+                return route
+            raise InvalidRequestError(f"this key may not use {route.name}", "model", "permission_denied")
+        names = list(self.visible(caller))
+        if self._unlisted and (model or not names):
+            waits = self._unlisted[0]
+            reason = (
+                f"No backend has that model, but {waits.name} has not listed its own: {waits.fault or 'it has none'}."
+            )
+            raise UnavailableError(reason, "no_replica")
+        choice = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED) or "one that this key may use"
+        if model is None:
+            raise InvalidRequestError(f"is required; use {choice}", "model")
+        raise InvalidRequestError(f"{model[:200]!r} is not served here; use {choice}", "model", "model_not_found")

@@ -1,0 +1,112 @@
+"""A gateway's life: listen, follow its config, and drain on a signal."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+
+import uvloop
+from aiohttp import web
+
+from tokenmill.errors import TokenmillError
+from tokenmill.gateway.app import App
+from tokenmill.gateway.config import Config, load_config
+from tokenmill.gateway.shared import Shared
+from tokenmill.net.connections import http_logger
+from tokenmill.net.listening import Tls, Watch, first_of, listen
+from tokenmill.settings.gateway import GatewaySettings
+
+log = logging.getLogger(__name__)
+
+# Time for the last error events to reach their clients.
+_GRACE = 1
+
+
+def run_gateway(flags: GatewaySettings) -> None:
+    watch = Watch(filter(None, [flags.config]))
+    config = load_config(flags)
+    # A stream takes two sockets, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    uvloop.run(_run(flags, config, watch))
+
+
+async def _run(flags: GatewaySettings, config: Config, watch: Watch) -> None:
+    signalled, hung_up, settings = asyncio.Event(), asyncio.Event(), config.fleet.gateway
+    for number, event in ((signal.SIGINT, signalled), (signal.SIGTERM, signalled), (signal.SIGHUP, hung_up)):
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    tls = Tls(settings.ssl_certfile, settings.ssl_keyfile) if settings.ssl_certfile else None
+
+    async with contextlib.AsyncExitStack() as stack:
+        app = App(shared := Shared(config))
+        stack.push_async_callback(shared.close)
+        server = web.Server(app.handle, handler_cancellation=True, access_log=None, logger=http_logger())
+        await (runner := web.ServerRunner(server, shutdown_timeout=_GRACE)).setup()
+        stack.push_async_callback(runner.cleanup)
+        address = await listen(runner, settings.host, settings.port, tls)
+        await shared.apply(config)
+        shared.is_ready = True
+        await _describe(shared)
+        # What exists by now lives as long as the process, so collections need not visit it.
+        gc.freeze()
+        log.info("Ready on %s", address)
+        await first_of(
+            _drain_when(signalled, shared, app),
+            _reload_when(hung_up, watch, flags, shared),
+            shared.members.follow_dns(),
+            shared.ledger.run(),
+            shared.ledger.prune(lambda: shared.settings.usage_retention),
+            shared.limits.rates.run(),
+            app.silent.sweep(server, settings.timeouts.client),
+            *([tls.renew()] if tls else []),
+        )
+
+
+async def _describe(shared: Shared) -> None:
+    for name, route in shared.table.routes.items():
+        replicas = route.replicas
+        engines = ", ".join(sorted({each.engine for each in replicas})) or "none"
+        log.info(
+            "%s: %d of %d replicas are healthy (%s)", name, sum(r.is_healthy for r in replicas), len(replicas), engines
+        )
+    store = shared.threads.store.name
+    if not await shared.door.is_locked():
+        where = "on this machine" if shared.is_loopback else "who can reach this address"
+        until = f", until `tokenmill keys create` adds a key to {store}" * (shared.settings.identity.required is None)
+        return log.info("Anyone %s may call%s.", where, until)
+    if not shared.door.issuer and not await shared.threads.ask(shared.threads.store.has_keys):
+        log.warning("Every request is refused until `tokenmill keys create` adds a key to %s.", store)
+    if not shared.settings.identity.share_cache and any(each.engine == "llama.cpp" for each in shared.members.replicas):
+        log.warning("llama.cpp cannot keep tenants' caches apart, so it reuses no prompt; see identity.share_cache.")
+    return None
+
+
+async def _reload_when(hung_up: asyncio.Event, watch: Watch, flags: GatewaySettings, shared: Shared) -> None:
+    while True:
+        watch.add(shared.members.config.files)
+        await first_of(hung_up.wait(), watch.changed())
+        hung_up.clear()
+        watch.settle()
+        try:
+            await shared.apply(load_config(flags))
+        except TokenmillError as error:
+            log.error("The old config stays in use. %s", error)
+            shared.metrics.config_is_current.set(0)
+        else:
+            log.info("Reloaded the config.")
+            shared.metrics.config_is_current.set(1)
+
+
+async def _drain_when(signalled: asyncio.Event, shared: Shared, app: App) -> None:
+    await signalled.wait()
+    signalled.clear()
+    shared.is_draining, limit = True, shared.settings.timeouts.drain
+    if not app.idle.is_set():
+        log.info("Draining: open requests have %g s to finish. A second signal stops them now.", limit)
+    await first_of(app.idle.wait(), signalled.wait(), asyncio.sleep(limit))
+    for deadline in shared.deadlines:
+        if not deadline.expired():
+            deadline.reschedule(0)
+    await first_of(app.idle.wait(), asyncio.sleep(_GRACE))

@@ -1,0 +1,84 @@
+"""What all requests share, and how a new config takes its place."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from typing import cast
+
+from tokenmill.errors import SettingsError
+from tokenmill.gateway.config import Config
+from tokenmill.gateway.identity.door import Door
+from tokenmill.gateway.identity.oidc import Issuer
+from tokenmill.gateway.identity.policy import PolicyService
+from tokenmill.gateway.observe.metrics import Metrics
+from tokenmill.gateway.observe.spans import Spans
+from tokenmill.gateway.quota.ledger import Ledger
+from tokenmill.gateway.quota.limits import Limits
+from tokenmill.gateway.quota.rates import LocalRates, SharedRates, SharedStore
+from tokenmill.gateway.routing.budget import RetryBudget
+from tokenmill.gateway.routing.members import Members
+from tokenmill.gateway.routing.replica import Replica
+from tokenmill.gateway.routing.table import Table
+from tokenmill.gateway.store import open_store
+from tokenmill.gateway.store.threads import StoreThreads
+from tokenmill.net.listening import is_loopback
+from tokenmill.telemetry.access_log import AccessLog
+
+_AT_START = ("host", "port", "ssl_certfile", "ssl_keyfile", "store", "access_log", "otlp_traces_endpoint")
+
+
+class Shared:
+    def __init__(self, config: Config) -> None:
+        self.settings = settings = config.fleet.gateway
+        self.created = int(time.time())
+        self.is_loopback = is_loopback(settings.host)
+        self.threads = threads = StoreThreads(open_store(settings.store))
+        self.door = Door(threads, self.is_loopback)
+        self.policy: PolicyService | None = None
+        self.table, self.budget = Table(), RetryBudget()
+        self.members = Members(self._route)
+        self.metrics = Metrics(self.table, self.members, threads)
+        self.ledger = Ledger(threads, self.metrics.usage_lost.inc)
+        rates = SharedRates(threads, cast(SharedStore, threads.store)) if settings.store.valkey else LocalRates()
+        self.limits = Limits(rates, self.ledger)
+        self.spans = Spans(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
+        self.access_log = AccessLog(settings.access_log, self.metrics.log_lost.inc) if settings.access_log else None
+        self.heavy = ThreadPoolExecutor(1, "translation")
+        self.recent: OrderedDict[tuple[str, str], tuple[Replica, str]] = OrderedDict()
+        """By caller and id, the replica of ours that can explain a request, and the id that it knows."""
+        self.deadlines: set[asyncio.Timeout] = set()
+        """One for each request that is being answered."""
+        self.held_bytes, self.is_draining, self.is_ready = 0, False, False
+
+    async def apply(self, config: Config) -> None:
+        settings, identity = config.fleet.gateway, config.fleet.gateway.identity
+        if changed := [name for name in _AT_START if getattr(settings, name) != getattr(self.settings, name)]:
+            raise SettingsError(f"gateway.{changed[0]} can change only with a restart.")
+        issuer, self.policy = self.door.issuer, None
+        if oidc := identity.oidc:
+            parts = oidc, config.secrets.get(oidc.client_secret), config.authorities.get(oidc.ca_file)
+            issuer = (
+                issuer if issuer and parts == (issuer.settings, issuer.secret, issuer.authority) else Issuer(*parts)
+            )
+        if policy := identity.policy:
+            self.policy = PolicyService(
+                policy, config.secrets.get(policy.api_key), config.authorities.get(policy.ca_file)
+            )
+        self.door.configure(identity, issuer if oidc else None)
+        self.settings, self.limits.allowances = settings, config.fleet.allowances()
+        await self.members.apply(config)
+
+    def _route(self) -> None:
+        self.table.rebuild(self.members.config.fleet, self.members.replicas)
+        self.metrics.expect(self.table.routes)
+
+    async def close(self) -> None:
+        self.members.close()
+        await self.ledger.close()
+        self.threads.close()
+        self.heavy.shutdown(wait=False, cancel_futures=True)
+        if self.spans:
+            self.spans.tracing.close()
+        if self.access_log:
+            self.access_log.close()

@@ -1,0 +1,29 @@
+"""Keys, usage and limits, in SQLite or Valkey."""
+
+import os
+from pathlib import Path
+
+from tokenmill.errors import SettingsError
+from tokenmill.gateway.store.base import Store
+from tokenmill.settings.fleet import Storage
+
+
+def sqlite_path(storage: Storage) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return storage.sqlite or state / "tokenmill" / "gateway.db"
+
+
+def open_store(storage: Storage, create: bool = True) -> Store:
+    if not storage.valkey:
+        from tokenmill.gateway.store.sqlite import SqliteStore
+
+        return SqliteStore(sqlite_path(storage), create)
+    try:
+        from tokenmill.gateway.store.valkey import ValkeyStore
+    except ImportError:
+        raise SettingsError("A Valkey store needs its client: pip install 'tokenmill[valkey]'.") from None
+    try:
+        password = storage.password.read() if storage.password else None
+    except ValueError as error:
+        raise SettingsError(f"The store's password: {error}.") from None
+    return ValkeyStore(storage.valkey, password, storage.ca_file)

@@ -1,0 +1,45 @@
+"""Calls the store from the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tokenmill.errors import UnavailableError
+from tokenmill.gateway.store.base import Store, StoreError
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+_PATIENCE = 3
+
+
+class StoreThreads:
+    def __init__(self, store: Store) -> None:
+        self.store, self.is_up = store, True
+        # Apart, so that a slow write holds up no request.
+        self._quick, self._slow = ThreadPoolExecutor(4, "store"), ThreadPoolExecutor(2, "usage")
+
+    async def ask(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """For a request, which is refused if the store does not answer."""
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                result = await asyncio.get_running_loop().run_in_executor(self._quick, work, *arguments)
+        except (StoreError, TimeoutError) as error:
+            if self.is_up:
+                log.error("Requests are refused until the store is back. %s", str(error) or "It does not answer.")
+            self.is_up = False
+            reason = "The gateway cannot check credentials or limits, since its store is down."
+            raise UnavailableError(reason, "store_unavailable") from None
+        if not self.is_up:
+            log.info("The store is back.")
+        self.is_up = True
+        return result
+
+    async def write(self, work: Callable[..., None], *arguments: object) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._slow, work, *arguments)
+
+    def close(self) -> None:
+        for executor in (self._quick, self._slow):
+            executor.shutdown(wait=False, cancel_futures=True)

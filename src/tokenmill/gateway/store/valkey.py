@@ -1,0 +1,156 @@
+"""A store that several gateways share. Each change is one script or transaction, on the server's own clock."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import valkey
+
+from tokenmill.gateway.store.base import DAY, SPEND_DAYS, Key, Spend, Store, StoreError, UsageRecord, spend_of
+
+VERSION = 1
+LEASE_SECONDS = 30
+_PREFIX, _PATIENCE, _PAGE = "tokenmill:", 2, 200
+
+_NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
+# As quota/rates.py, where a bucket is the time at which it will be full again.
+_BUCKETS = """
+local function owed(name) return math.max(0, (tonumber(redis.call('HGET', KEYS[1], name)) or 0) - now) end
+local function charge(name, amount, per_minute)
+  if per_minute == 0 then return end
+  local seconds = math.max(0, owed(name) + 60 * amount / per_minute)
+  redis.call('HSET', KEYS[1], name, string.format('%.6f', now + seconds))
+  redis.call('EXPIRE', KEYS[1], math.ceil(math.max(owed('requests'), owed('tokens'))) + 1)
+end
+"""
+_ADMIT = f"""{_NOW}{_BUCKETS}
+local requests, tokens, concurrency = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+if requests > 0 and owed('requests') + 60 / requests > 60.001 then
+  return {{'requests_per_minute', tostring(owed('requests') + 60 / requests - 60)}}
+end
+if tokens > 0 and owed('tokens') >= 60 then return {{'tokens_per_minute', tostring(owed('tokens') - 60)}} end
+if concurrency > 0 then
+  redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
+  if redis.call('ZCARD', KEYS[2]) >= concurrency then return {{'concurrency', '1'}} end
+  redis.call('ZADD', KEYS[2], now + {LEASE_SECONDS}, ARGV[5])
+  redis.call('EXPIRE', KEYS[2], {LEASE_SECONDS})
+end
+charge('requests', 1, requests)
+charge('tokens', tonumber(ARGV[4]), tokens)
+return nil
+"""
+_SETTLE = f"""{_NOW}{_BUCKETS}
+charge('tokens', tonumber(ARGV[2]), tonumber(ARGV[1]))
+redis.call('ZREM', KEYS[2], ARGV[3])
+"""
+_RENEW = f"""{_NOW}
+for index, key in ipairs(KEYS) do
+  redis.call('ZADD', key, 'XX', now + {LEASE_SECONDS}, ARGV[index])
+  redis.call('EXPIRE', key, {LEASE_SECONDS})
+end
+"""
+_ADD_USAGE = f"""
+if redis.call('GET', KEYS[1]) == ARGV[1] then return end
+redis.call('XADD', KEYS[2], '*', 'records', ARGV[2])
+redis.call('SET', KEYS[1], ARGV[1], 'EX', {DAY})
+for index = 3, #KEYS do
+  redis.call('HINCRBY', KEYS[index], 'tokens', ARGV[2 * index - 3])
+  redis.call('HINCRBYFLOAT', KEYS[index], 'cost', ARGV[2 * index - 2])
+  redis.call('EXPIRE', KEYS[index], {SPEND_DAYS * DAY})
+end
+"""
+
+
+class ValkeyStore(Store):
+    def __init__(self, url: str, password: str | None, authority: Path | None) -> None:
+        self.name = url
+        options: dict[str, Any] = {"socket_timeout": _PATIENCE, "socket_connect_timeout": _PATIENCE}
+        if re.match(r"\w+(?<!redi)s://", url):
+            options |= {"ssl_check_hostname": True, "ssl_ca_certs": authority and str(authority)}
+        self._client: Any = valkey.Valkey.from_url(url, password=password, **options)
+        self._scripts = {text: self._client.register_script(text) for text in (_ADMIT, _SETTLE, _RENEW, _ADD_USAGE)}
+        with self._using() as client:
+            client.set(f"{_PREFIX}version", VERSION, nx=True)
+            if (found := client.get(f"{_PREFIX}version").decode(errors="replace")) != str(VERSION):
+                raise StoreError(f"{url} is of version {found:.20}; this Tokenmill reads {VERSION}.")
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[Any]:
+        try:
+            yield self._client
+        except (valkey.ValkeyError, OSError, msgspec.DecodeError) as error:
+            raise StoreError(f"The store {self.name} failed: {str(error).rstrip('.')}.") from None
+
+    def _run(self, script: str, names: Sequence[str], *values: bytes | str | int) -> Any:
+        with self._using():
+            return self._scripts[script]([_PREFIX + name for name in names], values)
+
+    def add_key(self, key: Key) -> None:
+        with self._using() as client:
+            steps, lasts = client.pipeline(), None if key.kind == "key" else int((key.expires or 0) + DAY)
+            steps.set(f"{_PREFIX}key:{key.id}", msgspec.json.encode(key), exat=lasts)
+            if key.kind == "key":
+                steps.zadd(f"{_PREFIX}keys", {key.id: key.created})
+            steps.execute()
+
+    def find_key(self, key_id: str) -> Key | None:
+        with self._using() as client:
+            data = client.get(f"{_PREFIX}key:{key_id}")
+            return msgspec.json.decode(data, type=Key) if data else None
+
+    def revoke_key(self, key_id: str, now: float) -> None:
+        if (key := self.find_key(key_id)) and not key.revoked:
+            revoked = msgspec.json.encode(msgspec.structs.replace(key, revoked=now))
+            with self._using() as client:
+                client.set(f"{_PREFIX}key:{key_id}", revoked, xx=True, keepttl=True)
+
+    def keys(self) -> list[Key]:
+        with self._using() as client:
+            return list(filter(None, (self.find_key(each.decode()) for each in client.zrange(f"{_PREFIX}keys", 0, -1))))
+
+    def has_keys(self) -> bool:
+        with self._using() as client:
+            return bool(client.exists(f"{_PREFIX}keys"))
+
+    def add_usage(self, batch: str, records: Sequence[UsageRecord]) -> None:
+        totals, writer = spend_of(records), batch.partition("/")[0]
+        names = [f"batch:{writer}", "usage", *(f"spend:{day}:{caller}" for caller, day in totals)]
+        amounts = [amount for spend in totals.values() for amount in (spend.tokens, f"{spend.cost:.12f}")]
+        self._run(_ADD_USAGE, names, batch, msgspec.json.encode(records), *amounts)
+
+    def usage(self, since: float, until: float) -> Iterator[UsageRecord]:
+        # A batch is written after its records' times, unless the clocks differ.
+        start = str(max(0, int(1000 * (since - 3600))))
+        with self._using() as client:
+            while entries := client.xrange(f"{_PREFIX}usage", start, count=_PAGE):
+                start = f"({entries[-1][0].decode()}"
+                for _, fields in entries:
+                    records = msgspec.json.decode(fields[b"records"], type=list[UsageRecord])
+                    yield from (record for record in records if since <= record.time < until)
+
+    def spend(self, caller: str, first_day: int) -> dict[int, Spend]:
+        with self._using() as client:
+            steps, days = client.pipeline(transaction=False), range(first_day, first_day + 31)
+            for day in days:
+                steps.hmget(f"{_PREFIX}spend:{day}:{caller}", "tokens", "cost")
+            found = zip(days, steps.execute(), strict=True)
+            return {day: Spend(int(tokens), float(cost)) for day, (tokens, cost) in found if tokens}
+
+    def prune(self, now: float, retention: float) -> None:
+        with self._using() as client:
+            client.xtrim(f"{_PREFIX}usage", minid=max(0, int(1000 * (now - retention))), approximate=False)
+
+    def admit(self, caller: str, limits: Sequence[int], tokens: int, lease: str) -> tuple[str, float] | None:
+        """`limits` are on requests, tokens and concurrency, and 0 for none. Returns the one reached, and the wait."""
+        reached = self._run(_ADMIT, [f"rates:{caller}", f"open:{caller}"], *limits, tokens, lease)
+        return (reached[0].decode(), float(reached[1])) if reached else None
+
+    def settle(self, caller: str, tokens_per_minute: int, more_tokens: int, lease: str) -> None:
+        self._run(_SETTLE, [f"rates:{caller}", f"open:{caller}"], tokens_per_minute, more_tokens, lease)
+
+    def renew(self, leases: dict[str, str]) -> None:
+        """Each with its caller. Those of a gateway that has died run out."""
+        self._run(_RENEW, [f"open:{caller}" for caller in leases.values()], *leases)

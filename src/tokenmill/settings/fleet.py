@@ -1,0 +1,340 @@
+"""The fleet file: deployments of models, the services in front of them, their callers and the gateway."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from tokenmill.settings import Collector, Origins
+from tokenmill.settings.addresses import is_key, parse_url
+from tokenmill.settings.documents import KeyFault, MayBeEmpty, Part, Version
+from tokenmill.settings.units import Price, Seconds, Share
+from tokenmill.settings.values import Bytes, Count, Names, Text, Whole, did_you_mean
+
+Engine = Literal["tokenmill", "vllm", "sglang", "llama.cpp", "openai", "anthropic", "other"]
+Api = Literal["chat", "completions", "responses", "messages"]
+Span = Annotated[Seconds, Field(gt=0)]
+DEFAULT_CALLER = "default"
+
+
+def _beside_file(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", "")) / path.expanduser()
+
+
+def check_address(text: str) -> str:
+    if (url := parse_url(text)).user or url.password:
+        raise ValueError("a URL may not hold a password; give api_key")
+    if any(re.search(r"key|token|secret|sig", name, re.IGNORECASE) for name in url.query):
+        raise ValueError("a URL may not hold a secret; give api_key")
+    return str(url).rstrip("/")
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _trusted_address(text: str) -> str:
+    url = parse_url(check_address(text))
+    if url.scheme != "https" and url.host not in ("localhost", "127.0.0.1", "::1"):
+        raise ValueError("should begin with https://, since whoever answers there decides who may call")
+    return text.strip()
+
+
+File = Annotated[Path, AfterValidator(_beside_file)]
+Address = Annotated[Text, AfterValidator(check_address)]
+
+
+class Secret(Part):
+    """Never the secret itself, so that the file can be shared."""
+
+    env: Text | None = None
+    file: File | None = None
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        if not isinstance(value, dict | cls):
+            raise ValueError("a secret is not written in this file; write {env: NAME} or {file: PATH}")
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("give either env or file")
+        if self.env and not re.fullmatch(r"[A-Za-z_]\w*", self.env):
+            raise ValueError("env should be a variable's name, such as OPENAI_API_KEY")
+        return self
+
+    def read(self) -> str:
+        """Raises ValueError."""
+        place = f"the variable {self.env}" if self.env else str(self.file)
+        try:
+            text = self.file.read_text("utf-8-sig", "replace") if self.file else os.environ.get(self.env or "", "")
+        except OSError as error:
+            raise ValueError(f"cannot read {place}: {error.strerror}") from None
+        if not is_key(text := text.strip()):
+            raise ValueError(
+                f"{place} " + ("should hold one word of plain characters" if text else "is empty or unset")
+            )
+        return text
+
+
+class Prices(Part):
+    input: Price = Field(description="For a million prompt tokens.")
+    cached_input: Price | None = Field(default=None, description="For a million that were cached. Unset: as input.")
+    output: Price = Field(description="For a million generated tokens.")
+
+    def cost(self, prompt: int, cached: int, output: int) -> float:
+        cheaper = self.input if self.cached_input is None else self.cached_input
+        return ((prompt - cached) * self.input + cached * cheaper + output * self.output) / 1e6
+
+
+class Deployment(Part):
+    """Replicas that are alike."""
+
+    endpoints: Annotated[list[Address], BeforeValidator(_listed)] = Field(
+        default=[], description="Each replica's URL, with or without /v1."
+    )
+    dns: Address | None = Field(default=None, description="A URL whose name has one address for each replica.")
+    model: Text | None = Field(
+        default=None, description="The name that the replicas know the model by. Unset: the service's, or their first."
+    )
+    engine: Engine | None = Field(default=None, description="What the replicas run. Unset: found from their models.")
+    apis: Annotated[list[Api], BeforeValidator(_listed)] | None = Field(
+        default=None, min_length=1, description="The APIs that they speak; others are translated. Unset: found out."
+    )
+    api_key: Secret | None = Field(default=None, description="Their key, as {env: NAME} or {file: PATH}.")
+    ca_file: File | None = Field(default=None, description="PEM certificates to trust instead of the system's.")
+    max_in_flight: Count | None = Field(
+        default=None, description="Requests that one replica gets at once; more wait in the queue. Unset: no limit."
+    )
+    prices: Prices | None = Field(default=None, description="input, cached_input and output, for a million tokens.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.endpoints and not self.dns:
+            raise ValueError("needs endpoints or dns")
+        if twice := [index for index, each in enumerate(self.endpoints) if each in self.endpoints[:index]]:
+            raise KeyFault("is listed twice", "endpoints", twice[0])
+        return self
+
+
+class Targets(Part):
+    first_token: Span = Field(default=5, description="The time to the first visible token that counts as good.")
+    time_a_token: Span = Field(default=0.2, description="The mean time a token that counts as good.")
+    fast_share: Share = Field(default=0.99, gt=0.5, lt=1, description="The share of streams that should meet each.")
+    answered_share: Share = Field(
+        default=0.999, gt=0.5, lt=1, description="The share of requests that should get a whole, usable answer."
+    )
+
+
+def _weights(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: each.removesuffix("%").strip() if isinstance(each, str) else each for name, each in value.items()}
+    names: Any = _listed(value)
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("should be a name, a list of names, or `name: weight` lines")
+    return dict.fromkeys(names, 1)
+
+
+class Service(Part):
+    """A model as callers know it."""
+
+    deployments: Annotated[dict[Text, Annotated[Whole, Field(ge=0)]], BeforeValidator(_weights)] = Field(
+        description="A deployment's name, or several with weights, as in {v1: 90, v2: 10}."
+    )
+    aliases: Names = Field(default=[], description="Other names for it. * stands for any text.")
+    fallback: Names = Field(default=[], description="Services that answer, in this order, when it cannot.")
+    targets: Annotated[Targets, MayBeEmpty] = Field(default=Targets(), description="What its alerts are about.")
+
+
+class Allowance(Part):
+    """What one caller may use."""
+
+    priority: Whole = Field(default=0, ge=-1000, le=1000, description="Lower goes first. A request may only raise it.")
+    requests_per_minute: Count | None = Field(default=None, description="A minute's worth may come at once.")
+    tokens_per_minute: Count | None = Field(default=None, description="Prompt and output tokens together.")
+    concurrency: Count | None = Field(default=None, description="Requests open at once.")
+    daily_tokens: Count | None = Field(default=None, description="Tokens in a UTC day.")
+    monthly_tokens: Count | None = Field(default=None, description="Tokens in a UTC calendar month.")
+    daily_budget: Price | None = Field(default=None, description="Cost in a UTC day, by the deployments' prices.")
+    monthly_budget: Price | None = Field(default=None, description="Cost in a UTC calendar month.")
+
+
+class Oidc(Part):
+    issuer: Annotated[Text, AfterValidator(_trusted_address)] = Field(description="As it is in the tokens' iss.")
+    audience: Names = Field(min_length=1, description="The aud that a bearer token must have; one or several.")
+    jwks_url: Annotated[Text, AfterValidator(_trusted_address)] | None = Field(
+        default=None, description="The issuer's keys. Unset: found by discovery."
+    )
+    ca_file: File | None = Field(default=None, description="PEM certificates to trust instead of the system's.")
+    caller_claim: Text = Field(default="sub", description="The claim that names the caller, after oidc:.")
+    tenant_claim: Text | None = Field(default=None, description="The claim that names the tenant. Unset: the caller.")
+    client_id: Text | None = Field(default=None, description="Turns on the web page's login, as this client.")
+    client_secret: Secret | None = Field(default=None, description="Its secret, unless it is a public client.")
+    public_url: Address | None = Field(default=None, description="The gateway's URL in a browser.")
+    session: Span = Field(default=8 * 3600, description="How long a login lasts.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.client_id and not self.public_url:
+            raise KeyFault("needs public_url, to which the issuer sends people back", "client_id")
+        for name in sorted(self.model_fields_set & {"client_secret", "public_url", "session"}):
+            if not self.client_id:
+                raise KeyFault("has no effect without client_id", name)
+        return self
+
+
+class Policy(Part):
+    url: Address = Field(description="Is asked about each request.")
+    api_key: Secret | None = Field(default=None, description="Its key, as {env: NAME} or {file: PATH}.")
+    ca_file: File | None = Field(default=None, description="PEM certificates to trust instead of the system's.")
+    timeout: Span = Field(default=2, description="After this, the request is refused.")
+    send_body: bool = Field(default=False, description="Whether it also gets the request's body, prompt included.")
+
+
+class Identity(Part):
+    required: bool | None = Field(
+        default=None, description="Unset: true off loopback, with oidc, or once a key has been created."
+    )
+    open_metrics: bool | None = Field(
+        default=None, description="Whether /metrics needs no credential. Unset: only on loopback."
+    )
+    share_cache: bool = Field(default=False, description="Whether all tenants share one prefix cache.")
+    oidc: Oidc | None = Field(default=None, description="An OpenID Connect issuer whose tokens are taken.")
+    policy: Policy | None = Field(default=None, description="A service of yours that may refuse any request.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.oidc and self.required is False:
+            raise KeyFault("has no effect with `required: false`", "oidc")
+        return self
+
+
+class Timeouts(Part):
+    connect: Span = Field(default=5, description="To connect to a backend.")
+    first_token: Span = Field(default=300, description="From sending a stream's request to its first token.")
+    idle: Span = Field(default=300, description="Between tokens, and for a backend that answers nothing at all.")
+    whole: Span | None = Field(default=None, description="For a whole reply, retries included. Unset: no limit.")
+    keep_alive: Span = Field(default=10, description="Silence after which a client's stream gets a keep-alive.")
+    client: Span = Field(default=30, description="For a client that pauses in sending or reading.")
+    drain: Seconds = Field(default=30, description="For open requests to finish after SIGTERM.")
+
+
+class Queue(Part):
+    size: Count = Field(default=1000, le=100_000, description="Requests that may wait for one deployment.")
+    timeout: Span = Field(default=30, description="How long one may wait.")
+
+
+class Health(Part):
+    interval: Span = Field(default=10, description="A replica that has generated nothing for this long is tested.")
+    timeout: Span = Field(default=30, description="How long its one token may take.")
+    failures: Count = Field(default=3, description="Failures in a row that eject it.")
+
+
+def _valkey_address(text: str) -> str:
+    if not re.fullmatch(r"(valkey|redis)s?://[^/?#\s]+(/\d*)?", text):
+        raise ValueError("should be like valkey://host:6379/0, or valkeys:// for TLS")
+    if re.search(r"//[^/]*:[^/]*@", text):
+        raise ValueError("may not hold a password; give `password: {env: NAME}`")
+    return text
+
+
+class Storage(Part):
+    sqlite: File | None = Field(default=None, description="The file. Unset: tokenmill/gateway.db in XDG_STATE_HOME.")
+    valkey: Annotated[Text, AfterValidator(_valkey_address)] | None = Field(
+        default=None, description="A URL, to share keys, limits and usage among gateways."
+    )
+    password: Secret | None = Field(default=None, description="Valkey's, as {env: NAME} or {file: PATH}.")
+    ca_file: File | None = Field(default=None, description="PEM certificates to trust for valkeys://.")
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        return {"valkey" if "://" in value else "sqlite": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sqlite and self.valkey:
+            raise ValueError("give either sqlite or valkey")
+        for name in sorted(self.model_fields_set & {"password", "ca_file"}):
+            if not self.valkey:
+                raise KeyFault("has no effect without valkey", name)
+        return self
+
+
+class Gateway(Part):
+    host: Text = Field(default="127.0.0.1", description="The address to listen on.")
+    port: Whole = Field(default=8080, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
+    ssl_certfile: File | None = Field(default=None, description="A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: File | None = Field(default=None, description="The PEM private key, if it is not in that file.")
+    allowed_origins: Origins | None = Field(
+        default=None, description="Web origins that may call. Unset: any if credentials are required, and else none."
+    )
+    max_body_bytes: Bytes = Field(default=32 << 20, description="The largest request body.")
+    max_held_bytes: Bytes = Field(default=1 << 30, description="All open requests' bodies together.")
+    retries: Whole = Field(default=2, ge=0, le=10, description="Further attempts at one request, fallbacks included.")
+    retry_budget: Share = Field(default=0.2, description="Retries as a share of requests, beyond a reserve of ten.")
+    usage_retention: Span = Field(default=90 * 86400, description="How long usage records are kept.")
+    access_log: File | None = Field(default=None, description="A file to append a line to for each request.")
+    otlp_traces_endpoint: Collector | None = Field(default=None, description="An OTLP/HTTP collector for spans.")
+    store: Annotated[Storage, MayBeEmpty] = Field(default=Storage(), description="A SQLite file or a Valkey URL.")
+    identity: Annotated[Identity, MayBeEmpty] = Field(default=Identity(), description="Who may call.")
+    timeouts: Annotated[Timeouts, MayBeEmpty] = Field(default=Timeouts(), description="Limits on waiting.")
+    queue: Annotated[Queue, MayBeEmpty] = Field(default=Queue(), description="For deployments with max_in_flight.")
+    health: Annotated[Health, MayBeEmpty] = Field(default=Health(), description="How replicas are tested.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise KeyFault("needs ssl_certfile", "ssl_keyfile")
+        if self.max_body_bytes > self.max_held_bytes:
+            raise ValueError("max_body_bytes is more than max_held_bytes")
+        return self
+
+
+class Fleet(Part):
+    version: Version = Field(default=1, description="The file's format.")
+    deployments: dict[Text, Deployment] = Field(min_length=1, description="By name.")
+    services: Annotated[dict[Text, Service], MayBeEmpty] = Field(
+        default={}, description="By the name that callers ask for. Unset: every model that the deployments list."
+    )
+    callers: Annotated[dict[Text, Annotated[Allowance, MayBeEmpty]], MayBeEmpty] = Field(
+        default={}, description="By name. Each caller has what `default` has, except where its own entry differs."
+    )
+    gateway: Annotated[Gateway, MayBeEmpty] = Field(default=Gateway(), description="The gateway itself.")
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        owners = {name: name for name in self.services}
+        for name, service in self.services.items():
+            for wanted in service.deployments:
+                if wanted not in self.deployments:
+                    hint = did_you_mean(wanted, self.deployments)
+                    raise KeyFault(f"there is no such deployment.{hint}", "services", name, "deployments", wanted)
+            if not any(service.deployments.values()):
+                raise KeyFault("needs one with a weight above 0", "services", name, "deployments")
+            for other in service.fallback:
+                if other not in self.services or other == name:
+                    hint = did_you_mean(other, self.services.keys() - {name})
+                    raise KeyFault(f"{other} is not another service.{hint}", "services", name, "fallback")
+            for alias in service.aliases:
+                if owners.setdefault(alias, name) != name:
+                    raise KeyFault(f"{alias} is already a name of {owners[alias]}", "services", name, "aliases")
+        return self
+
+    @model_validator(mode="after")
+    def _check_budgets(self) -> Self:
+        for name, allowance in self.callers.items():
+            for budget in sorted(allowance.model_fields_set & {"daily_budget", "monthly_budget"}):
+                if not any(each.prices for each in self.deployments.values()):
+                    raise KeyFault("could never be spent, since no deployment has prices", "callers", name, budget)
+        return self
+
+    def allowances(self) -> dict[str, Allowance]:
+        """Each entry with the default's values filled in."""
+        default = self.callers.get(DEFAULT_CALLER, Allowance())
+        return {DEFAULT_CALLER: default} | {
+            name: default.model_copy(update={field: getattr(own, field) for field in own.model_fields_set})
+            for name, own in self.callers.items()
+        }

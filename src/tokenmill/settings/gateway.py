@@ -1,0 +1,52 @@
+"""The flags of the gateway's commands. All else is in the fleet file."""
+
+from pydantic import Field
+
+from tokenmill.settings.lab import FlagSeconds
+from tokenmill.settings.values import Location, Names, Section, Text
+
+
+class StoreSettings(Section):
+    config: Location | None = Field(default=None, description="The fleet file.")
+    store: Text | None = Field(
+        default=None, description="A SQLite file or a valkey:// URL. Unset: the fleet file's, or the default file."
+    )
+
+
+class GatewaySettings(StoreSettings):
+    backend: Names = Field(default=[], description="A server's URL, instead of a fleet file; repeat for several.")
+    host: Text | None = Field(default=None, description="The address to listen on. Unset: the file's, or 127.0.0.1.")
+    port: Text | None = Field(default=None, description="The port to listen on. Unset: the file's, or 8080.")
+    allow_unauthenticated: bool = Field(default=False, description="Ask for no credential, even off loopback.")
+
+
+class KeySettings(StoreSettings):
+    tenant: Text | None = Field(
+        default=None, description="Callers of one tenant share a prefix cache. Unset: the caller is its own."
+    )
+    model: Names = Field(default=[], description="A service that it may use, where * is any text; repeat for several.")
+    expires: Text | None = Field(
+        default=None, description="A duration such as 90d, or a UTC date such as 2030-01-31. Unset: never."
+    )
+
+
+class UsageSettings(StoreSettings):
+    since: Text | None = Field(default=None, description="A duration back from now, or a UTC date. Unset: all kept.")
+    until: Text | None = Field(default=None, description="The same, for the end, which is left out. Unset: now.")
+    caller: Text | None = Field(default=None, description="Only this caller's.")
+    by: Names = Field(
+        default=["caller", "model"], description="Totals for each caller, tenant, key, model, deployment or day."
+    )
+    records: bool = Field(default=False, description="Print each record as a JSON line instead.")
+
+
+class ProbeSettings(StoreSettings):
+    api_key: Text | None = Field(
+        default=None, repr=False, description="A good key. Unset: TOKENMILL_API_KEY, or one made in the store."
+    )
+    model: Names = Field(default=[], description="A model that must answer; repeat for several. Unset: all listed.")
+    origin: Text | None = Field(default=None, description="A web origin whose preflight must pass.")
+    ca_file: Location | None = Field(default=None, description="PEM certificates to trust instead of the system's.")
+    timeout: FlagSeconds = Field(default=60, description="Seconds that a reply may take.")
+    watch: bool = Field(default=False, description="Go on until interrupted, and print what changes.")
+    interval: FlagSeconds = Field(default=30, description="Seconds between the rounds of --watch.")

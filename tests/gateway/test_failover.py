@@ -1,0 +1,164 @@
+"""Health, retries, fallbacks, and streams that move to another replica."""
+
+import os
+import signal
+
+import pytest
+from support.endpoints import refusal
+from support.gateways import Cutter, fine
+from support.servers import CHAT, COMPLETIONS, HELLO, eventually, finish
+
+QUICK = {"health": {"interval": "200ms"}}
+SIMULATED = ("--simulate", "--simulate-step-ms", 1, "--simulate-token-ms", 0)
+
+
+def test_retries_do_not_multiply(gateway, backend):
+    backends = [backend(lambda *_: refusal(503, "busy")) for _ in range(4)]
+    front = gateway(
+        deployments={"own": {"endpoints": [b.url for b in backends[:3]]}, "other": {"endpoints": backends[3].url}},
+        services={"chat": {"deployments": "own", "fallback": "spare"}, "spare": {"deployments": "other"}},
+    )
+
+    def attempts():
+        return sum(len(each.seen) for each in backends)
+
+    with front.sdk(max_retries=2) as client, pytest.raises(Exception, match="busy"):
+        client.chat.completions.create(model="chat", messages=HELLO)
+    assert (attempts(), len(backends[3].seen)) == (3, 1)
+
+    assert {front.chat("x", model="chat").status for _ in range(200)} == {503}
+    # A fifth of the calls, the reserve, and what the time that they took has earned.
+    assert 220 < attempts() - 3 <= 200 + 40 + 10 + 15
+    assert front.total("retries_denied_total") > 100
+
+    for each in backends:
+        each.answer = lambda *_: refusal(400, "your fault")
+    before, reply = attempts(), front.chat("x", model="chat")
+    assert (reply.status, reply.json["error"]["message"], attempts() - before) == (400, "your fault", 1)
+
+
+def test_a_replica_that_answers_but_cannot_generate_is_ejected_and_returns(gateway, backend):
+    sick, well = backend(routes={"/health": "ok"}), backend()
+    front = gateway(sick, well, settings=QUICK)
+    sick.generates = False
+    eventually(lambda: front.total("healthy_replicas") == 1)
+    assert "is ejected: a test request got 500: the engine is dead" in front.stderr
+    assert ([front.chat(str(n)).status for n in range(10)], sick.seen) == ([200] * 10, [])
+
+    well.generates = False
+    eventually(lambda: front.request("/health").json == {"status": "no_replica"})
+    sick.generates = well.generates = True
+    eventually(lambda: front.total("healthy_replicas") == 2)
+
+
+def test_a_fallback_is_named_and_gets_only_its_own_secret(gateway, backend):
+    own = backend(lambda *_: refusal(500, "own-secret was wrong"), model="llama")
+    hosted = backend(model="gpt", owner="openai")
+    front = gateway(
+        deployments={
+            "own": {"endpoints": own.url, "api_key": {"env": "OWN"}},
+            "hosted": {"endpoints": hosted.url, "api_key": {"env": "HOSTED"}, "prices": {"input": 1, "output": 2}},
+        },
+        services={"chat": {"deployments": "own", "fallback": "gpt"}, "gpt": {"deployments": "hosted"}},
+        env={"OWN": "own-secret", "HOSTED": "hosted-secret"},
+        settings={"health": {"failures": 100}},
+    )
+    scoped, key = front.new_key("local", "--model", "chat"), front.lock()
+    reply = front.chat("x", model="chat", include_timeline=True)
+    assert (reply.status, reply.headers["X-Tokenmill-Model"]) == (200, "gpt")
+    assert reply.headers["X-Tokenmill-Fallback"] == f"hosted/{hosted.url[7:]}"
+    assert reply.headers["X-Tokenmill-Ignored-Fields"] == "include_timeline"
+    assert (hosted.seen[0].body, hosted.tests) == ({"messages": [{"role": "user", "content": "x"}], "model": "gpt"}, 0)
+    assert (own.seen[0].headers["Authorization"], own.seen[0].body["model"]) == ("Bearer own-secret", "llama")
+    assert hosted.seen[0].headers["Authorization"] == "Bearer hosted-secret"
+    assert front.usage(1)[0]["cost"] == pytest.approx(20e-6)
+
+    failed = front.ask(scoped, model="chat")
+    assert (failed.status, len(hosted.seen)) == (502, 1)
+    hosted.answer = lambda *_: refusal(401, "Incorrect key: hos***ret")
+    refused = front.chat("x", model="gpt")
+    assert (refused.status, "Incorrect" in refused.text) == (502, False)
+    told = failed.text + front.stderr + front.request("/metrics").text + str([each.headers for each in hosted.seen])
+    assert "own-secret" not in told
+    assert key not in told + str([each.headers for each in own.seen])
+
+
+def test_a_backend_that_is_down_at_the_start_is_found_later(gateway, backend):
+    late = backend(fine)
+    models = late.routes.pop("/v1/models")
+    late.generates = False
+    front = gateway(flags=["--backend", late.url])
+    assert front.chat("x", model="mock").json["error"]["code"] == "no_replica"
+    late.routes["/v1/models"], late.generates = models, True
+    eventually(lambda: front.chat("x", model="mock").status == 200)
+
+
+@pytest.mark.parametrize("victim", ["server", "engine", "drain"])
+def test_killing_a_replica_under_load_loses_no_request(gateway, serve, victim):
+    doomed = serve(*SIMULATED, "--simulate-step-ms", 100, "--drain-timeout", 0)
+    other = serve(*SIMULATED)
+    front = gateway(doomed)
+    body = {"messages": HELLO, "max_tokens": 300, "ignore_eos": True, "stream_options": {"include_usage": True}}
+    bodies = [body | {"stream": True}] * 30 + [body | {"stream_options": None}] * 10
+    opened = [front.open(CHAT, each) for each in bodies]
+    eventually(lambda: doomed.metric("vllm:time_to_first_token_seconds_count") > 40)
+    front.fleet["deployments"]["main"]["endpoints"].append(other.url)
+    front.reload()
+
+    if victim == "server":
+        os.killpg(doomed.process.pid, signal.SIGKILL)
+    else:
+        doomed.engine.kill() if victim == "engine" else doomed.process.terminate()
+    expected = other.request(CHAT, bodies[-1]).content
+    replies = list(map(finish, opened))
+    assert [reply.content for reply in replies] == [expected] * 40
+    assert {reply.events[-1]["usage"]["completion_tokens"] for reply in replies[:30]} == {300}
+    assert (front.total("retries_total", kind="resumed"), front.total("requests_total", outcome="ok")) == (30, 40)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1.3, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "logprobs": 2, "ignore_eos": True},
+        {"n": 2, "prompt": ["a", "bc"], "stop": ["e", "zz"], "min_tokens": 9},
+        {"structured_outputs": {"regex": "([a-f]{3}é ){12}"}},
+    ],
+)
+def test_a_real_models_sampled_stream_goes_on_token_for_token(gateway, serve, fields):
+    server = serve()
+    body = {"prompt": "Once", "seed": 7, "temperature": 1, "max_tokens": 60, "stream": True} | fields
+
+    def said(reply):
+        choices = {}
+        for choice in (choice for event in reply.events for choice in event["choices"]):
+            text, scores, _ = choices.get(choice["index"], ("", [], None))
+            scores = scores + (choice["logprobs"] or {}).get("token_logprobs", [])
+            choices[choice["index"]] = text + choice["text"], scores, choice["finish_reason"]
+        return choices
+
+    unbroken = server.request(COMPLETIONS, body)
+    with Cutter(server.port) as cutter:
+        front = gateway(cutter, settings={"retry_budget": "100%"})
+        for at in range(900, len(unbroken.text), len(unbroken.text) // 8):
+            assert said(front.request(COMPLETIONS, body, {"X-Request-Id": f"cut-{at}"})) == said(unbroken)
+        assert front.total("retries_total", kind="resumed") >= 4
+
+
+def test_a_replica_with_other_kernels_does_not_continue_a_stream(gateway, serve):
+    servers = serve(), serve("--quantization", "int4")
+    with Cutter(servers[0].port) as one, Cutter(servers[1].port) as other:
+        front = gateway(one, other, settings={"retries": 1})
+        body = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "stream": True}
+        reply = front.request(COMPLETIONS, body, {"X-Request-Id": "cut-9000"})
+    assert (reply.events[-1]["error"]["code"], "[DONE]" in reply.text) == ("stream_cut", False)
+    assert sum('code="cannot_resume"' in each.request("/metrics").text for each in servers) == 1
+
+
+def test_only_the_gateway_may_ask_to_continue(gateway, serve):
+    server = serve(*SIMULATED)
+    body, header = {"prompt": "a", "stream": True, "max_tokens": 3}, {"X-Tokenmill-Resume": "1"}
+    ticket = server.request(COMPLETIONS, body, header).headers["X-Tokenmill-Resume"]
+    assert gateway(server).request(COMPLETIONS, body | {"tokenmill_resume": {"ticket": ticket}}, header).status == 400
+    for damage in ({"ticket": "e30="}, {"tokens": {"0": [10**9]}}, {"tokens": {"1": [1]}}, {"tokens": {"0": [1] * 4}}):
+        reply = server.request(COMPLETIONS, body | {"tokenmill_resume": {"ticket": ticket} | damage}, header)
+        assert (reply.status in (400, 409), reply.json["error"]["param"]) == (True, "tokenmill_resume")
