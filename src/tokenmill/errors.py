@@ -80,6 +80,8 @@ def first_fault(error: ValidationError) -> tuple[str, str]:
     reason = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
         reason = "is not a known name"
+    elif fault["input"] == "" and fault["type"].endswith("too_short"):
+        reason = "is empty"
     elif fault["type"] != "value_error" and isinstance(fault["input"], int | float):
         reason += f", not {fault['input']}"
     # Our own reasons may begin with the value at fault, whose case matters.

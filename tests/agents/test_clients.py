@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.agents import hermes
-from support.servers import INSTANT, MESSAGES, RESPONSES
+from support.servers import CHAT, INSTANT, MESSAGES, RESPONSES
 
 CODEX_CONFIG = """
 model = "tiny"
@@ -43,21 +43,21 @@ pytestmark = pytest.mark.skipif(
 
 
 class Agents:
-    def __init__(self, server, folder):
+    def __init__(self, server, folder, url, key):
         self._server = server
         self._work, home = folder / "work", folder / "home"
         (home / ".codex").mkdir(parents=True)
-        (home / ".codex" / "config.toml").write_text(CODEX_CONFIG.format(url=server.url))
+        (home / ".codex" / "config.toml").write_text(CODEX_CONFIG.format(url=url))
         self._env = dict.fromkeys(QUIET, "1") | {
             "PATH": os.environ["PATH"],
             "HOME": str(home),
             "TMPDIR": str(folder / "work"),
             "CLAUDE_CODE_TMPDIR": str(folder / "work"),
-            "ANTHROPIC_BASE_URL": server.url,
-            "ANTHROPIC_AUTH_TOKEN": "secret",
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_AUTH_TOKEN": key,
             "ANTHROPIC_MODEL": "tiny",
             "ANTHROPIC_DEFAULT_HAIKU_MODEL": "tiny",
-            "TOKENMILL_API_KEY": "secret",
+            "TOKENMILL_API_KEY": key,
         }
 
     def run(self, *command, **settings):
@@ -66,17 +66,24 @@ class Agents:
         return result.stdout + result.stderr
 
     def requests(self, route):
-        return [line for line in map(json.loads, self._server.stdout.splitlines()) if line["route"] == route]
+        """Less the gateway's tests of the server's health, which ask for one token."""
+        lines = map(json.loads, self._server.stdout.splitlines())
+        return [line for line in lines if line["route"] in (route, CHAT) and line.get("stream") is not False]
 
 
-@pytest.fixture
-def start(serve, qwen, tmp_path):
+@pytest.fixture(params=["direct", "gateway", "translated"])
+def start(request, serve, gateway, qwen, tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "word.txt").write_text("zebra-42\n")
 
     def start(*script, context=131072):
         flags = (*INSTANT, "--max-model-len", context)
-        return Agents(serve(*flags, model=qwen, script=list(script), key="secret"), tmp_path)
+        server = serve(*flags, model=qwen, script=list(script), key="secret")
+        if request.param == "direct":
+            return Agents(server, tmp_path, server.url, "secret")
+        main = {"api_key": {"env": "KEY"}} | ({"apis": "chat"} if request.param == "translated" else {})
+        front = gateway(server, main=main, env={"KEY": "secret"})
+        return Agents(server, tmp_path, front.url, front.lock())
 
     return start
 

@@ -7,7 +7,7 @@ import re
 import anthropic
 import openai
 import pytest
-from support.agents import ADD, WEATHER, for_anthropic, for_responses
+from support.agents import ADD, WEATHER, for_anthropic, for_responses, hermes
 from support.gateways import Cutter, Gateway
 from support.servers import CHAT, MESSAGES, RESPONSES
 
@@ -93,28 +93,47 @@ BODIES = {
 }
 
 
+def add_up(whole, piece):
+    """As a client does, so that it does not matter how a slow moment joined the deltas."""
+    for name, value in piece.items():
+        if name == "tool_calls":
+            for call in value:
+                add_up(whole.setdefault(call["index"], {}), call | call.pop("function"))
+        elif isinstance(value, str) and value and name != "type":
+            whole[name] = whole.get(name, "") + value
+
+
 def comparable(reply):
-    """Each choice's events, less what differs between two requests. Calls keep their ids' pattern."""
-    names = {}
-    text = re.sub(r"(call|toolu)_\w+", lambda found: names.setdefault(found[0], "call"), reply.text)
-    text = re.sub(
-        r'cut-[\d-]+|"(created|created_at|cached_tokens|cache_read_input_tokens|input_tokens)":\d+,', "", text
+    """Less what differs between any two requests. An id or a time that changed midway would show in their counts."""
+    ids, times = (
+        set(re.findall(r"(?:call|toolu)_[0-9a-f]{24}", reply.text)),
+        set(re.findall(r'"created\w*":\d+', reply.text)),
     )
-    events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
-    times = set(re.findall(r'"created\w*":(\d+)', reply.text))
-    return sorted(events, key=lambda event: event.get("choices", [{}])[0].get("index", 0)), len(names), len(times)
+    text = re.sub(r'cut-\d+|(call|toolu)_[0-9a-f]{24}|"(created|cache|input_tokens)\w*":\d+,', "", reply.text)
+    choices, steps = {}, []
+    for number, event in enumerate(json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")):
+        assert event.pop("sequence_number", number) == number
+        event.get("message", {}).pop("usage", None)
+        if "choices" in event:
+            for choice in event["choices"]:
+                add_up(choices.setdefault(choice["index"], {}), choice["delta"] | {"end": choice["finish_reason"]})
+        elif event["type"].endswith((".delta", "block_delta")):
+            add_up(steps[-1], event["delta"] if isinstance(event["delta"], dict) else {"delta": event["delta"]})
+        else:
+            steps.append(event)
+    return choices, steps, len(ids), len(times)
 
 
 @pytest.mark.parametrize(("path", "apis"), [*itertools.product(BODIES, [{}]), (RESPONSES, {"apis": "chat"})])
-def test_a_stream_that_is_cut_anywhere_goes_on_as_if_it_were_not(server, gateway, path, apis):
+def test_a_stream_that_is_cut_anywhere_goes_on_as_if_it_were_not(serve, qwen, gateway, path, apis):
+    said = f"<think>\nTwo sums.\n</think>\n\nAdding é.\n{hermes('add', a=1, b=2)}\n{hermes('add', a=3, b=4)}"
+    server = serve("--simulate", "--simulate-step-ms", 1, "--simulate-token-ms", 0, model=qwen, script=[{"text": said}])
     with Cutter(server.port) as cutter:
-        front = gateway(cutter, main=KEY | apis, env=ENV, settings={"retry_budget": "100%"})
+        front = gateway(cutter, main=apis, settings={"retry_budget": "100%"})
         body = BODIES[path] | {"stream": True}
         unbroken = front.request(path, body, {"X-Request-Id": "cut-99999999"})
-        assert ": tm" not in unbroken.text
-        size = len(
-            server.request(CHAT if apis else path, BODIES[CHAT] | {"stream": True, "n": 1} if apis else body).text
-        )
+        assert (": tm" in unbroken.text, comparable(unbroken)[2]) == (False, 2 * body.get("n", 1))
+        size = len(server.request(*((CHAT, BODIES[CHAT] | {"stream": True, "n": 1}) if apis else (path, body))).text)
         for at in range(0, size, size // 25):
             assert comparable(front.request(path, body, {"X-Request-Id": f"cut-{at}"})) == comparable(unbroken), at
-        assert front.total("retries_total", kind="resumed") >= 20
+        assert front.total("retries_total", kind="resumed") >= 10

@@ -1,13 +1,17 @@
 """Health, retries, fallbacks, and streams that move to another replica."""
 
 import os
+import re
 import signal
 
 import pytest
 from support.endpoints import refusal
-from support.gateways import Cutter, fine
-from support.servers import CHAT, COMPLETIONS, HELLO, eventually, finish
+from support.gateways import Backend, fine
+from support.servers import CHAT, COMPLETIONS, HELLO, Reply, Server, eventually, finish
 
+from tokenmill.protocol import resumption
+
+RESUMABLE = {"X-Tokenmill-Resume": "1"}
 QUICK = {"health": {"interval": "200ms"}}
 SIMULATED = ("--simulate", "--simulate-step-ms", 1, "--simulate-token-ms", 0)
 
@@ -64,11 +68,14 @@ def test_a_fallback_is_named_and_gets_only_its_own_secret(gateway, backend):
         settings={"health": {"failures": 100}},
     )
     scoped, key = front.new_key("local", "--model", "chat"), front.lock()
-    reply = front.chat("x", model="chat", include_timeline=True)
+    reply = front.chat("x", model="chat", include_timeline=True, priority=1, max_tokens=5)
     assert (reply.status, reply.headers["X-Tokenmill-Model"]) == (200, "gpt")
     assert reply.headers["X-Tokenmill-Fallback"] == f"hosted/{hosted.url[7:]}"
-    assert reply.headers["X-Tokenmill-Ignored-Fields"] == "include_timeline"
-    assert (hosted.seen[0].body, hosted.tests) == ({"messages": [{"role": "user", "content": "x"}], "model": "gpt"}, 0)
+    assert reply.headers["X-Tokenmill-Ignored-Fields"] == "include_timeline, priority"
+    assert (hosted.seen[0].body, hosted.tests) == (
+        {"messages": [{"role": "user", "content": "x"}], "model": "gpt", "max_completion_tokens": 5},
+        0,
+    )
     assert (own.seen[0].headers["Authorization"], own.seen[0].body["model"]) == ("Bearer own-secret", "llama")
     assert hosted.seen[0].headers["Authorization"] == "Bearer hosted-secret"
     assert front.usage(1)[0]["cost"] == pytest.approx(20e-6)
@@ -93,11 +100,11 @@ def test_a_backend_that_is_down_at_the_start_is_found_later(gateway, backend):
     eventually(lambda: front.chat("x", model="mock").status == 200)
 
 
-@pytest.mark.parametrize("victim", ["server", "engine", "drain"])
+@pytest.mark.parametrize("victim", ["server", "engine", "drain", "frozen"])
 def test_killing_a_replica_under_load_loses_no_request(gateway, serve, victim):
     doomed = serve(*SIMULATED, "--simulate-step-ms", 100, "--drain-timeout", 0)
     other = serve(*SIMULATED)
-    front = gateway(doomed)
+    front = gateway(doomed, settings={"timeouts": {"idle": "3s"}, "health": {"interval": "1s", "timeout": "1s"}})
     body = {"messages": HELLO, "max_tokens": 300, "ignore_eos": True, "stream_options": {"include_usage": True}}
     bodies = [body | {"stream": True}] * 30 + [body | {"stream_options": None}] * 10
     opened = [front.open(CHAT, each) for each in bodies]
@@ -107,6 +114,8 @@ def test_killing_a_replica_under_load_loses_no_request(gateway, serve, victim):
 
     if victim == "server":
         os.killpg(doomed.process.pid, signal.SIGKILL)
+    elif victim == "frozen":
+        doomed.engine.suspend()
     else:
         doomed.engine.kill() if victim == "engine" else doomed.process.terminate()
     expected = other.request(CHAT, bodies[-1]).content
@@ -114,6 +123,13 @@ def test_killing_a_replica_under_load_loses_no_request(gateway, serve, victim):
     assert [reply.content for reply in replies] == [expected] * 40
     assert {reply.events[-1]["usage"]["completion_tokens"] for reply in replies[:30]} == {300}
     assert (front.total("retries_total", kind="resumed"), front.total("requests_total", outcome="ok")) == (30, 40)
+
+
+@pytest.fixture(scope="module")
+def alike(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alike")
+    with Server(tiny, folder) as one, Server(tiny, folder, "--threads", 1, "--speculate", "off") as other:
+        yield one, other
 
 
 @pytest.mark.parametrize(
@@ -124,41 +140,73 @@ def test_killing_a_replica_under_load_loses_no_request(gateway, serve, victim):
         {"structured_outputs": {"regex": "([a-f]{3}é ){12}"}},
     ],
 )
-def test_a_real_models_sampled_stream_goes_on_token_for_token(gateway, serve, fields):
-    server = serve()
-    body = {"prompt": "Once", "seed": 7, "temperature": 1, "max_tokens": 60, "stream": True} | fields
+def test_a_real_models_sampled_reply_goes_on_token_for_token_on_another_replica(alike, fields):
+    body, header = (
+        {"prompt": "Once", "temperature": 1, "max_tokens": 60, "stream": True, "logprobs": 1} | fields,
+        RESUMABLE,
+    )
 
-    def said(reply):
-        choices = {}
-        for choice in (choice for event in reply.events for choice in event["choices"]):
-            text, scores, _ = choices.get(choice["index"], ("", [], None))
-            scores = scores + (choice["logprobs"] or {}).get("token_logprobs", [])
-            choices[choice["index"]] = text + choice["text"], scores, choice["finish_reason"]
-        return choices
+    def marked(reply):
+        tokens = {}
+        for mark in re.findall(r"^: tm.*", reply.text, re.MULTILINE):
+            for choice, token in resumption.marked(mark.encode()):
+                tokens.setdefault(choice, []).append(token)
+        return tokens
 
-    unbroken = server.request(COMPLETIONS, body)
-    with Cutter(server.port) as cutter:
-        front = gateway(cutter, settings={"retry_budget": "100%"})
-        for at in range(900, len(unbroken.text), len(unbroken.text) // 8):
-            assert said(front.request(COMPLETIONS, body, {"X-Request-Id": f"cut-{at}"})) == said(unbroken)
-        assert front.total("retries_total", kind="resumed") >= 4
+    def scores(reply, index):
+        own = [choice for event in reply.events for choice in event["choices"] if choice["index"] == index]
+        return [score for choice in own for score in choice["logprobs"]["token_logprobs"]]
+
+    unbroken = alike[0].request(COMPLETIONS, body, header)
+    tokens, ticket = marked(unbroken), unbroken.headers["X-Tokenmill-Resume"]
+    for at in (0, 1, 7, 17, 40, 59, 60):
+        resume = {"ticket": ticket, "tokens": {index: each[:at] for index, each in tokens.items()}}
+        rest = alike[1].request(COMPLETIONS, body | {"tokenmill_resume": resume}, header)
+        assert rest.text.count("[DONE]") == 1
+        assert marked(rest) == {index: each[at:] for index, each in tokens.items() if each[at:]}
+        assert all(scores(rest, index) == scores(unbroken, index)[at:] for index in tokens)
 
 
-def test_a_replica_with_other_kernels_does_not_continue_a_stream(gateway, serve):
-    servers = serve(), serve("--quantization", "int4")
-    with Cutter(servers[0].port) as one, Cutter(servers[1].port) as other:
-        front = gateway(one, other, settings={"retries": 1})
-        body = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "stream": True}
-        reply = front.request(COMPLETIONS, body, {"X-Request-Id": "cut-9000"})
-    assert (reply.events[-1]["error"]["code"], "[DONE]" in reply.text) == ("stream_cut", False)
-    assert sum('code="cannot_resume"' in each.request("/metrics").text for each in servers) == 1
+def test_a_replica_with_other_kernels_does_not_continue_a_stream(alike, serve):
+    body = {"prompt": "a", "max_tokens": 2, "stream": True}
+    resume = {"ticket": alike[0].request(COMPLETIONS, body, RESUMABLE).headers["X-Tokenmill-Resume"]}
+    reply = serve("--quantization", "int4").request(COMPLETIONS, body | {"tokenmill_resume": resume}, RESUMABLE)
+    assert (reply.status, reply.json["error"]["code"]) == (409, "cannot_resume")
 
 
 def test_only_the_gateway_may_ask_to_continue(gateway, serve):
     server = serve(*SIMULATED)
-    body, header = {"prompt": "a", "stream": True, "max_tokens": 3}, {"X-Tokenmill-Resume": "1"}
+    body, header = {"prompt": "a", "stream": True, "max_tokens": 3}, RESUMABLE
     ticket = server.request(COMPLETIONS, body, header).headers["X-Tokenmill-Resume"]
     assert gateway(server).request(COMPLETIONS, body | {"tokenmill_resume": {"ticket": ticket}}, header).status == 400
     for damage in ({"ticket": "e30="}, {"tokens": {"0": [10**9]}}, {"tokens": {"1": [1]}}, {"tokens": {"0": [1] * 4}}):
         reply = server.request(COMPLETIONS, body | {"tokenmill_resume": {"ticket": ticket} | damage}, header)
         assert (reply.status in (400, 409), reply.json["error"]["param"]) == (True, "tokenmill_resume")
+
+
+def test_a_stream_finds_its_match_among_other_versions_even_after_its_deployment_is_retired(gateway, serve, backend):
+    script = [{"match": "doomed", "text": "x" * 9, "stall_after": 5, "stall_seconds": 600}]
+    doomed, unlike, alike = serve(*SIMULATED, script=script), serve(), serve(*SIMULATED, script=[{"text": "x" * 9}])
+    front = gateway(doomed, services={"chat": {"deployments": "main"}}, settings={"retries": 1})
+    stream = front.open(CHAT, {"messages": [{"role": "user", "content": "doomed"}], "stream": True})
+    response = stream.getresponse()
+    front.fleet["deployments"]["main"]["endpoints"] += [unlike.url, alike.url]
+    front.reload()
+    front.fleet["deployments"]["next"] = {"endpoints": backend().url}
+    front.fleet["services"]["chat"]["deployments"] = "next"
+    front.reload()
+    os.killpg(doomed.process.pid, signal.SIGKILL)
+    assert Reply(response).content == "x" * 9
+    assert unlike.metric("tokenmill:requests_refused_total", code="cannot_resume") == 1
+    stream.close()
+
+
+def test_a_backend_whose_first_model_cannot_chat_is_healthy(gateway):
+    class Mixed(Backend):
+        async def _handle(self, request):
+            if request.method == "POST" and (await request.json())["model"] == "embed":
+                return refusal(400, "not for chat")
+            return await super()._handle(request)
+
+    with Mixed(routes={"/v1/models": {"data": [{"id": "embed"}, {"id": "chat"}]}}) as mixed:
+        assert "chat: 1 of 1 replicas are healthy" in gateway(mixed).stderr

@@ -36,6 +36,7 @@ def load(tmp_path, text, **flags):
         ("gateway:\n  store: valkey://:hunter2@host", 5, "may not hold a password"),
         ("gateway:\n  identity:\n    oidc: {issuer: 'http://id.example', audience: a}", 6, "https://"),
         ("gateway:\n  identity:\n    oidc: {issuer: 'https://id.example', audience: a, client_id: c}", 6, "public_url"),
+        ("gateway:\n  store: valkey://host:abc", 5, "its port should be"),
         ("version: 2", 4, "reads version 1"),
     ],
 )

@@ -10,7 +10,7 @@ import jwt
 import pytest
 import trustme
 from aiohttp import web
-from support.endpoints import Mock
+from support.endpoints import Mock, refusal
 from support.gateways import Gate, streamed
 from support.servers import CHAT, HELLO, INSTANT, MESSAGES, eventually, finish
 
@@ -125,7 +125,9 @@ def test_tenants_share_no_cache_unless_told_to(gateway, serve):
 
 
 def test_a_caller_cannot_speak_for_another(gateway, backend):
-    front = gateway(one := backend(model="a"), llama := backend(model="b", owner="llamacpp"))
+    front = gateway(
+        one := backend(model="a"), llama := backend(model="b", owner="llamacpp", apis=["chat/completions", "messages"])
+    )
     key, forged = (
         front.lock("ada", "--model", "a"),
         {"X-Tokenmill-Caller": "root", "X-Forwarded-User": "root", "Cookie": "a=b"},
@@ -136,7 +138,11 @@ def test_a_caller_cannot_speak_for_another(gateway, backend):
     assert (sent.headers.getall("X-Tokenmill-Caller"), sent.body["cache_salt"] != "guess") == (["ada"], True)
     assert not {"Authorization", "X-Forwarded-User", "Cookie"} & set(sent.headers)
     front.ask(front.new_key("bo"), model="b", cache_prompt=True)
-    assert llama.seen[0].body["cache_prompt"] is False
+    front.request(MESSAGES, {"model": "b", "messages": HELLO, "max_tokens": 1}, bearer(front.new_key("cy")))
+    assert [(each.body["cache_prompt"], "stream" in each.body) for each in llama.seen] == [
+        (False, False),
+        (False, True),
+    ]
 
 
 def test_origins(gateway, backend):
@@ -188,7 +194,7 @@ def test_a_renewed_certificate_is_used_and_a_broken_one_is_not(gateway, backend,
 class Policy(Mock):
     async def _handle(self, request):
         self.seen.append((await request.json())["input"])
-        return self.answer
+        return self.answer(self.seen[-1]) if callable(self.answer) else self.answer
 
 
 def test_the_policy_service_may_refuse_and_its_failure_does(gateway, backend):
@@ -214,13 +220,28 @@ def test_the_policy_service_may_refuse_and_its_failure_does(gateway, backend):
     assert (front.chat("x").json["error"]["code"], len(one.seen)) == ("policy_unavailable", 2)
 
 
+def test_the_policy_also_decides_on_a_fallback(gateway, backend):
+    own, hosted = backend(lambda *_: refusal(500, "dead")), backend()
+    with Policy(lambda asked: web.json_response({"result": asked["model"] != "hosted"})) as policy:
+        front = gateway(
+            deployments={"own": {"endpoints": own.url}, "hosted": {"endpoints": hosted.url}},
+            services={"chat": {"deployments": "own", "fallback": "hosted"}, "hosted": {"deployments": "hosted"}},
+            settings={"identity": {"policy": {"url": policy.url}}},
+        )
+        assert (front.chat("x", model="chat").status, hosted.seen) == (502, [])
+
+
 def test_a_store_that_is_gone_fails_closed(gateway, backend):
-    front = gateway(backend(), settings={"store": "keys.db"})
+    identity = {"open_metrics": False, "metrics_key": {"env": "SCRAPER"}}
+    front = gateway(backend(), settings={"store": "keys.db", "identity": identity}, env={"SCRAPER": "scraper"})
     key, path = front.lock(), front.config.parent / "keys.db"
     path.rename(aside := path.with_name("aside"))
     eventually(lambda: front.ask(key).json.get("error", {}).get("code") == "store_unavailable")
     eventually(lambda: front.request("/health").status == 503)
-    assert (front.ask(None).status, front.total("store_up")) == (401, 0)
+    assert [front.ask(None).status, front.ask("scraper").status, front.request("/metrics", None, {}).status] == [
+        401
+    ] * 3
+    assert "gateway_store_up 0" in front.request("/metrics", headers=bearer("scraper")).text
     aside.rename(path)
     eventually(lambda: front.ask(key).status == 200)
 

@@ -191,3 +191,9 @@ def test_the_probe_sees_through_a_fallback_and_frozen_metrics(gateway, backend, 
     frozen = backend(routes={"/metrics": front.request("/metrics").text})
     checks = lab.result("probe", frozen.url, status=3)["checks"]
     assert (checks[-1]["verdict"], "did not count" in checks[-1]["detail"]) == ("FAILED", True)
+
+
+def test_the_probe_names_a_hung_model_and_a_store_that_is_not_the_gateways(gateway, backend):
+    front, other = gateway(backend(lambda *_: [600], model="hung"), backend(model="well")), gateway(backend())
+    found = verdicts(other.run("probe", front.url, "--api-key", front.lock(), "--timeout", 2, "--json", "-", status=3))
+    assert [found[check] for check in ("Store", "hung answers", "well answers")] == ["FAILED", "FAILED", "passed"]

@@ -7,7 +7,8 @@ import time
 
 import pytest
 from support.gateways import Gate, fine, streamed
-from support.servers import CHAT, HELLO, eventually, finish
+from support.servers import CHAT, HELLO, RESPONSES, eventually, finish
+from valkey import Valkey
 
 PRICES = {"prices": {"input": 100_000, "cached_input": 50_000, "output": 200_000}}
 CALLERS = {
@@ -118,3 +119,23 @@ def test_while_valkey_is_down_nobody_gets_in_and_no_usage_is_lost(gateway, backe
     valkey.start()
     eventually(lambda: front.ask(key).status == 200)
     assert (len(front.usage(2)), "valkey-secret" in front.stderr) == (2, False)
+
+
+def test_a_store_that_takes_no_usage_is_shown_as_down(gateway, backend, valkey):
+    front = gateway(backend(), settings={"store": valkey.store}, env=valkey.env)
+    front.lock()
+    with Valkey.from_url(valkey.store["valkey"], password=valkey.env["VALKEY_PASSWORD"]) as client:
+        client.config_set("maxmemory", 1)
+        assert front.chat("x").status == 200
+        eventually(lambda: not front.total("store_up"))
+        assert "no such usage" in front.run("usage")
+        client.config_set("maxmemory", 0)
+    assert (len(front.usage(1)), front.total("store_up")) == (1, 1)
+
+
+def test_limits_that_can_do_nothing_are_warned_of(gateway, backend):
+    deployments = {"free": {"endpoints": backend().url}, "paid": {"endpoints": backend().url, **PRICES}}
+    front = gateway(deployments=deployments, callers={"adaa": {"daily_budget": 1}})
+    assert "free has no prices" in front.stderr
+    assert "callers.adaa applies to nobody" in front.stderr
+    assert front.request(RESPONSES, {"input": "x", "background": True}).json["error"]["param"] == "background"

@@ -286,3 +286,19 @@ def test_memory_is_flat_over_50000_mixed_requests(gateway):
             eventually(lambda: front.total("tasks") < 30)
         finally:
             mock.kill()
+
+
+def test_those_who_wait_take_a_version_with_room_and_follow_a_reload(gateway, backend):
+    gate = Gate()
+    old, new, newest = backend(lambda *_: streamed(gate, "a")), backend(lambda *_: streamed(gate, "b")), backend()
+    deployments = {name: {"endpoints": each.url, "max_in_flight": 1} for name, each in (("old", old), ("new", new))}
+    front = gateway(deployments=deployments, services={"chat": {"deployments": {"old": 1000, "new": 1}}})
+    opened = [front.open(CHAT, {"messages": HELLO, "stream": True}) for _ in range(4)]
+    eventually(lambda: (old.open, new.open, front.total("queued_requests")) == (1, 1, 2))
+    front.fleet |= {
+        "deployments": {"newest": {"endpoints": newest.url}},
+        "services": {"chat": {"deployments": "newest"}},
+    }
+    front.reload()
+    gate.is_open = True
+    assert sorted(finish(each).content for each in opened) == ["a", "b", "fine", "fine"]

@@ -112,6 +112,8 @@ def test_a_frozen_replica_loses_its_unstreamed_requests_to_another(gateway, serv
     asking = threads.submit(front.chat, "stall")
     eventually(lambda: front.total("replica_in_flight"))
     stuck.process.send_signal(signal.SIGSTOP)
+    front.fleet["deployments"]["main"]["endpoints"].remove(stuck.url)
+    front.reload()
     assert asking.result().headers["X-Tokenmill-Fallback"].endswith(str(other.port))
 
 
@@ -219,3 +221,20 @@ def test_shutdown_lets_streams_finish_and_then_ends_the_rest_with_an_error(gatew
     assert finish(opened[1]).events[-1]["error"]["code"] == "draining"
     assert front.process.wait() == 0
     assert [each["outcome"] for each in front.usage(2)] == ["ok", "draining"]
+
+
+def test_a_reply_that_lacks_a_choice_is_not_whole(gateway, backend):
+    front = gateway(backend(), settings={"retries": 0})
+    assert front.chat("x", n=2).status == 502
+    assert front.chat("x", n=2, stream=True).events[-1]["error"]["code"] == "stream_cut"
+
+
+def test_one_who_gives_up_is_unanswered_and_pays_for_no_images_bytes(gateway, backend):
+    one = backend(lambda *_: [600])
+    front = gateway(one, services={"chat": {"deployments": "main", "targets": {"patience": "1ms"}}})
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 500_000}}
+    asking = front.open(CHAT, {"messages": [{"role": "user", "content": [image]}]})
+    eventually(lambda: one.open)
+    asking.close()
+    assert 1000 <= front.usage(1)[0]["input_tokens"] < 1100
+    assert front.total("slo_events_total", objective="answered", result="bad") == 1

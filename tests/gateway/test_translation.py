@@ -8,7 +8,7 @@ from aiohttp import web
 from support.agents import ADD, for_anthropic
 from support.endpoints import DONE, event, refusal
 from support.gateways import whole
-from support.servers import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
+from support.servers import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, eventually
 
 from tokenmill.gateway.relay.faults import from_backend
 
@@ -106,3 +106,28 @@ def test_a_thought_gets_the_name_that_the_engine_reads(gateway, backend, owner):
 def test_other_engines_words_for_a_long_prompt_become_those_that_agents_know(error, words):
     fault = from_backend("b", 400, json.dumps({"error": error}).encode()).fault
     assert (fault.code, words in fault.anthropic(None)[1]["error"]["message"]) == ("context_length_exceeded", True)
+
+
+def test_a_schema_stays_strict_and_a_note_stays_out_of_a_tools_result_for_a_hosted_api(gateway, backend):
+    front = gateway(one := backend(owner="openai"), main={"apis": "chat"})
+    form = {"type": "json_schema", "schema": {"type": "object"}}
+    items = [
+        {"type": "function_call_output", "call_id": "c", "output": "42"},
+        {"role": "developer", "content": "Be brief"},
+    ]
+    front.request(RESPONSES, {"input": items, "text": {"format": form | {"name": "n", "strict": False}}})
+    front.request(MESSAGES, {"messages": HELLO, "max_tokens": 1, "output_config": {"format": form}})
+    schemas = [each.body["response_format"]["json_schema"] for each in one.seen]
+    assert [(each["name"], each["strict"]) for each in schemas] == [("n", False), ("reply", True)]
+    assert [each["content"] for each in one.seen[0].body["messages"]] == ["42", "Be brief"]
+
+
+def test_an_api_is_found_by_trying_and_is_not_given_up_for_good(gateway, backend):
+    answer = {"content": [{"type": "text", "text": "fine"}], "stop_reason": "end_turn"}
+    one = backend(lambda body, _: whole() if "n" in body else web.json_response(answer), apis=["messages"])
+    front = gateway(one)
+    assert front.request(RESPONSES, {"input": "x"}).json["output"][0]["content"][0]["text"] == "fine"
+    said = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    assert "ends with the assistant's turn" in front.request(CHAT, {"messages": said}).json["error"]["message"]
+    one.apis.append("/v1/chat/completions")
+    eventually(lambda: front.chat("x", n=1, logprobs=True).status == 200)

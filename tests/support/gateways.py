@@ -110,10 +110,10 @@ class Backend(Mock):
     def __init__(self, answer=fine, model="mock", owner="someone", routes=None, apis=("chat/completions",), **options):
         models = {"/v1/models": {"object": "list", "data": [{"id": model, "owned_by": owner}]}}
         super().__init__(answer, models | (routes or {}), **options)
-        self.generates, self.tests, self._apis = True, 0, [f"/v1/{each}" for each in apis]
+        self.generates, self.tests, self.apis = True, 0, [f"/v1/{each}" for each in apis]
 
     async def _handle(self, request):
-        if request.method == "POST" and request.path not in self._apis:
+        if request.method == "POST" and request.path not in self.apis:
             return web.json_response({"detail": "Not Found"}, status=404)
         if request.method == "POST" and "X-Request-Id" not in request.headers:
             self.tests += 1

@@ -44,7 +44,7 @@ def prometheus(
             yaml.safe_dump(content, file, sort_keys=False, width=200)
     print(f"Wrote {' and '.join(map(str, files))}.", file=sys.stderr)
     if needs_key:
-        print(f"Prometheus needs a key: tokenmill keys create prometheus > {output / KEY_FILE}", file=sys.stderr)
+        print(f"Put the gateway's identity.metrics_key, or any API key, in {output / KEY_FILE}.", file=sys.stderr)
 
 
 @app.command("grafana")

@@ -60,7 +60,7 @@ class App:
             if request.method == hdrs.METH_OPTIONS:
                 return web.Response(status=204, headers=call.headers | incoming.preflight_headers(request))
         method, access, handler = find_route(request.path)
-        if access is not Access.OPEN and not (access is Access.METRICS and shared.door.open_metrics):
+        if access is not Access.OPEN and not (access is Access.METRICS and shared.door.shows_metrics(request)):
             if not shared.is_ready:
                 raise UnavailableError("The gateway is starting.", "loading")
             call.caller = await shared.door.identify(request, is_own_page)

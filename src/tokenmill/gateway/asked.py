@@ -1,5 +1,6 @@
 """A request's body, read only as far as the gateway must: its fields stay as the client wrote them."""
 
+import re
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -22,15 +23,14 @@ PATHS: dict[Kind, str] = {
     "detokenize": "/detokenize",
 }
 GENERATING = ("chat", "completions", "responses", "messages")
-BYTES_A_TOKEN = 4
+BYTES_A_TOKEN, _MEDIA_TOKENS = 4, 1000
+_ENCODED = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{4000,}')
 
 _decode = msgspec.json.Decoder(dict[str, Raw]).decode
 _WORDS = {str: "text", bool: "true or false", int: "a whole number", dict: "an object"}
 
 
 class Asked:
-    __slots__ = ("data", "fields", "generates", "kind", "model", "priority", "salt", "stream", "stream_options")
-
     def __init__(self, kind: Kind, data: bytes) -> None:
         self.kind, self.data, self.generates = kind, data, kind in GENERATING
         try:
@@ -43,6 +43,11 @@ class Asked:
             raise InvalidRequestError("is for the gateway alone to send", resumption.FIELD, "unsupported_parameter")
         self.model, self.salt = self.get("model", str), self.get("cache_salt", str)
         self.stream, self.priority = self.generates and bool(self.get("stream", bool)), self.get("priority", int)
+        if kind == "responses" and self.get("background", bool):
+            raise InvalidRequestError(
+                "is not supported, since no reply can be fetched later", "background", "unsupported_parameter"
+            )
+        self._n = self.get("n", int) or 1
         self.stream_options: dict[str, Any] = self.get("stream_options", dict) or {}
 
     def get(self, name: str, kind: type[Value]) -> Value | None:
@@ -57,6 +62,17 @@ class Asked:
         raise InvalidRequestError("is too long" if len(raw) >= 4096 else f"should be {_WORDS[kind]}", name)
 
     @property
+    def choices(self) -> int:
+        """How many the reply must have."""
+        prompts = 1
+        if self.kind == "completions" and re.match(rb'\[\s*["\[]', prompt := self.fields.get("prompt", b"")):
+            prompts = len(msgspec.json.decode(prompt, type=list[Raw]))
+        return max(1, self._n) * prompts
+
+    @property
     def prompt_tokens(self) -> int:
-        """A guess."""
-        return len(self.data) // BYTES_A_TOKEN if self.generates else 0
+        """A guess, in which an image or a file does not count by its size."""
+        size = len(self.data) if self.generates else 0
+        for run in _ENCODED.finditer(self.data) if size and b"base64" in self.data else ():
+            size -= run.end() - run.start() - _MEDIA_TOKENS * BYTES_A_TOKEN
+        return size // BYTES_A_TOKEN

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import sys
 import time
 from functools import partial
 
@@ -34,7 +35,9 @@ async def forward(kind: Kind, shared: Shared, call: Call) -> web.StreamResponse:
         if "X-Request-Id" in call.request.headers:
             call.backend_id = f"{call.id[:100]}.{secrets.token_hex(8)}"
 
-    lease = await shared.limits.admit(call.caller.name, allowance, asked.prompt_tokens)
+    lease = await shared.limits.admit(
+        call.caller.name, allowance, asked.prompt_tokens if allowance.tokens_per_minute else 0
+    )
     downstream, reply = Downstream(call, shared.settings.timeouts) if asked.stream else None, b""
     try:
         reply = await _answer(shared, call, route, downstream)
@@ -77,10 +80,7 @@ def _hold(shared: Shared, call: Call, size: int) -> None:
 
 async def _answer(shared: Shared, call: Call, route: Route, downstream: Downstream | None) -> bytes:
     if shared.policy:
-        caller, asked = call.caller, call.asked
-        facts: dict[str, object] = {"caller": caller.name, "tenant": caller.tenant, "key": caller.key}
-        facts |= {"model": route.name, "api": asked.kind, "request_id": call.id, "address": call.request.remote}
-        await shared.policy.check(facts, asked.fields)
+        await shared.policy.check(call, route.name)
     deadline = asyncio.timeout(whole := shared.settings.timeouts.whole)
     try:
         async with deadline:
@@ -101,14 +101,12 @@ def _account(shared: Shared, call: Call) -> int:
     (route, replica), reading, caller = call.served, call.reading, call.caller
     prompt = cached = output = 0
     # What failed before its first token is free, but leaving early is no way to get a prompt read for nothing.
-    if is_charged := not call.fault or bool(reading and reading.pieces):
+    is_late = call.outcome == "deadline_exceeded"
+    if is_charged := not call.fault or is_late or bool(reading and reading.pieces):
         if reading:
-            prompt, cached, output = (
-                (usage := reading.usage).prompt_tokens,
-                usage.cached_tokens,
-                usage.completion_tokens,
-            )
-        prompt = prompt or call.asked.prompt_tokens
+            usage = reading.usage
+            prompt, cached, output = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+        prompt = prompt or min(call.asked.prompt_tokens, route.context or sys.maxsize)
     cost = prices.cost(prompt, cached, output) if (prices := replica.settings.prices) else 0
     is_estimate = is_charged and not (reading and reading.is_count_final)
     names = call.id, caller.name, caller.tenant, caller.key, route.name, replica.deployment, call.outcome

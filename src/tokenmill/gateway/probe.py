@@ -25,7 +25,7 @@ from tokenmill.telemetry.engines import parse_samples
 
 Verdict = Literal["passed", "FAILED", "not checked"]
 
-_CALLER, _KEY_SECONDS = "probe", 3600
+_CALLER, _KEY_SECONDS, _FRESH = "probe", 3600, "Metrics are fresh"
 _FORGED = dict.fromkeys(("x-tokenmill-caller", "x-forwarded-user", "x-auth-request-user", "x-user-id"), "forged")
 _GREETING = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "stream": True}
 _NO_STORE = "It needs the gateway's own store, to make such a key: give --config or --store."
@@ -126,7 +126,10 @@ class Probe:
         except StoreError as error:
             self._note("Store", False, error)
             return None
-        return self._made if (await self._ask("/v1/models", self._made.good)).status == 200 else None
+        answer = await self._ask("/v1/models", self._made.good)
+        if answer.status != 200:
+            self._note("Store", False, f"The gateway does not take a key just made in {store.name}. {answer}")
+        return self._made if answer.status == 200 else None
 
     def close(self) -> None:
         if self._store and self._made:
@@ -153,7 +156,7 @@ class Probe:
             "Unsigned token": (_unsigned(), {}),
             "Expired key": (made.expired, {}) if made else None,
             "Revoked key": (made.revoked, {}) if made else None,
-            "Forged caller, with no key": (None, _FORGED),
+            "Forged caller": (None, _FORGED),
         }
         for check, case in cases.items():
             if not case:
@@ -175,10 +178,14 @@ class Probe:
 
     async def _generate(self, model: str) -> None:
         began, reading = time.monotonic(), Reading()
-        answer = await self._ask(PATHS["chat"], self._key, _GREETING | {"model": model})
         check = f"{client.printable(model):.80} answers"
+        try:
+            answer = await self._ask(PATHS["chat"], self._key, _GREETING | {"model": model})
+        except OSError as error:
+            return self._note(check, False, f"{client.why(error).capitalize()}.")
+        # The probe's own limits say nothing of the model.
         if answer.status != 200:
-            return self._note(check, False, answer)
+            return self._note(check, None if answer.status == 429 else False, answer)
         try:
             for data in filter(None, map(data_of, Splitter().feed(bytes(answer.data)))):
                 read_event("chat", reading, data)
@@ -207,22 +214,21 @@ class Probe:
         )
         self._note("Preflight needs no key", answer.status in (200, 204) and allowed, answer)
 
-    async def _metrics(self) -> dict[str, float] | _Answer:
+    async def _metrics(self) -> dict[str, float] | None:
         answer = await self._ask("/metrics", self._key)
-        return parse_samples(answer.data.decode(errors="replace")) if answer.status == 200 else answer
+        if answer.status == 200:
+            return parse_samples(answer.data.decode(errors="replace"))
+        self._note(_FRESH, None if answer.status == 401 and not self._key else False, answer)
+        return None
 
-    async def _freshness(self, before: dict[str, float] | _Answer) -> None:
-        check, after = "Metrics are fresh", await self._metrics()
-        if isinstance(before, _Answer) or isinstance(after, _Answer):
-            answer = after if isinstance(after, _Answer) else before
-            return self._note(
-                check, None if isinstance(answer, _Answer) and answer.status == 401 and not self._key else False, answer
-            )
+    async def _freshness(self, before: dict[str, float] | None) -> None:
+        if before is None or (after := await self._metrics()) is None:
+            return None
         counters = (f"{PREFIX}requests_total", "tokenmill:http_requests_total")
         if not any(value != before.get(series) for series, value in after.items() if series.startswith(counters)):
-            return self._note(check, False, "They did not count the probe's own requests.")
+            return self._note(_FRESH, False, "They did not count the probe's own requests.")
         for series, age in after.items():
             if series.startswith(f"{PREFIX}replica_metrics_age") and age > STALE_SECONDS:
                 replica = re.findall(r'replica="([^"]*)"', series)
-                return self._note(check, False, f"Those of {''.join(replica)} are {age:.0f} s old.")
-        return self._note(check, True, "They counted the probe's own requests, and no backend's are stale.")
+                return self._note(_FRESH, False, f"Those of {''.join(replica)} are {age:.0f} s old.")
+        return self._note(_FRESH, True, "They counted the probe's own requests, and no backend's are stale.")

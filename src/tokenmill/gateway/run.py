@@ -11,6 +11,7 @@ import uvloop
 from aiohttp import web
 
 from tokenmill.errors import TokenmillError
+from tokenmill.gateway.announce import announce
 from tokenmill.gateway.app import App
 from tokenmill.gateway.config import Config, load_config
 from tokenmill.gateway.shared import Shared
@@ -48,7 +49,7 @@ async def _run(flags: GatewaySettings, config: Config, watch: Watch) -> None:
         address = await listen(runner, settings.host, settings.port, tls)
         await shared.apply(config)
         shared.is_ready = True
-        await _describe(shared)
+        await announce(shared)
         # What exists by now lives as long as the process, so collections need not visit it.
         gc.freeze()
         log.info("Ready on %s", address)
@@ -64,25 +65,6 @@ async def _run(flags: GatewaySettings, config: Config, watch: Watch) -> None:
         )
 
 
-async def _describe(shared: Shared) -> None:
-    for name, route in shared.table.routes.items():
-        replicas = route.replicas
-        engines = ", ".join(sorted({each.engine for each in replicas})) or "none"
-        log.info(
-            "%s: %d of %d replicas are healthy (%s)", name, sum(r.is_healthy for r in replicas), len(replicas), engines
-        )
-    store = shared.threads.store.name
-    if not await shared.door.is_locked():
-        where = "on this machine" if shared.is_loopback else "who can reach this address"
-        until = f", until `tokenmill keys create` adds a key to {store}" * (shared.settings.identity.required is None)
-        return log.info("Anyone %s may call%s.", where, until)
-    if not shared.door.issuer and not await shared.threads.ask(shared.threads.store.has_keys):
-        log.warning("Every request is refused until `tokenmill keys create` adds a key to %s.", store)
-    if not shared.settings.identity.share_cache and any(each.engine == "llama.cpp" for each in shared.members.replicas):
-        log.warning("llama.cpp cannot keep tenants' caches apart, so it reuses no prompt; see identity.share_cache.")
-    return None
-
-
 async def _reload_when(hung_up: asyncio.Event, watch: Watch, flags: GatewaySettings, shared: Shared) -> None:
     while True:
         watch.add(shared.members.config.files)
@@ -95,8 +77,9 @@ async def _reload_when(hung_up: asyncio.Event, watch: Watch, flags: GatewaySetti
             log.error("The old config stays in use. %s", error)
             shared.metrics.config_is_current.set(0)
         else:
-            log.info("Reloaded the config.")
             shared.metrics.config_is_current.set(1)
+            await announce(shared)
+            log.info("Reloaded the config.")
 
 
 async def _drain_when(signalled: asyncio.Event, shared: Shared, app: App) -> None:

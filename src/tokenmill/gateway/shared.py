@@ -65,7 +65,7 @@ class Shared:
             self.policy = PolicyService(
                 policy, config.secrets.get(policy.api_key), config.authorities.get(policy.ca_file)
             )
-        self.door.configure(identity, issuer if oidc else None)
+        self.door.configure(identity, issuer if oidc else None, config.secrets.get(identity.metrics_key))
         self.settings, self.limits.allowances = settings, config.fleet.allowances()
         await self.members.apply(config)
 

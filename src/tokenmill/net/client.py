@@ -20,7 +20,7 @@ from yarl import URL
 
 # Under the five seconds after which common servers drop an idle connection, which could race with its next use.
 _KEEP_ALIVE = 2
-_ADDRESS_LIFE = 30
+_ADDRESS_LIFE = _PROBE_SECONDS = 30
 _NARROW_BUFFER = 2048
 _LONGEST_HEAD = 1 << 20
 _LONGEST_BODY = 64 << 20
@@ -255,7 +255,11 @@ class Origin:
         loop = asyncio.get_running_loop()
         if not self._addresses or perf_counter() > self._resolved + _ADDRESS_LIFE:
             self._resolved = perf_counter()
-            self._addresses = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+            try:
+                self._addresses = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+            except socket.gaierror:
+                if not self._addresses:
+                    raise
         failures = []
         for address in list(self._addresses):
             try:
@@ -265,6 +269,10 @@ class Origin:
                 continue
             try:
                 raw.setblocking(False)
+                # A reply may be silent for minutes, in which a firewall could forget it unnoticed.
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                    raw.setsockopt(socket.IPPROTO_TCP, option, _PROBE_SECONDS)
                 if narrow:
                     raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _NARROW_BUFFER)
                 await loop.sock_connect(raw, address[4])

@@ -1,5 +1,6 @@
 """URLs and keys, as people write them."""
 
+import ipaddress
 import re
 
 from yarl import URL
@@ -20,3 +21,11 @@ def parse_url(text: str) -> URL:
 def is_key(text: str) -> bool:
     """Whether it can stand in a header."""
     return bool(re.fullmatch(r"[!-~]+", text))
+
+
+def names_loopback(host: str) -> bool:
+    """With no lookup, since the name may be meant for another machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

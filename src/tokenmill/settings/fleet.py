@@ -4,11 +4,12 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from tokenmill.settings import Collector, Origins
-from tokenmill.settings.addresses import is_key, parse_url
+from tokenmill.settings.addresses import is_key, names_loopback, parse_url
 from tokenmill.settings.documents import KeyFault, MayBeEmpty, Part, Version
 from tokenmill.settings.units import Price, Seconds, Share
 from tokenmill.settings.values import Bytes, Count, Names, Text, Whole, did_you_mean
@@ -37,7 +38,7 @@ def _listed(value: object) -> object:
 
 def _trusted_address(text: str) -> str:
     url = parse_url(check_address(text))
-    if url.scheme != "https" and url.host not in ("localhost", "127.0.0.1", "::1"):
+    if url.scheme != "https" and not names_loopback(url.host or ""):
         raise ValueError("should begin with https://, since whoever answers there decides who may call")
     return text.strip()
 
@@ -123,6 +124,7 @@ class Deployment(Part):
 class Targets(Part):
     first_token: Span = Field(default=5, description="The time to the first visible token that counts as good.")
     time_a_token: Span = Field(default=0.2, description="The mean time a token that counts as good.")
+    patience: Span = Field(default=30, description="A caller who leaves after this long with nothing is unanswered.")
     fast_share: Share = Field(default=0.99, gt=0.5, lt=1, description="The share of streams that should meet each.")
     answered_share: Share = Field(
         default=0.999, gt=0.5, lt=1, description="The share of requests that should get a whole, usable answer."
@@ -201,6 +203,7 @@ class Identity(Part):
     open_metrics: bool | None = Field(
         default=None, description="Whether /metrics needs no credential. Unset: only on loopback."
     )
+    metrics_key: Secret | None = Field(default=None, description="A key for /metrics alone, which needs no store.")
     share_cache: bool = Field(default=False, description="Whether all tenants share one prefix cache.")
     oidc: Oidc | None = Field(default=None, description="An OpenID Connect issuer whose tokens are taken.")
     policy: Policy | None = Field(default=None, description="A service of yours that may refuse any request.")
@@ -238,6 +241,10 @@ def _valkey_address(text: str) -> str:
         raise ValueError("should be like valkey://host:6379/0, or valkeys:// for TLS")
     if re.search(r"//[^/]*:[^/]*@", text):
         raise ValueError("may not hold a password; give `password: {env: NAME}`")
+    try:
+        urlsplit(text).port  # noqa: B018
+    except ValueError:
+        raise ValueError("its port should be a number up to 65535") from None
     return text
 
 

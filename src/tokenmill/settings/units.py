@@ -1,8 +1,7 @@
 """Durations, rates, shares and prices, as people write them. Each is stored in a spelling that reads back."""
 
 import re
-import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainSerializer
@@ -79,7 +78,7 @@ def moment(text: str, flag: str, direction: int) -> float:
     """A Unix time, from a duration before (-1) or after (1) now, or from a date, which is in UTC unless it says."""
     try:
         if not re.match(r"\s*\d{4}-", text):
-            return time.time() + direction * max(-1e9, min(_seconds(text), 1e9))
+            return (datetime.now(UTC) + direction * timedelta(seconds=_seconds(text))).timestamp()
         date = datetime.fromisoformat(text.strip())
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):

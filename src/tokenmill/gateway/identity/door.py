@@ -29,28 +29,40 @@ class Door:
         self._keys = Briefly(self._find, keys.TRUSTED_SECONDS)
         self._any_key = Briefly(lambda _: threads.ask(threads.store.has_keys), keys.TRUSTED_SECONDS)
         self._required: bool | None = None
-        self._has_had_keys = self.open_metrics = False
+        self._metrics_key: str | None = None
+        self._has_had_keys = self._open_metrics = False
 
-    def configure(self, identity: Identity, issuer: Issuer | None) -> None:
+    def configure(self, identity: Identity, issuer: Issuer | None, metrics_key: str | None) -> None:
+        self._metrics_key = metrics_key and keys.digest(metrics_key)
         self.issuer, self._required = issuer, identity.required
         if identity.required is None and (issuer or not self._is_loopback):
             self._required = True
-        self.open_metrics = self._is_loopback if identity.open_metrics is None else identity.open_metrics
+        self._open_metrics = self._is_loopback if identity.open_metrics is None else identity.open_metrics
 
     async def is_locked(self) -> bool:
         """Once it has been, it stays so, whatever becomes of the store."""
         if self._required is not None:
             return self._required
-        if not self._has_had_keys and await self._any_key.get("") and not self._has_had_keys:
-            self._has_had_keys = True
-            log.info("Requests need a key, since %s has one.", self._threads.store.name)
+        if not self._has_had_keys:
+            has_keys = await self._any_key.get("")
+            # Of several who waited for that, only the first says so.
+            if has_keys and not self._has_had_keys:
+                self._has_had_keys = True
+                log.info("Requests need a key, since %s has one.", self._threads.store.name)
         return self._has_had_keys
 
     async def can_identify(self) -> bool:
         try:
-            return self._required is False or isinstance(await self._any_key.get(""), bool)
+            if self._required is not False:
+                await self._any_key.get("")
         except UnavailableError:
             return False
+        return True
+
+    def shows_metrics(self, request: web.BaseRequest) -> bool:
+        """Without asking who the caller is, so that they can tell of a store that is down."""
+        given = (keys.digest(text) for text in credentials(request) if text.isascii())
+        return self._open_metrics or any(hmac.compare_digest(each, self._metrics_key or "") for each in given)
 
     async def identify(self, request: web.BaseRequest, is_own_page: bool) -> Caller:
         if not await self.is_locked():

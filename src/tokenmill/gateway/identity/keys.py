@@ -14,7 +14,7 @@ TRUSTED_SECONDS = 0.5
 _KEY = re.compile(r"tm_([0-9a-f]{12})_[\w-]{43}", re.ASCII)
 # With no colon, so that none can be an OIDC caller's.
 _NAME = re.compile(r"[A-Za-z0-9][\w.@+-]{0,63}", re.ASCII)
-_RESERVED = ("default", "anonymous")
+_RESERVED = ("default", "anonymous", "probe")
 
 
 def id_of(text: str) -> str | None:

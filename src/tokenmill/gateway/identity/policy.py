@@ -6,6 +6,7 @@ import msgspec
 from yarl import URL
 
 from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.gateway.call import Call
 from tokenmill.net import client
 from tokenmill.settings.fleet import Policy
 
@@ -27,9 +28,13 @@ class PolicyService:
         self._origin = client.Origin(self._url, authority=authority)
         self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
 
-    async def check(self, facts: dict[str, object], body: object) -> None:
+    async def check(self, call: Call, model: str) -> None:
         """Anything but a clear yes refuses."""
-        question = {"version": 1, **facts} | ({"body": body} if self._settings.send_body else {})
+        caller, asked = call.caller, call.asked
+        question: dict[str, object] = {"version": 1, "caller": caller.name, "tenant": caller.tenant, "key": caller.key}
+        question |= {"model": model, "api": asked.kind, "request_id": call.id, "address": call.request.remote}
+        if self._settings.send_body:
+            question["body"] = asked.fields
         request = client.request(self._url, self._headers, msgspec.json.encode({"input": question}))
         try:
             status, data = await self._origin.fetch(request, self._settings.timeout, reuse=True)

@@ -106,7 +106,11 @@ class Metrics:
         own, reading = self._models[call.route.name if call.route else ""], call.reading
         outcome = _outcome(call.fault) if call.fault else "cancelled" if call.has_left else "ok"
         own.outcomes[outcome].inc()
-        if outcome in FAILED:
+        has_seen = reading and reading.first_visible
+        gave_up = (
+            outcome == "cancelled" and call.route and not has_seen and now - call.arrived > call.route.targets.patience
+        )
+        if outcome in FAILED or gave_up:
             own.events["answered"][False].inc()
         if usage := call.usage:
             amounts = (usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.cost)

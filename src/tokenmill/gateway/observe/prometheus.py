@@ -7,6 +7,7 @@ from yarl import URL
 
 from tokenmill.errors import SettingsError
 from tokenmill.gateway.observe.names import JOB, PREFIX, STALE_SECONDS
+from tokenmill.settings.addresses import names_loopback
 from tokenmill.settings.documents import Draft
 from tokenmill.settings.fleet import Fleet, Gateway, check_address
 
@@ -16,7 +17,6 @@ RULES_FILE, KEY_FILE = "tokenmill-rules.yml", "tokenmill-key"
 # From Google's SRE Workbook, for 30 days: long window, short window, burn rate and severity.
 _BURNS = (("1h", "5m", 14.4, "page"), ("6h", "30m", 6, "page"), ("1d", "2h", 3, "ticket"), ("3d", "6h", 1, "ticket"))
 BURN = "tokenmill:slo_burn:rate"
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _BY = "by (model, objective)"
 
 
@@ -31,11 +31,10 @@ def find_gateways(config: Path | None, given: list[str]) -> tuple[list[URL], boo
         raise SettingsError(f"--gateway: {error}.") from None
     if len({(url.scheme, url.path) for url in urls}) > 1:
         raise SettingsError("--gateway: the URLs may differ only in host and port.")
-    is_local = all(each in _LOOPBACK for each in ([settings.host] if config else [url.host for url in urls]))
-    identity = settings.identity
-    return urls, identity.required is not False and not (
-        is_local if identity.open_metrics is None else identity.open_metrics
-    )
+    is_open = settings.identity.open_metrics
+    if is_open is None:
+        is_open = all(names_loopback(url.host or "") for url in urls) and names_loopback(settings.host)
+    return urls, not is_open and settings.identity.required is not False
 
 
 def scrape_config(gateways: list[URL], needs_key: bool) -> Json:
@@ -77,7 +76,7 @@ def rules() -> Json:
     alerts = [
         _burn_alert("page", "FastBurn", "2m"),
         _burn_alert("ticket", "SlowBurn", "15m"),
-        _alert("GatewayDown", f"{up} == 0", "1m", "page", "{{ $labels.instance }} cannot be scraped."),
+        _alert("GatewayDown", f"{up} == 0", "1m", "page", "{{ $labels.instance }} is down, or refuses the scrape."),
         _alert("MetricsAbsent", f"absent({PREFIX}slo_events_total)", "2m", "page", "No other alert can fire."),
         _alert("TrafficStopped", silent, "5m", "ticket", "Requests for {{ $labels.model }} no longer arrive."),
         _alert(
@@ -91,7 +90,13 @@ def rules() -> Json:
             "ticket",
             "{{ $labels.replica }} no longer gives its metrics.",
         ),
-        _alert("StoreDown", f"{PREFIX}store_up == 0", "1m", "page", "{{ $labels.instance }} cannot use its store."),
+        _alert(
+            "StoreDown",
+            f"{PREFIX}store_up == 0",
+            "1m",
+            "page",
+            "{{ $labels.instance }} cannot read or write its store.",
+        ),
         _alert(
             "ConfigRefused",
             f"{PREFIX}config_is_current == 0",

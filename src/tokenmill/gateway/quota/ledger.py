@@ -25,9 +25,8 @@ class Ledger:
         self._threads, self._on_lost = threads, on_lost
         self._waiting: deque[UsageRecord] = deque()
         self._batch: list[UsageRecord] = []
-        self._names = (f"{writer}/{n}" for writer in [secrets.token_hex(8)] for n in itertools.count())
+        self._writer, self._numbers = secrets.token_hex(8), itertools.count()
         self._name = ""
-        self._is_up = True
         self._flushing = asyncio.Lock()
         self._stored = Briefly(self._read, _FLUSH_SECONDS)
         # What each caller has spent that is not yet in the store.
@@ -58,13 +57,13 @@ class Ledger:
             while self._batch or self._waiting:
                 if not self._batch:
                     self._batch = [self._waiting.popleft() for _ in range(min(_BATCH, len(self._waiting)))]
-                    self._name = next(self._names)
+                    self._name = f"{self._writer}/{next(self._numbers)}"
                 try:
                     await self._threads.write(self._threads.store.add_usage, self._name, self._batch)
                 except StoreError as error:
-                    if self._is_up:
+                    if self._threads.takes_usage:
                         log.error("Usage records are kept in memory for now. %s", error)
-                    self._is_up = False
+                    self._threads.takes_usage = False
                     return
                 self._written()
                 # What came meanwhile waits for company.
@@ -74,7 +73,7 @@ class Ledger:
     def _written(self) -> None:
         for caller in {record.caller for record in self._batch}:
             self._stored.forget(caller)
-        self._batch, self._is_up, self._unwritten = [], True, {}
+        self._batch, self._threads.takes_usage, self._unwritten = [], True, {}
         for (caller, _), spend in spend_of(self._waiting).items():
             self._unwritten[caller] = self._unwritten.get(caller, Spend()).plus(*spend)
 
@@ -94,5 +93,7 @@ class Ledger:
 
     async def close(self) -> None:
         await self.flush()
+        while self._waiting and self._threads.takes_usage:
+            await self.flush()
         if lost := len(self._batch) + len(self._waiting):
             log.error("%d usage records are lost, since the store is down.", lost)

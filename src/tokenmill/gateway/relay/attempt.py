@@ -97,7 +97,7 @@ class Attempt:
             raise self._refusal(body)
         if not call.asked.generates:
             return body
-        call.reading = reading = read_whole(outgoing.api, body, bool(outgoing.writer))
+        call.reading = reading = read_whole(outgoing.api, body, bool(outgoing.writer), outgoing.choices)
         if outgoing.writer and reading.is_filtered:
             raise AttemptError("refused", FILTERED)
         return msgspec.json.encode(outgoing.writer.whole(reading.deltas, reading)) if outgoing.writer else body
@@ -121,9 +121,8 @@ class Attempt:
             if len(self._body) > _LONGEST_REPLY:
                 raise BrokenError("its reply has no end")
             return True
-        now = time.monotonic()
-        if flow.feed(data, now):
-            self._progressed = self._replica.generated = self._replica.heard = now
+        if flow.feed(data, heard := time.monotonic()):
+            self._progressed = self._replica.generated = self._replica.heard = heard
             if not self._has_begun:
                 self._has_begun = True
                 self._seat.started()
@@ -155,5 +154,8 @@ class Attempt:
             self._abort(f"no {'further' if self._has_begun else 'first'} token within {limit:g} s", code)
 
     def _abort(self, reason: str, code: str = "idle_timeout") -> None:
+        # A first token may be late from overload alone, and then moving the work would only spread that.
         if self._connection and not self._is_held:
-            self._connection.fail(self, broke("failed", code, self._replica.name, reason))
+            self._connection.fail(
+                self, broke("lost" if code == "idle_timeout" else "failed", code, self._replica.name, reason)
+            )

@@ -3,25 +3,25 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import InvalidRequestError, UnavailableError
 from tokenmill.gateway.asked import PATHS, Kind
 from tokenmill.gateway.call import Call
+from tokenmill.gateway.identity.caller import ANONYMOUS
 from tokenmill.gateway.relay.attempt import Attempt
 from tokenmill.gateway.relay.downstream import Downstream
 from tokenmill.gateway.relay.faults import AttemptError
 from tokenmill.gateway.relay.flow import Flow
-from tokenmill.gateway.relay.outgoing import HEAVY_BYTES, Outgoing, api_for
-from tokenmill.gateway.relay.translate import READERS
+from tokenmill.gateway.relay.outgoing import HEAVY_BYTES, Outgoing, apis_for
 from tokenmill.gateway.routing.affinity import Prints
 from tokenmill.gateway.routing.choice import Seat, choose
 from tokenmill.gateway.routing.pool import Pool
 from tokenmill.gateway.routing.replica import Replica
 from tokenmill.gateway.routing.table import Route
-from tokenmill.protocol.errors import Fault, describe
+from tokenmill.protocol.errors import describe
 
 if TYPE_CHECKING:
     from tokenmill.gateway.shared import Shared
@@ -30,7 +30,7 @@ Option = tuple[Route, Pool]
 
 _BACK_OFF, _SHUNNED_SECONDS, _LONGEST_SHUN = 0.1, 1, 10
 _NO_ROUTE = (404, 405, 501)
-_NO_WAIT = 0.001
+_NO_WAIT, _IMPOSSIBLE = 0.001, 4
 
 
 class Failover:
@@ -43,17 +43,17 @@ class Failover:
         """Those that cannot take this request, however often they are asked."""
         self._flow: Flow | None = None
         self._error: AttemptError | None = None
-        self._options: list[Option] = [
-            (each, pool)
-            for each in (route, *route.fallbacks)
-            if call.caller.may_use(each.name)
-            for pool in each.pools(self._prints_now)
-        ]
+        self._isolates = call.caller is not ANONYMOUS and not self._settings.identity.share_cache
+        self._begun: Option | None = None
+        """Where a stream that has to be continued began."""
+        self._allowed = {route.name: True}
+        """What the policy service has said of each model."""
+        self._mismatches = 0
 
     def _prints_now(self) -> Prints:
         if not self._prints:
             call = self._call
-            tenant = "" if self._settings.identity.share_cache else call.caller.salt
+            tenant = call.caller.salt if self._isolates else ""
             self._prints = Prints(call.asked.fields, f"{self._route.name} {tenant} {call.asked.salt}")
         return self._prints
 
@@ -83,55 +83,74 @@ class Failover:
 
     def _nowhere(self) -> AttemptError:
         name, kind, replicas = self._route.name, self._call.asked.kind, self._route.replicas
-        if replicas and not any(api_for(kind, each) for each in replicas):
+        if replicas and not any(map(self._apis, replicas)):
             reason = f"The backends of {name} have no {PATHS[kind]}, and it cannot be translated for them."
             return AttemptError("refused", describe(InvalidRequestError(reason, code="route_not_found")))
-        cause = f"{replicas[0].name}: {replicas[0].fault}" if replicas else "its DNS name has no address"
+        cause = f"{replicas[0].name}: {replicas[0].fault}" if replicas else "it has no address"
         return AttemptError(
             "failed", describe(UnavailableError(f"{name} has no replica that answers ({cause}).", "no_replica"))
         )
 
+    def _apis(self, replica: Replica) -> list[Kind]:
+        return apis_for(self._call.asked.kind, replica, self._isolates)
+
+    def _standing(self, replica: Replica) -> int:
+        """Lower is better. One that is ejected is a last resort, since a test may have been wrong."""
+        if replica in self._barred or replica.is_silent or not self._apis(replica):
+            return _IMPOSSIBLE
+        return (replica in self._tried) + 2 * (not replica.is_healthy)
+
+    def _options(self) -> list[Option]:
+        """In the order to try them, as the config is now."""
+        if self._begun:
+            return [self._begun]
+        call, own = self._call, self._shared.table.routes.get(self._route.name, self._route)
+        # The last attempt is kept for a fallback, or a service with many failing replicas would never reach it.
+        is_last = call.attempts and call.attempts == self._settings.retries
+        routes = (*own.fallbacks, own) if is_last else (own, *own.fallbacks)
+        allowed = [each for each in routes if call.caller.may_use(each.name) and self._allowed.get(each.name, True)]
+        return [(route, pool) for route in allowed for pool in route.pools(self._prints_now)]
+
     async def _place(self) -> tuple[Option, Seat] | None:
-        """A healthy replica that has not been tried, if there is one. Else any, since a test may have been wrong."""
-        call, options = self._call, self._options
-        # The last attempt is kept for the fallback, or a service with many failing replicas would never reach it.
-        if self._error and call.attempts == self._settings.retries:
-            options = sorted(options, key=lambda option: option[0] is self._route)
-        for fits in (self._is_fresh, self._is_untried, self._is_possible):
-            is_full = False
-            for option in options:
-                if fits == self._is_possible and self._tried and any(map(fits, option[1].replicas)):
-                    await asyncio.sleep(_BACK_OFF * call.attempts * random.uniform(0.5, 1.5))
-                try:
-                    if seat := await self._take(option[1], fits):
-                        return option, seat
-                except UnavailableError as error:
-                    self._error, is_full = self._error or AttemptError("busy", describe(error)), True
-            if is_full:
+        full: set[Pool] = set()
+        while options := [option for option in self._options() if option[1] not in full]:
+            standings = [min(map(self._standing, pool.replicas), default=_IMPOSSIBLE) for _, pool in options]
+            if (best := min(standings)) == _IMPOSSIBLE or (best and full):
                 break
+            route, pool = option = options[standings.index(best)]
+            if route.name not in self._allowed:
+                self._allowed[route.name] = await self._may_fall_back(route)
+                continue
+            if best % 2:
+                await asyncio.sleep(_BACK_OFF * self._call.attempts * random.uniform(0.5, 1.5))
+            try:
+                if seat := await self._take(pool, best):
+                    return option, seat
+            except UnavailableError as error:
+                self._error = self._error or AttemptError("busy", describe(error))
+                full.add(pool)
         return None
 
-    def _is_possible(self, replica: Replica) -> bool:
-        return replica not in self._barred and not replica.is_silent and bool(api_for(self._call.asked.kind, replica))
+    async def _may_fall_back(self, route: Route) -> bool:
+        try:
+            if self._shared.policy:
+                await self._shared.policy.check(self._call, route.name)
+        except (InvalidRequestError, UnavailableError):
+            return False
+        return True
 
-    def _is_untried(self, replica: Replica) -> bool:
-        return replica not in self._tried and self._is_possible(replica) and not any(map(self._is_well, self._tried))
+    async def _take(self, pool: Pool, standing: int) -> Seat | None:
+        call, began, queue = self._call, time.monotonic(), self._settings.queue
 
-    def _is_well(self, replica: Replica) -> bool:
-        return replica.is_healthy and self._is_possible(replica)
-
-    def _is_fresh(self, replica: Replica) -> bool:
-        return replica not in self._tried and self._is_well(replica)
-
-    async def _take(self, pool: Pool, fits: Callable[[Replica], bool]) -> Seat | None:
-        call, began = self._call, time.monotonic()
+        def fits(replica: Replica) -> bool:
+            return self._standing(replica) <= standing
 
         def seat(replicas: list[Replica]) -> Seat:
             prints = self._prints_now() if len(pool.replicas) > 1 and call.asked.generates else None
-            return choose([each for each in replicas if each.is_healthy] or replicas, prints, call.asked.stream)
+            return choose(replicas, prints, call.asked.stream)
 
         try:
-            return await pool.take(fits, seat, (call.priority, call.arrived), self._settings.queue)
+            return await pool.take(fits, seat, (call.priority, call.arrived), queue, call.queued)
         finally:
             call.queued += (ended := time.monotonic()) - began
             if self._shared.spans and ended - began > _NO_WAIT:
@@ -158,6 +177,7 @@ class Failover:
             self._barred |= {replica} if wait else set()
         elif trouble == "mismatched":
             self._barred.add(replica)
+            self._mismatches += 1
         self._tried.add(replica)
         # What a fallback cannot do is of less interest than why it was needed.
         is_unfit = trouble == "mismatched" or (trouble == "refused" and option[0] is not self._route)
@@ -165,9 +185,9 @@ class Failover:
         if self._downstream and self._downstream.has_events:
             if not (self._flow and self._flow.ticket):
                 return False
-            self._options = [option]
+            self._begun = option
             self._barred.update(each for each in option[1].replicas if each.engine != "tokenmill")
-        return trouble != "refused" and call.attempts <= self._settings.retries
+        return trouble != "refused" and call.attempts - self._mismatches <= self._settings.retries
 
     async def _attempt(self, option: Option, seat: Seat) -> bytes:
         call, (route, pool), replica = self._call, option, seat.replica
@@ -179,51 +199,40 @@ class Failover:
             self._shared.metrics.retried(
                 self._route, "resumed" if is_resuming else "replica" if route is self._route else "fallback"
             )
-        kind = self._flow.api if self._flow and is_resuming else api_for(call.asked.kind, replica)
-        assert kind is not None
-        try:
-            reply = await self._send(option, seat, kind, is_resuming)
-        except AttemptError as error:
-            if not (other := self._instead(kind, replica, error.fault)):
-                raise
-            reply = await self._send_instead(option, seat, other, replace(error))
+        kinds: list[Kind] = [self._flow.api] if self._flow and is_resuming else self._apis(replica)
+        reply = await self._send_any(option, seat, kinds[:1] if replica.settings.apis else kinds, is_resuming)
         if call.asked.generates:
             seat.started()
             replica.succeeded()
             route.remember(self._prints_now, pool)
         return reply
 
-    def _instead(self, kind: Kind, replica: Replica, fault: Fault) -> Kind | None:
-        """A backend's APIs are found out by use. Returns the one to try if this may be missing."""
-        other: Kind = "messages" if kind == "chat" else "chat"
-        is_begun = self._downstream and self._downstream.has_events
-        may_lack = kind == self._call.asked.kind and kind in READERS and not replica.settings.apis and not is_begun
-        is_missing = fault.status in _NO_ROUTE and fault.code != "model_not_found"
-        return other if may_lack and is_missing and replica.speaks(other) else None
-
-    async def _send_instead(self, option: Option, seat: Seat, kind: Kind, first: AttemptError) -> bytes:
-        """The first answer is believed only once a translation has worked."""
-        try:
-            reply = await self._send(option, seat, kind, False)
-        except AttemptError as error:
-            raise replace(first if error.fault.status in _NO_ROUTE else error) from None
-        seat.replica.lacks.add(self._call.asked.kind)
-        return reply
+    async def _send_any(self, option: Option, seat: Seat, kinds: list[Kind], is_resuming: bool) -> bytes:
+        """A backend's APIs are found out by use. Its 404 is believed only once a translation has worked."""
+        refusals: list[AttemptError] = []
+        for kind in kinds:
+            try:
+                reply = await self._send(option, seat, kind, is_resuming)
+            except AttemptError as error:
+                is_begun = self._downstream and self._downstream.has_events
+                if error.fault.status not in _NO_ROUTE or error.fault.code == "model_not_found" or is_begun:
+                    raise
+                refusals.append(replace(error))
+            else:
+                seat.replica.lacks.update(kinds[: len(refusals)])
+                return reply
+        # There are no kinds if other requests have ruled them all out meanwhile.
+        raise replace(refusals[0]) if refusals else self._nowhere()
 
     async def _send(self, option: Option, seat: Seat, kind: Kind, is_resuming: bool) -> bytes:
         call, replica, shared = self._call, seat.replica, self._shared
-        arguments = (
-            call,
-            replica,
-            option[1].model_at(replica, option[0].name),
-            kind,
-            not self._settings.identity.share_cache,
-        )
+        model = option[1].model_at(replica, option[0].name)
+        prepare = partial(Outgoing, call, replica, model, kind, self._isolates)
+        is_heavy = kind != call.asked.kind and len(call.asked.data) > HEAVY_BYTES
         try:
-            if kind != call.asked.kind and len(call.asked.data) > HEAVY_BYTES:
-                outgoing = await asyncio.get_running_loop().run_in_executor(shared.heavy, Outgoing, *arguments)
-            else:
-                outgoing = Outgoing(*arguments)
+            outgoing = (
+                await asyncio.get_running_loop().run_in_executor(shared.heavy, prepare) if is_heavy else prepare()
+            )
         except InvalidRequestError as error:
             raise AttemptError("refused", describe(error)) from None
         if not is_resuming:
@@ -232,5 +241,5 @@ class Failover:
         attempt = Attempt(call, seat, outgoing, self._flow)
         if not shared.spans:
             return await attempt.run(outgoing.request(None, resume))
-        with shared.spans.attempt(call, replica, arguments[2]) as trace:
+        with shared.spans.attempt(call, replica, model) as trace:
             return await attempt.run(outgoing.request(trace, resume))

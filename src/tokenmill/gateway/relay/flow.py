@@ -19,7 +19,7 @@ class Flow:
     def __init__(self, outgoing: Outgoing, downstream: Downstream) -> None:
         self.api, self.downstream = outgoing.api, downstream
         self._writer, self._hides_usage = outgoing.writer, outgoing.hides_usage
-        self.reading = Reading(keeps_deltas=bool(self._writer))
+        self.reading = Reading(bool(self._writer), outgoing.choices)
         self.ticket: str | None = None
         self.is_ahead = self.is_lost = self._is_confused = False
         self._tokens: dict[int, array[int]] = {}

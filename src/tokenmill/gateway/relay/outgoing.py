@@ -17,17 +17,22 @@ from tokenmill.settings.fleet import Api
 
 # No other header of the client's goes on, so neither its credential nor a forged identity can.
 _PASSED = ("anthropic-version", "anthropic-beta", "traceparent", "tracestate")
-_TARGETS: tuple[Api, ...] = ("chat", "messages")
+_TARGETS: tuple[Kind, ...] = ("chat", "messages")
+# They change no reply, and a hosted API refuses what it does not know.
+_OUR_HINTS = ("include_timeline", "priority", "cache_salt")
 # Translating takes far more time and memory than passing on.
 HEAVY_BYTES = 256 << 10
 _encode = msgspec.json.Encoder().encode
 
 
-def api_for(kind: Kind, replica: Replica) -> Kind | None:
-    """The one in which to send a request of that kind, if it can be sent at all."""
-    if replica.speaks(kind):
-        return kind
-    return next((each for each in _TARGETS if replica.speaks(each)), None) if kind in READERS else None
+def apis_for(kind: Kind, replica: Replica, isolates: bool) -> list[Kind]:
+    """Those in which a request of that kind may be sent, best first."""
+    if kind not in READERS:
+        return [kind] if replica.speaks(kind) else []
+    # Its other APIs drop the field that keeps tenants apart.
+    if isolates and replica.engine == "llama.cpp":
+        return ["chat"] if replica.speaks("chat") else []
+    return [each for each in dict.fromkeys((kind, *_TARGETS)) if replica.speaks(each)]
 
 
 class Outgoing:
@@ -43,21 +48,23 @@ class Outgoing:
             translation = Translation(asked, self.api, engine)
             self._fields, self.ignored = translation.fields, translation.ignored
             self.writer = translation.request.writer(ReplyContext(call.id, model, engine, {}))
-        elif engine != "tokenmill" and self._fields.pop("include_timeline", None):
-            self.ignored = ["include_timeline"]
+        elif engine != "tokenmill":
+            hints = _OUR_HINTS if replica.is_hosted else _OUR_HINTS[:1]
+            self.ignored = [name for name in hints if self._fields.pop(name, None) is not None]
+        # Its reasoning models refuse the older name.
+        if kind == "chat" and engine == "openai" and (limit := self._fields.pop("max_tokens", None)) is not None:
+            self._fields.setdefault("max_completion_tokens", limit)
+        self.choices = asked.choices if kind in ("chat", "completions") else 1
         if kind == asked.kind == "chat" and engine in ("sglang", "llama.cpp"):
             self._rename_thoughts()
         if asked.stream and kind in ("chat", "completions"):
             options = {} if self.writer else asked.stream_options
             self.hides_usage = not options.get("include_usage")
             self._set("stream_options", options | {"include_usage": True})
-        if call.caller is not ANONYMOUS:
-            self._set_tenant(isolates)
-        if (
-            asked.generates
-            and call.priority != (asked.priority or 0)
-            and (engine == "tokenmill" or asked.priority is not None)
-        ):
+        if isolates and not replica.is_hosted:
+            self._set_tenant()
+        takes_priority = engine == "tokenmill" or "priority" in self._fields
+        if asked.generates and takes_priority and call.priority != (asked.priority or 0):
             self._set("priority", call.priority)
         self._set("model", model)
 
@@ -78,9 +85,7 @@ class Outgoing:
             {"reasoning_content": each["reasoning"]} | each if "reasoning" in each else each for each in messages
         ]
 
-    def _set_tenant(self, isolates: bool) -> None:
-        if not isolates or self._replica.is_hosted:
-            return
+    def _set_tenant(self) -> None:
         salt, own = self._call.caller.salt, self._call.asked.salt
         # It has no salt, so the only way to keep tenants apart is to reuse nothing.
         if self._replica.engine == "llama.cpp":

@@ -231,8 +231,9 @@ def _read_responses(reading: Reading, data: bytes) -> bool:
     if kind.endswith(".delta") or kind == "response.output_item.added":
         reading.pieces += 1
         reading.is_visible |= "reasoning" not in (event.item.type if event.item else kind)
-    # A whole one that is still in progress was asked for in the background.
-    elif kind in ("response.completed", "response.incomplete") or (not kind and event.status):
+    elif kind in ("response.completed", "response.incomplete") or (
+        not kind and event.status in ("completed", "incomplete")
+    ):
         for index, item in enumerate(response.output or ()):
             reading.is_visible |= item.type != "reasoning"
             if item.type == "function_call" and item.status != "incomplete":
@@ -265,8 +266,8 @@ def read_event(api: Api, reading: Reading, data: bytes) -> bool:
         raise BrokenError("its reply is not JSON") from None
 
 
-def read_whole(api: Api, data: bytes, keeps_deltas: bool = False) -> Reading:
-    read_event(api, reading := Reading(keeps_deltas), data)
+def read_whole(api: Api, data: bytes, keeps_deltas: bool = False, choices: int = 1) -> Reading:
+    read_event(api, reading := Reading(keeps_deltas, choices), data)
     if not reading.is_finished:
-        raise BrokenError("its reply has no finish reason")
+        raise BrokenError("its reply lacks a choice or a finish reason")
     return reading

@@ -35,7 +35,7 @@ class _Call:
 class Reading:
     """Each API's reader calls the methods below. The deltas are kept only for a translation."""
 
-    def __init__(self, keeps_deltas: bool = False) -> None:
+    def __init__(self, keeps_deltas: bool = False, choices: int = 1) -> None:
         self.deltas: list[Delta] = []
         self.pieces = 0
         """Events that had any of the reply, thoughts included."""
@@ -50,14 +50,14 @@ class Reading:
         self.finishes: dict[int, FinishReason | None] = {}
         self.next_event = 0
         self.response_id: str | None = None
-        self._keeps = keeps_deltas
+        self._keeps, self._choices = keeps_deltas, choices
         self._calls: dict[int, dict[object, _Call]] = {}
         self._keys: dict[tuple[int, int | None], object] = {}
         self._numbered = 0
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.finishes) and all(self.finishes.values())
+        return len(self.finishes) >= self._choices and all(self.finishes.values())
 
     @property
     def usage(self) -> Usage:

@@ -1,7 +1,8 @@
 """Rewrites a request for a backend that lacks its API. What would change the reply is carried over or refused."""
 
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -31,31 +32,45 @@ _HINTS = ("user", "seed", "priority", "service_tier", "cache_salt", "thinking_to
 _MAX_TOKENS = 8192
 
 
+def _schema_fields(body: Body) -> Json:
+    """What goes with a schema in the chat API. Anthropic's always holds, and that of Responses says for itself."""
+    match body.peek("text"):
+        case {"format": dict(form)}:
+            return {"name": "reply"} | {name: form[name] for name in ("name", "description", "strict") if name in form}
+    return {"name": "reply", "strict": True}
+
+
 class Translation:
     def __init__(self, asked: Asked, api: Api, engine: Engine) -> None:
-        self.ignored = ["include_timeline"] if asked.get("include_timeline", bool) else []
         body = Body.parse(asked.data)
-        body.take("include_timeline")
+        self.ignored = ["include_timeline"] if body.take("include_timeline") else []
+        self._schema_fields = _schema_fields(body)
         self.request = request = READERS[asked.kind](body)
         self.ignored += request.ignored
         self._engine = engine
         assert isinstance(request.prompts[0], Conversation)
         self._chat = request.prompts[0]
         self._params = request.params.model_dump(exclude_defaults=True)
-        for name in ("n", "logprobs"):
-            self._refuse_any(name in self._params and name)
+        for name in self._params.keys() & {"n", "logprobs"}:
+            self._refuse(name)
         self.fields = (self._as_chat if api == "chat" else self._as_messages)() | {"stream": request.stream}
         for name in self._params:
-            self._refuse_any(name not in _HINTS and name)
-            self.ignored.append(request.field_names.get(name, name))
+            if name not in _HINTS:
+                self._refuse(name)
+            self._ignore(request.field_names.get(name, name))
 
-    def _refuse_any(self, name: str | bool) -> None:
-        if isinstance(name, str):
-            reason = "cannot be translated for this model's backend, which lacks this API"
-            raise InvalidRequestError(reason, self.request.field_names.get(name, name), "unsupported_parameter")
+    def _refuse(self, name: str, what: str = "it") -> NoReturn:
+        reason = f"this model's backend lacks this API, and {what} cannot be translated"
+        raise InvalidRequestError(reason, self.request.field_names.get(name, name), "unsupported_parameter")
+
+    def _ignore(self, name: str) -> None:
+        if name not in self.ignored:
+            self.ignored.append(name)
 
     def _turns(self) -> list[Json]:
-        """Most templates want a system message only at the top, and no role twice in a row."""
+        """Most templates want a system message only at the top, and no role twice in a row, so a later one joins the
+        turn before it, as on our own server.
+        """
         turns: list[Json] = []
         for message in check_messages(self._chat.messages):
             role, last = message["role"], turns[-1] if turns else {}
@@ -72,11 +87,13 @@ class Translation:
 
     def _as_chat(self) -> Json:
         chat, params, use, is_openai = self._chat, self._params, self._chat.tool_use, self._engine == "openai"
-        fields: Json = {"messages": (turns := self._turns())}
+        turns = check_messages(chat.messages) if is_openai else self._turns()
+        fields: Json = {"messages": turns}
         for turn in turns:
-            if thought := turn.pop("reasoning_content", None):
-                turn |= {} if is_openai else {"reasoning": thought, "reasoning_content": thought}
-                self.ignored += ["thinking"] * (is_openai and "thinking" not in self.ignored)
+            if (thought := turn.pop("reasoning_content", None)) and is_openai:
+                self._ignore("thinking")
+            elif thought:
+                turn |= {"reasoning": thought, "reasoning_content": thought}
             for call in turn.get("tool_calls", ()):
                 call["function"]["arguments"] = msgspec.json.encode(call["function"]["arguments"]).decode()
         if use.tools:
@@ -87,17 +104,23 @@ class Translation:
             fields |= {} if use.parallel else {"parallel_tool_calls": False}
         match params.get("structured_outputs"):
             case {"json": dict(schema)}:
-                fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+                fields["response_format"] = {
+                    "type": "json_schema",
+                    "json_schema": self._schema_fields | {"schema": schema},
+                }
+                del params["structured_outputs"]
             case {"json_object": True}:
                 fields["response_format"] = {"type": "json_object"}
-        params.pop("structured_outputs" if "response_format" in fields else "", None)
+                del params["structured_outputs"]
         if "max_tokens" in params:
             fields["max_completion_tokens" if is_openai else "max_tokens"] = params.pop("max_tokens")
         if chat.reasoning_effort:
             fields["reasoning_effort"] = chat.reasoning_effort
         if is_openai:
-            self._refuse_any(chat.continue_final_message and "messages")
-            self.ignored += ["thinking"] * (bool(chat.template_kwargs) and "thinking" not in self.ignored)
+            if chat.continue_final_message:
+                self._refuse("messages", "a reply that is begun for the model")
+            if chat.template_kwargs:
+                self._ignore("thinking")
             return fields | {name: params.pop(name) for name in _OPENAI if name in params}
         if chat.template_kwargs:
             fields["chat_template_kwargs"] = chat.template_kwargs
@@ -107,10 +130,14 @@ class Translation:
         return fields | params
 
     def _as_messages(self) -> Json:
-        chat, params, use, turns = self._chat, self._params, self._chat.tool_use, self._turns()
+        chat, params, use = self._chat, self._params, self._chat.tool_use
+        turns = check_messages(chat.messages)
+        # Messages would take it for the start of the reply.
+        if turns[-1]["role"] == "assistant" and not chat.continue_final_message:
+            self._refuse("messages", "a conversation that ends with the assistant's turn")
         fields: Json = {"max_tokens": params.pop("max_tokens", _MAX_TOKENS), "messages": []}
-        if turns[0]["role"] == "system":
-            fields["system"] = turns.pop(0)["content"]
+        if opening := list(itertools.takewhile(lambda turn: turn["role"] == "system", turns)):
+            fields["system"], turns = "\n\n".join(turn["content"] for turn in opening), turns[len(opening) :]
         for turn in turns:
             role = "assistant" if turn["role"] == "assistant" else "user"
             if not fields["messages"] or fields["messages"][-1]["role"] != role:
@@ -131,8 +158,10 @@ class Translation:
             del params["structured_outputs"]
         if "user" in params:
             fields["metadata"] = {"user_id": params.pop("user")}
-        self.ignored += ["reasoning_effort"] * bool(chat.reasoning_effort)
-        self.ignored += ["chat_template_kwargs"] * bool(chat.template_kwargs)
+        if chat.reasoning_effort:
+            self._ignore("reasoning_effort")
+        if chat.template_kwargs:
+            self._ignore("chat_template_kwargs")
         return fields | {theirs: params.pop(ours) for ours, theirs in _ANTHROPIC.items() if ours in params}
 
     def _blocks(self, turn: Json) -> list[Json]:
@@ -142,9 +171,10 @@ class Translation:
         # Anthropic takes back only thoughts that it has signed.
         if (thought := turn.get("reasoning_content")) and self._engine != "anthropic":
             blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
-        elif thought and "reasoning" not in self.ignored:
-            self.ignored.append("reasoning")
-        blocks += [{"type": "text", "text": turn["content"]}] * bool(turn["content"])
+        elif thought:
+            self._ignore("reasoning")
+        if turn["content"]:
+            blocks.append({"type": "text", "text": turn["content"]})
         return blocks + [
             {
                 "type": "tool_use",

@@ -41,7 +41,9 @@ class Seat:
 
     def leave(self) -> None:
         replica = self.replica
-        replica.index.remove(self._new)
+        # It never read this prompt, but another open request may have the same start.
+        if replica.in_flight == 1:
+            replica.index.remove(self._new)
         self.started()
         replica.in_flight -= 1
         if self._key is not None:

@@ -22,7 +22,10 @@ from tokenmill.telemetry.engines import Scrape, parse_samples
 
 _POLL, _LISTING, _HOSTED_LISTING, _POLL_TIMEOUT = 1, 10, 300, 10
 _MOST_MODELS, _LONGEST_NAME = 1000, 256
-_SOONEST_RETEST = 0.5
+_SOONEST_RETEST, _MODELS_TRIED = 0.5, 8
+# llama.cpp counts a reply's tokens only once it has ended.
+_COUNT_LIVE = ("tokenmill", "vllm", "sglang")
+_UNFIT = (400, 404, 405, 501)
 _GREETING = [{"role": "user", "content": "Hi"}]
 
 
@@ -37,12 +40,17 @@ def _engine_of(card: dict[str, Any]) -> Engine:
 class Watcher:
     def __init__(self, replica: Replica, on_models: Callable[[], None]) -> None:
         self._replica, self._on_models = replica, on_models
-        self._listed, self._has_metrics, self._work = -math.inf, True, 0.0
+        self._listed, self._has_metrics, self._is_retired = -math.inf, True, False
+        self._work: float | None = None
+        self._worked = self._unanswered = -math.inf
+        """When its count of tokens last rose, and when the polls that it has not answered began."""
+        self._model: str | None = None
         self.tested = asyncio.Event()
-        self._task = asyncio.create_task(self._run())
+        self.task = asyncio.create_task(self._run())
 
-    def stop(self) -> None:
-        self._task.cancel()
+    def retire(self) -> None:
+        """It goes on for as long as the replica has open requests, which it may yet have to end."""
+        self._is_retired = True
 
     async def _run(self) -> None:
         await first_of(self._poll(), self._keep_testing())
@@ -58,6 +66,7 @@ class Watcher:
 
     async def _list(self) -> None:
         replica, self._listed, self._has_metrics = self._replica, time.monotonic(), True
+        replica.lacks.clear()
         try:
             listed = msgspec.json.decode(await self._get("/v1/models") or b"")["data"][:_MOST_MODELS]
             cards = [card for card in listed if isinstance(card["id"], str) and 0 < len(card["id"]) <= _LONGEST_NAME]
@@ -76,26 +85,39 @@ class Watcher:
         if samples:
             replica.scrape, replica.scraped = Scrape(samples), time.monotonic()
             signals = replica.scrape.signals(("kv_usage", "output_tokens"))
-            replica.kv_usage, self._work = min(signals.get("kv_usage", 0), 1), signals.get("output_tokens", 0)
+            replica.kv_usage = min(signals.get("kv_usage", 0), 1)
+            if (work := signals.get("output_tokens")) != self._work:
+                self._work, self._worked = work, replica.scraped
 
     async def _poll(self) -> None:
         replica = self._replica
         await self.tested.wait()
-        while True:
+        while not self._is_retired or replica.in_flight:
+            began, is_resting = time.monotonic(), replica.is_hosted and not replica.in_flight
             try:
-                if time.monotonic() - self._listed > (_HOSTED_LISTING if replica.is_hosted else _LISTING):
+                if began - self._listed > (_HOSTED_LISTING if is_resting else _LISTING):
                     await self._list()
                 if self._has_metrics and not replica.is_hosted:
                     await self._scrape()
             except OSError:
+                self._unanswered = began if replica.heard > self._unanswered else self._unanswered
                 replica.suspect.set()
-            # An unstreamed reply may take any time, but not from a server that answers nothing else either.
-            quiet = time.monotonic() - replica.heard
-            if not replica.is_hosted and quiet > replica.timeouts.idle + (_POLL if self._has_metrics else _LISTING):
-                replica.is_silent = True
+            if reason := self._hang():
                 for abort in list(replica.aborts):
-                    abort(f"it has answered nothing for {quiet:.0f} s")
+                    abort(reason)
             await asyncio.sleep(_POLL)
+
+    def _hang(self) -> str | None:
+        """An unstreamed reply may take any time, but not from a server that shows no sign of life."""
+        replica, limit = self._replica, self._replica.timeouts.idle
+        since = time.monotonic() - limit
+        if replica.heard < self._unanswered < since:
+            replica.is_silent = True
+            return f"it has answered nothing for {limit:g} s"
+        counts_live = replica.engine in _COUNT_LIVE and self._work is not None
+        if counts_live and not replica.is_healthy and max(replica.generated, self._worked) < since:
+            return f"it has generated nothing for {limit:g} s"
+        return None
 
     async def _keep_testing(self) -> None:
         replica, pause = self._replica, _SOONEST_RETEST
@@ -121,14 +143,13 @@ class Watcher:
                     replica.generated = min(replica.generated, time.monotonic() - replica.health.interval)
 
     async def _test(self) -> None:
-        replica, began, work = self._replica, time.monotonic(), self._work
+        replica, began = self._replica, time.monotonic()
         try:
             if not replica.is_healthy:
-                replica.lacks.clear()
                 await self._list()
             if replica.is_hosted and not replica.failures:
                 return replica.succeeded()
-            status, fault = await self._generate()
+            status, fault = await self._generate_any()
         except OSError as error:
             status, fault = 0, client.why(error)
             if client.is_our_limit(error):
@@ -139,14 +160,24 @@ class Watcher:
         if not fault:
             replica.succeeded()
         # One that is making tokens for others is only busy.
-        elif is_gone or status not in (0, 429, 503, 529) or (replica.generated < began and self._work == work):
+        elif is_gone or status not in (0, 429, 503, 529) or max(replica.generated, self._worked) < began:
             replica.failed(fault, is_certain=not status)
         return None
 
-    async def _generate(self) -> tuple[int, str | None]:
-        """The status, and what is wrong if anything is."""
+    async def _generate_any(self) -> tuple[int, str | None]:
+        """The status, and what is wrong if anything is. Of several listed models, some may not be for chat."""
+        replica, listed = self._replica, list(self._replica.models or ())[:_MODELS_TRIED]
+        named = replica.asked_model or replica.settings.model
+        found = []
+        for model in [named] if named or not listed else sorted(listed, key=lambda each: each != self._model):
+            found.append(await self._generate(model))
+            if found[-1][0] not in _UNFIT:
+                self._model = model
+                return found[-1]
+        return found[0]
+
+    async def _generate(self, model: str | None) -> tuple[int, str | None]:
         replica = self._replica
-        model = replica.asked_model or replica.settings.model or next(iter(replica.models or ()), None)
         limit = {"max_completion_tokens": 16} if replica.engine == "openai" else {"max_tokens": 1}
         bodies: dict[Api, dict[str, object]] = {
             "chat": {"messages": _GREETING, **limit},
@@ -170,6 +201,6 @@ class Watcher:
             said = "" if status in (401, 403) else f": {message_of(replica.censor(body))}"
             first = first or (status, f"a test request got {status}{said}")
             # A base model has no chat template.
-            if status not in (400, 404, 405, 501):
+            if status not in _UNFIT:
                 break
         return first or (0, "it speaks no API")

@@ -36,6 +36,7 @@ class Members:
         self._watched: dict[Place, tuple[Replica, Watcher]] = {}
         self._addresses: dict[str, list[str]] = {}
         self._unresolved: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._changing = asyncio.Lock()
 
     async def _look_up(self, text: str) -> None:
@@ -66,7 +67,7 @@ class Members:
                     for place in watched.keys() - self._watched.keys():
                         await watched[place][1].tested.wait()
             for place in self._watched.keys() - watched.keys():
-                self._watched[place][1].stop()
+                self._watched[place][1].retire()
             self.config, self._watched = config, watched
             self.replicas = [replica for replica, _ in watched.values()]
             for replica in self.replicas:
@@ -75,7 +76,10 @@ class Members:
 
     def _watch(self, place: Place, config: Config) -> tuple[Replica, Watcher]:
         replica = Replica(place[0], URL(place[1]), place[2], config)
-        return replica, Watcher(replica, lambda: self._on_change() if replica in self.replicas else None)
+        watcher = Watcher(replica, lambda: self._on_change() if replica in self.replicas else None)
+        self._tasks.add(watcher.task)
+        watcher.task.add_done_callback(self._tasks.discard)
+        return replica, watcher
 
     async def follow_dns(self) -> None:
         while True:
@@ -83,6 +87,7 @@ class Members:
             await self.apply()
 
     def close(self) -> None:
-        for replica, watcher in self._watched.values():
-            watcher.stop()
+        for task in self._tasks:
+            task.cancel()
+        for replica in self.replicas:
             replica.origin.close()

@@ -38,12 +38,24 @@ class Pool:
         return next(iter(replica.models)) if replica.models and service not in replica.models else service
 
     def set_replicas(self, replicas: list[Replica]) -> None:
-        for replica in self.replicas:
-            replica.on_change.discard(self._serve)
+        self._listen(False)
         self.replicas = replicas
-        for replica in replicas:
-            replica.on_change.add(self._serve)
+        self._listen(bool(self.waiting))
         self._serve()
+
+    def retire(self) -> None:
+        """Those who wait look elsewhere. It keeps its replicas, for the streams that began on them."""
+        for waiter in list(self.waiting):
+            if self._remove(waiter):
+                waiter.answer.set_result(None)
+
+    def _listen(self, wanted: bool) -> None:
+        for replica in self.replicas:
+            (replica.on_change.add if wanted else replica.on_change.discard)(self._serve)
+
+    @property
+    def has_room(self) -> bool:
+        return any(each.has_room and each.is_healthy for each in self.replicas)
 
     async def take(
         self,
@@ -51,6 +63,7 @@ class Pool:
         seat: Callable[[list[Replica]], Seat],
         rank: tuple[int, float],
         queue: Queue,
+        waited: float,
     ) -> Seat | None:
         """A seat on a replica that fits, once one has room. None if none fits any more."""
         if roomy := [each for each in self.replicas if each.has_room and fits(each)]:
@@ -59,10 +72,13 @@ class Pool:
             return None
         answer: asyncio.Future[Seat | None] = asyncio.get_running_loop().create_future()
         bisect.insort(self.waiting, waiter := _Waiter(*rank, next(self._numbers), fits, seat, answer))
+        self._listen(True)
         if len(self.waiting) > queue.size:
             self._turn_away(self.waiting[-1], f"The queue is full, at {queue.size:,} requests.", "queue_full")
         reason = f"No replica had room within {queue.timeout:g} s."
-        timer = asyncio.get_running_loop().call_later(queue.timeout, self._turn_away, waiter, reason, "overloaded")
+        timer = asyncio.get_running_loop().call_later(
+            queue.timeout - waited, self._turn_away, waiter, reason, "overloaded"
+        )
         try:
             return await answer
         except asyncio.CancelledError:
@@ -78,6 +94,8 @@ class Pool:
         index = bisect.bisect_left(self.waiting, waiter)
         if index < len(self.waiting) and self.waiting[index] is waiter:
             del self.waiting[index]
+            if not self.waiting:
+                self._listen(False)
         return not waiter.answer.done()
 
     def _turn_away(self, waiter: _Waiter, reason: str, code: str) -> None:

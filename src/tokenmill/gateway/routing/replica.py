@@ -40,7 +40,7 @@ class Replica:
         self.models: dict[str, int | None] | None = None
         """Those that it lists, each with its context. None until it has answered."""
         self.lacks: set[Kind] = set()
-        """APIs that it has turned out not to have."""
+        """APIs that it has turned out not to have. They are tried again after each listing."""
         self.asked_model: str | None = None
         """A name that a service asks it for."""
 
@@ -148,5 +148,5 @@ class Replica:
             self.changed()
 
     def changed(self) -> None:
-        for callback in self.on_change:
+        for callback in list(self.on_change):
             callback()

@@ -50,7 +50,7 @@ class Route:
         # Sorting by these draws puts each pool first in proportion to its weight, among whichever are healthy.
         order = sorted(self.weights, key=lambda pool: random.expovariate(self.weights[pool]))
         own = self.turns.get(prints().previous or 0)
-        return sorted(order, key=lambda pool: pool is not own)
+        return sorted(order, key=lambda pool: (pool is not own, not pool.has_room))
 
     def remember(self, prints: Callable[[], Prints], pool: Pool) -> None:
         if len(self.weights) > 1:
@@ -85,8 +85,10 @@ class Table:
         services = wanted or listed
         keys = {key for weights in services.values() for key in weights}
         old, self.pools = self.pools, {key: self.pools.get(key) or Pool(*key) for key in keys}
-        for key, pool in (old | self.pools).items():
-            pool.set_replicas(members.get(key, []) if key in keys else [])
+        for key, pool in self.pools.items():
+            pool.set_replicas(members.get(key, []))
+        for key in old.keys() - keys:
+            old[key].retire()
         self.routes = {name: self.routes.get(name) or Route(name) for name in services}
         for name, route in self.routes.items():
             route.weights = {self.pools[key]: weight for key, weight in services[name].items()}

@@ -22,8 +22,4 @@ def open_store(storage: Storage, create: bool = True) -> Store:
         from tokenmill.gateway.store.valkey import ValkeyStore
     except ImportError:
         raise SettingsError("A Valkey store needs its client: pip install 'tokenmill[valkey]'.") from None
-    try:
-        password = storage.password.read() if storage.password else None
-    except ValueError as error:
-        raise SettingsError(f"The store's password: {error}.") from None
-    return ValkeyStore(storage.valkey, password, storage.ca_file)
+    return ValkeyStore(storage)

@@ -47,17 +47,25 @@ class SqliteStore(Store):
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
         except OSError as error:
             raise StoreError(f"Cannot create the store {path}: {error.strerror}.") from None
+        with self._using() as db:
+            if self._version(db) == len(MIGRATIONS):
+                return
+            db.execute("PRAGMA journal_mode = WAL")
         with self._writing() as db:
             self._migrate(db)
-        with self._using() as db:
-            db.execute("PRAGMA journal_mode = WAL")
 
-    def _migrate(self, db: sqlite3.Connection) -> None:
-        application, version = (db.execute(f"PRAGMA {n}").fetchone()[0] for n in ("application_id", "user_version"))
-        if application != _APPLICATION and db.execute("SELECT 1 FROM sqlite_master").fetchone():
+    def _version(self, db: sqlite3.Connection) -> int:
+        # In one statement, since another process may be creating the tables.
+        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, tables = db.execute(query).fetchone()
+        if application != _APPLICATION and tables:
             raise StoreError(f"{self._path} is another program's database.")
         if version > len(MIGRATIONS):
             raise StoreError(f"{self._path} is of version {version}; this Tokenmill reads up to {len(MIGRATIONS)}.")
+        return int(version)
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        version = self._version(db)
         for number, statements in enumerate(MIGRATIONS[version:], version + 1):
             for statement in (
                 *statements,

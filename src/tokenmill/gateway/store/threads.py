@@ -18,6 +18,7 @@ _PATIENCE = 3
 class StoreThreads:
     def __init__(self, store: Store) -> None:
         self.store, self.is_up = store, True
+        self.takes_usage = True
         # Apart, so that a slow write holds up no request.
         self._quick, self._slow = ThreadPoolExecutor(4, "store"), ThreadPoolExecutor(2, "usage")
 

@@ -1,15 +1,15 @@
 """A store that several gateways share. Each change is one script or transaction, on the server's own clock."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import valkey
+from yarl import URL
 
 from tokenmill.gateway.store.base import DAY, SPEND_DAYS, Key, Spend, Store, StoreError, UsageRecord, spend_of
+from tokenmill.settings.fleet import Secret, Storage
 
 VERSION = 1
 LEASE_SECONDS = 30
@@ -64,18 +64,36 @@ end
 """
 
 
+class _Password(valkey.CredentialProvider):
+    """Read for each new connection, so that it can be rotated."""
+
+    def __init__(self, user: str | None, secret: Secret) -> None:
+        self._user, self._secret = user, secret
+
+    def get_credentials(self) -> tuple[str] | tuple[str, str]:
+        try:
+            return (self._user, self._secret.read()) if self._user else (self._secret.read(),)
+        except ValueError as error:
+            raise valkey.AuthenticationError(f"its password: {error}") from None
+
+
 class ValkeyStore(Store):
-    def __init__(self, url: str, password: str | None, authority: Path | None) -> None:
-        self.name = url
+    def __init__(self, storage: Storage) -> None:
+        self.name, url = storage.valkey or "", URL(storage.valkey or "")
         options: dict[str, Any] = {"socket_timeout": _PATIENCE, "socket_connect_timeout": _PATIENCE}
-        if re.match(r"\w+(?<!redi)s://", url):
-            options |= {"ssl_check_hostname": True, "ssl_ca_certs": authority and str(authority)}
-        self._client: Any = valkey.Valkey.from_url(url, password=password, **options)
+        if url.scheme in ("valkeys", "rediss"):
+            options |= {"ssl_check_hostname": True, "ssl_ca_certs": storage.ca_file and str(storage.ca_file)}
+        if storage.password:
+            options["credential_provider"], url = _Password(url.user, storage.password), url.with_user(None)
+        self._client: Any = valkey.Valkey.from_url(str(url), **options)
         self._scripts = {text: self._client.register_script(text) for text in (_ADMIT, _SETTLE, _RENEW, _ADD_USAGE)}
         with self._using() as client:
-            client.set(f"{_PREFIX}version", VERSION, nx=True)
-            if (found := client.get(f"{_PREFIX}version").decode(errors="replace")) != str(VERSION):
-                raise StoreError(f"{url} is of version {found:.20}; this Tokenmill reads {VERSION}.")
+            if not (found := client.get(f"{_PREFIX}version")):
+                client.set(f"{_PREFIX}version", VERSION, nx=True)
+            elif found != b"%d" % VERSION:
+                raise StoreError(
+                    f"{self.name} is of version {found.decode('latin-1'):.20}; this Tokenmill reads {VERSION}."
+                )
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[Any]:
