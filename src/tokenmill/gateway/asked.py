@@ -23,7 +23,7 @@ PATHS: dict[Kind, str] = {
     "detokenize": "/detokenize",
 }
 GENERATING = ("chat", "completions", "responses", "messages")
-BYTES_A_TOKEN, _MEDIA_TOKENS = 4, 1000
+BYTES_A_TOKEN, _MEDIA_TOKENS, _WINDOW = 4, 1000, 2000
 _ENCODED = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{4000,}')
 
 _decode = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -73,6 +73,8 @@ class Asked:
     def prompt_tokens(self) -> int:
         """A guess, in which an image or a file does not count by its size."""
         size = len(self.data) if self.generates else 0
-        for run in _ENCODED.finditer(self.data) if size and b"base64" in self.data else ():
+        # Such a run fills at least one of these windows, and looking for a space is far quicker than for the run.
+        is_prose = all(self.data.find(b" ", at, at + _WINDOW) >= 0 for at in range(0, size - _WINDOW, _WINDOW))
+        for run in () if is_prose else _ENCODED.finditer(self.data):
             size -= run.end() - run.start() - _MEDIA_TOKENS * BYTES_A_TOKEN
         return size // BYTES_A_TOKEN

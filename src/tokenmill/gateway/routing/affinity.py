@@ -56,6 +56,9 @@ def _texts(raw: Raw, found: list[memoryview], depth: int = 0) -> list[memoryview
 
 
 def _texts_of(item: _Item, found: list[memoryview], depth: int = 0) -> list[memoryview]:
+    # A plain chat message, as most are.
+    if item.role and item.tool_calls is _NONE and item.content is not _NONE:
+        return _texts(item.content, found, depth)
     for raw in (item.content, item.text, item.input, item.arguments, item.output, item.image_url, item.source):
         if raw is not _NONE:
             _texts(raw, found, depth)
