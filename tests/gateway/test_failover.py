@@ -210,3 +210,15 @@ def test_a_backend_whose_first_model_cannot_chat_is_healthy(gateway):
 
     with Mixed(routes={"/v1/models": {"data": [{"id": "embed"}, {"id": "chat"}]}}) as mixed:
         assert "chat: 1 of 1 replicas are healthy" in gateway(mixed).stderr
+
+
+def test_a_key_is_judged_by_generating_and_not_by_listing(gateway):
+    class Restricted(Backend):
+        async def _handle(self, request):
+            is_allowed = request.method == "POST" and request.headers.get("Authorization") == "Bearer right"
+            return await super()._handle(request) if is_allowed else refusal(403, "missing scope")
+
+    with Restricted() as one:
+        main = {"model": "mock", "api_key": {"env": "KEY"}}
+        assert "1 of 1 replicas are healthy" in gateway(one, main=main, env={"KEY": "right"}).stderr
+        assert "its api_key is missing or wrong" in gateway(one, main=main, env={"KEY": "wrong"}).stderr

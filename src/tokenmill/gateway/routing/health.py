@@ -60,8 +60,6 @@ class Watcher:
         replica = self._replica
         status, body = await replica.origin.fetch(replica.request(path), _POLL_TIMEOUT)
         replica.heard, replica.is_silent = time.monotonic(), False
-        if status in (401, 403) and path != "/metrics":
-            raise client.HttpError(f"it answered {status}, so its api_key is missing or wrong")
         return body if status == 200 else None
 
     async def _list(self) -> None:
@@ -198,7 +196,11 @@ class Watcher:
                 except BrokenError as error:
                     return status, replica.censor(str(error).encode()).decode()
                 return status, None
-            said = "" if status in (401, 403) else f": {message_of(replica.censor(body))}"
+            said = (
+                ", so its api_key is missing or wrong"
+                if status in (401, 403)
+                else f": {message_of(replica.censor(body))}"
+            )
             first = first or (status, f"a test request got {status}{said}")
             # A base model has no chat template.
             if status not in _UNFIT:
