@@ -44,9 +44,12 @@ format: .venv/dev
 	$(INSTALL) --no-build-isolation --editable .
 	@touch $@
 
-# The tests read only the chat templates that trl ships, so its dependencies are left out, with no warning.
+# The tests read only trl's chat templates, and one plain Python file each from AutoAWQ and AutoGPTQ, which have no
+# builds for most machines.
 .venv/dev: .venv/tools pyproject.toml | .venv/built
 	$(INSTALL) torch
 	$(INSTALL) --no-deps trl
+	$(INSTALL) --no-deps --no-compile --upgrade --target .venv/packers --only-binary :all: \
+		--platform manylinux2014_x86_64 --python-version 3.11 autoawq==0.2.6 auto-gptq==0.7.1
 	$(INSTALL) --no-build-isolation --editable '.[dev]'
 	@touch $@

@@ -52,12 +52,14 @@ def contenders(scores: dict[str, list[float]]) -> list[str]:
 
 
 async def race(options: argparse.Namespace, model: str, quantization: Quantization, gguf: str) -> dict[str, Any]:
-    folder, threads, isa = Source(model, None).folder, usable_threads().amount, choose_instruction_set("auto")
-    shape, words = read_architecture(folder).shape, one_token_words(Tokenizer(folder))
+    checkpoint, threads, isa = Source(model, None).checkpoint, usable_threads().amount, choose_instruction_set("auto")
+    shape, words = read_architecture(checkpoint).shape, one_token_words(Tokenizer(checkpoint))
     kv_bytes = KV_TOKENS * shape.kv_bytes_per_token()
-    ours = f"--quantization {quantization} --kv-cache-memory-bytes {kv_bytes} --speculate off"
+    ours = (
+        f"--quantization {'auto' if model == gguf else quantization} --kv-cache-memory-bytes {kv_bytes} --speculate off"
+    )
     commands = {OURS: [sys.executable, "-m", "tokenmill", "serve", model, *ours.split()]}
-    for setting in PEER_SETTINGS:
+    for setting in options.settings:
         commands[setting] = [options.llama_server, "-m", gguf, *f"-t {threads} -np 16 -c {KV_TOKENS} {setting}".split()]
 
     scores: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in options.only}
@@ -107,14 +109,18 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Hub id or a folder")
     parser.add_argument("--q4", metavar="GGUF", help="the model in Q4_0, to race against int4")
     parser.add_argument("--q8", metavar="GGUF", help="the model in Q8_0, to race against int8")
+    parser.add_argument("--gguf", nargs="+", default=[], metavar="GGUF", help="files for both servers to load")
+    parser.add_argument(
+        "--settings", nargs="+", default=PEER_SETTINGS, metavar="FLAGS", help="llama.cpp's, each quoted"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--out", type=Path, default=Path("build/race"), metavar="FOLDER")
     options = parser.parse_args()
     pairs: list[tuple[Quantization, str]] = [(q, f) for q, f in (("int4", options.q4), ("int8", options.q8)) if f]
-    if not pairs or options.rounds < 1:
-        parser.error("give --q4, --q8 or both, and at least one round")
-    for path in (options.llama_server, *(gguf for _, gguf in pairs)):
+    if not (pairs or options.gguf) or options.rounds < 1:
+        parser.error("give --q4, --q8 or --gguf, and at least one round")
+    for path in (options.llama_server, *options.gguf, *(gguf for _, gguf in pairs)):
         if not Path(path).is_file():
             parser.error(f"there is no file {path}")
 
@@ -133,6 +139,11 @@ def main() -> None:
         for quantization, gguf in pairs:
             result = asyncio.run(race(options, options.model, quantization, gguf))
             results[quantization].write_text(json.dumps(result, indent=1))
+        for gguf in options.gguf:
+            # The limit is that of the nearest of our own formats.
+            nearest: Quantization = "int8" if file_type(gguf) == GGUF_TYPES["int8"][1] else "int4"
+            result = asyncio.run(race(options, gguf, nearest, gguf))
+            (options.out / f"{Path(gguf).name}.json").write_text(json.dumps(result, indent=1))
     except (TokenmillError, OSError) as error:
         sys.exit(f"Error: {error}")
     print(write_report(options.out))

@@ -90,9 +90,11 @@ def chart(results: list[Result]) -> str:
 
 def write_report(folder: Path) -> str:
     results = [json.loads(path.read_text()) for path in sorted(folder.glob("*-int[48].json"))]
-    tables = "\n".join(map(table, results))
+    same_file = [json.loads(path.read_text()) for path in sorted(folder.glob("*.gguf.json"))]
+    tables = "\n".join(map(table, results + same_file))
     (folder / "table.md").write_text(tables)
-    (folder / "chart.svg").write_text(chart(results))
+    if results:
+        (folder / "chart.svg").write_text(chart(results))
     return tables
 
 

@@ -37,7 +37,7 @@ async def running(
             while not await is_healthy(session, health):
                 if process.poll() is not None:
                     sys.exit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(0.03)
             yield session, process
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -26,7 +26,7 @@ class Trial:
     def __init__(self, model: str, out: Path, peer: list[str] | None) -> None:
         self.model, self.out, self.peer = model, out, peer
         self.random = random.Random(0)
-        self._words = one_token_words(Tokenizer(Source(model, None).folder))
+        self._words = one_token_words(Tokenizer(Source(model, None).checkpoint))
         self._logs = itertools.count()
 
     def run(self, *command: object) -> Server:

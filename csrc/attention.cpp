@@ -39,12 +39,13 @@ void merge(Softmax& total, float* output, Softmax part, const float* part_output
     store(output + d, fma(load(output + d), keep, load(part_output + d) * add));
 }
 
-void normalize(Softmax total, float* output, int head_size) {
+void normalize(Softmax total, const AttentionLayer& layer, int head, float* output, int head_size) {
+  if (!layer.sinks.empty()) total.sum += exp2(splat(std::min(layer.sinks[head] * kLog2E - total.max, 100.f)))[0];
   float inverse = 1 / total.sum;
   for (int d = 0; d < head_size; d += kLanes) store(output + d, load(output + d) * inverse);
 }
 
-// The pages of one span, and of the next one for prefetching. Past the end, the last page repeats.
+// The pages of one span, and of the next one for prefetching. Outside what the rows see, the nearest page repeats.
 struct Span {
   KvCache::Page pages[2 * kSpanBlocks];
   int head_size;
@@ -213,16 +214,16 @@ float* Attention::partial(int row, int head, int span) const {
 void Attention::attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer,
                        const Buffer& qkv) {
   const Row& first = step.rows[item.first_row];
-  const std::vector<int>& blocks = step.chunks[first.chunk].blocks;
+  const Chunk& chunk = step.chunks[first.chunk];
   int group = query_heads_ / cache.heads, rows = item.tokens * group, length = first.position + item.tokens;
-  auto window_start = [&](int position) { return layer.window ? std::max(0, position + 1 - layer.window) : 0; };
   auto row_of = [&](int r) { return item.first_row + r / group; };
   auto head_of = [&](int r) { return item.kv_head * group + r % group; };
   auto output_of = [&](int r) { return merged_.row(row_of(r)) + head_of(r) * head_size_; };
 
   bool whole = item.span < 0;
-  int first_span = whole ? window_start(first.position) / kSpan : item.span;
+  int first_span = whole ? layer.first_seen(first.position) / kSpan : item.span;
   int end_span = whole ? ceil_div(length, kSpan) : item.span + 1;
+  if (end_span * kSpan <= layer.first_seen(first.position)) return;
   static thread_local std::vector<Softmax> totals;
   totals.assign(rows, {});
 
@@ -230,15 +231,15 @@ void Attention::attend(const Item& item, const Step& step, const KvCache& cache,
     Span span;
     span.head_size = head_size_;
     for (int b = 0; b < 2 * kSpanBlocks; b++) {
-      int block = std::min(index * kSpanBlocks + b, (length - 1) / kBlockSize);
-      span.pages[b] = cache.page(blocks[block], layer.layer, item.kv_head);
+      int at = std::clamp(index * kSpan + b * kBlockSize, layer.first_seen(first.position), length - 1);
+      span.pages[b] = cache.page(chunk.block(layer.table, at), layer.layer, item.kv_head);
     }
     for (int done = 0, tiles = ceil_div(rows, kAttentionRows); done < rows; tiles--) {
       int count = ceil_div(rows - done, tiles), begin[kAttentionRows], end[kAttentionRows];
       const float* queries[kAttentionRows];
       for (int r = 0; r < count; r++) {
         int position = step.rows[row_of(done + r)].position;
-        begin[r] = std::clamp(window_start(position) - index * kSpan, 0, kSpan);
+        begin[r] = std::clamp(layer.first_seen(position) - index * kSpan, 0, kSpan);
         end[r] = std::clamp(position + 1 - index * kSpan, 0, kSpan);
         queries[r] = qkv.row(row_of(done + r)) + head_of(done + r) * head_size_;
       }
@@ -259,7 +260,7 @@ void Attention::attend(const Item& item, const Step& step, const KvCache& cache,
       }
     }
   }
-  for (int r = 0; whole && r < rows; r++) normalize(totals[r], output_of(r), head_size_);
+  for (int r = 0; whole && r < rows; r++) normalize(totals[r], layer, head_of(r), output_of(r), head_size_);
 }
 
 void Attention::run(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv,
@@ -267,23 +268,25 @@ void Attention::run(Pool& pool, const Step& step, const KvCache& cache, const At
   out.rows = qkv.rows;
   pool.for_each(int(items_.size()), [&](int item, int) { attend(items_[item], step, cache, layer, qkv); });
   if (!many_partials_)
-    return for_each_row(pool, out.rows, [&](int row, int) { finish(row, 0, query_heads_, step, out); });
+    return for_each_row(pool, out.rows, [&](int row, int) { finish(row, 0, query_heads_, step, layer, out); });
   // Two heads always make whole groups.
   int pairs = ceil_div(query_heads_, 2);
   pool.for_each(out.rows * pairs, [&](int item, int) {
-    finish(item / pairs, item % pairs * 2, std::min(item % pairs * 2 + 2, query_heads_), step, out);
+    finish(item / pairs, item % pairs * 2, std::min(item % pairs * 2 + 2, query_heads_), step, layer, out);
   });
 }
 
-void Attention::finish(int row, int first_head, int end_head, const Step& step, Buffer& out) {
+void Attention::finish(int row, int first_head, int end_head, const Step& step, const AttentionLayer& layer,
+                       Buffer& out) {
   for (int head = first_head; first_partial_[row] >= 0 && head < end_head; head++) {
     Softmax total;
     float* output = merged_.row(row) + head * head_size_;
-    for (int span = 0; span <= step.rows[row].position / kSpan; span++) {
+    int position = step.rows[row].position;
+    for (int span = layer.first_seen(position) / kSpan; span <= position / kSpan; span++) {
       const float* part = partial(row, head, span);
       merge(total, output, {part[head_size_], part[head_size_ + 1]}, part, head_size_);
     }
-    normalize(total, output, head_size_);
+    normalize(total, layer, head, output, head_size_);
   }
   int first = first_head * head_size_ / kGroup, end = ceil_div(end_head * head_size_, kGroup);
   out.put(row, first, end - first, merged_.row(row) + first * kGroup);

@@ -10,10 +10,14 @@ namespace TOKENMILL {
 constexpr int kMaxHeadSize = 512;
 
 struct AttentionLayer {
-  int layer, query_heads;
+  int table, layer;  // Which of a sequence's tables has its blocks, and its place in them.
+  int query_heads;
   int window;  // 0 sees the whole context.
   float scale;
   std::optional<Norm> query_norm, key_norm;
+  std::vector<float> sinks;  // For each head, a score that takes a share of the softmax and adds nothing. Or empty.
+
+  int first_seen(int position) const { return window ? std::max(0, position + 1 - window) : 0; }
 };
 
 // Rotates the queries in place, and stores rotated keys and values in the cache.
@@ -38,7 +42,7 @@ class Attention {
   };
 
   void attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv);
-  void finish(int row, int first_head, int end_head, const Step& step, Buffer& out);
+  void finish(int row, int first_head, int end_head, const Step& step, const AttentionLayer& layer, Buffer& out);
   float* partial(int row, int head, int span) const;
 
   int query_heads_, head_size_;

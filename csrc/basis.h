@@ -42,6 +42,7 @@ inline void rotate_group(GroupValues& values) {
 struct Basis {
   std::vector<float> scales;  // For each column, in whole groups.
   bool rotated = false;
+  bool summed = false;  // Whether inputs need their GroupSums.
 };
 
 }  // namespace TOKENMILL

@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -110,7 +111,7 @@ nb::list run(Program& program, nb::list chunks) {
       step.logit_rows.push_back(first_row + position - start);
       step.requests.push_back(read_request(chunk, position + 1));
     }
-    step.chunks.push_back({first_row, start, end - start, get<std::vector<int>, "blocks">(chunk)});
+    step.chunks.push_back({first_row, start, end - start, program.tables(), get<std::vector<int>, "blocks">(chunk)});
   }
   std::vector<Draw> draws;
   {
@@ -131,15 +132,33 @@ nb::tuple sample(std::vector<float> logits, nb::handle chunk) {
   return to_python(Sampler().draw(logits.data(), vocabulary, request));
 }
 
-void make_matrix(Matrix* matrix, Pool& pool, Arena& arena,
-                 const std::vector<std::pair<Array2D<const uint8_t>, Format>>& parts, const std::vector<float>& biases,
-                 Format format, bool gated, Conditioning conditioning) {
+void make_matrix(Matrix* matrix, Format format, int copies, int outputs, int columns, bool gated,
+                 nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> biases) {
+  new (matrix) Matrix(format, copies, outputs, columns, gated, {biases.data(), biases.data() + biases.size()});
+}
+
+using Part = std::tuple<Format, Array2D<const uint8_t>, std::vector<Array2D<const float>>>;
+
+void pack(Matrix& matrix, Pool& pool, int copy, int first_band, const std::vector<Part>& parts) {
   std::vector<Source> sources;
-  for (auto& [bytes, type] : parts)
-    sources.push_back(
-        {bytes.data(), type, int(bytes.shape(0)), int(bytes.shape(1)) / (type == Format::float32 ? 4 : 2)});
+  for (auto& [format, bytes, fields] : parts) {
+    int width = is_quantized(format) ? 1 : format == Format::float32 ? 4 : 2;
+    sources.push_back({bytes.data(), format, int(bytes.shape(0)), int(bytes.shape(1)) / width, {}});
+    for (auto& field : fields) sources.back().fields.emplace_back(field.data(), field.size());
+  }
   nb::gil_scoped_release unlocked;
-  new (matrix) Matrix(pool, arena, sources, biases, format, gated, conditioning);
+  matrix.pack(pool, copy, first_band, sources);
+}
+
+// The memory may be a read-only map of what was packed before.
+void attach(Matrix& matrix, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu> memory,
+            std::shared_ptr<Basis> basis) {
+  require(memory.size() == matrix.bytes && reinterpret_cast<uintptr_t>(memory.data()) % kCacheLine == 0,
+          "the memory is not aligned, or not the size of the matrix");
+  require(!basis || int(basis->scales.size()) == matrix.groups * kGroup, "the basis is not as wide as the matrix");
+  auto* start = reinterpret_cast<std::byte*>(const_cast<uint8_t*>(memory.data()));
+  matrix.memory = Memory(start, [memory](std::byte*) {});
+  matrix.basis = basis;
 }
 
 void copy_logits(const Program& program, Array2D<float> to) {
@@ -180,8 +199,8 @@ nb::bytes timings(const Program& program) {
   return nb::bytes(program.timings().data(), program.timings().size() * sizeof(Timing));
 }
 
-nb::tuple ceilings(Pool& pool, size_t bytes) {
-  auto [memory, float32, int8, int4] = measure_ceilings(pool, bytes);
+nb::tuple ceilings(Pool& pool, size_t bytes, bool sustained) {
+  auto [memory, float32, int8, int4] = measure_ceilings(pool, bytes, sustained);
   return nb::make_tuple(memory, float32, int8, int4);
 }
 
@@ -191,17 +210,14 @@ void bind(nb::module_& module) {
   module.def("ceilings", ceilings);
   module.attr("BLOCK_SIZE") = kBlockSize;
 
-  nb::enum_<Format>(module, "Format")
-      .value("int4", Format::int4)
-      .value("int8", Format::int8)
-      .value("float16", Format::float16)
-      .value("bfloat16", Format::bfloat16)
-      .value("float32", Format::float32);
-  nb::enum_<Conditioning>(module, "Conditioning")
-      .value("none", Conditioning::none)
-      .value("rotate", Conditioning::rotate)
-      .value("balance", Conditioning::balance);
-  nb::enum_<Reading>(module, "Reading").value("ahead", Reading::ahead).value("streams", Reading::streams);
+  nb::enum_<Format> formats(module, "Format");
+#define X(name, ...) formats.value(#name, Format::name);
+  TOKENMILL_FORMATS(X)
+#undef X
+  nb::enum_<Reading>(module, "Reading")
+      .value("ahead", Reading::ahead)
+      .value("streams", Reading::streams)
+      .value("plain", Reading::plain);
   nb::class_<ReadingTrial>(module, "ReadingTrial")
       .def(nb::init<>())
       .def("next", &ReadingTrial::next)
@@ -210,15 +226,19 @@ void bind(nb::module_& module) {
     if (threads < 1) throw std::invalid_argument("a pool needs a thread");
     return std::make_shared<Pool>(threads);
   }));
-  nb::class_<Arena>(module, "Arena").def(nb::init<>());
+  nb::class_<Basis>(module, "Basis").def(nb::init<std::vector<float>, bool, bool>());
+  nb::class_<Activation>(module, "Activation").def(nb::init<float, float, float, float>());
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix)
+      .def("attach", attach, nb::arg(), nb::arg().none())
+      .def("pack", pack)
       .def_rw("name", &Matrix::name)
+      .def_rw("activation", &Matrix::activation)
       .def_prop_ro("column_scales",
                    [](const Matrix& matrix) { return matrix.basis ? matrix.basis->scales : std::vector<float>(); })
+      .def_prop_ro("quantized", &Matrix::quantized)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("columns", &Matrix::columns)
-      .def_ro("gated", &Matrix::gated)
       .def_ro("bytes", &Matrix::bytes);
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>()).def_ro("width", &Norm::width);
   nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>()).def("input_of", input_of);
@@ -229,15 +249,16 @@ void bind(nb::module_& module) {
       .def_ro("block_bytes", &KvCache::block_bytes)
       .def_ro("bytes", &KvCache::bytes);
   nb::class_<AttentionLayer>(module, "AttentionLayer")
-      .def(nb::init<int, int, int, float, std::optional<Norm>, std::optional<Norm>>(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg().none(), nb::arg().none());
+      .def(nb::init<int, int, int, int, float, std::optional<Norm>, std::optional<Norm>, std::vector<float>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<KvCache>, int, int, int>())
+      .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<KvCache>, int, int, int, int>())
       .def("embed", &Program::embed)
       .def("zeros", &Program::zeros)
       .def("rope_angles", &Program::rope_angles)
-      .def("add_norm", &Program::add_norm)
+      .def("add_norm", &Program::add_norm, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("linear", &Program::linear)
+      .def("experts", &Program::experts)
       .def("attention", &Program::attention)
       .def("select_logit_rows", &Program::select_logit_rows)
       .def("sample", &Program::sample)

@@ -12,6 +12,20 @@ struct QuantizedGroup {
   int32_t int4_offset, int8_offset;
 };
 
+// What weights with offsets, or with two scales in a group, need besides. A row's follow its groups, so that
+// other weights never load them.
+struct GroupSums {
+  float total;
+  int32_t half_offsets[2];  // Where each half's dot product starts, with weights that are stored plus 32.
+};
+
+inline GroupSums sums_of(const QuantizedGroup& group) {
+  int32_t halves[2] = {};
+  for (int half = 0; half < 2; half++)
+    for (int c = 0; c < kGroup / 2; c++) halves[half] += group.values[half * kGroup / 2 + c];
+  return {group.scale * float(halves[0] + halves[1]), {-32 * halves[0], -32 * halves[1]}};
+}
+
 inline void quantize(const GroupValues& values, QuantizedGroup& to) {
   F32 largest{}, sum{};
   UNROLL for (F32 v : values) largest = max(largest, extent(v));
@@ -38,7 +52,7 @@ struct Buffer {
         width(width),
         groups(ceil_div(width, kGroup)),
         quantized(quantized),
-        row_bytes(groups * (quantized ? sizeof(QuantizedGroup) : kGroup * sizeof(float))),
+        row_bytes(groups * (quantized ? sizeof(QuantizedGroup) + sizeof(GroupSums) : kGroup * sizeof(float))),
         memory(allocate(capacity * row_bytes)) {}
 
   template <class Element = float>
@@ -57,7 +71,9 @@ struct Buffer {
       UNROLL for (int i = 0; i < kGroup; i += kLanes) scaled[i / kLanes] =
           load(values + i) * load(&basis->scales[group * kGroup + i]);
       if (basis->rotated) rotate_group(scaled);
-      quantize(scaled, row<QuantizedGroup>(index)[group]);
+      QuantizedGroup* all = row<QuantizedGroup>(index);
+      quantize(scaled, all[group]);
+      if (basis->summed) reinterpret_cast<GroupSums*>(all + groups)[group] = sums_of(all[group]);
     }
   }
 

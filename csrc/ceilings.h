@@ -12,6 +12,6 @@ struct Ceilings {
 };
 
 // `bytes` of memory are taken for the test, and should be far more than the caches hold.
-Ceilings measure_ceilings(Pool& pool, size_t bytes);
+Ceilings measure_ceilings(Pool& pool, size_t bytes, bool sustained);
 
 }  // namespace TOKENMILL

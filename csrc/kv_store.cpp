@@ -60,11 +60,11 @@ void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const At
     float *queries = qkv.row(row), *keys = queries + layer.query_heads * size, *values = keys + cache.heads * size;
     for (float* head = queries; head < values; head += size) {
       if (auto& norm = head < keys ? layer.query_norm : layer.key_norm) norm->apply(head, head);
-      rotate(head, angles.row(row), size / 2);
+      rotate(head, angles.row(row), angles.width / 2);
       if (cache.quantized) spread_outliers(head, size);
     }
     auto [token, position, chunk] = step.rows[row];
-    int block = step.chunks[chunk].blocks[position / kBlockSize], slot = position % kBlockSize;
+    int block = step.chunks[chunk].block(layer.table, position), slot = position % kBlockSize;
     for (int head = 0; head < cache.heads; head++)
       put(cache.page(block, layer.layer, head), slot, keys + head * size, values + head * size, size);
   });

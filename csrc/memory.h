@@ -2,7 +2,6 @@
 #pragma once
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -23,25 +22,5 @@ inline Memory allocate(size_t bytes) {
 #endif
   return Memory(aligned, [=](std::byte*) { munmap(start, mapped); });
 }
-
-// Lays small allocations end to end, so that they share huge pages and one streams into the next.
-class Arena {
- public:
-  Memory take(size_t bytes) {
-    constexpr size_t kSlab = 256 << 20;
-    bytes = (bytes + 63) / 64 * 64;
-    if (used_ + bytes > size_) {
-      size_ = std::max(bytes, kSlab);
-      slab_ = allocate(size_);
-      used_ = 0;
-    }
-    used_ += bytes;
-    return Memory(slab_, slab_.get() + used_ - bytes);
-  }
-
- private:
-  Memory slab_;
-  size_t size_ = 0, used_ = 0;
-};
 
 }  // namespace TOKENMILL

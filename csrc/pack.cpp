@@ -1,6 +1,4 @@
-// Quantizes a checkpoint's weights and packs them into panels.
-#include <cmath>
-#include <stdexcept>
+// Packs a checkpoint's weights into panels, quantizing those that come as floats.
 #include <type_traits>
 
 #include "matrix.h"
@@ -54,23 +52,25 @@ void read_group(const SourceRow& from, int group, float* to) {
 F32 inverse_or_zero(F32 v) { return abs(v) > 1e-30f ? 1.f / v : F32{}; }
 
 // Stores the scale, and returns the inverse of what was stored so that its rounding adds no error.
-F32 store_scale(uint16_t* to, F32 scale) {
-  store_half(to, clamp(scale, -kMaxHalf, kMaxHalf));
-  return inverse_or_zero(load_half(to));
+F32 store_scale(Halves& to, int half, F32 scale) {
+  to.set(half, clamp(scale, -kMaxHalf, kMaxHalf));
+  return inverse_or_zero(to.get(half));
 }
 
-U32 pack_quad(const F32* columns, F32 inverse, float low, float high, int bias) {
-  U32 quad{};
-  for (int c = 0; c < 4; c++)
-    quad |= U32((to_int(round(clamp(columns[c] * inverse, low, high))) + bias) & 0xff) << (8 * c);
-  return quad;
+template <int Bits>
+void round_into(Codes<Bits>& to, int half, const Columns& w, F32 inverse, float low, float high) {
+  for (int q = 0; q < kQuads; q++) {
+    U32 quad{};
+    for (int c = 0; c < 4; c++)
+      quad |= U32((to_int(round(clamp(w[4 * q + c] * inverse, low, high))) + (1 << (Bits - 1))) & 0xff) << (8 * c);
+    to.put(q, half, quad);
+  }
 }
 
-void pack(const Columns& w, Int8Group& to, int half) {
+void encode(const Columns& w, Int8Block& to, int half) {
   F32 range{};
   for (F32 column : w) range = max(range, abs(column));
-  F32 inverse = store_scale(to.scales[half], range / 127.f);
-  for (int q = 0; q < kQuads; q++) to.quads[q][half] = I32(pack_quad(w + 4 * q, inverse, -127, 127, kInt8Bias));
+  round_into(to.codes(0), half, w, store_scale(to.scales, half, range / 127.f), -127, 127);
 }
 
 // Tries several ways to map the extreme weight near -8, and keeps the scale with the least squared error.
@@ -94,59 +94,23 @@ F32 search_int4_scale(const Columns& w) {
   return best_scale;
 }
 
-void pack(const Columns& w, Int4Group& to, int half) {
-  F32 inverse = store_scale(to.scales[half], search_int4_scale(w));
-  for (int p = 0; p < kQuads / 2; p++)
-    to.pairs[p][half] = pack_quad(w + 8 * p, inverse, -8, 7, 8) | pack_quad(w + 8 * p + 4, inverse, -8, 7, 8) << 4;
+void encode(const Columns& w, Int4Block& to, int half) {
+  round_into(to.codes(0), half, w, store_scale(to.scales, half, search_int4_scale(w)), -8, 7);
 }
 
-void pack(const Columns& w, Float16Group& to, int half) {
-  for (int c = 0; c < kGroup; c++) store_half(to.columns[c][half], w[c]);
+template <class Numbers>
+void encode(const Columns& w, FloatBlock<Numbers>& to, int half) {
+  for (int c = 0; c < kGroup; c++) to.columns[c].set(half, w[c]);
 }
 
-// Used only for sources that are bfloat16 already, so cutting off the low bits loses nothing.
-void pack(const Columns& w, BFloat16Group& to, int half) {
-  for (int c = 0; c < kGroup; c++) to.columns[c] |= half ? U32(w[c]) & 0xffff0000 : U32(w[c]) >> 16;
-}
+template <class Block>
+constexpr bool kTakesFloats = !Quantized<Block> || std::is_same_v<Block, Int4Block> || std::is_same_v<Block, Int8Block>;
 
-void pack(const Columns& w, Float32Group& to, int half) {
-  for (int c = 0; c < kGroup; c++) to.columns[c][half] = w[c];
-}
-
-// The size of each column relative to the others, softened: evening them out fully is worse for some models.
-std::vector<float> column_sizes(Pool& pool, const Matrix& matrix, const std::vector<Source>& sources) {
-  constexpr int kSampledRows = 512;
-  constexpr float kSoftening = 0.75f, kWidest = 8;
-  std::vector<float> sizes(matrix.groups * kGroup);
-  // Counted in the checkpoint's order, so that every instruction set samples the same rows.
-  int rows = matrix.outputs * (matrix.gated ? 2 : 1), stride = ceil_div(rows, kSampledRows) | 1;
-  pool.for_each(matrix.groups, [&](int group, int) {
-    float values[kGroup], squares[kGroup] = {};
-    for (int row = 0; row < rows; row += stride) {
-      read_group(locate(sources, false, row), group, values);
-      for (int c = 0; c < kGroup; c++) squares[c] += values[c] * values[c];
-    }
-    std::copy_n(squares, kGroup, &sizes[group * kGroup]);
-  });
-  double mean = 0;
-  for (float size : sizes) mean += size / matrix.columns;
-  for (float& size : sizes)
-    size = mean > 0 ? std::clamp<float>(std::pow(size / mean, kSoftening / 2), 1 / kWidest, kWidest) : 1;
-  return sizes;
-}
-
-Basis choose_basis(Pool& pool, const Matrix& matrix, const std::vector<Source>& sources, Conditioning conditioning) {
-  if (conditioning == Conditioning::balance) return {column_sizes(pool, matrix, sources), false};
-  bool rotated = conditioning == Conditioning::rotate;
-  return {std::vector<float>(matrix.groups * kGroup, rotated ? 1.f / kGroup : 1), rotated};
-}
+using PanelRows = SourceRow[2][kLanes];
 
 // Returns whether every weight was within the range of a half, as scales must be.
-template <class Group>
-bool pack_panel(const Matrix& matrix, const std::vector<Source>& sources, int panel) {
-  SourceRow rows[2][kLanes];
-  for (int r = 0; r < kPanelRows; r++)
-    rows[r / kLanes][r % kLanes] = locate(sources, matrix.gated, panel * kPanelRows + r);
+template <class Block>
+bool encode_panel(const Matrix& matrix, const PanelRows& rows, Block* panel) {
   F32 faults{};
   for (int group = 0; group < matrix.groups; group++)
     for (int half = 0; half < 2; half++) {
@@ -162,61 +126,134 @@ bool pack_panel(const Matrix& matrix, const std::vector<Source>& sources, int pa
       } else if (basis) {
         for (int c = 0; c < kGroup; c++) columns[c] *= 1 / basis->scales[group * kGroup + c];
       }
-      pack(columns, matrix.panel<Group>(panel)[group], half);
+      encode(columns, panel[group], half);
     }
   return reduce_max(faults) == 0;
 }
 
+// Moves codes and scales into place as they are.
+template <class Block>
+bool copy_panel(const Matrix& matrix, const PanelRows& rows, Block* panel) {
+  F32 faults{};
+  for (size_t block = 0, blocks = matrix.groups / Block::kGroups; block < blocks; block++)
+    for (int half = 0; half < 2; half++) {
+      panel[block].set(half, [&](int field, int index) {
+        F32 values{};
+        for (int lane = 0; lane < kLanes; lane++)
+          if (const SourceRow& from = rows[half][lane]; from.source)
+            values[lane] = from.source->fields[field][(from.row * blocks + block) * Block::kFields[field] + index];
+        faults = abs(values) <= kMaxHalf ? faults : splat(1.f);
+        return values;
+      });
+      for (int group = 0; group < Block::kGroups; group++) {
+        uint32_t quads[kQuads][kLanes] = {};
+        for (int lane = 0; lane < kLanes; lane++)
+          if (const SourceRow& from = rows[half][lane]; from.source) {
+            auto* codes = static_cast<const uint8_t*>(from.source->data) + size_t(from.row) * matrix.columns;
+            for (int q = 0; q < kQuads; q++)
+              quads[q][lane] = load<uint32_t>(codes + (block * Block::kGroups + group) * kGroup + 4 * q);
+          }
+        for (int q = 0; q < kQuads; q++) panel[block].codes(group).put(q, half, load<U32>(quads[q]));
+      }
+    }
+  return reduce_max(faults) == 0;
+}
+
+template <class Block>
+void check_source(const Matrix& matrix, const Source& source, bool coded) {
+  require(source.columns == matrix.columns, "stacked matrices differ in width");
+  require(coded ? source.format == matrix.format : !is_quantized(source.format) && kTakesFloats<Block>,
+          "a source is not in a format that the matrix takes");
+  if constexpr (Quantized<Block>) {
+    size_t blocks = size_t(source.rows) * matrix.groups / Block::kGroups;
+    require(!coded || source.columns % kGroup == 0, "codes must come in whole groups");
+    for (size_t field = 0; coded && field < kMaxFields; field++)
+      require((field < source.fields.size() ? source.fields[field].size() : 0) == blocks * Block::kFields[field],
+              "the scales do not match the codes");
+  }
+}
+
+size_t packed_bytes(Format format, size_t panels, int groups) {
+  return with_block_type(format, [&]<class Block>() {
+    require(groups % Block::kGroups == 0, "the width is not a whole number of blocks");
+    return sizeof(Block) * (groups / Block::kGroups) * panels;
+  });
+}
+
 }  // namespace
 
-Matrix::Matrix(Pool& pool, Arena& arena, const std::vector<Source>& sources, const std::vector<float>& biases,
-               Format format, bool gated, Conditioning conditioning)
-    : format(format), gated(gated), outputs(0), columns(sources.at(0).columns), groups(ceil_div(columns, kGroup)) {
-  int rows = 0;
-  for (const Source& source : sources) {
-    if (source.columns != columns) throw std::invalid_argument("stacked matrices differ in width");
-    rows += source.rows;
-  }
-  if (gated && (sources.size() != 2 || sources[0].rows != sources[1].rows))
-    throw std::invalid_argument("a gated matrix needs a gate and an up matrix of one shape");
-  if (!biases.empty() && int(biases.size()) != rows) throw std::invalid_argument("the bias has the wrong length");
-  outputs = gated ? rows / 2 : rows;
-  panels = round_up(outputs, kGroup) * (gated ? 2 : 1) / kPanelRows;
+Matrix::Matrix(Format format, int copies, int outputs, int columns, bool gated, const std::vector<float>& biases)
+    : format(format),
+      gated(gated),
+      copies(copies),
+      outputs(outputs),
+      columns(columns),
+      groups(ceil_div(columns, kGroup)),
+      bands(ceil_div(outputs, kGroup)),
+      panels(bands * band_panels()),
+      bytes(packed_bytes(format, size_t(copies) * panels, groups)) {
+  require(copies > 0 && outputs > 0 && columns > 0, "a matrix cannot be empty");
+  if (biases.empty()) return;
+  std::vector<Source> shapes(gated ? 2 : 1, {nullptr, format, outputs, columns, {}});
+  size_t rows = shapes.size() * outputs;
+  require(biases.size() == copies * rows, "the bias has the wrong length");
+  for (int copy = 0; copy < copies; copy++)
+    for (int row = 0; row < panels * kPanelRows; row++) {
+      SourceRow from = locate(shapes, gated, row);
+      bias.push_back(from.source ? biases[copy * rows + from.stacked_row] : 0);
+    }
+}
 
-  if (quantized()) basis = std::make_shared<Basis>(choose_basis(pool, *this, sources, conditioning));
+void Matrix::pack(Pool& pool, int copy, int first_band, const std::vector<Source>& sources) {
+  require(ready() && !sources.empty(), "the matrix has no memory, basis or source");
+  require(!gated || (sources.size() == 2 && sources[0].rows == sources[1].rows),
+          "a gated matrix needs a gate and an up matrix of one shape");
+  int rows = 0;
+  for (const Source& source : sources) rows += source.rows;
+  int count = ceil_div(gated ? rows / 2 : rows, kGroup);
+  require(copy >= 0 && copy < copies && first_band >= 0 && first_band + count <= bands, "the rows do not fit");
+  bool coded = is_quantized(sources[0].format);
   std::atomic<bool> valid = true;
-  with_group_type(format, [&]<class Group>() {
-    bytes = sizeof(Group) * groups * panels;
-    memory = arena.take(bytes);
-    pool.for_each(panels, [&](int panel, int) {
-      if (!pack_panel<Group>(*this, sources, panel)) valid = false;
+  with_block_type(format, [&]<class Block>() {
+    for (const Source& source : sources) check_source<Block>(*this, source, coded);
+    pool.for_each(count * band_panels(), [&](int index, int) {
+      PanelRows from;
+      for (int r = 0; r < kPanelRows; r++)
+        from[r / kLanes][r % kLanes] = locate(sources, gated, index * kPanelRows + r);
+      Block* to = panel<Block>(copy * panels + first_band * band_panels() + index);
+      if constexpr (Quantized<Block>) {
+        if (coded && !copy_panel(*this, from, to)) valid = false;
+      }
+      if constexpr (kTakesFloats<Block>) {
+        if (!coded && !encode_panel(*this, from, to)) valid = false;
+      }
     });
   });
-  if (!valid) throw std::invalid_argument("a weight is not a finite number within +-65504");
-
-  if (!biases.empty())
-    for (int row = 0; row < panels * kPanelRows; row++) {
-      SourceRow from = locate(sources, gated, row);
-      bias.push_back(from.source ? biases[from.stacked_row] : 0);
-    }
+  require(valid, "a weight is not a finite number within +-65504");
 }
 
 void Matrix::unpack_row(int row, float* to) const {
   int half = row / kLanes % 2, lane = row % kLanes;
-  with_group_type(format, [&]<class Group>() {
-    const Group* group = panel<Group>(row / kPanelRows);
-    for (int g = 0; g < groups; g++, group++, to += kGroup) {
-      if constexpr (Quantized<Group>) {
-        float scale = load_half(group->scales[half])[lane];
-        int bias = std::is_same_v<Group, Int4Group> ? 8 : kInt8Bias;
-        for (int c = 0; c < kGroup; c++) to[c] = scale * int8_t((group->quad(c / 4, half)[lane] >> c % 4 * 8) - bias);
+  with_block_type(format, [&]<class Block>() {
+    for (int g = 0; g < groups; g++, to += kGroup) {
+      const Block& block = panel<Block>(row / kPanelRows)[g / Block::kGroups];
+      if constexpr (Quantized<Block>) {
+        constexpr int kZeros[] = {0, 8, 32, kInt8Bias}, kZero = kZeros[int(Block::kLevels)];
+        int own = g % Block::kGroups;
+        float offset = 0;
+        if constexpr (HasOffsets<Block>) offset = block.offset(own, half)[lane];
+        for (int q = 0; q < kQuads; q++) {
+          float scale = block.scale(own, q * Block::kParts / kQuads, half)[lane];
+          int32_t quad = block.quad(own, q, half)[lane];
+          for (int c = 0; c < 4; c++) to[4 * q + c] = scale * int8_t((quad >> 8 * c & 0xff) - kZero) + offset;
+        }
         GroupValues values;
         std::memcpy(values, to, sizeof values);
         if (basis->rotated) rotate_group(values);
         for (int c = 0; c < kGroup; c += kLanes)
           store(to + c, values[c / kLanes] * load(&basis->scales[g * kGroup + c]));
       } else {
-        for (int c = 0; c < kGroup; c++) to[c] = group->column(c, half)[lane];
+        for (int c = 0; c < kGroup; c++) to[c] = block.columns[c].get(half)[lane];
       }
     }
   });

@@ -1,14 +1,9 @@
 #include "program.h"
 
 #include <ctime>
-#include <stdexcept>
 
 namespace TOKENMILL {
 namespace {
-
-void require(bool holds, const char* fault) {
-  if (!holds) throw std::invalid_argument(fault);
-}
 
 bool within(int index, int size) { return index >= 0 && index < size; }
 
@@ -16,6 +11,25 @@ bool is_writable(const Buffer& buffer) { return !buffer.quantized || buffer.basi
 
 bool holds_floats(const Buffer& buffer, int rows, int width) {
   return !buffer.quantized && buffer.capacity >= rows && buffer.width == width;
+}
+
+void check_product(const Buffer& x, const Matrix& weights, const Buffer& out) {
+  require(weights.ready() && x.width == weights.columns && x.quantized == weights.quantized() &&
+              x.basis == weights.basis && is_writable(out) && out.capacity >= x.capacity &&
+              (weights.gated || !out.quantized),
+          "a matmul's shapes differ");
+}
+
+const char* arithmetic_of(const Matrix& weights) {
+  return with_block_type(weights.format, []<class Block>() {
+    if constexpr (Quantized<Block>) return Block::kLevels == Levels::less_bias ? "int8" : "int4";
+    return "float32";
+  });
+}
+
+void add_work(Work& work, const Matrix& weights, int tokens) {
+  work.bytes += tokens ? double(weights.bytes) / weights.copies : 0;
+  work.macs += double(weights.outputs) * weights.columns * (weights.gated ? 2 : 1) * tokens;
 }
 
 double thread_cpu_seconds() {
@@ -35,13 +49,14 @@ Work attention_work(const Step& step, const KvCache& cache, const AttentionLayer
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int query_heads, int max_tokens,
-                 int max_logit_rows)
+Program::Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int tables, int query_heads,
+                 int max_tokens, int max_logit_rows)
     : pool_(pool),
       cache_(cache),
       query_heads_(query_heads),
       max_tokens_(max_tokens),
       max_logit_rows_(max_logit_rows),
+      reach_(tables),
       attention_(max_tokens, query_heads, cache->head_size, pool->threads()),
       samplers_(pool->threads()) {
   require(cache->head_size % 16 == 0 && cache->head_size <= kMaxHeadSize, "unsupported head size");
@@ -49,7 +64,7 @@ Program::Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int
 }
 
 void Program::embed(Weights table, Tensor out) {
-  require(!table->gated && holds_floats(*out, max_tokens_, table->columns), "embed: shapes differ");
+  require(table->ready() && !table->gated && holds_floats(*out, max_tokens_, table->columns), "embed: shapes differ");
   embedded_tokens_ = std::min(embedded_tokens_, table->outputs);
   operations_.push_back({"embed", [=, this](const Step& step) { TOKENMILL::embed(*pool_, step, *table, *out); }});
 }
@@ -65,39 +80,74 @@ void Program::rope_angles(std::vector<float> frequencies, float scale, Tensor ou
       {"rope", [=, this](const Step& step) { TOKENMILL::rope_angles(*pool_, step, frequencies, scale, *out); }});
 }
 
-void Program::add_norm(Tensor x, Tensor residual, Norm norm, Tensor out) {
+void Program::add_norm(Tensor x, std::optional<Norm> first, float scale, Tensor residual, Norm norm, Tensor out) {
   require(holds_floats(*x, 0, norm.width) && holds_floats(*residual, x->capacity, norm.width) && is_writable(*out) &&
-              out->width == norm.width && out->capacity >= x->capacity,
+              out->width == norm.width && out->capacity >= x->capacity && (!first || first->width == norm.width),
           "add_norm: shapes differ");
-  operations_.push_back(
-      {"add and norm", [=, this](const Step&) { TOKENMILL::add_norm(*pool_, *x, *residual, norm, *out); }});
+  operations_.push_back({"add and norm", [=, this](const Step&) {
+                           TOKENMILL::add_norm(*pool_, *x, first, scale, *residual, norm, *out);
+                         }});
 }
 
-void Program::linear(Tensor x, Weights weights, Tensor out) {
-  require(x->width == weights->columns && x->quantized == weights->quantized() && x->basis == weights->basis &&
-              is_writable(*out) && out->width == weights->outputs && out->capacity >= x->capacity &&
-              (weights->gated || !out->quantized),
-          "linear: shapes differ");
-  operations_.push_back({weights->name + " matmul",
-                         [=, this](const Step&) { matmul(*pool_, *x, *weights, *out, reading_); },
-                         [=](const Step&) {
-                           double products = double(weights->outputs) * weights->columns * (weights->gated ? 2 : 1);
-                           return Work{x->rows ? double(weights->bytes) : 0, products * x->rows};
-                         },
-                         !weights->quantized()             ? "float32"
-                         : weights->format == Format::int4 ? "int4"
-                                                           : "int8"});
+void Program::linear(Tensor x, std::vector<Weights> stack, Tensor out) {
+  std::vector<Product> products;
+  int width = 0;
+  for (const Weights& weights : stack) {
+    check_product(*x, *weights, *out);
+    require(width % kGroup == 0 && (!weights->gated || stack.size() == 1), "linear: the matrices cannot be stacked");
+    products.push_back({weights.get(), 0, 0, 0, width});
+    width += weights->outputs;
+  }
+  require(width > 0 && width == out->width, "linear: shapes differ");
+  auto run = [=, this](const Step&) mutable {
+    for (Product& product : products) product.tokens = x->rows;
+    matmul(*pool_, *x, products, *out, reading_);
+  };
+  auto work = [=](const Step&) {
+    Work work;
+    for (const Weights& weights : stack) add_work(work, *weights, x->rows);
+    return work;
+  };
+  operations_.push_back({stack[0]->name + " matmul", run, work, arithmetic_of(*stack[0])});
+}
+
+void Program::experts(Tensor x, Tensor scores, int active, bool normalized, Weights gate_up, Weights down,
+                      Tensor inputs, Tensor inner, Tensor results, Tensor out) {
+  int experts = gate_up->copies;
+  require(active > 0 && active <= experts && down->copies == experts && holds_floats(*x, 0, inputs->width) &&
+              holds_floats(*scores, x->capacity, experts) && inputs->capacity / active >= x->capacity &&
+              inner->width == gate_up->outputs && holds_floats(*results, 0, down->outputs) &&
+              holds_floats(*out, x->capacity, down->outputs),
+          "experts: shapes differ");
+  auto multiply = [&](Tensor from, Weights weights, Tensor to) {
+    check_product(*from, *weights, *to);
+    auto run = [=, this](const Step&) { matmul(*pool_, *from, routing_.products(*weights), *to, reading_); };
+    auto work = [=, this](const Step&) {
+      Work work;
+      for (const Product& product : routing_.products(*weights)) add_work(work, *weights, product.tokens);
+      return work;
+    };
+    return Operation{weights->name + " matmul", run, work, arithmetic_of(*weights)};
+  };
+  auto scatter = [=, this](const Step&) { routing_.scatter(*pool_, *scores, active, normalized, *x, *inputs); };
+  auto gather = [=, this](const Step&) { routing_.gather(*pool_, *results, *out); };
+  operations_.insert(
+      operations_.end(),
+      {{"routing", scatter}, multiply(inputs, gate_up, inner), multiply(inner, down, results), {"routing", gather}});
 }
 
 void Program::attention(Tensor qkv, Tensor angles, Layer layer, Tensor out) {
   int size = cache_->head_size;
   require(holds_floats(*qkv, max_tokens_, (query_heads_ + 2 * cache_->heads) * size) &&
-              holds_floats(*angles, max_tokens_, size) && out->width == query_heads_ * size && is_writable(*out) &&
-              out->capacity >= max_tokens_ && layer->query_heads == query_heads_ &&
-              within(layer->layer, cache_->layers) && layer->window >= 0 && layer->scale > 0,
+              holds_floats(*angles, max_tokens_, std::min(angles->width, size)) && out->width == query_heads_ * size &&
+              is_writable(*out) && out->capacity >= max_tokens_ && layer->query_heads == query_heads_ &&
+              within(layer->layer, cache_->layers) && within(layer->table, tables()) && layer->window >= 0 &&
+              layer->scale > 0 && (layer->sinks.empty() || int(layer->sinks.size()) == query_heads_),
           "attention: shapes differ");
   for (auto* norm : {&layer->query_norm, &layer->key_norm})
     require(!*norm || (*norm)->width == size, "attention: a norm is not as wide as a head");
+  reach_[layer->table] =
+      std::max(reach_[layer->table], layer->window ? layer->window : std::numeric_limits<int>::max());
   operations_.push_back(
       {"rope", [=, this](const Step& step) { rope_and_store(*pool_, step, *cache_, *layer, *angles, *qkv); }});
   operations_.push_back({"attention",
@@ -141,8 +191,11 @@ void Program::check(const Step& step) const {
   require(int(step.logit_rows.size()) <= max_logit_rows_, "the step has too many logit rows");
   for (const Row& row : step.rows) require(within(row.token, embedded_tokens_), "a token is outside the vocabulary");
   for (const Chunk& chunk : step.chunks) {
-    require(int(chunk.blocks.size()) * kBlockSize >= chunk.start + chunk.count, "a chunk has too few blocks");
-    for (int block : chunk.blocks) require(within(block, cache_->blocks), "a block is outside the cache");
+    int end = ceil_div(chunk.start + chunk.count, kBlockSize);
+    require(chunk.blocks.size() >= size_t(end) * tables(), "a chunk has too few blocks");
+    for (int table = 0; table < tables(); table++)
+      for (int index = std::max(0, chunk.start + 1 - reach_[table]) / kBlockSize; index < end; index++)
+        require(within(chunk.block(table, index * kBlockSize), cache_->blocks), "a block is outside the cache");
   }
   for (const SampleRequest& request : step.requests) check_tokens(request, logits().width);
 }

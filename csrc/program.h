@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "attention.h"
+#include "experts.h"
 #include "sampler.h"
 
 namespace TOKENMILL {
@@ -34,14 +35,18 @@ class Program {
   using Weights = std::shared_ptr<Matrix>;
   using Layer = std::shared_ptr<AttentionLayer>;
 
-  Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int query_heads, int max_tokens,
+  Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int tables, int query_heads, int max_tokens,
           int max_logit_rows);
 
   void embed(Weights table, Tensor out);
   void zeros(Tensor out);
   void rope_angles(std::vector<float> frequencies, float scale, Tensor out);
-  void add_norm(Tensor x, Tensor residual, Norm norm, Tensor out);
-  void linear(Tensor x, Weights weights, Tensor out);
+  void add_norm(Tensor x, std::optional<Norm> first, float scale, Tensor residual, Norm norm, Tensor out);
+  // The outputs of several matrices lie side by side.
+  void linear(Tensor x, std::vector<Weights> stack, Tensor out);
+  // The three tensors before `out` are scratch, with `active` rows for each of x's.
+  void experts(Tensor x, Tensor scores, int active, bool normalized, Weights gate_up, Weights down, Tensor inputs,
+               Tensor inner, Tensor results, Tensor out);
   void attention(Tensor qkv, Tensor angles, Layer layer, Tensor out);
   void select_logit_rows(Tensor x, Tensor out);
   void sample(Tensor logits);
@@ -49,6 +54,7 @@ class Program {
   // Returns a draw for each logit row.
   const std::vector<Draw>& run(const Step& step);
 
+  int tables() const { return int(reach_.size()); }
   const Buffer& logits() const;
   Reading reading() const { return reading_; }
 
@@ -65,7 +71,9 @@ class Program {
   std::shared_ptr<KvCache> cache_;
   int query_heads_, max_tokens_, max_logit_rows_;
   int embedded_tokens_ = std::numeric_limits<int>::max();
+  std::vector<int> reach_;  // For each table, the most tokens that any of its layers sees.
   Attention attention_;
+  Routing routing_;
   std::vector<Sampler> samplers_;
   std::vector<Operation> operations_;
   ReadingTrial trials_[kTileTokens + 1];  // For each number of tokens.

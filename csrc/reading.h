@@ -1,31 +1,41 @@
-// With few tokens, memory is the limit, and processors differ by a quarter in which way they read it faster.
+// With few tokens, memory is the limit, and processors differ by a third in which way they read it fastest.
 #pragma once
 #include <algorithm>
 
 namespace TOKENMILL {
 
-// Both give the same bits.
+// All give the same bits.
 enum class Reading {
   ahead,    // One stream with prefetch instructions: best on Zen 5.
   streams,  // Several distant streams, left to the hardware's own prefetcher: best on Zen 3.
+  plain,    // One stream, left to it: best for int8 on Zen 4.
 };
 
-// Now and then runs a step the other way, and changes over if that keeps beating the step before it.
+// Now and then runs a step another way, and changes over if that keeps beating the step before it.
 class ReadingTrial {
  public:
-  Reading next() const { return (lead_ < 0) != trying() ? Reading::streams : Reading::ahead; }
+  Reading next() const { return Reading(trying() ? rival() : best_); }
 
   void record(double seconds) {
-    if (trying()) lead_ = std::clamp(lead_ + ((seconds < previous_) == (next() == Reading::ahead) ? 1 : -1), -4, 3);
+    if (trying()) {
+      int& lead = leads_[rival()];
+      lead = std::max(0, lead + (seconds < previous_ ? 1 : -1));
+      if (lead == 3) best_ = rival(), std::ranges::fill(leads_, 0);
+      // One that has just won is tried again at once.
+      winning_ = lead > 0 && seconds < previous_;
+      turn_ += !winning_;
+    }
     previous_ = seconds;
     steps_++;
   }
 
  private:
-  bool trying() const { return steps_ % 2 && (steps_ < 16 || steps_ % 128 == 1); }
+  bool trying() const { return steps_ % 2 && (winning_ || steps_ < 24 || steps_ % 128 == 1); }
+  int rival() const { return (best_ + 1 + turn_ % 2) % 3; }
 
-  unsigned steps_ = 0;
-  int lead_ = 0;  // Of `ahead`.
+  unsigned steps_ = 0, turn_ = 0;
+  int best_ = 0, leads_[3] = {};
+  bool winning_ = false;
   double previous_ = 0;
 };
 

@@ -26,11 +26,13 @@ void zeros(const Step& step, Buffer& out) {
   std::memset(out.row(0), 0, out.rows * out.row_bytes);
 }
 
-void add_norm(Pool& pool, Buffer& x, Buffer& residual, const Norm& norm, Buffer& out) {
+void add_norm(Pool& pool, Buffer& x, const std::optional<Norm>& first, float scale, Buffer& residual, const Norm& norm,
+              Buffer& out) {
   out.rows = x.rows;
   for_each_row(pool, x.rows, [&](int row, int) {
     float *update = x.row(row), *sum = residual.row(row);
-    for (int i = 0; i < x.width; i += kLanes) store(sum + i, load(sum + i) + load(update + i));
+    if (first) first->apply(update, update);
+    for (int i = 0; i < x.width; i += kLanes) store(sum + i, fma(load(update + i), splat(scale), load(sum + i)));
     norm.apply(sum, update);
     out.put(row, 0, out.groups, update);
   });

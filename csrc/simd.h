@@ -5,8 +5,9 @@
 //   extent(activations)                 the magnitudes that quantization must bring within 127
 //   load_quad(values, index)            four activations, as the dot products take them
 //   dot_int8(sum, weights, quad)        adds each lane's 4 byte products; weights are stored plus kInt8Bias
-//   dot_int4(sum, nibbles, quad)        the same for 0..15; if kInt4Widens, a lane holds two 16-bit sums
-//                                       until widen(), which 32 columns cannot overflow
+//   dot_int4(sum, codes, quad)          the same for unsigned codes of up to kNarrowBits; if kInt4Widens, a lane
+//                                       holds two 16-bit sums until widen(), which 32 columns cannot overflow
+//   look_up(table, nibbles)             replaces each byte by one of 16
 //   fma, max, min, any_greater, reduce, load_half, store_half, load_bytes, store_bytes
 #pragma once
 #include <cstddef>
@@ -14,6 +15,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <limits>
+#include <stdexcept>
 
 #include TOKENMILL_SIMD
 
@@ -25,6 +27,10 @@ constexpr int kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kMaxHalf = 65504.f;
 constexpr float kLog2E = 1.44269504f;
+
+inline void require(bool holds, const char* fault) {
+  if (!holds) throw std::invalid_argument(fault);
+}
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }

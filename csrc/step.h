@@ -2,6 +2,7 @@
 #pragma once
 #include <vector>
 
+#include "kv_cache.h"
 #include "pool.h"
 #include "sampler.h"
 #include "simd.h"
@@ -10,8 +11,10 @@ namespace TOKENMILL {
 
 // Consecutive tokens of one sequence.
 struct Chunk {
-  int first_row, start, count;
-  std::vector<int> blocks;
+  int first_row, start, count, tables;
+  std::vector<int> blocks;  // Each table's first block, then each one's second. Negative once behind a window.
+
+  int block(int table, int position) const { return blocks[position / kBlockSize * tables + table]; }
 };
 
 struct Row {

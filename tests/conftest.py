@@ -1,6 +1,8 @@
 import contextlib
 import os
+import shutil
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 from support import checkpoints
@@ -13,6 +15,16 @@ os.environ.pop("TOKENMILL_API_KEY", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Packed weights and pins stay out of the user's cache, while downloads stay in it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
+        yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct, from the Hub. These skip if it is neither cached nor reachable."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import huggingface_hub
@@ -8,6 +9,7 @@ import openai
 import pytest
 import torch
 import transformers
+from support.agents import function, user
 
 from tokenmill import LLM, CheckpointError, SamplingParams
 from tokenmill.checkpoint.source import Source
@@ -71,3 +73,25 @@ def test_sixteen_users_stream_from_a_cached_model_while_offline(folder, serve):
 
     [answer] = set(asyncio.run(crowd()))
     assert "Paris" in answer
+
+
+def test_granite_moe_matches_transformers_and_calls_a_tool():
+    """It is 2.7 GB, so this runs only where it has been pulled."""
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"run `tokenmill pull {name}` first")
+    greedy, messages = SamplingParams(temperature=0, max_tokens=48, logprobs=0), [user(QUESTIONS[1])]
+    [result] = LLM(name, quantization="none", weight_cache=False).chat(messages, greedy)
+    prompt, [choice] = result.prompt_token_ids, result.choices
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        expected = model(torch.tensor([prompt + choice.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+    assert expected.argmax(1).tolist() == choice.token_ids
+    assert [each.logprob for each in choice.logprobs] == pytest.approx(expected.max(1).values.tolist(), abs=0.05)
+
+    weather = function("get_weather", description="Get the current weather in a city.", city={"type": "string"})
+    [called] = LLM(name, weight_cache=False).chat([user("What is the weather in Oslo?")], greedy, tools=[weather])
+    [call] = called.choices[0].tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})

@@ -10,6 +10,7 @@ constexpr int kTileTokens = 4;
 constexpr int kAttentionRows = 6, kAttentionVectors = 2;
 constexpr int kInt8Bias = 128;  // The multiply takes unsigned weights.
 constexpr bool kInt4Widens = true;
+constexpr int kNarrowBits = 5;  // Thanks to `extent`: 8 pairs x 31 x 128 fit.
 
 #include "types.h"
 
@@ -58,6 +59,10 @@ inline I32 dot_int8(I32 sum, I32 weights, I32 quad) {
 
 inline I32 dot_int4(I32 sum, I32 nibbles, I32 quad) {
   return pinned(I32(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(nibbles), __m256i(quad)))));
+}
+
+inline I32 look_up(const uint8_t* table, I32 nibbles) {
+  return I32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
 }
 
 }  // namespace TOKENMILL

@@ -17,6 +17,7 @@ constexpr int kTileTokens = 6;
 constexpr int kAttentionRows = 6, kAttentionVectors = 4;
 constexpr int kInt8Bias = 128;  // The dot product takes unsigned weights.
 constexpr bool kInt4Widens = false;
+constexpr int kNarrowBits = 7;
 
 #include "types.h"
 
@@ -48,5 +49,9 @@ inline I32 dot_int8(I32 sum, I32 weights, I32 quad) {
   return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(quad)));
 }
 inline I32 dot_int4(I32 sum, I32 nibbles, I32 quad) { return dot_int8(sum, nibbles, quad); }
+
+inline I32 look_up(const uint8_t* table, I32 nibbles) {
+  return I32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
+}
 
 }  // namespace TOKENMILL

@@ -10,6 +10,7 @@ constexpr int kTileTokens = 5;
 constexpr int kAttentionRows = 6, kAttentionVectors = 4;
 constexpr int kInt8Bias = 0;
 constexpr bool kInt4Widens = false;
+constexpr int kNarrowBits = 7;
 
 #include "types.h"
 
@@ -59,5 +60,9 @@ inline I32 widen(I32 sum) { return sum; }
 }
 
 [[gnu::always_inline]] inline I32 dot_int4(I32 sum, I32 nibbles, Quad quad) { return dot_int8(sum, nibbles, quad); }
+
+inline I32 look_up(const uint8_t* table, I32 nibbles) {
+  return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(nibbles)));
+}
 
 }  // namespace TOKENMILL

@@ -8,6 +8,7 @@ constexpr int kTileTokens = 2;
 constexpr int kAttentionRows = 3, kAttentionVectors = 4;
 constexpr int kInt8Bias = 0;
 constexpr bool kInt4Widens = true;
+constexpr int kNarrowBits = 4;
 
 #include "types.h"
 
@@ -61,5 +62,12 @@ inline I16 pair_products(I32 weights, I32 quad) {
 inline I32 widen(I32 pairs) { return (pairs << 16 >> 16) + (pairs >> 16); }
 inline I32 dot_int8(I32 sum, I32 weights, I32 quad) { return sum + widen(I32(pair_products(weights, quad))); }
 inline I32 dot_int4(I32 sum, I32 nibbles, I32 quad) { return I32(I16(sum) + pair_products(nibbles, quad)); }
+
+inline I32 look_up(const uint8_t* table, I32 nibbles) {
+  uint8_t bytes[sizeof nibbles];
+  store(bytes, nibbles);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<I32>(bytes);
+}
 
 }  // namespace TOKENMILL

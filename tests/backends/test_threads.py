@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.programs import INSTRUCTION_SETS, run_forward
+from support.programs import INSTRUCTION_SETS, linear, run_forward
 
 from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.backends.ops import AttentionLayer, Rope
@@ -21,7 +21,7 @@ def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens,
 
     def run(threads):
         backend = CpuBackend("int4", threads, isa)
-        embedding, output = backend.matrix([table]), backend.matrix([weights], name="output")
+        embedding, output = backend.matrix(linear([table])), backend.matrix(linear([weights]), "output")
 
         def forward(ops):
             angles = ops.rope_angles(Rope(np.ones(8, np.float32), 1))
@@ -43,8 +43,11 @@ def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens,
 def test_both_ways_of_reading_weights_give_the_same_bits(isa, quantization):
     rng = np.random.default_rng(0)
     backend, norm = CpuBackend(quantization, 2, isa), np.ones(96)
-    table, down = (backend.matrix([rng.standard_normal(size, np.float32)]) for size in ((8, 96), (1001, 700)))
-    gate_up, norm = backend.gated_matrix(rng.standard_normal((2, 700, 96), np.float32)), backend.norm(norm, 1e-6)
+    table, down = (backend.matrix(linear([rng.standard_normal(size, np.float32)])) for size in ((8, 96), (1001, 700)))
+    gate_up, norm = (
+        backend.gated_matrix(linear(rng.standard_normal((2, 700, 96), np.float32))),
+        backend.norm(norm, 1e-6),
+    )
 
     def forward(ops):
         return ops.select_logit_rows(ops.gated_mlp(ops.add_norm(ops.embed(table), ops.zeros(96), norm), gate_up, down))
@@ -57,7 +60,7 @@ def test_both_ways_of_reading_weights_give_the_same_bits(isa, quantization):
 
 def test_the_faster_way_of_reading_wins_and_is_followed_when_it_changes():
     trial = load_kernels("portable").ReadingTrial()
-    for faster in ("streams", "ahead", "streams"):
+    for faster in ("streams", "ahead", "plain", "streams"):
         used = []
         for _ in range(2000):
             used.append(trial.next().name)

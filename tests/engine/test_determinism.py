@@ -1,6 +1,9 @@
 """A request's tokens and logprobs are bit-identical however it is run."""
 
+import numpy as np
 import pytest
+from scipy.special import log_softmax
+from support import checkpoints
 from support.programs import random_tokens
 
 from tokenmill import LLM, SamplingParams
@@ -15,10 +18,8 @@ KV_BYTES_PER_TOKEN = {"auto": 256, "int8": 160}
 @pytest.fixture
 def preempted(monkeypatch):
     """The length of each sequence that gets preempted."""
-    lengths, preempt = [], Seats._preempt
-    monkeypatch.setattr(
-        Seats, "_preempt", lambda self, s, plan: (lengths.append(len(s.tokens)), preempt(self, s, plan))
-    )
+    lengths, preempt = [], Seats.preempt
+    monkeypatch.setattr(Seats, "preempt", lambda self, s, plan: (lengths.append(len(s.tokens)), preempt(self, s, plan)))
     return lengths
 
 
@@ -54,6 +55,61 @@ def test_alone_crowded_chunked_cached_preempted_and_on_any_threads(tiny, preempt
     assert len(set(alone.choices[0].token_ids)) > 5
     for name, run in runs.items():
         assert run.choices == alone.choices, name
+
+
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_every_family_is_the_same_however_it_is_run(tmp_path, preempted, family):
+    folder = checkpoints.save(tmp_path / "model", family, **checkpoints.FAMILIES[family])
+    params = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=3, seed=3)
+    crowd, others = (
+        [random_tokens(30 + seed, seed + 1) for seed in range(7)],
+        [SamplingParams(max_tokens=150, ignore_eos=True)] * 7,
+    )
+    llm = LLM(folder, threads=1, kv_disk_path=tmp_path / "disk")
+    [alone], [cached] = llm.generate(PROMPT, params), llm.generate(PROMPT, params)
+    llm.close()
+    [restored] = LLM(folder, kv_disk_path=tmp_path / "disk").generate(PROMPT, params)
+    plan = llm._setup.plan
+    memory = plan.kv // plan.limits.blocks * (plan.limits.paging.held(530, 13) + 8 * plan.limits.paging.tables)
+    tight = LLM(folder, kv_cache_memory_bytes=memory, max_num_batched_tokens=13)
+    for run in (
+        cached,
+        restored,
+        *(each.generate([*crowd, PROMPT], [*others, params])[-1] for each in (LLM(folder), tight)),
+    ):
+        assert run.choices == alone.choices
+    assert preempted
+    assert cached.usage.cached_tokens == restored.usage.cached_tokens == 480
+
+    # Blocks are freed behind the window here, and nowhere in transformers.
+    [exact] = LLM(folder, quantization="none", max_num_batched_tokens=50).generate(PROMPT, params)[0].choices
+    logits = checkpoints.expected_logits(folder, PROMPT + exact.token_ids)[len(PROMPT) - 1 : -1]
+    expected = log_softmax(logits, axis=1)[range(40), exact.token_ids]
+    assert np.quantile(np.abs([each.logprob for each in exact.logprobs] - expected), 0.9) < 0.02
+
+
+@pytest.mark.parametrize(("family", "options"), [("mistral", {}), ("gemma3_text", {"num_hidden_layers": 7})])
+def test_a_windowed_model_reuses_a_prompt_that_is_resent_or_changed_at_its_end(tmp_path, family, options):
+    """Case 37."""
+    folder = checkpoints.save(tmp_path, family, sliding_window=64, **options)
+    llm, cold, prompt = LLM(folder), LLM(folder, enable_prefix_caching=False), random_tokens(512)
+    assert llm._setup.plan.limits.paging.windowed
+    params = SamplingParams(max_tokens=100, ignore_eos=True, logprobs=5, seed=1)
+    for tokens, reused in ((prompt, 0), (prompt, 496), (prompt[:-10] + random_tokens(10, seed=1), 496)):
+        [result] = llm.generate(tokens, params)
+        assert result.usage.cached_tokens == reused
+        assert result.choices == cold.generate(tokens, params)[0].choices
+
+
+def test_a_draft_model_changes_nothing_for_a_windowed_model(tmp_path):
+    folder, params = (
+        checkpoints.save(tmp_path, "gpt_oss", **checkpoints.FAMILIES["gpt_oss"]),
+        SamplingParams(max_tokens=60, seed=1),
+    )
+    assert (
+        LLM(folder, speculate=str(folder)).generate(PROMPT, params)[0].choices
+        == LLM(folder).generate(PROMPT, params)[0].choices
+    )
 
 
 def test_scoring_a_reply_gives_the_logprobs_that_it_was_drawn_with(tiny):

@@ -9,6 +9,7 @@ from support.servers import COMMAND
 
 from tokenmill import SettingsError
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
+from tokenmill.checkpoint import open_checkpoint
 from tokenmill.lab.corpus import default_text
 from tokenmill.lab.quality import measure_quality
 from tokenmill.settings import QualitySettings
@@ -20,7 +21,7 @@ def measure(model, **settings):
 
 
 def test_the_figures_match_a_direct_calculation(tiny):
-    tokens = Tokenizer(tiny).encode(default_text()[:2000], add_special_tokens=True)
+    tokens = Tokenizer(open_checkpoint(tiny)).encode(default_text()[:2000], add_special_tokens=True)
     chunks = [[checkpoints.BOS, *tokens[at + 1 : at + 200]] for at in (0, 200)]
 
     def log_probabilities(quantization):

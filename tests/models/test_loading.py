@@ -71,14 +71,14 @@ def test_a_bad_tensor_is_named(folder, edit, named):
     [
         ({"model_type": "mamba"}, "model_type is 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "mrope"}}, "rope_parameters.rope_type is 'mrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type is 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "64"}, "hidden_size should be a whole number"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config.quant_method"),
         ({"eos_token_id": [1, 400]}, "eos_token_id"),
     ],
 )

@@ -1,17 +1,17 @@
 """Every family, on the reference and on each build of the kernels, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from support import checkpoints
-from support.programs import model_logits, random_tokens
+from support.programs import TOLERANCE, assert_logits, model_logits, random_tokens
 
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
 from tokenmill.backends.reference import ReferenceBackend
 
 TOKENS = random_tokens(150)
-# transformers keeps keys and values in float32, and we in float16.
-TOLERANCE = 0.02
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALINGS = {
@@ -30,23 +30,27 @@ SCALINGS = {
 }
 
 
-def assert_matches(folder, expected):
+def assert_matches(folder, expected, tokens=TOKENS):
     for backend in [ReferenceBackend(), *(CpuBackend("none", 2, isa) for isa in instruction_sets())]:
-        np.testing.assert_allclose(model_logits(backend, folder, TOKENS, chunk_size=64), expected, atol=TOLERANCE)
+        assert_logits(model_logits(backend, folder, tokens, chunk_size=64), expected, folder)
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("llama", {}),
+        *checkpoints.FAMILIES.items(),
         ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16}),
         ("llama", {"hidden_size": 72, "head_dim": 32, "num_key_value_heads": 1, "dtype": torch.float32}),
         ("llama", {"shard_size": "40KB"}),
         ("mistral", {"sliding_window": None}),
-        ("mistral", {"sliding_window": 40}),
         ("qwen2", {"tie_word_embeddings": True}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
-        ("qwen3", {"head_dim": 32}),
+        (
+            "qwen3_moe",
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+        ),
+        ("gpt_oss", {"num_local_experts": 3, "num_experts_per_tok": 3, "swiglu_limit": 0.5}),
+        ("gemma3_text", {"query_pre_attn_scalar": 40, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 30, "pad_token_id": 0}),
         ("qwen3", {"attention_bias": True, "rms_norm_eps": 0.01}),
     ],
     ids=str,
@@ -68,6 +72,39 @@ def test_rope_scaling_holds_beyond_the_original_length_in_both_layouts(tmp_path,
 
     checkpoints.edit_json(config, rope_scaling=None)
     assert np.abs(model_logits(ReferenceBackend(), folder, TOKENS) - expected).max() > 20 * TOLERANCE
+
+
+@pytest.mark.parametrize("length", [64, 150])
+def test_longrope_on_part_of_a_head_follows_the_context(tmp_path, length):
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0], "long_factor": [1.0, 2.0, 4.0, 6.0, 9.0, 16.0]}
+    rope = {"rope_type": "longrope", "partial_rotary_factor": 0.75, **factors}
+    folder = checkpoints.save(
+        tmp_path, "phi3", pad_token_id=0, original_max_position_embeddings=64, rope_parameters=rope
+    )
+    assert_matches(folder, checkpoints.expected_logits(folder, TOKENS[:length]), TOKENS[:length])
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_gemma_with_a_vision_tower_loads_its_language_model_from_a_sparse_config(tmp_path, prefix):
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    ropes = {"full_attention": scaling | {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}
+    options = checkpoints.FAMILIES["gemma3_text"] | {"tie_word_embeddings": True}
+    ropes["sliding_attention"]["rope_type"] = "default"
+    folder = checkpoints.save(tmp_path, "gemma3_text", rope_parameters=ropes, **options)
+    expected = checkpoints.expected_logits(folder, TOKENS)
+
+    def wrap(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.", prefix, 1)] = tensors.pop(name)
+        tensors["vision_tower.vision_model.post_layernorm.weight"] = torch.ones(8)
+
+    checkpoints.edit_tensors(folder, wrap)
+    checkpoints.edit_json(config := folder / "config.json", "rope_parameters", "layer_types", "tie_word_embeddings")
+    text = json.loads(config.read_text()) | {"rope_scaling": scaling}
+    config.write_text(
+        json.dumps({"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": text})
+    )
+    assert_matches(folder, expected)
 
 
 def test_a_tied_model_may_store_a_duplicate_head(tmp_path):

@@ -8,7 +8,7 @@ import trustme
 from support.servers import CHAT, HELLO, INSTANT, refusal
 
 from tokenmill import SettingsError
-from tokenmill.server.guard import check_exposure
+from tokenmill.server.start import check_exposure
 from tokenmill.settings import ServerSettings
 
 APP = "https://app.example"

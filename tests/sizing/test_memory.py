@@ -1,9 +1,10 @@
 import pytest
+from support import checkpoints
 
 from tokenmill import SettingsError
-from tokenmill.backends.cpu import CpuBackend, load_kernels
-from tokenmill.checkpoint.weights import Weights
-from tokenmill.models.decoder import Decoder
+from tokenmill.backends.cpu import load_kernels
+from tokenmill.checkpoint import open_checkpoint
+from tokenmill.engine.loading import Model, measure
 from tokenmill.models.families import read_architecture
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.host import Allowance
@@ -20,19 +21,21 @@ def plan(free, **settings):
 
 
 @pytest.mark.parametrize("quantization", ["int4", "int8", "none"])
-def test_planned_weights_equal_the_packed_ones(tiny, quantization):
-    architecture = read_architecture(tiny)
-    model = Decoder(architecture, Weights(tiny), CpuBackend(quantization, 1, "portable"))
-    layers = [m for x in model.layers for m in (x.attention.qkv, x.attention.output, x.mlp.gate_up, x.mlp.down)]
-    packed = sum(matrix.bytes for matrix in [model.embedding, model.head, *layers])
-    assert weight_bytes(architecture.shape, quantization, 2, tied=False) == packed
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_planned_weights_equal_the_packed_ones(tmp_path, family, quantization):
+    checkpoint = open_checkpoint(checkpoints.save(tmp_path, family, **checkpoints.FAMILIES[family]))
+    architecture = read_architecture(checkpoint)
+    packed = measure(Model("", None, "", quantization), checkpoint, architecture, "portable").size
+    # Under int4, each matrix also has a scale for each column.
+    scales = 2 * 4 * (3 * 64 + 128) * (quantization == "int4")
+    assert weight_bytes(architecture.shape, quantization, 2, tied=False) == packed - scales
 
 
 @pytest.mark.parametrize("free", [10 * GIB, 20 * GIB, 200 * GIB])
 def test_the_plan_fits_and_holds_a_whole_context(free):
     result = plan(free)
     assert result.weights + result.kv + result.overhead <= free
-    assert result.limits.max_model_len <= result.kv_tokens
+    assert result.limits.max_model_len <= 16 * result.limits.blocks
 
 
 @pytest.mark.parametrize(
@@ -67,5 +70,5 @@ def test_an_int8_cache_holds_nearly_twice_the_tokens_and_is_planned_exactly(head
 def test_a_draft_model_takes_its_part_of_the_cache():
     settings = EngineSettings.parse({"model": "m", "kv_cache_memory_bytes": "2GiB"})
     alone, drafted = (plan_memory(EIGHT_B, 4096, 0, settings, Allowance(20 * GIB, ""), 4, d) for d in (None, EIGHT_B))
-    assert (drafted.kv, 2 * drafted.kv_tokens) == (alone.kv, alone.kv_tokens)
+    assert (drafted.kv, 2 * drafted.limits.blocks) == (alone.kv, alone.limits.blocks)
     assert drafted.overhead > alone.overhead

@@ -23,6 +23,26 @@ _CORPUS = [
 ]
 
 
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 2.0}
+_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64, "truncate": False}
+# Each with whatever sets it apart from Llama switched on, and any window shorter than the tests' prompts.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 40},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "mixtral": _EXPERTS | {"sliding_window": 33},
+    "qwen3_moe": {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "gpt_oss": _EXPERTS | {"sliding_window": 20, "rope_parameters": _YARN | {"rope_theta": 150_000.0}},
+    "gemma3_text": {"num_hidden_layers": 7, "sliding_window": 32, "query_pre_attn_scalar": 16},
+    "phi3": {"sliding_window": 47, "pad_token_id": 0},
+    "smollm3": {"num_hidden_layers": 4, "pad_token_id": 0},
+}
+
+
 def _with_bos(tokenizer):
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     return tokenizer
@@ -73,7 +93,7 @@ def save(folder, family="llama", *, tokenizer=byte_level, dtype=torch.bfloat16, 
     )
     # Large enough that attention is sharp, and that a lost bias or norm weight shows.
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+        torch.nn.init.normal_(parameter, mean=float("norm" in name and "gemma" not in family), std=0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer().save(str(folder / "tokenizer.json"))
     names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}

@@ -4,16 +4,21 @@ import os
 
 import numpy as np
 
+from tokenmill.arrays import type_name
 from tokenmill.backends.cpu import instruction_sets
 from tokenmill.backends.cpu.program import CpuProgram
+from tokenmill.backends.ops import Linear
 from tokenmill.backends.step import Chunk, Sampling
-from tokenmill.checkpoint.weights import Weights
+from tokenmill.checkpoint import open_checkpoint
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import read_architecture
 from tokenmill.sizing.limits import Limits, blocks_for
+from tokenmill.stored import Stored
 
 # scripts/emulate.py names builds that this processor would not choose.
 INSTRUCTION_SETS = os.environ.get("TEST_INSTRUCTION_SETS", "").split() or instruction_sets()
+# transformers keeps keys and values in float32, and we in float16.
+TOLERANCE = 0.02
 
 
 def run_forward(backend, forward, shape, tokens, chunk_size=None, whole=True):
@@ -40,8 +45,24 @@ def run_forward(backend, forward, shape, tokens, chunk_size=None, whole=True):
 
 
 def model_logits(backend, folder, tokens, chunk_size=None):
-    architecture = read_architecture(folder)
-    return run_forward(backend, Decoder(architecture, Weights(folder), backend), architecture.shape, tokens, chunk_size)
+    architecture = read_architecture(checkpoint := open_checkpoint(folder)).at(len(tokens))
+    return run_forward(
+        backend, Decoder(architecture, checkpoint.weights(), backend), architecture.shape, tokens, chunk_size
+    )
+
+
+def assert_logits(actual, expected, model):
+    """Where two experts all but tie, rounding may choose the other, which changes that token's logits."""
+    worst = np.abs(actual - expected).max(axis=1)
+    ties = 2 * bool(read_architecture(open_checkpoint(model)).shape.experts)
+    assert (~(worst <= TOLERANCE)).sum() <= ties, worst
+
+
+def linear(parts, biases=()):
+    def stored(part):
+        return Stored("", *part.shape, type_name(part), lambda rows: part[rows])
+
+    return Linear([part if isinstance(part, Stored) else stored(part) for part in parts], list(biases))
 
 
 def random_tokens(count, seed=0, vocabulary=300):

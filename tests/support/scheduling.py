@@ -10,16 +10,17 @@ from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.targets import Targets
 from tokenmill.sizing.cost import StepCost
-from tokenmill.sizing.limits import BLOCK_SIZE, Limits
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits, Paging
 
 
 class Shelf:
     """A cold tier of `size` blocks, which fails every seventh load."""
 
     seconds_per_block = 0.05
+    failing = True
 
     def __init__(self, slots, size):
-        self._slots, self._size, self._kept, self._loads = slots, size, {}, 0
+        self._slots, self._size, self._kept, self.loads = slots, size, {}, 0
 
     def __contains__(self, key):
         return key in self._kept
@@ -28,8 +29,8 @@ class Shelf:
         assert all(key in self for key in keys)
 
     def load(self, key, block):
-        self._loads += 1
-        if self._loads % 7 == 0:
+        self.loads += 1
+        if self.failing and self.loads % 7 == 0:
             del self._kept[key]
             return False
         self._slots.update({(block, at): prefix for at, prefix in enumerate(self._kept[key])})
@@ -48,10 +49,20 @@ class Bench:
     """Plays the engine's part, with a KV cache that remembers which prefix wrote each slot."""
 
     def __init__(
-        self, blocks=64, max_seqs=8, step_tokens=64, logit_rows=64, cost=None, targets=None, cold=0, **options
+        self,
+        blocks=64,
+        max_seqs=8,
+        step_tokens=64,
+        logit_rows=64,
+        cost=None,
+        targets=None,
+        cold=0,
+        paging=None,
+        **options,
     ):
+        self.paging = paging or Paging()
         self.limits = Limits(
-            blocks * BLOCK_SIZE, min(max_seqs, step_tokens, logit_rows), step_tokens, logit_rows, blocks
+            blocks * BLOCK_SIZE, min(max_seqs, step_tokens, logit_rows), step_tokens, logit_rows, blocks, self.paging
         )
         self._slots = {}
         self.cold = Shelf(self._slots, cold) if cold else None
@@ -78,11 +89,15 @@ class Bench:
         del self.live[sequence]
         self.scheduler.remove(sequence)
 
-    def _contents(self, sequence, end, drafts=()):
-        prefix, tokens = hash(sequence.root_key), [*sequence.tokens, *drafts]
+    def _contents(self, sequence, start, end, drafts=()):
+        """What a step from `start` reads."""
+        prefix, tokens, paging = hash(sequence.root_key), [*sequence.tokens, *drafts], self.paging
         for at in range(end):
             prefix = hash((prefix, tokens[at]))
-            yield at, (sequence.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE), prefix
+            for table in range(paging.tables if at > start - paging.window else paging.full):
+                block = sequence.blocks[at // BLOCK_SIZE * paging.tables + table]
+                assert block >= 0
+                yield at, (block, at % BLOCK_SIZE), (prefix, table)
 
     def step(self, drafts=0, right=0):
         """In a quiet step each sequence gets up to `drafts`, of which the first `right` are accepted."""
@@ -99,7 +114,7 @@ class Bench:
             assert not by_id[number].answered
             self.shed.append(by_id[number])
             del self.live[by_id[number]]
-        assert bool(step or plan.aside) == bool(self.live)
+        assert bool(step or plan.aside or (self.paging.windowed and events.preempted)) == bool(self.live)
         assert len({piece.sequence for piece in step}) == len(step)
         assert sum(piece.end - piece.start for piece in step) <= self.limits.max_step_tokens
         assert sum(piece.logit_rows for piece in step) <= self.limits.max_logit_rows
@@ -110,11 +125,13 @@ class Bench:
 
         pieces = [(piece.sequence, piece.start, piece.end, piece.logit_rows) for piece in step]
         for sequence, start, end, _ in pieces:
-            self._slots.update({slot: prefix for at, slot, prefix in self._contents(sequence, end) if at >= start})
+            self._slots.update(
+                {slot: prefix for at, slot, prefix in self._contents(sequence, start, end) if at >= start}
+            )
             self.computed += end - start
         for sequence, start, end, logit_rows in pieces:
             assert start < end
-            assert all(self._slots.get(slot) == prefix for _, slot, prefix in self._contents(sequence, end))
+            assert all(self._slots.get(slot) == prefix for _, slot, prefix in self._contents(sequence, start, end))
             if logit_rows:
                 assert end - logit_rows == self._next_logits[sequence] >= start
                 self._next_logits[sequence] = end
@@ -123,7 +140,7 @@ class Bench:
                 count = min(drafts * plan.quiet, self.live[sequence] - end - 1)
                 count *= self.scheduler.reserve(sequence, count)
                 guesses = [(end + depth) % 3 if depth < right else 9 for depth in range(count)]
-                contents = self._contents(sequence, end + count, guesses)
+                contents = self._contents(sequence, end, end + count, guesses)
                 self._slots.update({slot: prefix for at, slot, prefix in contents if at >= end})
                 self.accepted += (accepted := min(count, right))
                 self._next_logits[sequence] += accepted

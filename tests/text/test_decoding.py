@@ -3,6 +3,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenmill.checkpoint import open_checkpoint
 from tokenmill.text.decoding import StopStrings, decode
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -10,7 +11,7 @@ from tokenmill.text.tokenizer import Tokenizer
 @pytest.mark.parametrize("model", ["tiny", "tiny_sentencepiece"])
 def test_encoding_and_decoding_match_the_tokenizers_library(model, request):
     folder = request.getfixturevalue(model)
-    ours, theirs = Tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ours, theirs = Tokenizer(open_checkpoint(folder)), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     @given(st.lists(st.text(max_size=6) | st.sampled_from([" ", "  ", "\n", "if x", "</s>", "<|turn|>"])).map("".join))
     def check(text):

@@ -13,7 +13,7 @@ from tokenmill.text.tools import formats
 from tokenmill.text.tools.definitions import read_tool_use
 
 THINK = Tags("<think>", "</think>")
-ALL = [*formats.FORMATS.values(), formats.OLD_MISTRAL]
+ALL = [form for form in (*formats.FORMATS.values(), formats.OLD_MISTRAL) if form is not formats.HARMONY]
 INTEGERS = {"type": "array", "items": {"type": "integer"}}
 TYPED = function(
     "typed",

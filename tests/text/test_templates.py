@@ -12,6 +12,7 @@ from support import agents, checkpoints
 from support.agents import ADD, FORMATS, WEATHER, dress, past_call, user
 
 from tokenmill import InvalidRequestError
+from tokenmill.checkpoint import open_checkpoint
 from tokenmill.params import Conversation, RawPrompt
 from tokenmill.text.decoding import decode
 from tokenmill.text.prompts import PromptEncoder
@@ -27,7 +28,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 
 class Model:
     def __init__(self, folder, **options):
-        self.folder, self.tokenizer = folder, Tokenizer(folder)
+        self.folder, self.tokenizer = folder, Tokenizer(open_checkpoint(folder))
         self.template = ChatTemplate(folder, self.tokenizer, **options)
         self.encoder = PromptEncoder(self.tokenizer, self.template, self.tokenizer.size, 32768)
 
@@ -123,7 +124,7 @@ def test_each_turn_with_a_system_note_only_appends(wear, name, merge_turns):
         ("old_mistral", "mistral, found"),
         ("granite", "granite, found"),
         ("smollm2", "generic, as the template has no tools"),
-        ("gptoss", "generic, as the template's own format is unknown"),
+        ("gptoss", "openai, found in the template"),
     ],
 )
 def test_the_format_is_found_from_what_a_template_renders_and_not_from_its_source(wear, name, line):

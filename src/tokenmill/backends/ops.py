@@ -1,5 +1,6 @@
 """The seam between models and devices. Handles are opaque: a backend owns every layout."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -11,6 +12,7 @@ from tokenmill.arrays import Array
 from tokenmill.backends.step import Draw, Step
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
+from tokenmill.stored import Stored
 
 Tensor: TypeAlias = Any
 """Activations, with one row for each token of the step."""
@@ -18,10 +20,11 @@ Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: NDArray[np.float32]
-    scale: float
+    """One for each pair that turns. With fewer than half a head, the rest of it stays as it is."""
+    scale: float = 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,51 @@ class AttentionLayer:
     window: int | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    sinks: NDArray[np.float32] | None = None
+    """For each head, a score that takes its share of the softmax and adds nothing."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    """g * sigmoid(slope * g + cubic * g^3) * (up + shift), once g is at most `limit` and up is within it."""
+
+    slope: float = 1
+    cubic: float = 0
+    limit: float = math.inf
+    shift: float = 0
+
+
+SILU = Activation()
+GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True)
+class Update:
+    """What happens to a block's output before it joins the residual."""
+
+    norm: Norm | None = None
+    scale: float = 1
+
+
+UNCHANGED = Update()
+
+
+@dataclass(frozen=True)
+class Linear:
+    """[outputs, inputs] parts to be stacked, each with a bias or none with one."""
+
+    parts: Sequence[Stored]
+    biases: Sequence[Array] = ()
+
+
+@dataclass(frozen=True)
+class Mixture:
+    router: Matrix
+    gate_up: Matrix
+    down: Matrix
+    active: int
+    normalized: bool
+    """Whether the chosen experts' weights add up to one, rather than being shares of a softmax over all."""
 
 
 class Ops(Protocol):
@@ -44,13 +92,16 @@ class Ops(Protocol):
     def rope_angles(self, rope: Rope) -> Tensor:
         """The rotation for each token's position."""
 
-    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm, update: Update = UNCHANGED) -> Tensor:
         """Adds `x` to `residual` in place and returns the sum's RMS norm, for `linear`. Spoils `x`."""
 
     def linear(self, x: Tensor, weights: Matrix) -> Tensor: ...
 
     def gated_mlp(self, x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-        """down(silu(gate(x)) * up(x))."""
+        """down(activation(gate(x), up(x)))."""
+
+    def experts(self, x: Tensor, mixture: Mixture) -> Tensor:
+        """For each row, the weighted sum of the gated MLPs that the router chooses."""
 
     def attention(self, qkv: Tensor, angles: Tensor, layer: AttentionLayer) -> Tensor:
         """Rotates, stores keys and values in the paged cache, and attends to it, for `linear`. Spoils `qkv`."""
@@ -85,12 +136,15 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    def matrix(
-        self, parts: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "", sensitive: bool = False
-    ) -> Matrix:
-        """Stacks [outputs, inputs] parts, named for the profile. A `sensitive` matrix keeps at least 8 bits."""
+    def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Matrix:
+        """Named for the profile. A `sensitive` matrix is not rounded below 8 bits unless the user names it."""
 
-    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "") -> Matrix: ...
+    def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> Matrix: ...
+
+    def expert_matrices(
+        self, router: Linear, gate_ups: Sequence[Linear], downs: Sequence[Linear], activation: Activation
+    ) -> tuple[Matrix, Matrix, Matrix]:
+        """For a `Mixture`. The router is never rounded."""
 
     def norm(self, weight: Array, epsilon: float) -> Norm: ...
 

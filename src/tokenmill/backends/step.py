@@ -35,6 +35,7 @@ class Chunk(msgspec.Struct):
     end: int
     logit_rows: int
     blocks: list[int]
+    """Each table's first block, then each one's second, and so on. Negative where a window needs none."""
     sampling: Sampling
     banned: tuple[int, ...] = ()
     drafted: int = 0

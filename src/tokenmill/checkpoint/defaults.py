@@ -1,12 +1,11 @@
 """The end tokens and sampling defaults that a model ships with."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from tokenmill.checkpoint.base import Checkpoint
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import SamplingParams
-from tokenmill.sizing.config import Config
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -18,11 +17,11 @@ class Defaults:
     max_tokens: int | None
 
 
-def read_defaults(folder: Path, tokenizer_eos: int | None, vocabulary: int) -> Defaults:
-    generation = Config.read(folder / "generation_config.json", required=False)
-    # Any of the three files may name an end token that the others lack.
-    end_tokens = set() if tokenizer_eos is None else {tokenizer_eos}
-    for config in (Config.read(folder / "config.json"), generation):
+def read_defaults(checkpoint: Checkpoint, known_ends: set[int], vocabulary: int) -> Defaults:
+    generation = checkpoint.document("generation_config.json", required=False)
+    # The tokenizer and either file may name an end token that the others lack.
+    end_tokens = set(known_ends)
+    for config in (checkpoint.config, generation):
         listed = config.values.get("eos_token_id")
         for token in [] if listed is None else listed if isinstance(listed, list) else [listed]:
             if type(token) is not int or not 0 <= token < vocabulary:

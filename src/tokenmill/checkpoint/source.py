@@ -1,17 +1,17 @@
-"""Turns a Hub id or a folder into local files."""
+"""Turns a Hub id, a folder or a GGUF file into local files."""
 
-import contextlib
-import logging
-from collections.abc import Callable
+import re
 from pathlib import Path
 
-from tokenmill.checkpoint.weights import INDEX_FILE, weight_files
+from tokenmill.checkpoint.base import CONFIG, Checkpoint
+from tokenmill.checkpoint.folder import CARD, INDEX_FILE, Folder
+from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
+from tokenmill.checkpoint.hub import Repository
+from tokenmill.checkpoint.pins import pinned
 from tokenmill.errors import CheckpointError
 
-log = logging.getLogger(__name__)
-
-_SMALL_FILES = [
-    "config.json",
+SMALL_FILES = [
+    CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -19,90 +19,79 @@ _SMALL_FILES = [
     "chat_template.jinja",
     INDEX_FILE,
 ]
+_TAG = re.compile(r"(?i)(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|MXFP4\w*))$")
 
 
 class Source:
-    """Fetches the small files at once, so that an unsupported model is refused before its weights download."""
+    """Reads all but the weights at once, so that an unsupported model is refused before they download."""
 
-    def __init__(self, model: str, revision: str | None, small_files: list[str] = _SMALL_FILES) -> None:
-        self._model = model
-        self._revision = revision
+    def __init__(
+        self, model: str, revision: str | None, small_files: list[str] = SMALL_FILES, refresh: bool = False
+    ) -> None:
+        self.name = model
+        self._hub: Repository | None = None
+        self.checkpoint: Checkpoint
         path = Path(model).expanduser()
-        self._local = path.is_dir()
-        if self._local and revision:
-            raise CheckpointError(f"{model} is a folder, and --revision applies only to a Hub id.")
-        if self._local:
-            self.folder = path.absolute()
-        elif path.exists():
-            raise CheckpointError(f"{model} is a file. Give the folder that holds config.json and safetensors.")
-        elif model.startswith(("/", ".", "~")):
-            raise CheckpointError(f"There is no folder {model}.")
+        if path.exists() and revision:
+            raise CheckpointError(f"{model} is on this machine, and --revision applies only to a Hub id.")
+        if path.exists():
+            self.name = str(path.absolute())
+            self.folder = path.absolute() if path.is_dir() else path.absolute().parent
+            self.checkpoint = Folder(self.folder) if path.is_dir() else Gguf.open(path.absolute())
+        elif model.startswith(("/", ".", "~")) or (path.suffix == ".gguf" and ":" not in model):
+            raise CheckpointError(f"There is no {'file' if path.suffix == '.gguf' else 'folder'} {model}.")
         else:
-            self.folder = self._snapshot(small_files)
-            # The weights must come from the same commit, even if the branch moves meanwhile.
-            self._revision = self.folder.name
+            name, colon, tag = model.partition(":")
+            self._hub = Repository(name, revision or (None if refresh else pinned(model)), refresh)
+            self.folder = self._hub.snapshot([CARD] if colon else small_files)
+            self.checkpoint = Gguf(self.folder / self._choose(tag), self._read) if colon else Folder(self.folder)
+        if isinstance(self.checkpoint, Folder) and not (self.folder / CONFIG).exists() and (files := self._ggufs()):
+            example = f"{model}:{tag_of(files[0])}" if self._hub else self.folder / files[0]
+            choices = ", ".join(map(tag_of, files) if self._hub else files)
+            raise CheckpointError(f"{model} holds GGUF files: {choices}. Name one, as in {example}.")
 
     @property
     def commit(self) -> str | None:
-        return None if self._local else self._revision
+        return self._hub.revision if self._hub else None
 
     def fetch_weights(self) -> None:
-        if not self._local:
-            self._snapshot(weight_files(self.folder))
+        if self._hub and not all(path.exists() for path in self.checkpoint.weight_files()):
+            self._hub.snapshot(self._weight_names())
 
-    def size_of(self, names: list[str]) -> int | None:
-        """The bytes in these files, fetched or not. None unless each one's size is known."""
+    def weight_bytes(self) -> int | None:
+        """Fetched or not. None unless each file's size is known."""
+        names = self._weight_names()
         sizes = {name: (self.folder / name).stat().st_size for name in names if (self.folder / name).is_file()}
-        if len(sizes) < len(names) and not self._local:
-            import huggingface_hub
-
-            with contextlib.suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError):
-                tree = huggingface_hub.get_cached_repo_tree(self._model, revision=self._revision)
-                sizes = {file.path: file.size for file in tree if file.path in names}
+        if len(sizes) < len(names) and self._hub:
+            sizes = {name: size for name, size in (self._hub.files() or {}).items() if name in names}
         return sum(sizes.values()) if len(sizes) == len(names) else None
 
-    def _snapshot(self, wanted: list[str]) -> Path:
-        # Imported here: it takes a tenth of a second, and a folder does not need it.
-        import huggingface_hub
-        from huggingface_hub import errors
+    def _weight_names(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.checkpoint.weight_files()]
 
-        download: Callable[..., str] = huggingface_hub.snapshot_download
+    def _ggufs(self) -> list[str]:
+        """The first file of each model. Projectors for images lie beside them."""
+        listed = self._hub.files() if self._hub else None
+        names = listed or [path.relative_to(self.folder).as_posix() for path in self.folder.glob("**/*.gguf")]
+        firsts = (name for name in names if not (match := SPLIT.search(name)) or int(match[1]) == 1)
+        return sorted(name for name in firsts if name.endswith(".gguf") and "mmproj" not in name.lower())
 
-        def snapshot(revision: str | None, offline: bool) -> Path:
-            return Path(download(self._model, revision=revision, allow_patterns=wanted, local_files_only=offline))
+    def _choose(self, tag: str) -> str:
+        files = self._ggufs()
+        found = [name for name in files if tag.upper() in (name.upper(), tag_of(name).upper())]
+        if len(found) > 1:
+            raise CheckpointError(f"{self.name} could be {' or '.join(found)}. Put the file's name after the colon.")
+        if not found:
+            held = f"It has {', '.join(map(tag_of, files))}" if files else "It has no GGUF files"
+            raise CheckpointError(f"There is no {tag!r} in {self.name.partition(':')[0]}. {held}.")
+        return found[0]
 
-        def is_listed(folder: Path) -> bool:
-            """Only with the Hub's list of files can the cache tell a missing file from one that never existed."""
-            try:
-                return bool(huggingface_hub.get_cached_repo_tree(self._model, revision=folder.name))
-            except errors.CachedRepoTreeNotFoundError:
-                return False
+    def _read(self, path: Path, offset: int, size: int) -> bytes:
+        if path.exists() or not self._hub:
+            return read_file(path, offset, size)
+        return self._hub.read(path.relative_to(self.folder).as_posix(), offset, size)
 
-        try:
-            # The cache comes first, so a start never waits for the network or changes model unasked.
-            revision = self._revision
-            try:
-                folder = snapshot(revision, offline=True)
-                if all((folder / name).exists() for name in wanted) or is_listed(folder):
-                    return folder
-                revision = folder.name
-            except errors.IncompleteSnapshotError as error:
-                revision = Path(error.snapshot_path).name
-            except errors.LocalEntryNotFoundError:
-                pass
-            folder = snapshot(revision, offline=False)
-            if not is_listed(folder):
-                absent = ", ".join(name for name in wanted if not (folder / name).exists())
-                log.warning("The cache lacks %s, and the Hub cannot be asked whether the model has them.", absent)
-            return folder
-        except errors.GatedRepoError:
-            reason = "it is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
-        except errors.RevisionNotFoundError:
-            reason = f"it has no revision {self._revision}"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            reason = "there is no such folder or Hub model. For a private one, run `hf auth login` or set HF_TOKEN"
-        except Exception as error:  # The Hub client lets its HTTP library's own errors through.
-            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-            reason = f"it is not whole in the local cache, and the download failed: {cause}"
-        at = f" at {self._revision}" if self._revision else ""
-        raise CheckpointError(f"Cannot load {self._model}{at}: {reason}.")
+
+def tag_of(file: str) -> str:
+    """The quantization at the end of a GGUF file's name, or else the name."""
+    return match[1] if (match := _TAG.search(SPLIT.sub("", file).removesuffix(".gguf"))) else file

@@ -1,100 +1,98 @@
-"""Reads tensors from one or several safetensors files."""
+"""Tensors in mapped files, by their names in transformers."""
 
-import json
-from collections.abc import Callable
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from tokenmill.arrays import BFLOAT16, Array
+from tokenmill.arrays import BFLOAT16, Array, to_float32
 from tokenmill.errors import CheckpointError
-from tokenmill.sizing.config import Config
+from tokenmill.stored import Stored
 
-INDEX_FILE = "model.safetensors.index.json"
-_TYPES = {"BF16": BFLOAT16, "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
-
-
-def weight_files(folder: Path) -> list[str]:
-    if not (folder / INDEX_FILE).exists():
-        return ["model.safetensors"]
-    index = Config.read(folder / INDEX_FILE)
-    files = index.section("weight_map")
-    names = sorted({files.text(tensor) for tensor in files.values})
-    if not names:
-        raise index.fault("weight_map", "is missing")
-    for name in names:
-        if Path(name).name != name or not name.endswith(".safetensors"):
-            raise index.fault("weight_map", f"names {name}, which is not a safetensors file in the same folder")
-    return names
+FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_TYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": "<f2", "F32": "<f4", "I32": "<u4", "I64": "<i8"}
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
+    name: str
     path: Path
-    dtype: str
+    kind: str
     shape: tuple[int, ...]
     offset: int
+    size: int
 
+    def map(self) -> Array:
+        """Its pages leave the process with the array. Blocks and one-byte types come as rows of bytes."""
+        try:
+            data = np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, (self.size,)))
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Cannot read tensor {self.name} of {self.path}: {error}.") from None
+        return np.asarray(data.view(_TYPES.get(self.kind, np.uint8))).reshape(*self.shape[:-1], -1)
 
-def _read_header(path: Path) -> dict[str, _Entry]:
-    try:
-        # The library checks the header against the file. It would copy each tensor, so we map them ourselves.
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except FileNotFoundError:
-        pickles = any(path.parent.glob("*.bin")) or any(path.parent.glob("*.pth"))
-        hint = " Pickled weights are never loaded, since they can run code; convert them." if pickles else ""
-        raise CheckpointError(f"{path} is missing. Weights must be in safetensors files.{hint}") from None
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). Delete it and fetch it again.") from None
-    header.pop("__metadata__", None)
-    return {
-        name: _Entry(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
-        for name, entry in header.items()
-    }
+    def fault(self, reason: str) -> CheckpointError:
+        return CheckpointError(f"{self.path}: tensor {self.name} {reason}.")
 
 
 class Weights:
-    """Checks every file's header at once, and maps one tensor at a time to keep the peak low."""
-
-    def __init__(self, folder: Path, on_read: Callable[[float], None] | None = None) -> None:
-        self._folder = folder
-        self._on_read = on_read
-        self._entries: dict[str, _Entry] = {}
-        for path in (folder / name for name in weight_files(folder)):
-            for name, entry in _read_header(path).items():
-                if self._entries.setdefault(name, entry) is not entry:
-                    raise CheckpointError(f"Tensor {name} is in both {self._entries[name].path} and {path}.")
-        # Old checkpoints store the rotary frequencies, which follow from the config.
-        self._unread = {name for name in self._entries if not name.endswith("rotary_emb.inv_freq")}
+    def __init__(self, place: Path, entries: list[Entry]) -> None:
+        self._place = place
+        self._entries: dict[str, Entry] = {}
+        for entry in entries:
+            if (first := self._entries.setdefault(entry.name, entry)) is not entry:
+                raise CheckpointError(f"Tensor {entry.name} is in both {first.path} and {entry.path}.")
+        self._unread = {name for name in self._entries if not self._is_spare(name)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return self._own_name(name) in self._entries
 
-    @property
-    def stored_bytes(self) -> int:
-        """The width of the widest matrix's elements."""
-        return 4 if any(entry.dtype == "F32" and len(entry.shape) == 2 for entry in self._entries.values()) else 2
+    def has_matrix(self, module: str) -> bool:
+        return any(f"{module}.{tensor}" in self for tensor in ("weight", "qweight", "weight_packed"))
 
-    def read(self, name: str, *shape: int) -> Array:
-        entry = self._entries.get(name)
-        if entry is None:
-            raise CheckpointError(f"Tensor {name} is missing from the weights in {self._folder}.")
-        if entry.shape != shape:
-            raise CheckpointError(f"{entry.path}: tensor {name} is {entry.shape}, but config.json implies {shape}.")
-        if entry.dtype not in _TYPES:
-            raise CheckpointError(f"{entry.path}: tensor {name} is {entry.dtype}; {', '.join(_TYPES)} are supported.")
-        tensor = np.asarray(np.memmap(entry.path, _TYPES[entry.dtype], "r", entry.offset, shape))
-        self._unread.discard(name)
-        if self._on_read:
-            self._on_read(1 - len(self._unread) / len(self._entries))
-        return tensor if tensor.ctypes.data % tensor.itemsize == 0 else tensor.copy()
+    def peek(self, name: str) -> Entry:
+        if (entry := self._entries.get(name := self._own_name(name))) is None:
+            raise CheckpointError(f"Tensor {name} is missing from the weights in {self._place}.")
+        return entry
+
+    def entry(self, name: str, kinds: Collection[str], *shape: int) -> Entry:
+        """With no `shape` any will do, and so will any size where it has a zero."""
+        entry = self.peek(name)
+        if entry.kind not in kinds:
+            raise entry.fault(f"is {entry.kind}; {', '.join(kinds)} are supported")
+        implied = tuple(want or size for want, size in zip(shape, entry.shape, strict=False))
+        if not entry.size or (shape and (len(shape) != len(entry.shape) or entry.shape != implied)):
+            raise entry.fault(f"is {entry.shape}, but the model's config implies {shape}")
+        self._unread.discard(entry.name)
+        return entry
+
+    def numbers(self, name: str, *shape: int) -> Array:
+        entry = self.entry(name, FLOATS, *shape)
+        if not np.isfinite(values := to_float32(entry.map())).all():
+            raise CheckpointError(f"Tensor {entry.name} is damaged: a value is not a finite number.")
+        return values
+
+    def matrix(self, module: str, rows: int, columns: int) -> Stored:
+        return self._stored(f"{module}.weight", rows, columns)
+
+    def matrices(self, name: str, copies: int, rows: int, columns: int) -> list[Stored]:
+        """From one tensor of three dimensions."""
+        return self._stored(name, copies, rows, columns).split(*[rows] * copies)
 
     def check_all_read(self) -> None:
         """A tensor that nothing asked for means that we would run a different model from the one stored."""
         if self._unread:
-            name = min(self._unread)
-            raise CheckpointError(f"{self._entries[name].path}: tensor {name} has no place in config.json's model.")
+            raise self._entries[min(self._unread)].fault("has no place in the model that its config describes")
+
+    def _stored(self, name: str, *shape: int) -> Stored:
+        entry, count = self.entry(name, FLOATS, *shape), math.prod(shape[:-1])
+        name = entry.name.removesuffix(".weight")
+        return Stored(name, count, shape[-1], FLOATS[entry.kind], lambda rows: entry.map().reshape(count, -1)[rows])
+
+    def _own_name(self, name: str) -> str:
+        return name
+
+    def _is_spare(self, name: str) -> bool:
+        return False

@@ -17,8 +17,10 @@ from tokenmill.cli import (
     gateway,
     init,
     keys,
+    models,
     plan,
     probe,
+    pull,
     quality,
     report,
     serve,
@@ -32,6 +34,8 @@ from tokenmill.settings import ServerSettings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("serve")(serve.command)
+app.command("pull")(pull.command)
+app.add_typer(models.app, name="models")
 app.command("gateway")(gateway.command)
 app.add_typer(keys.app, name="keys")
 app.command("usage")(usage.command)

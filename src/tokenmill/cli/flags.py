@@ -115,7 +115,7 @@ def read_settings(
     settings: type[Settings],
     flags: Mapping[str, Any],
     fallbacks: Mapping[str, Any] = {},
-    no_model: str = "Give a MODEL: a Hugging Face Hub id or a folder.",
+    no_model: str = "Give a MODEL: a Hugging Face Hub id, a folder or a GGUF file.",
 ) -> Settings:
     values, places = read_config(flags["config"]) if flags["config"] else ({}, {})
     given = {name: value for name, value in flags.items() if name != "config" and value not in (None, [])}

@@ -23,7 +23,6 @@ def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
         asked = {
             "version": 1,
             "model": settings.model,
-            "quantization": settings.quantization,
             "kv_cache_dtype": settings.kv_dtype,
         }
         print(json.dumps(asked | dataclasses.asdict(result)))
@@ -39,6 +38,6 @@ def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
         "Perplexity": f"{result.perplexity:.3f} (unquantized {result.unquantized_perplexity:.3f})",
         "Weights": f"{format_bytes(result.weight_bytes)} (unquantized {format_bytes(result.unquantized_weight_bytes)})",
     }
-    print(f"{settings.model} at {settings.quantization}, with {settings.kv_dtype} keys and values")
+    print(f"{settings.model} at {result.quantization}, with {settings.kv_dtype} keys and values")
     for name, value in rows.items():
         print(f"{name:22}{value}")

@@ -13,6 +13,6 @@ def command(**flags: Any) -> None:
     key = os.environ.get("TOKENMILL_API_KEY")
     settings = read_settings(ServerSettings, flags, {"api_key": key} if key else {})
     # Imported here, so that --help and a mistyped flag answer at once.
-    from tokenmill.server.run import serve
+    from tokenmill.server.start import serve
 
     serve(settings)

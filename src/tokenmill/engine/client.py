@@ -3,10 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import os
 import signal
-import socket
-import sys
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -14,6 +11,7 @@ from typing import Literal
 from tokenmill.engine.disk import FLUSH_SECONDS
 from tokenmill.engine.generation import Tracker
 from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Load, Loading, Notice, Report, Spec, frame
+from tokenmill.engine.process import EngineProcess
 from tokenmill.engine.profiler import HttpProfiler
 from tokenmill.errors import EngineError
 from tokenmill.telemetry.metrics import Metrics
@@ -40,19 +38,12 @@ class _Worker(asyncio.Protocol):
         self._sent = self._taken = 0
         self._progressed = 0.0
 
-    async def start(self, spec: Spec) -> None:
+    async def start(self, spec: Spec, process: EngineProcess) -> None:
         """Returns once the engine is warm."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps the working folder, which may be a downloaded model, off the import path.
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "tokenmill.engine.worker", str(theirs.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-            )
-        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
-        self._transport.write(frame(spec))
+        self._process = process.child
+        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=process.link)
+        if not process.has_spec:
+            self._transport.write(frame(spec))
         try:
             await self.ready.wait()
         except asyncio.CancelledError:
@@ -65,11 +56,11 @@ class _Worker(asyncio.Protocol):
         """Ends the process if it has not ended itself after `patience` seconds, and says why it ended."""
         patience = max(patience, self.gone.is_set())
         self._transport.abort()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), patience)
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
-        status = await self._process.wait()
+        deadline = time.monotonic() + patience
+        while (status := self._process.poll()) is None:
+            if time.monotonic() >= deadline:
+                self._process.kill()
+            await asyncio.sleep(0.005)
         if status == -signal.SIGKILL:
             return self._failure or "its process was killed, perhaps for lack of memory"
         return self._failure or f"its process ended with status {status}"
@@ -132,9 +123,11 @@ class EngineClient:
         load = self._worker.load
         return Load(load.running, max(load.waiting, self.tracker.open_sequences - load.running), load.blocks)
 
-    async def start(self, on_progress: Callable[[float], None] = lambda _: None) -> None:
+    async def start(
+        self, on_progress: Callable[[float], None] = lambda _: None, process: EngineProcess | None = None
+    ) -> None:
         self._worker = _Worker(self._on_report, on_progress)
-        await self._worker.start(self._spec)
+        await self._worker.start(self._spec, process or EngineProcess())
         self.state = "ready"
         # A profile covers one engine's life.
         self._profiler = HttpProfiler() if self._spec.profile_bytes else None

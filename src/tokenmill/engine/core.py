@@ -35,7 +35,13 @@ class _Task:
 
 
 class Core:
-    def __init__(self, spec: Spec, runner: Runner, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        runner: Runner,
+        clock: Callable[[], float] = time.monotonic,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
         self._spec = spec
         self._runner = runner
         self._clock = clock
@@ -43,7 +49,7 @@ class Core:
         self._scheduler = Scheduler(spec.limits, spec.targets, runner.cold)
         self._drafter = runner.drafter() or (NgramDrafter() if spec.ngram else None)
         self._tasks: dict[int, _Task] = {}
-        self._compiling = Compiling(Vocabulary(spec.lexicon) if spec.lexicon else None)
+        self._compiling = Compiling(vocabulary or (Vocabulary(spec.lexicon) if spec.lexicon else None))
         self._commands = 0
         if spec.targets.gap and spec.targets.gap < (tightest := TIGHTEST_GAP * self._fit.cost.lone_step):
             log.warning(

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import xxhash
 
-from tokenmill.backends.cpu import load_kernels
-from tokenmill.checkpoint.weights import weight_files
+from tokenmill.checkpoint import open_checkpoint
 from tokenmill.engine.disk import VERSION, footprint
+from tokenmill.engine.loading import kernel_file
+from tokenmill.engine.messages import Spec
 from tokenmill.errors import SettingsError
 from tokenmill.sizing.memory import format_bytes
 
@@ -45,11 +46,11 @@ class DiskFolder:
     __del__ = release
 
 
-def identity(model: Path, instruction_set: str) -> str:
+def identity(spec: Spec) -> str:
     """A digest of the files that decide what a block holds. Names and times would not tell two fine-tunes apart."""
-    digest, buffer = xxhash.xxh3_128(), bytearray(1 << 20)
-    kernels = Path(str(load_kernels(instruction_set).__file__))
-    for path in (kernels, model / "config.json", *(model / name for name in weight_files(model))):
+    checkpoint, buffer = open_checkpoint(Path(spec.model.path)), bytearray(1 << 20)
+    digest = xxhash.xxh3_128(repr((checkpoint.config.values, spec.limits.paging)).encode(errors="replace"))
+    for path in (kernel_file(spec.instruction_set), *checkpoint.weight_files()):
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(buffer):
                 digest.update(memoryview(buffer)[:size])

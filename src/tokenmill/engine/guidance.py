@@ -8,6 +8,7 @@ from tokenmill.params import Conversation, Prompt, SamplingParams, ToolUse
 from tokenmill.text.decoding import decode
 from tokenmill.text.grammar.rules import Grammar, Rules, Thought, Wanted, WantedCall
 from tokenmill.text.reply import ReplyShape
+from tokenmill.text.tools.formats import HARMONY
 
 # Thinking tokens for each effort, where the template does not read the effort itself.
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
@@ -28,7 +29,8 @@ class Guidance:
         if chat and tags and chat.continue_final_message:
             said = str(chat.messages[-1].get("content") or "").lstrip()
             opened = said.startswith(tags.opener) and tags.closer not in said
-            tags = tags if opened or not said else None
+            # Harmony's template has opened the answer even if nothing is said.
+            tags = tags if opened or not (said or dialect.format is HARMONY) else None
         if tags and not opened:
             tail = decode(setup.tokenizer, tokens[-_TAIL_TOKENS:]).rstrip()
             opened, self._closed = tail.endswith(tags.opener), tail.endswith(tags.closer)
@@ -88,5 +90,6 @@ class Guidance:
             required=use.required,
             parallel=use.parallel,
             first_space=setup.tokenizer.pieces.strips_first_space and not self.continues,
+            begun=self.continues,
         )
         return setup.checker.build(wanted, scope, may_wait)

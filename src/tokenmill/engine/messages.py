@@ -6,11 +6,12 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from tokenmill.backends.step import Draw, Sampling
+from tokenmill.engine.loading import Model
 from tokenmill.scheduler.blocks import Outlook
 from tokenmill.scheduler.plan import Events
 from tokenmill.scheduler.sequence import Caller
 from tokenmill.scheduler.targets import Targets
-from tokenmill.settings import KvDtype, Quantization
+from tokenmill.settings import KvDtype
 from tokenmill.sizing.limits import Limits
 from tokenmill.telemetry.profile import Profile
 from tokenmill.text.grammar.rules import Lexicon, Rules
@@ -37,8 +38,7 @@ class Simulation(msgspec.Struct, frozen=True):
 class Spec(msgspec.Struct, frozen=True, tag=True):
     """Everything that an engine needs to start, with every choice already made."""
 
-    folder: str
-    quantization: Quantization
+    model: Model
     threads: int
     instruction_set: str
     fingerprint: str
@@ -48,7 +48,7 @@ class Spec(msgspec.Struct, frozen=True, tag=True):
     kv_dtype: KvDtype = "float16"
     targets: Targets = Targets()
     ngram: bool = False
-    draft_folder: str | None = None
+    draft: Model | None = None
     disk_folder: str | None = None
     disk_bytes: int = 0
     profile_bytes: int = 0

@@ -5,22 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from tokenmill.backends.cpu import CpuBackend
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.backends.step import Chunk, Draw, Sampling, Step
-from tokenmill.checkpoint.weights import Weights
 from tokenmill.engine.disk import DiskTier
 from tokenmill.engine.disk_folder import identity
+from tokenmill.engine.loading import Model, load
 from tokenmill.engine.messages import Spec
 from tokenmill.engine.probes import time_probes
 from tokenmill.engine.speculation.drafts import Drafter
 from tokenmill.engine.speculation.model import DraftModel, ModelDrafter
 from tokenmill.errors import CheckpointError
-from tokenmill.models.decoder import Architecture, Decoder
-from tokenmill.models.families import read_architecture
+from tokenmill.models.architecture import Architecture
 from tokenmill.scheduler.cache import ColdTier
 from tokenmill.sizing.cost_fit import Sample
-from tokenmill.sizing.limits import BLOCK_SIZE, Limits
 
 Progress = Callable[[float], None]
 
@@ -45,21 +42,21 @@ class Runner(Protocol):
 
 class ModelRunner:
     def __init__(self, spec: Spec, on_progress: Progress) -> None:
-        backend = CpuBackend(spec.quantization, spec.threads, spec.instruction_set, spec.kv_dtype)
-        architecture, self.program = _load(backend, Path(spec.folder), spec.limits, on_progress)
-        self.probes = time_probes(self.program.run, spec.limits)
+        architecture, self.program = _load(spec, spec.model, on_progress)
+        setting = (spec.model, spec.fingerprint, spec.threads, architecture.shape) if spec.model.cached else None
+        self.probes = time_probes(self.program.run, spec.limits, setting)
         self._vocabulary = architecture.shape.vocabulary
         self._step: Step = []
 
         self._draft = None
-        if spec.draft_folder:
-            small, program = _load(backend, Path(spec.draft_folder), spec.limits, on_progress)
+        if spec.draft:
+            small, program = _load(spec, spec.draft, on_progress)
             limits = replace(spec.limits, max_model_len=small.context)
             self._draft = DraftModel(program.run, time_probes(program.run, limits), limits, small.shape.vocabulary)
 
         self.identity, self._disk = "", None
         if spec.disk_folder:
-            self.identity = identity(Path(spec.folder), spec.instruction_set)
+            self.identity = identity(spec)
             self._disk = DiskTier(Path(spec.disk_folder), spec.disk_bytes, self.program.cache)
         self.cold: ColdTier | None = self._disk
 
@@ -77,14 +74,15 @@ class ModelRunner:
             self._disk.close()
 
 
-def _load(backend: CpuBackend, folder: Path, limits: Limits, on_progress: Progress) -> tuple[Architecture, CpuProgram]:
-    architecture = read_architecture(folder)
-    program = backend.compile(Decoder(architecture, Weights(folder, on_progress), backend), architecture.shape, limits)
-    # The warm-up starts the threads, touches every weight and shows that the model computes.
-    count = min(BLOCK_SIZE, limits.max_step_tokens, architecture.shape.vocabulary)
-    [(token, _, _)] = program.run([Chunk(0, list(range(count)), count, 0, count, 1, [0], Sampling())])
+def _load(spec: Spec, model: Model, on_progress: Progress) -> tuple[Architecture, CpuProgram]:
+    limits = spec.limits
+    architecture, program = load(model, limits, spec.threads, spec.instruction_set, spec.kv_dtype, on_progress)
+    # The warm-up starts the threads and shows that the model computes.
+    count = min(2, limits.max_step_tokens, architecture.shape.vocabulary)
+    blocks = list(range(limits.paging.tables))
+    [(token, _, _)] = program.run([Chunk(0, list(range(count)), count, 0, count, 1, blocks, Sampling())])
     if token < 0:
-        raise CheckpointError(f"The model in {folder} gives logits that are not finite numbers.")
+        raise CheckpointError(f"The model in {model.path} gives logits that are not finite numbers.")
     return architecture, program
 
 
@@ -94,4 +92,4 @@ def load_runner(spec: Spec, on_progress: Progress) -> Runner:
     # Imported here because it needs a tokenizer, which a real engine's process has no use for.
     from tokenmill.engine.simulated import SimulatedRunner
 
-    return SimulatedRunner(spec.simulation, Path(spec.folder), spec.limits)
+    return SimulatedRunner(spec.simulation, Path(spec.model.path), spec.limits)

@@ -2,21 +2,23 @@
 
 from importlib.metadata import version
 
+import msgspec
+import xxhash
+
 from tokenmill.backends.cpu import choose_instruction_set
 from tokenmill.checkpoint.defaults import read_defaults
 from tokenmill.checkpoint.source import Source
-from tokenmill.checkpoint.weights import Weights
 from tokenmill.engine.disk_folder import DiskFolder
+from tokenmill.engine.loading import Measure, Model, measure
 from tokenmill.engine.messages import Spec
 from tokenmill.engine.script import read_simulation
 from tokenmill.errors import CheckpointError, SettingsError
-from tokenmill.models.decoder import Architecture, stores_one_table
+from tokenmill.models.architecture import Architecture
 from tokenmill.models.families import read_architecture
 from tokenmill.scheduler.targets import Targets
 from tokenmill.settings import EngineSettings, ServerSettings
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
-from tokenmill.sizing.limits import BLOCK_SIZE
-from tokenmill.sizing.memory import MemoryPlan, format_bytes, plan_memory, weight_bytes
+from tokenmill.sizing.memory import MemoryPlan, block_bytes_of, format_bytes, plan_memory, weight_bytes
 from tokenmill.text.grammar.checker import Checker
 from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
@@ -33,42 +35,50 @@ class Setup:
         self._threads = Allowance(settings.threads, "set by --threads") if settings.threads else usable_threads()
         source = Source(settings.model, settings.revision)
         self.commit = source.commit
-        self._architecture = read_architecture(source.folder)
+        self._architecture = read_architecture(checkpoint := source.checkpoint)
+        self._stored_as = checkpoint.quantization
         self.vocabulary = self._architecture.shape.vocabulary
-        self.tokenizer = Tokenizer(source.folder)
+        self.tokenizer = Tokenizer(checkpoint)
         self.template = ChatTemplate(
-            source.folder, self.tokenizer, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser
+            checkpoint.path,
+            self.tokenizer,
+            settings.chat_template,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
         )
         self.checker = Checker()
-        self.defaults = read_defaults(source.folder, self.tokenizer.eos_id, self.vocabulary)
+        self.defaults = read_defaults(checkpoint, self.template.end_tokens, self.vocabulary)
         self.default_max_tokens = settings.default_max_tokens or self.defaults.max_tokens
 
-        models = [(source, self._architecture)]
+        found = [(source, self._architecture)]
         if settings.draft_model:
-            models.append(_find_draft(settings.draft_model, self.tokenizer))
-        self._draft_shape = models[1][1].shape if settings.draft_model else None
+            found.append(_find_draft(settings.draft_model, self.tokenizer))
+        self._draft_shape = found[1][1].shape if settings.draft_model else None
+        models = [self._model(each, main=each is source) for each, _ in found]
 
         # Planned from the config first, so that a model which cannot fit is refused before it downloads.
-        self.plan = self._plan(sum(weight_bytes(a.shape, settings.quantization, 2, a.tied) for _, a in models))
-        block_bytes = BLOCK_SIZE * self._architecture.shape.kv_bytes_per_token(settings.kv_dtype)
+        self.plan = self._plan(sum(_least_bytes(model, *each) for model, each in zip(models, found, strict=True)))
+        block_bytes = block_bytes_of(self._architecture.shape, self.plan.limits.paging, settings)
         self.disk = (
             DiskFolder(settings.kv_disk_path, settings.kv_disk_bytes, block_bytes) if settings.kv_disk_path else None
         )
-        simulation = None
+        simulation, self._notices = None, []
         if settings.simulate:
             simulation = read_simulation(settings, self.tokenizer, self.vocabulary, self.defaults.end_tokens)
+            # The simulator needs the tokenizer, which a GGUF file holds beside its weights.
+            if not checkpoint.path.is_dir():
+                source.fetch_weights()
         else:
-            self.plan = self._plan(sum(self._fetch(*model) for model in models))
+            sizes = [_fetch(model, *each, instruction_set) for model, each in zip(models, found, strict=True)]
+            self.plan, self._notices = self._plan(sum(each.size for each in sizes)), sizes[0].notices
 
         self.context = self.plan.limits.max_model_len
         self.encoder = PromptEncoder(self.tokenizer, self.template, self.vocabulary, self.context)
-        kernels = "simulated" if simulation else f"{settings.quantization}-{instruction_set}"
-        if settings.kv_dtype == "int8" and not simulation:
-            kernels += "-kv8"
+        kernels = "simulated" if simulation else self._arithmetic(models[0], instruction_set)
         first_token_ms = settings.target_ttft_ms if isinstance(settings, ServerSettings) else None
+        profiled = isinstance(settings, ServerSettings) and settings.profile
         self.spec = Spec(
-            folder=str(source.folder),
-            quantization=settings.quantization,
+            model=models[0],
             threads=self._threads.amount,
             instruction_set=instruction_set,
             fingerprint=f"tokenmill-{version('tokenmill')}-{kernels}",
@@ -79,9 +89,11 @@ class Setup:
             targets=Targets(*(None if ms is None else ms / 1000 for ms in (settings.target_itl_ms, first_token_ms))),
             # A simulation's filler repeats, so drafts would make it faster than its set speeds.
             ngram=settings.speculate == "ngram" or (settings.speculate == "auto" and not simulation),
-            draft_folder=str(models[1][0].folder) if settings.draft_model else None,
+            draft=models[1] if settings.draft_model else None,
             disk_folder=str(self.disk.path) if self.disk else None,
             disk_bytes=settings.kv_disk_bytes,
+            # The bandwidth test runs before the weights load, in memory that the plan has set aside for later.
+            profile_bytes=min(1 << 30, self.plan.weights + self.plan.kv) * profiled,
             lexicon=self._lexicon() if self.defaults.end_tokens else None,
         )
 
@@ -95,20 +107,22 @@ class Setup:
                 pieces[token] = SPECIAL + b"<%d>" % token
         return Lexicon(pieces, sorted(ends))
 
-    def _fetch(self, source: Source, architecture: Architecture) -> int:
-        """Returns the size of the weights once they are packed."""
-        source.fetch_weights()
-        weights = Weights(source.folder)
-        return weight_bytes(
-            architecture.shape, self.settings.quantization, weights.stored_bytes, stores_one_table(weights)
-        )
+    def _model(self, source: Source, main: bool) -> Model:
+        settings = self.settings
+        model = Model.of(source, settings.precision(bool(source.checkpoint.quantization)))
+        return msgspec.structs.replace(model, patterns=settings.patterns if main else (), cached=settings.weight_cache)
+
+    def _arithmetic(self, model: Model, instruction_set: str) -> str:
+        """The settings that change what a model computes."""
+        mixed = [xxhash.xxh32_hexdigest(model.form.encode(errors="replace"))] * bool(model.patterns)
+        others = ["kv8"] * (self.settings.kv_dtype == "int8") + ["long"] * self._architecture.is_stretched(self.context)
+        return "-".join([model.precision, *mixed, instruction_set, *others])
 
     def _plan(self, weights: int) -> MemoryPlan:
         model, settings = self._architecture, self.settings
         weights = 0 if settings.simulate else weights
-        return plan_memory(
-            model.shape, model.context, weights, settings, free_memory(), self._threads.amount, self._draft_shape
-        )
+        threads, draft = self._threads.amount, self._draft_shape
+        return plan_memory(model.shape, model.context, weights, settings, free_memory(), threads, draft, model.windows)
 
     @property
     def context_warning(self) -> str | None:
@@ -121,11 +135,13 @@ class Setup:
 
     def describe(self) -> list[str]:
         plan, settings = self.plan, self.settings
-        weights = "simulated, with no weights" if settings.simulate else f"quantization {settings.quantization}"
+        stored = f"{self._stored_as}, " if self._stored_as else ""
+        weights = "simulated, with no weights" if settings.simulate else f"{stored}quantization {self.spec.model.form}"
         lengths = sorted({self.context, min(self.context, 2048)}, reverse=True)
-        fits = " or ".join(f"{plan.kv_tokens // length:,} of {length:,} tokens" for length in lengths)
+        fits = " or ".join(f"{plan.conversations(length):,} of {length:,} tokens" for length in lengths)
         return [
             f"Model: {settings.model}, {weights}, {self.context:,} tokens of context",
+            *self._notices,
             f"Threads: {self._threads.amount} ({self._threads.reason}), running {self.spec.instruction_set} kernels",
             f"Memory: weights {format_bytes(plan.weights)}, KV cache {format_bytes(plan.kv)}, overhead "
             f"{format_bytes(plan.overhead)}, out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
@@ -136,10 +152,26 @@ class Setup:
         ]
 
 
+def _least_bytes(model: Model, source: Source, architecture: Architecture) -> int:
+    """No more than the packed size, as far as that can be told before a download."""
+    shape, tied = architecture.shape, architecture.tied
+    precisions = {model.precision, *(precision for _, precision in model.patterns)}
+    rounded = min(weight_bytes(shape, "none" if each == "exact" else each, 2, tied) for each in precisions)
+    if not source.checkpoint.quantization:
+        return rounded
+    # The files may also hold a vision tower, and a second copy of a tied table.
+    return min(rounded, int(0.8 * (source.weight_bytes() or 0)))
+
+
+def _fetch(model: Model, source: Source, architecture: Architecture, instruction_set: str) -> Measure:
+    source.fetch_weights()
+    return measure(model, source.checkpoint, architecture, instruction_set)
+
+
 def _find_draft(name: str, tokenizer: Tokenizer) -> tuple[Source, Architecture]:
     try:
         source = Source(name, None)
-        architecture, theirs = read_architecture(source.folder), Tokenizer(source.folder)
+        architecture, theirs = read_architecture(source.checkpoint), Tokenizer(source.checkpoint)
     except CheckpointError as error:
         raise CheckpointError(f"--speculate takes auto, off, ngram or a draft model. {error}") from None
     for token in range(min(tokenizer.size, theirs.size)):

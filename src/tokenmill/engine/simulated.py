@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenmill.arrays import Array
 from tokenmill.backends.step import Chunk, Draw, Step
+from tokenmill.checkpoint import open_checkpoint
 from tokenmill.engine.messages import Reply, Simulation
 from tokenmill.engine.probes import probe_steps
 from tokenmill.errors import EngineError
@@ -23,9 +24,9 @@ _CLOSERS = (b'"', b"}", b"]", b",", b"/", b"{", b"0")
 
 
 class SimulatedRunner:
-    def __init__(self, simulation: Simulation, folder: Path, limits: Limits) -> None:
+    def __init__(self, simulation: Simulation, model: Path, limits: Limits) -> None:
         self._simulation = simulation
-        self._tokenizer = Tokenizer(folder)
+        self._tokenizer = Tokenizer(open_checkpoint(model))
         self._replies: OrderedDict[int, Reply] = OrderedDict()
         self._max_seqs = limits.max_seqs
         self.probes = [(work, self._seconds(work.tokens)) for _, work in probe_steps(limits)]

@@ -12,6 +12,7 @@ from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Loadi
 from tokenmill.engine.profiler import ProfiledRunner
 from tokenmill.engine.runner import load_runner
 from tokenmill.errors import TokenmillError
+from tokenmill.text.grammar.vocabulary import Vocabulary
 
 _Message = Spec | Command | AskProfile
 
@@ -42,10 +43,12 @@ def _serve(link: socket.socket, on_exit: contextlib.ExitStack) -> None:
     def show(share: float) -> None:
         link.sendall(frame(Loading(share)))
 
+    # First, since it needs one core and the server is still using the other.
+    vocabulary = Vocabulary(spec.lexicon) if spec.lexicon else None
     profiled = ProfiledRunner(spec, show) if spec.profile_bytes else None
     runner = profiled or load_runner(spec, show)
     on_exit.callback(runner.close)
-    core = Core(spec, runner)
+    core = Core(spec, runner, vocabulary=vocabulary)
     # What exists by now lives as long as the process, so collections need not visit it.
     gc.freeze()
     link.sendall(frame(Ready()))

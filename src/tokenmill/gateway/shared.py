@@ -22,7 +22,7 @@ from tokenmill.gateway.routing.replica import Replica
 from tokenmill.gateway.routing.table import Table
 from tokenmill.gateway.store import open_store
 from tokenmill.gateway.store.threads import StoreThreads
-from tokenmill.net.listening import is_loopback
+from tokenmill.net.loopback import is_loopback
 from tokenmill.telemetry.access_log import AccessLog
 
 _AT_START = ("host", "port", "ssl_certfile", "ssl_keyfile", "store", "access_log", "otlp_traces_endpoint")

@@ -4,21 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.arrays import Array
-from tokenmill.backends.cpu import CpuBackend, choose_instruction_set
+from tokenmill.backends.cpu import choose_instruction_set
 from tokenmill.backends.ops import Program
 from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.checkpoint.source import Source
-from tokenmill.checkpoint.weights import Weights
+from tokenmill.engine.loading import Model, load, measure
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.lab.corpus import default_text, read_text
-from tokenmill.models.decoder import Decoder, stores_one_table
 from tokenmill.models.families import read_architecture
-from tokenmill.settings import KvDtype, QualitySettings, Quantization
+from tokenmill.settings import KvDtype, QualitySettings
 from tokenmill.sizing.host import free_memory, usable_threads
 from tokenmill.sizing.limits import Limits, blocks_for
-from tokenmill.sizing.memory import format_bytes, weight_bytes
+from tokenmill.sizing.memory import format_bytes
 from tokenmill.telemetry.progress import progress_bar
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -31,6 +31,7 @@ _CHARACTERS_A_TOKEN = 64
 class Quality:
     """KL divergence is in nats, from the unquantized model's distribution to the quantized one's."""
 
+    quantization: str
     chunks: int
     tokens: int
     kl_mean: float
@@ -76,29 +77,28 @@ def _log_probabilities(program: Program, tokens: list[int]) -> Iterator[tuple[Ar
 def measure_quality(settings: QualitySettings) -> Quality:
     instruction_set = choose_instruction_set(settings.instruction_set)
     source = Source(settings.model, settings.revision)
-    architecture = read_architecture(source.folder)
+    architecture = read_architecture(checkpoint := source.checkpoint)
     if settings.context > architecture.context:
         raise SettingsError(f"--context is {settings.context:,}, but the model supports {architecture.context:,}.")
-    chunks = _chunks(settings, Tokenizer(source.folder))
+    chunks = _chunks(settings, Tokenizer(checkpoint))
     source.fetch_weights()
 
-    shape, weights = architecture.shape, Weights(source.folder)
-    precisions: tuple[Quantization, ...] = ("none", settings.quantization)
-    sizes = [weight_bytes(shape, p, weights.stored_bytes, stores_one_table(weights)) for p in precisions]
+    chosen = Model.of(source, settings.precision(bool(checkpoint.quantization)))
+    shape, models = architecture.shape, [Model.of(source, "exact"), replace(chosen, patterns=settings.patterns)]
+    sizes = [measure(model, checkpoint, architecture, instruction_set).size for model in models]
     needed = sum(sizes) + 2 * settings.context * shape.kv_bytes_per_token() + 48 * _STEP_TOKENS * shape.vocabulary
     if needed > (free := free_memory()).amount:
         raise SettingsError(
             f"Holding both models needs {format_bytes(needed)}, but {format_bytes(free.amount)} is {free.reason}."
         )
 
-    def load(precision: Quantization, kv_dtype: KvDtype) -> Program:
-        backend = CpuBackend(precision, settings.threads or usable_threads().amount, instruction_set, kv_dtype)
-        with progress_bar("Loading weights") as show:
-            model = Decoder(architecture, Weights(source.folder, show), backend)
+    def start(model: Model, kv_dtype: KvDtype) -> Program:
         limits = Limits(settings.context, 1, _STEP_TOKENS, _STEP_TOKENS, blocks_for(settings.context))
-        return backend.compile(model, shape, limits)
+        threads = settings.threads or usable_threads().amount
+        with progress_bar("Loading weights") as show:
+            return load(model, limits, threads, instruction_set, kv_dtype, show)[1]
 
-    programs, columns = [load("none", "float16"), load(settings.quantization, settings.kv_dtype)], []
+    programs, columns = [start(models[0], "float16"), start(models[1], settings.kv_dtype)], []
     with progress_bar("Scoring", len(chunks)) as show:
         for done, tokens in enumerate(chunks, 1):
             for (exact, targets), (rough, _) in zip(*(_log_probabilities(p, tokens) for p in programs), strict=True):
@@ -109,6 +109,7 @@ def measure_quality(settings: QualitySettings) -> Quality:
     kl, same_top, exact_scores, rough_scores = np.concatenate(columns, axis=1)
     median, p99, p999 = np.percentile(kl, [50, 99, 99.9]).tolist()
     return Quality(
+        quantization=models[1].form,
         chunks=len(chunks),
         tokens=len(kl),
         kl_mean=float(kl.mean()),

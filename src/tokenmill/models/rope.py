@@ -1,6 +1,7 @@
 """Rotary position frequencies, from either layout of the config."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,21 +10,30 @@ from tokenmill.backends.ops import Rope
 from tokenmill.sizing.config import Config
 
 
-def read_rope(config: Config, head_size: int) -> tuple[Rope, int]:
-    """The rotation, and the longest context that the model supports with it."""
+@dataclass(frozen=True)
+class Positions:
+    rope: Rope
+    context: int
+    """The longest that the model supports with this rotation."""
+    long_rope: tuple[int, Rope] | None = None
+
+
+def read_rope(config: Config, head_size: int) -> Positions:
     # Older configs have rope_scaling beside a top-level rope_theta; newer ones have rope_parameters.
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     for key, value in rope.values.items():
         if isinstance(value, dict):
-            raise rope.fault(key, "gives settings by layer type, which is not supported")
-    for source in (config, rope):
-        if source.number("partial_rotary_factor", 1) != 1:
-            raise source.fault("partial_rotary_factor", "is not supported")
+            raise rope.unsupported(key, "gives settings by layer type, which this family does not have")
+    share = rope.number(key := "partial_rotary_factor", config.number(key, 1))
+    # Rounding must not lose a dimension, as with 0.3 x 160.
+    turned = int(head_size * share + 1e-6)
+    if not 0 < turned <= head_size or turned % 2:
+        raise config.fault(key, f"is {share}, which does not turn whole pairs of a head of {head_size}")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
     context = config.count("max_position_embeddings")
     original = config.count(key := "original_max_position_embeddings", rope.count(key, context))
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
-    scale = 1.0
+    frequencies = 1 / np.float32(theta) ** (np.arange(0, turned, 2, dtype=np.float32) / turned)
+    scale, long_rope = 1.0, None
 
     type_key = "type" if "type" in rope and "rope_type" not in rope else "rope_type"
     match rope.text(type_key, "default"):
@@ -37,13 +47,28 @@ def read_rope(config: Config, head_size: int) -> tuple[Rope, int]:
             frequencies = _blend(frequencies, rope.number("factor"), 1 - _ramp(turns, low, high))
         case "yarn":
             factor = rope.number("factor", context / original)
-            frequencies = _blend(frequencies, factor, _yarn_ramp(rope, head_size, theta, original))
+            frequencies = _blend(frequencies, factor, _yarn_ramp(rope, turned, theta, original))
             scale = _yarn_scale(rope, factor)
             # Qwen's instructions add YaRN to a config and leave max_position_embeddings alone.
             context = max(context, int(original * factor))
+        case "longrope" | "su":
+            factor = rope.number("factor", context / original)
+            usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+            scale = rope.number("attention_factor", usual)
+            long_rope = original, Rope((frequencies / _factors(rope, "long_factor", turned)).astype(np.float32), scale)
+            frequencies = frequencies / _factors(rope, "short_factor", turned)
+        case "factors":
+            frequencies = frequencies / _factors(rope, "factors", turned)
         case other:
-            raise rope.fault(type_key, f"is {other!r}; default, linear, llama3 and yarn are supported")
-    return Rope(frequencies.astype(np.float32), scale), context
+            raise rope.unsupported(type_key, f"is {other!r}; supported: default, linear, llama3, yarn, longrope")
+    return Positions(Rope(frequencies.astype(np.float32), scale), context, long_rope)
+
+
+def _factors(rope: Config, key: str, turned: int) -> Array:
+    values = rope.items(key)
+    if len(values) != turned // 2 or not all(type(value) in (int, float) and 0 < value < 1e30 for value in values):
+        raise rope.fault(key, f"should be {turned // 2} numbers above zero")
+    return np.array(values, np.float32)
 
 
 def _ramp(values: Array, low: float, high: float) -> Array:

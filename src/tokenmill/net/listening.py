@@ -1,9 +1,7 @@
 """A listening socket's address and TLS, and the life of the tasks behind it."""
 
 import asyncio
-import ipaddress
 import logging
-import socket
 import ssl
 from collections.abc import Awaitable, Iterable
 from pathlib import Path
@@ -15,14 +13,6 @@ from tokenmill.errors import SettingsError
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.5
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-    except (OSError, UnicodeError):
-        raise SettingsError(f"--host is {host}, which is not an address or a known name.") from None
-    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 async def listen(runner: web.BaseRunner, host: str, port: int, tls: "Tls | None") -> str:

@@ -55,6 +55,9 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + self.size - self._next_untouched + sum(map(len, self._stale_at))
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
 

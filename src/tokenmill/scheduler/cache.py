@@ -1,11 +1,12 @@
 """Gives sequences their blocks, from the prefix cache where it can."""
 
-import itertools
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from tokenmill.scheduler.blocks import BlockPool, Outlook
 from tokenmill.scheduler.sequence import Rank, Sequence
-from tokenmill.sizing.limits import BLOCK_SIZE, blocks_for
+from tokenmill.scheduler.tables import NONE, Tables
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits
 
 
 class ColdTier(Protocol):
@@ -29,18 +30,24 @@ class ColdTier(Protocol):
         """The block is about to hold something else."""
 
 
+class Hit(NamedTuple):
+    blocks: list[int]
+    """Laid out as a sequence's. Full tables may go on past `tokens`, if a window is missing there."""
+    tokens: int
+
+
 class PrefixCache:
-    def __init__(self, blocks: int, cold: ColdTier | None) -> None:
-        self.pool = BlockPool(blocks)
+    def __init__(self, limits: Limits, cold: ColdTier | None) -> None:
+        self.pool = BlockPool(limits.blocks)
+        self.tables = Tables(limits, self.pool, cold.overwritten if cold else None)
         self.cold = cold
+        self._paging = limits.paging
         self._promised: dict[bytes, Sequence] = {}
 
     def expect(self, sequence: Sequence) -> None:
         """Notes how much of a new prompt is cached, or about to be."""
-        count, known = _reusable(sequence), 0
-        while known < count and self._has(sequence.key(known)):
-            known += 1
-        sequence.expected = known * BLOCK_SIZE
+        count, (known, matched) = _reusable(sequence), self._reach(sequence, self._has)
+        sequence.expected, sequence.fork = known * BLOCK_SIZE, matched * BLOCK_SIZE
         # An interactive prompt must not count on batch work, nor the other way round.
         if sequence.rank is Rank.BATCH:
             return
@@ -59,60 +66,63 @@ class PrefixCache:
             if self._promised.get(key := sequence.key(index)) is sequence:
                 del self._promised[key]
 
-    def lookup(self, sequence: Sequence) -> list[int]:
-        blocks: list[int] = []
-        for index in range(_reusable(sequence)):
-            block = self.pool.find(sequence.key(index))
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+    def lookup(self, sequence: Sequence) -> Hit:
+        paging, find, key = self._paging, self.pool.find, sequence.key
+        count, matched = self._reach(sequence, self.pool.__contains__)
+        window = range(paging.first_seen(count * BLOCK_SIZE), count)
+        found = [
+            find(key(index, table)) if table < paging.full or index in window else None
+            for index in range(matched)
+            for table in range(paging.tables)
+        ]
+        return Hit([NONE if block is None else block for block in found], count * BLOCK_SIZE)
 
-    def fits(self, sequence: Sequence, cached: list[int]) -> bool:
-        shared = sum(self.pool.holders(block) > 0 for block in cached)
-        return blocks_for(len(sequence.tokens)) - shared <= self.pool.free
+    def fits(self, sequence: Sequence, hit: Hit) -> bool:
+        shared = sum(self.pool.holders(block) > 0 for block in hit.blocks)
+        return self.tables.needed(sequence, hit.tokens) - shared <= self.pool.free
 
-    def admit(self, sequence: Sequence, cached: list[int]) -> None:
+    def admit(self, sequence: Sequence, hit: Hit) -> None:
         """Takes blocks for all known tokens at once, so a prompt is never started only to be dropped."""
-        for block in cached:
-            self.pool.share(block)
+        for block in hit.blocks:
+            if block != NONE:
+                self.pool.share(block)
+        sequence.blocks, sequence.computed, sequence.room = hit.blocks, hit.tokens, hit.tokens
+        sequence.behind = self._paging.first_seen(hit.tokens) if self._paging.windowed else 0
+        self.tables.grow(sequence, len(sequence.tokens))
         if self.cold:
-            keys = map(sequence.key, range(len(cached), _reusable(sequence)))
-            self.cold.expect(list(itertools.takewhile(self.cold.__contains__, keys)))
-        sequence.blocks, sequence.computed = cached, len(cached) * BLOCK_SIZE
-        self.grow(sequence, len(sequence.tokens))
+            sequence.goal, _ = self._reach(sequence, self._has)
+            parts = (self._parts(sequence, index) for index in range(hit.tokens // BLOCK_SIZE, sequence.goal))
+            self.cold.expect([key for keys in parts for key in keys if key in self.cold])
 
-    def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Returns whether the free blocks were enough to make room for this many tokens."""
-        while len(sequence.blocks) * BLOCK_SIZE < tokens:
-            if not self.pool.free:
+    def loads_to_skip(self, sequence: Sequence) -> int | None:
+        """How many blocks must come from the cold tier to skip the tokens in progress. None if that cannot be done."""
+        index = sequence.computed // BLOCK_SIZE
+        if index >= _reusable(sequence) or sequence.room <= sequence.computed:
+            return None
+        absent = [key for key in self._parts(sequence, index) if key not in self.pool]
+        return len(absent) if all(map(self._has, absent)) else None
+
+    def skip(self, sequence: Sequence) -> bool:
+        """Takes blocks that were computed elsewhere, so that two prompts never both do. False if a load failed."""
+        index, tables = sequence.computed // BLOCK_SIZE, self._paging.tables
+        keys = self._parts(sequence, index)
+        for slot, key in enumerate(keys, index * tables):
+            if (block := self.pool.find(key)) is not None:
+                self.pool.share(block)
+                self.pool.release([sequence.blocks[slot]], Outlook.BATCH)
+                sequence.blocks[slot] = block
+            elif self.cold and self.cold.load(key, sequence.blocks[slot]):
+                self.pool.publish(sequence.blocks[slot], key)
+            else:
                 return False
-            sequence.blocks.append(self.pool.allocate())
-            if self.cold:
-                self.cold.overwritten(sequence.blocks[-1])
+        sequence.computed = (index + 1) * BLOCK_SIZE
+        self.tables.slide(sequence, index + 1 if len(keys) < tables else None)
+        self.tables.grow(sequence, len(sequence.tokens))
         return True
 
-    def next_key(self, sequence: Sequence) -> bytes | None:
-        """The key of the block in progress, if a cached copy could stand in for it."""
-        index = sequence.computed // BLOCK_SIZE
-        return sequence.key(index) if index < _reusable(sequence) else None
-
-    def adopt(self, sequence: Sequence, key: bytes) -> bool:
-        """Skips a block that another sequence has computed meanwhile, so that two prompts never both do."""
-        index, block = sequence.computed // BLOCK_SIZE, self.pool.find(key)
-        if block is None:
-            return False
-        self.pool.share(block)
-        self.pool.release([sequence.blocks[index]], Outlook.BATCH)
-        sequence.blocks[index], sequence.computed = block, (index + 1) * BLOCK_SIZE
-        return True
-
-    def restore(self, sequence: Sequence, key: bytes) -> bool:
-        index = sequence.computed // BLOCK_SIZE
-        if self.cold is None or not self.cold.load(key, sequence.blocks[index]):
-            return False
-        self.advance(sequence, (index + 1) * BLOCK_SIZE)
-        return True
+    def can_compute(self, sequence: Sequence) -> bool:
+        """Not while it is skipping towards a window that it does not yet have, nor without room."""
+        return sequence.behind <= self._paging.first_seen(sequence.computed) and sequence.room > sequence.computed
 
     def advance(self, sequence: Sequence, end: int) -> None:
         """Blocks are published before they are computed: a step stores all its KV before it attends, so a
@@ -120,26 +130,44 @@ class PrefixCache:
         """
         start, sequence.computed = sequence.computed, end
         if end // BLOCK_SIZE > start // BLOCK_SIZE and sequence.root_key is not None:
-            for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], sequence.key(index))
+            for key, block in self._chain(sequence, start // BLOCK_SIZE):
+                self.pool.publish(block, key)
 
     def back_up(self, sequence: Sequence) -> None:
         """Only between steps, when all that counts as computed really is."""
         if self.cold and sequence.root_key is not None and sequence.rank is not Rank.BATCH:
-            self.cold.keep([(sequence.key(i), sequence.blocks[i]) for i in range(sequence.computed // BLOCK_SIZE)])
+            self.cold.keep(self._chain(sequence, 0))
 
     def release(self, sequence: Sequence) -> None:
         self.back_up(sequence)
-        blocks, outlook = sequence.blocks, sequence.outlook
-        # What has been reused once probably will be again, and so will a prompt that mostly extends it.
-        reused = Outlook.ONE_OFF if outlook is Outlook.BATCH else Outlook.CONTINUING
-        split = len(blocks) if 2 * sequence.expected >= sequence.computed else sequence.expected // BLOCK_SIZE
-        self.pool.release(reversed(blocks[split:]), outlook)
-        self.pool.release(reversed(blocks[:split]), reused)
-        sequence.blocks = []
+        self.tables.release(sequence)
+
+    def _chain(self, sequence: Sequence, first: int) -> list[tuple[bytes, int]]:
+        """The full blocks that it holds from `first` on, with their keys."""
+        tables = self._paging.tables
+        held = enumerate(sequence.blocks[first * tables : sequence.computed // BLOCK_SIZE * tables], first * tables)
+        return [(sequence.key(*divmod(slot, tables)), block) for slot, block in held if block != NONE]
+
+    def _parts(self, sequence: Sequence, index: int) -> list[bytes]:
+        """The keys that are needed to skip a block. Windowed tables need only the goal's window."""
+        paging = self._paging
+        far = index < paging.first_seen(sequence.goal * BLOCK_SIZE)
+        return [sequence.key(index, table) for table in range(paging.full if far else paging.tables)]
+
+    def _reach(self, sequence: Sequence, has: Callable[[bytes], bool]) -> tuple[int, int]:
+        """The most blocks that can be skipped, and how many the full tables alone would allow."""
+        paging, key, matched = self._paging, sequence.key, _reusable(sequence)
+        for table in range(paging.full):
+            matched = next((index for index in range(matched) if not has(key(index, table))), matched)
+        count = index = matched
+        while paging.windowed and index > paging.first_seen(count * BLOCK_SIZE):
+            index -= 1
+            if not all(has(key(index, table)) for table in range(paging.full, paging.tables)):
+                count = index
+        return count, matched if paging.full else count
 
     def _has(self, key: bytes) -> bool:
-        return self.pool.find(key) is not None or (self.cold is not None and key in self.cold)
+        return key in self.pool or (self.cold is not None and key in self.cold)
 
 
 def _reusable(sequence: Sequence) -> int:

@@ -60,6 +60,7 @@ class Plan:
         start, first_logits = sequence.computed, sequence.next_logits
         end = min(
             len(sequence.tokens),
+            sequence.room,
             start + self.limits.max_step_tokens - self.work.tokens,
             first_logits + self.limits.max_logit_rows - self.work.logit_rows,
         )

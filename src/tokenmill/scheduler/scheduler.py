@@ -30,7 +30,7 @@ class Scheduler:
         steps_per_priority: int = STEPS_PER_PRIORITY,
     ) -> None:
         self.limits = limits
-        self.cache = PrefixCache(limits.blocks, cold)
+        self.cache = PrefixCache(limits, cold)
         self._targets = targets
         self._order = Order(steps_per_priority)
         self.seats = Seats(self.cache, self._order, targets)
@@ -55,7 +55,8 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, drafts: int) -> bool:
         """Makes room for draft tokens, if that preempts no one."""
-        return self.cache.grow(sequence, len(sequence.tokens) + drafts)
+        tokens = len(sequence.tokens) + drafts
+        return self.cache.tables.grow(sequence, tokens) and sequence.room >= tokens
 
     def advance(self, sequence: Sequence, drawn: list[int]) -> None:
         """All but the last of `drawn` are accepted drafts, which the step has computed."""
@@ -161,7 +162,10 @@ class Scheduler:
                 # Nothing overtakes a sequence that does not fit, or it might never run.
                 first = None
                 continue
-            restoring = self._in_cold_tier(sequence)
+            restoring = bool(self.cache.cold and self.cache.loads_to_skip(sequence))
+            if not restoring and not self.cache.can_compute(sequence):
+                seats.preempt(sequence, plan)
+                break
             if not restoring and (count := max(plan.affordable(sequence), int(owed and not served))):
                 self._take(plan, sequence, count)
             elif not plan.aside:
@@ -173,22 +177,17 @@ class Scheduler:
 
     def _skip_cached(self, plan: Plan, sequence: Sequence, start: int, owed: bool) -> None:
         cache, restored = self.cache, 0
-        while key := cache.next_key(sequence):
+        while (loads := cache.loads_to_skip(sequence)) is not None:
             before = max(sequence.computed, sequence.reached)
-            if cache.adopt(sequence, key):
-                continue
-            if cache.cold is None or key not in cache.cold or (plan.seconds >= plan.limit and not owed):
-                break
-            plan.aside, owed = plan.aside + cache.cold.seconds_per_block, False
-            if cache.restore(sequence, key):
+            if loads and cache.cold:
+                if plan.seconds >= plan.limit and not owed:
+                    break
+                plan.aside, owed = plan.aside + loads * cache.cold.seconds_per_block, False
+            if cache.skip(sequence) and loads:
                 restored += max(0, sequence.computed - before)
         # What it computed itself before a preemption is no saving.
         if not sequence.answered and (skipped := sequence.computed - max(start, sequence.reached)) > 0:
             plan.note().reused.append((sequence.id, skipped - restored, restored))
-
-    def _in_cold_tier(self, sequence: Sequence) -> bool:
-        cold = self.cache.cold
-        return cold is not None and (key := self.cache.next_key(sequence)) is not None and key in cold
 
     def _take(self, plan: Plan, sequence: Sequence, count: int) -> None:
         start, end = sequence.computed, sequence.computed + count

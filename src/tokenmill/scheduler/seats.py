@@ -4,9 +4,9 @@ from tokenmill.scheduler.cache import PrefixCache
 from tokenmill.scheduler.order import Order, Waiting
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.sequence import Rank, Sequence
+from tokenmill.scheduler.tables import NONE
 from tokenmill.scheduler.targets import Targets
 from tokenmill.sizing.cost import Work
-from tokenmill.sizing.limits import BLOCK_SIZE, blocks_for
 
 # Streams may fill this much of the target gap. The rest is for their growth, and for prompts.
 _STREAMS_OF_GAP = 0.85
@@ -57,9 +57,12 @@ class Seats:
 
     def grow(self, plan: Plan) -> None:
         """Gives each sequence room for its newest token, at the cost of the most dispensable if need be."""
-        for sequence in [s for s in self.running if len(s.blocks) * BLOCK_SIZE < len(s.tokens)]:
-            while sequence.blocks and not self._cache.grow(sequence, len(sequence.tokens)):
-                self._preempt(self._order.most_dispensable_first(self.running)[0], plan)
+        tables = self._cache.tables
+        for sequence in self.running if plan.limits.paging.windowed else ():
+            tables.slide(sequence)
+        for sequence in [s for s in self.running if s.room < len(s.tokens)]:
+            while sequence.blocks and not tables.grow(sequence, len(sequence.tokens)):
+                self.preempt(self._order.most_dispensable_first(self.running)[0], plan)
 
     def make_way(self, plan: Plan) -> None:
         """Preempts for the first one waiting, or else for the caller with the fewest places, if that lets it in."""
@@ -76,12 +79,13 @@ class Seats:
         if not (victims := self._order.victims(newcomer, self.running)):
             return False
         spared = list(set(self.running).difference(victims))
-        kept = {block for sequence in spared for block in sequence.blocks}
-        needed = blocks_for(len(newcomer.tokens)) - len(kept.intersection(self._cache.lookup(newcomer)))
+        kept = {block for sequence in spared for block in sequence.blocks} - {NONE}
+        hit = self._cache.lookup(newcomer)
+        needed = self._cache.tables.needed(newcomer, hit.tokens) - len(kept.intersection(hit.blocks))
         if len(kept) + needed > self._cache.pool.size or not self._has_seat(newcomer, spared, plan):
             return False
         while not self.has_room(newcomer, plan):
-            self._preempt(victims.pop(0), plan)
+            self.preempt(victims.pop(0), plan)
         self._made_way_for = newcomer
         return True
 
@@ -98,7 +102,7 @@ class Seats:
         work = decoding([*others, sequence])
         return work.tokens == 1 or plan.cost.step(work) <= _STREAMS_OF_GAP * self._targets.planned_gap(plan.cost)
 
-    def _preempt(self, sequence: Sequence, plan: Plan) -> None:
+    def preempt(self, sequence: Sequence, plan: Plan) -> None:
         self.remove(sequence)
         sequence.reached, sequence.computed = max(sequence.reached, sequence.computed), 0
         plan.note().preempted.append(sequence.id)

@@ -42,6 +42,16 @@ class Sequence:
     reached: int = 0
     """The most that `computed` was before a preemption."""
     blocks: list[int] = field(default_factory=list)
+    """Each table's first block, then each one's second, and so on."""
+    room: int = 0
+    """Every table has blocks for this many tokens."""
+    behind: int = 0
+    """Windowed tables have given back their blocks before this one."""
+    goal: int = 0
+    """The number of blocks that it can skip with the cold tier's help."""
+    fork: int = 0
+    """The prompt tokens that it shares with an earlier sequence, even if they could not be reused."""
+    prompt: int = 0
     answered: bool = False
     """Whether it has had a token."""
     expected: int = 0
@@ -53,6 +63,7 @@ class Sequence:
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.prompt = len(self.tokens)
         if self.next_logits < 0:
             self.next_logits = len(self.tokens) - 1
 
@@ -66,10 +77,11 @@ class Sequence:
         promised = self.leader[1] if self.leader and not self.leader[0].dropped else 0
         return max(self.computed, self.expected, self.reached, promised)
 
-    def key(self, index: int) -> bytes:
+    def key(self, index: int, table: int = 0) -> bytes:
         """The key of a full block."""
         assert self.root_key is not None
         for block in range(len(self._keys), index + 1):
             parent = self._keys[-1] if self._keys else self.root_key
             self._keys.append(child_key(parent, self.tokens[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]))
-        return self._keys[index]
+        key = self._keys[index]
+        return key[:-1] + bytes([key[-1] ^ table]) if table else key

@@ -1,25 +1,16 @@
-"""Who may call: the listening address, API keys and web origins."""
+"""Who may call: API keys and web origins."""
 
 import hashlib
 import hmac
 
 from aiohttp import hdrs, web
 
-from tokenmill.errors import InvalidRequestError, SettingsError
+from tokenmill.errors import InvalidRequestError
 from tokenmill.net import incoming
-from tokenmill.net.listening import is_loopback
 from tokenmill.net.page import FILES, STATS
 from tokenmill.settings import ServerSettings
 
 _OPEN_ROUTES = ("/health", "/metrics", "/auth", STATS, *FILES)
-
-
-def check_exposure(settings: ServerSettings) -> None:
-    if not is_loopback(settings.host) and not settings.api_key and not settings.allow_unauthenticated:
-        raise SettingsError(
-            f"--host {settings.host} would let other machines use the model with no key. "
-            "Set --api-key or TOKENMILL_API_KEY, or pass --allow-unauthenticated."
-        )
 
 
 def _digest(key: str) -> bytes:

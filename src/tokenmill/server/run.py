@@ -5,20 +5,20 @@ import contextlib
 import gc
 import logging
 import signal
-from pathlib import Path
 
 import uvloop
 from aiohttp import web
 
+from tokenmill.engine.process import EngineProcess
 from tokenmill.engine.setup import Setup
-from tokenmill.errors import SettingsError, UnavailableError
+from tokenmill.errors import UnavailableError
 from tokenmill.net.connections import http_logger
 from tokenmill.net.listening import Tls, first_of, listen
 from tokenmill.server.app import App
-from tokenmill.server.guard import check_exposure
 from tokenmill.server.service import Service
 from tokenmill.settings import ServerSettings
 from tokenmill.telemetry.access_log import AccessLog
+from tokenmill.telemetry.profile import write_trace
 from tokenmill.telemetry.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -27,21 +27,11 @@ log = logging.getLogger(__name__)
 _GRACE = 1
 
 
-def serve(settings: ServerSettings) -> None:
-    check_exposure(settings)
-    tls = Tls(settings.ssl_certfile, settings.ssl_keyfile) if settings.ssl_certfile else None
-    if settings.profile:
-        # Tried now, so that no run is profiled in vain.
-        _write_trace(settings.profile_trace, "ab", b"")
-    setup = Setup(settings)
-    for line in setup.describe():
-        log.info("%s", line)
-    if setup.context_warning:
-        log.warning("%s", setup.context_warning)
-    uvloop.run(_serve(settings, setup, tls))
+def run(settings: ServerSettings, setup: Setup, tls: Tls | None, process: EngineProcess) -> None:
+    uvloop.run(_serve(settings, setup, tls, process))
 
 
-async def _serve(settings: ServerSettings, setup: Setup, tls: Tls | None) -> None:
+async def _serve(settings: ServerSettings, setup: Setup, tls: Tls | None, process: EngineProcess) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -60,7 +50,7 @@ async def _serve(settings: ServerSettings, setup: Setup, tls: Tls | None) -> Non
         address = await listen(runner, settings.host, settings.port, tls)
 
         with progress_bar("Loading weights") as show:
-            await first_of(service.engine.start(show), signalled.wait())
+            await first_of(service.engine.start(show, process), signalled.wait())
         if service.state != "ready":
             return
         # What exists by now lives as long as the process, so collections need not visit it.
@@ -92,13 +82,5 @@ async def _report_profile(service: Service) -> None:
         log.error("The profile was lost with the engine.")
         return
     log.info("%s", profile.table())
-    _write_trace(service.settings.profile_trace, "wb", profile.chrome_trace())
+    write_trace(service.settings.profile_trace, "wb", profile.chrome_trace())
     log.info("The trace is in %s; open it in Perfetto or chrome://tracing.", service.settings.profile_trace)
-
-
-def _write_trace(path: Path, mode: str, data: bytes) -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(data)
-    except OSError as error:
-        raise SettingsError(f"Cannot write --profile-trace {path}: {error.strerror}.") from None

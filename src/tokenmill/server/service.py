@@ -6,8 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import msgspec
-
 from tokenmill.engine.client import EngineClient
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import SettingsError, UnavailableError
@@ -47,10 +45,7 @@ class Service:
             "enable_prefix_caching": str(settings.enable_prefix_caching),
         }
         self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config)
-        # The bandwidth test runs before the weights load, in memory that the plan has set aside for later.
-        test_bytes = min(1 << 30, setup.plan.weights + setup.plan.kv)
-        spec = msgspec.structs.replace(setup.spec, profile_bytes=test_bytes if settings.profile else 0)
-        self.engine = EngineClient(spec, setup.tokenizer, settings.stall_timeout, self.metrics)
+        self.engine = EngineClient(setup.spec, setup.tokenizer, settings.stall_timeout, self.metrics)
         self.admission = Admission(settings.max_num_queued_reqs, setup.plan.requests, self.engine.tracker.close)
         if settings.max_body_bytes > setup.plan.requests:
             raise SettingsError(

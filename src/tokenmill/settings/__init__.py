@@ -1,7 +1,7 @@
 """Every setting, declared once. Flags, YAML keys, `LLM(...)` and the docs' table derive from these."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, cast, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -10,15 +10,31 @@ from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Sec
 
 Quantization = Literal["int8", "int4", "none"]
 KvDtype = Literal["float16", "int8"]
-ToolParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral", "granite", "generic"]
-ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "mistral", "none"]
+ToolParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral", "granite", "openai", "generic"]
+ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "mistral", "openai_gptoss", "none"]
+
+
+def _patterns(rules: list[str]) -> list[str]:
+    for rule in rules:
+        pattern, _, precision = rule.rpartition("=")
+        if not pattern or precision not in get_args(Quantization):
+            raise ValueError(f"{rule!r} should be a pattern, then =, then int8, int4 or none")
+    return rules
 
 
 class ModelSettings(Section):
-    model: Text = Field(description="A Hugging Face Hub id or a folder.")
-    revision: Text | None = Field(default=None, description="The Hub branch, tag or commit.")
-    quantization: Quantization = Field(
-        default="int8", description="Weight precision, applied at load. none keeps the checkpoint's own."
+    model: Text = Field(description="A Hugging Face Hub id, a folder, a GGUF file, or ID:TYPE for one on the Hub.")
+    revision: Text | None = Field(
+        default=None, description="The Hub branch, tag or commit. Unset: the one pinned by pull."
+    )
+    quantization: Literal["auto", "int8", "int4", "none"] = Field(
+        default="auto",
+        description="The most bits for a weight, applied at load. none keeps the checkpoint's own. "
+        "auto is none for GGUF and pre-quantized models, and else int8.",
+    )
+    layer_quantization: Annotated[Names, AfterValidator(_patterns)] = Field(
+        default=[],
+        description="PATTERN=PRECISION for the matrices that match, such as '*.down_proj=int8'; repeat for more.",
     )
     kv_cache_dtype: Literal["auto", "float16", "int8"] = Field(
         default="auto", description="The precision of cached keys and values. auto is float16."
@@ -31,6 +47,16 @@ class ModelSettings(Section):
     instruction_set: Literal["auto", "avx512", "avx2", "neon", "portable"] = Field(
         default="auto", description="Which build of the kernels to run. auto takes the fastest."
     )
+
+    @property
+    def patterns(self) -> tuple[tuple[str, Quantization], ...]:
+        rules = (rule.rpartition("=") for rule in self.layer_quantization)
+        return tuple((pattern, cast(Quantization, precision)) for pattern, _, precision in rules)
+
+    def precision(self, prequantized: bool = False) -> Quantization:
+        if self.quantization == "auto":
+            return "none" if prequantized else "int8"
+        return self.quantization
 
     @property
     def kv_dtype(self) -> KvDtype:
@@ -78,6 +104,7 @@ class EngineSettings(ModelSettings):
         default=None,
         description="A ceiling on all memory. Unset: what the machine and the cgroup have free.",
     )
+    weight_cache: bool = Field(default=True, description="Keep packed weights on disk, for later starts to map.")
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of repeated prefixes.")
     kv_disk_path: Location | None = Field(
         default=None, description="A folder in which cached prefixes outlast eviction and restarts. Unset: none."

@@ -33,6 +33,14 @@ class Config:
     def fault(self, key: str, reason: str) -> CheckpointError:
         return CheckpointError(f"{self._place}{key} {reason}.")
 
+    def unsupported(self, key: str, reason: str) -> CheckpointError:
+        """For a model that is sound, but that this engine cannot run."""
+        return self.fault(
+            key,
+            f"{reason}. To use this model anyway, run it in another engine, such as vLLM, SGLang or llama.cpp, "
+            "and put that behind `tokenmill gateway --backend URL`",
+        )
+
     def _get(self, key: str, default: object, types: tuple[type, ...], wanted: str) -> Any:
         value = self.values[key] if key in self else default
         if value is None:

@@ -1,11 +1,12 @@
 """The memory budget, settled before anything is loaded so that what starts does not run out later."""
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, replace
 
 from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.settings import EngineSettings, Quantization
 from tokenmill.sizing.host import Allowance
-from tokenmill.sizing.limits import BLOCK_SIZE, Limits, blocks_for
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits, Paging
 from tokenmill.sizing.shape import Shape
 
 GROUP = 32
@@ -40,9 +41,8 @@ class MemoryPlan:
     requests: int
     """The part of the overhead that open requests share."""
 
-    @property
-    def kv_tokens(self) -> int:
-        return self.limits.blocks * BLOCK_SIZE
+    def conversations(self, tokens: int) -> int:
+        return self.limits.blocks // self.limits.paging.held(tokens)
 
 
 def format_bytes(count: int) -> str:
@@ -70,25 +70,29 @@ def check_request_bytes(size: int, room: int, has_logprobs: bool) -> None:
 
 
 def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, tied: bool) -> int:
-    """The packed size. `stored_bytes` is the width of one weight in the checkpoint."""
+    """The packed size of unquantized weights. `stored_bytes` is the width of one weight in the checkpoint."""
 
     def groups(rows: int, columns: int) -> int:
         return -(-rows // GROUP) * GROUP * -(-columns // GROUP)
 
-    per_layer = (
-        groups(shape.query_width + 2 * shape.kv_width, shape.hidden)
-        + groups(shape.hidden, shape.query_width)
-        + 3 * groups(shape.hidden, shape.intermediate)
+    sparse = sum(map(shape.has_experts, range(shape.layers)))
+    attention = groups(shape.query_width + 2 * shape.kv_width, shape.hidden) + groups(shape.hidden, shape.query_width)
+    layers = (
+        shape.layers * attention
+        + (shape.layers - sparse) * 3 * groups(shape.hidden, shape.intermediate)
+        + sparse * shape.experts * 3 * groups(shape.hidden, shape.expert_width)
     )
+    routers = sparse * groups(shape.experts, shape.hidden) * GROUP * stored_bytes
     tables = groups(shape.vocabulary, shape.hidden) * (1 if tied else 2)
     # A group is 32 weights and a 16-bit scale. Under int4 the embedding and the head stay at int8.
     group_bytes = {"int4": 18, "int8": 34, "none": GROUP * stored_bytes}
     table_bytes = group_bytes["none" if quantization == "none" else "int8"]
-    return shape.layers * per_layer * group_bytes[quantization] + tables * table_bytes
+    return layers * group_bytes[quantization] + routers + tables * table_bytes
 
 
 def _working_bytes(shape: Shape, step_tokens: int, logit_rows: int, threads: int) -> int:
     floats_per_token = 4 * shape.hidden + 3 * shape.query_width + 2 * shape.kv_width + shape.intermediate
+    floats_per_token += shape.experts + shape.active_experts * (2 * shape.hidden + shape.expert_width)
     per_token = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
     return threads * _ATTENTION_BYTES_PER_THREAD + 4 * floats_per_token * step_tokens + per_token * shape.vocabulary
 
@@ -113,6 +117,10 @@ def usual_overhead_bytes(shape: Shape, settings: EngineSettings, sequences: int,
     return _USUAL_PROCESS_BYTES + _working_bytes(shape, settings.max_num_batched_tokens, sequences, threads)
 
 
+def block_bytes_of(shape: Shape, paging: Paging, settings: EngineSettings) -> int:
+    return replace(shape, layers=paging.depth(shape.layers)).kv_bytes_per_token(settings.kv_dtype) * BLOCK_SIZE
+
+
 def plan_memory(
     shape: Shape,
     model_len: int,
@@ -121,10 +129,11 @@ def plan_memory(
     free: Allowance,
     threads: int,
     draft: Shape | None = None,
+    windows: tuple[int | None, ...] = (),
 ) -> MemoryPlan:
     """Divides memory between weights, overhead and KV, or says which setting to change.
 
-    A `draft` model has its own part in every block, and `weights` includes it.
+    A `draft` model has its own part in every block, so none is freed behind a window. `weights` includes it.
     """
     budget = free
     if settings.max_memory_bytes and settings.max_memory_bytes <= free.amount:
@@ -138,13 +147,13 @@ def plan_memory(
     max_seqs = min(settings.max_num_seqs, step_tokens)
     shapes = [shape, draft] if draft else [shape]
     overhead, requests = overhead_bytes(shapes, settings, budget.amount, threads), _requests_bytes(budget.amount)
-    block_bytes = sum(each.kv_bytes_per_token(settings.kv_dtype) for each in shapes) * BLOCK_SIZE
+    paging = Paging() if draft else Paging.of(windows, context)
+    block_bytes = sum(block_bytes_of(each, paging, settings) for each in shapes)
     if settings.kv_disk_path:
-        overhead += (
-            settings.kv_disk_bytes // (shape.kv_bytes_per_token(settings.kv_dtype) * BLOCK_SIZE) * _BYTES_PER_DISK_BLOCK
-        )
+        overhead += settings.kv_disk_bytes // block_bytes_of(shape, paging, settings) * _BYTES_PER_DISK_BLOCK
+    longest = paging.held(context, step_tokens)
     left = budget.amount - overhead - weights
-    if left < block_bytes:
+    if left < block_bytes * paging.tables:
         smaller = "" if settings.quantization == "int4" else "--quantization int4, "
         raise SettingsError(
             f"The weights need {format_bytes(weights)} and running needs {format_bytes(overhead)}, but there is "
@@ -153,8 +162,9 @@ def plan_memory(
 
     if settings.kv_cache_memory_bytes is None:
         # Leave half of what is left to the rest of the machine, unless one conversation needs it.
-        share = max(left // 2 // block_bytes, blocks_for(context))
-        blocks = min(share, left // block_bytes, max_seqs * blocks_for(context))
+        share = max(left // 2 // block_bytes, longest)
+        # Blocks that a window has passed still cache prefixes.
+        blocks = min(share, left // block_bytes, max_seqs * paging.held(context, context))
     # A simulation holds no KV, so it may rehearse the cache of a bigger machine.
     elif settings.kv_cache_memory_bytes > left and not settings.simulate:
         raise SettingsError(
@@ -163,16 +173,17 @@ def plan_memory(
         )
     else:
         blocks = settings.kv_cache_memory_bytes // block_bytes
-    if not blocks:
-        raise SettingsError(f"--kv-cache-memory-bytes must hold at least one block of {block_bytes:,} bytes.")
+    if blocks < paging.tables:
+        least = block_bytes * paging.tables
+        raise SettingsError(f"--kv-cache-memory-bytes must hold at least one block of {least:,} bytes.")
 
-    capacity = blocks * BLOCK_SIZE
+    capacity = bisect.bisect_right(range(1, context + 1), blocks, key=lambda tokens: paging.held(tokens, step_tokens))
     if settings.max_model_len and context > capacity:
         halve = "" if settings.kv_dtype == "int8" else ", use --kv-cache-dtype int8"
         raise SettingsError(
-            f"{context:,} tokens of context need {format_bytes(blocks_for(context) * block_bytes)} of KV cache, "
+            f"{context:,} tokens of context need {format_bytes(longest * block_bytes)} of KV cache, "
             f"but there is {format_bytes(blocks * block_bytes)}, which holds {capacity:,}. "
             f"Set --max-model-len {capacity}{halve} or give the cache more memory."
         )
-    limits = Limits(min(context, capacity), max_seqs, step_tokens, logit_rows, blocks)
+    limits = Limits(capacity, max_seqs, step_tokens, logit_rows, blocks, paging)
     return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, requests)

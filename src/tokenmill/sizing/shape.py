@@ -16,9 +16,14 @@ class Shape:
     kv_heads: int
     head_size: int
     vocabulary: int
+    experts: int = 0
+    active_experts: int = 0
+    expert_width: int = 0
+    dense_layers: tuple[int, ...] = ()
+    """Those that have an MLP, in a model with experts."""
 
     @classmethod
-    def from_config(cls, config: Config, default_head_size: int | None = None) -> Self:
+    def from_config(cls, config: Config) -> Self:
         hidden, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads = config.count("num_key_value_heads", query_heads)
         if query_heads % kv_heads:
@@ -29,7 +34,7 @@ class Shape:
             intermediate=config.count("intermediate_size"),
             query_heads=query_heads,
             kv_heads=kv_heads,
-            head_size=config.count("head_dim", default_head_size or hidden // query_heads),
+            head_size=config.count("head_dim", hidden // query_heads),
             vocabulary=config.count("vocab_size"),
         )
 
@@ -40,6 +45,9 @@ class Shape:
     @property
     def kv_width(self) -> int:
         return self.kv_heads * self.head_size
+
+    def has_experts(self, layer: int) -> bool:
+        return bool(self.experts) and layer not in self.dense_layers
 
     def kv_bytes_per_token(self, dtype: KvDtype = "float16") -> int:
         """Under int8, each head of a key or value also has a 32-bit scale."""

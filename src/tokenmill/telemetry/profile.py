@@ -1,9 +1,12 @@
 """Where a server's time went: the data, its table and its Chrome trace."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
+
+from tokenmill.errors import SettingsError
 
 TRACED_STEPS = 200
 
@@ -107,3 +110,11 @@ class Profile(msgspec.Struct, tag=True, array_like=True):
                 {"ph": "X", "name": span.name, "pid": 0, "tid": tracks[span.track], **times, "args": span.details}
             )
         return msgspec.json.encode({"traceEvents": events, "otherData": {"version": 1}})
+
+
+def write_trace(path: Path, mode: str, data: bytes) -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(data)
+    except OSError as error:
+        raise SettingsError(f"Cannot write --profile-trace {path}: {error.strerror}.") from None

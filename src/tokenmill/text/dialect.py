@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.params import EFFORTS, Effort
 from tokenmill.settings import ReasoningParser, ToolParser
+from tokenmill.text import harmony
 from tokenmill.text.jinja import Template
 from tokenmill.text.messages import Message
 from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
@@ -15,7 +16,14 @@ from tokenmill.text.tools.definitions import make_tool
 from tokenmill.text.tools.formats import CallFormat
 
 _THINK, _MISTRAL_THINK = Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]")
-_NAMED_TAGS = {"qwen3": _THINK, "deepseek_r1": _THINK, "mistral": _MISTRAL_THINK, "none": None}
+_CHANNELS = Tags(*harmony.THOUGHT)
+_NAMED_TAGS = {
+    "qwen3": _THINK,
+    "deepseek_r1": _THINK,
+    "mistral": _MISTRAL_THINK,
+    "openai_gptoss": _CHANNELS,
+    "none": None,
+}
 _NATIVE = (formats.HERMES, formats.QWEN3_CODER, formats.GRANITE, formats.MISTRAL, formats.LLAMA)
 
 # Numbers survive whatever a template does to text.
@@ -91,6 +99,13 @@ def learn(template: Template, tokenizer: Tokenizer, tools: ToolParser, thoughts:
     called = render(_exchange(1, text_arguments), _TOOLS)
     shows_tools, shows_calls = _PURPOSE in listing, _VALUE in called
     found = _format_of(called) if shows_calls else _format_described(listing) if shows_tools else None
+    if harmony.ANSWER in render.seen or tools == "openai" or thoughts == "openai_gptoss":
+        if tools not in ("auto", "openai") or thoughts not in ("auto", "openai_gptoss"):
+            raise SettingsError(
+                "Harmony marks calls, thoughts and answers together, so it takes only "
+                "--tool-call-parser openai and --reasoning-parser openai_gptoss."
+            )
+        found, thoughts = formats.HARMONY, "openai_gptoss"
     form = (found or formats.GENERIC) if tools == "auto" else formats.FORMATS[tools]
     if form is formats.MISTRAL and "[ARGS]" not in called and tokenizer.added_id("[ARGS]") is None:
         form = formats.OLD_MISTRAL

@@ -10,7 +10,7 @@ from typing import Any
 from tokenmill.text.dialect import Dialect
 from tokenmill.text.messages import Message
 from tokenmill.text.tools.calls import spell_json
-from tokenmill.text.tools.formats import CallFormat
+from tokenmill.text.tools.formats import HARMONY, CallFormat
 
 _TOOL_PROMPT = """\
 You can call functions. You have access to the following tools:
@@ -104,6 +104,9 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
 def _fit(message: Message, dialect: Dialect) -> None:
     if (thought := message.pop("reasoning_content", None)) is not None:
         message[dialect.thought_key or "reasoning_content"] = thought
+    # Beside a call, its template takes a thought or a text, and shows either as a thought.
+    if dialect.format is HARMONY and "tool_calls" in message and thought and dialect.thought_key:
+        message["content"] = "\n\n".join(filter(None, (message.pop(dialect.thought_key), message["content"])))
     if "tool_calls" in message and not dialect.calls:
         functions = [call["function"] for call in message.pop("tool_calls")]
         _extend(message, dialect.format.spell([(each["name"], each["arguments"]) for each in functions]), "\n")

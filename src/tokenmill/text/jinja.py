@@ -116,4 +116,4 @@ def _find(folder: Path, tokenizer: Tokenizer, override: Path | None, name: str) 
         source = None
     if not isinstance(source, str | None):
         raise tokenizer.config.fault("chat_template", "should be text")
-    return source, folder / "tokenizer_config.json"
+    return source, folder / "tokenizer_config.json" if folder.is_dir() else folder

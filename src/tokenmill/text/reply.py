@@ -4,11 +4,13 @@ import enum
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from tokenmill.params import Tool
+from tokenmill.text import harmony
 from tokenmill.text.scanner import BLANKS, Malformed, Reading, Scanner
-from tokenmill.text.tools.formats import CallFormat
+from tokenmill.text.tools.formats import HARMONY, CallFormat
 
 _PLAIN = re.compile(rf"[^{BLANKS}<\[{{`~]*")
 _ANYTHING = re.compile("(?s:.*)")
@@ -109,7 +111,8 @@ class ReplyParser:
         self._cut = False
         self._tried = 0
         """Where calls that were held back in vain ended. Trying each of them again would take quadratic time."""
-        self._reader = self._reply()
+        in_harmony = shape.thought == harmony.THOUGHT or shape.format is HARMONY
+        self._reader = self._messages() if in_harmony else self._reply()
 
     def feed(self, text: str) -> list[Event]:
         self._scan.text += text
@@ -147,6 +150,37 @@ class ReplyParser:
             yield from self._prose(Part.TEXT)
         while text := (yield from scan.some(_ANYTHING)):
             self._emit(Part.TEXT, text)
+
+    def _messages(self) -> Reading[None]:
+        """In Harmony, calls and thoughts are messages of their own, so nothing in a text is an example of one."""
+        scan, shape = self._scan, self._shape
+        # Without tags, the prompt has opened the answer.
+        header = harmony.THOUGHT[0] if shape.in_thought else None if shape.thought else ""
+        while (yield from scan.peek()):
+            header = (yield from harmony.read_header(scan)) if header is None else header
+            if header and harmony.recipient(header):
+                yield from self._message_to_tool(header)
+            elif header and harmony.CHANNEL + "analysis" in header:
+                self.thinking = True
+                yield from harmony.read_until(scan, partial(self._emit, Part.THOUGHT), harmony.END)
+                self.thinking = False
+            else:
+                ends = () if shape.constrained else (harmony.END,)
+                yield from harmony.read_until(scan, partial(self._emit, Part.TEXT), *ends)
+            header = None
+
+    def _message_to_tool(self, header: str) -> Reading[None]:
+        scan, start = self._scan, self._scan.at
+        calls = _Calls(scan, self._shape.tools, self._emit)
+        try:
+            yield from harmony.read_arguments(scan, calls, header)
+            yield from harmony.read_until(scan, lambda _: None, harmony.END)
+        except Malformed:
+            if calls.is_open:
+                self._emit(Part.CUT if self._cut and not (yield from scan.peek()) else Part.MALFORMED, "")
+            self.unparsed, scan.at = self.unparsed + 1, start
+            self._emit(Part.TEXT, f"to={harmony.recipient(header)} ")
+            yield from harmony.read_until(scan, partial(self._emit, Part.TEXT), harmony.END)
 
     def _prose(self, part: Part, closer: str = "") -> Reading[None]:
         scan, shape, quotes = self._scan, self._shape, _Quotes()

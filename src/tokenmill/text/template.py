@@ -7,12 +7,14 @@ from typing import Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import EFFORTS, Conversation
 from tokenmill.settings import ReasoningParser, ToolParser
+from tokenmill.text import harmony
 from tokenmill.text.dialect import learn
 from tokenmill.text.history import arrange, tool_prompt
 from tokenmill.text.jinja import Template
 from tokenmill.text.messages import Message, check_messages
 from tokenmill.text.shield import Shield, find_openings
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tools.formats import HARMONY
 
 
 class ChatTemplate:
@@ -33,6 +35,8 @@ class ChatTemplate:
         spellings = (*self.dialect.format.markers, *(self.dialect.thought or ()))
         self.markers = frozenset(token for token in map(tokenizer.added_id, spellings) if token is not None)
         """The tokens that mark calls and thoughts."""
+        ends = harmony.LAST_TOKENS if self.dialect.format is HARMONY else ()
+        self.end_tokens = {token for token in (tokenizer.eos_id, *map(tokenizer.added_id, ends)) if token is not None}
         self._openings = find_openings(tokenizer)
 
     def describe(self) -> list[str]:
@@ -59,6 +63,8 @@ class ChatTemplate:
         try:
             messages = [self._cover(message, shield) for message in check_messages(conversation.messages)]
             tools = shield.cover([tool.definition for tool in shown])
+            if dialect.format is HARMONY:
+                tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
             variables = self._effort(conversation) | shield.cover(conversation.template_kwargs)
         except RecursionError:
             raise InvalidRequestError("are nested too deeply", "messages", "too_deep") from None

@@ -4,10 +4,10 @@ import itertools
 import re
 import secrets
 from collections.abc import Iterable
-from pathlib import Path
 
 import tokenizers
 
+from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import CheckpointError, InvalidRequestError
 from tokenmill.sizing.config import Config
 from tokenmill.text.pieces import Pieces
@@ -19,18 +19,16 @@ class Tokenizer:
     prefix rules still see the whole prompt at once.
     """
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise CheckpointError(f"{path} is missing; other tokenizer formats are not supported.")
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        text, path = checkpoint.tokenizer()
         try:
-            self._inner = tokenizers.Tokenizer.from_file(str(path))
+            self._inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
             raise CheckpointError(f"{path} is truncated or damaged: {error}.") from None
         self._inner.no_truncation()
         self._inner.no_padding()
-        self.config = Config.read(folder / "tokenizer_config.json", required=False)
-        self.named_tokens = _named_tokens(Config.read(folder / "special_tokens_map.json", required=False))
+        self.config = checkpoint.document("tokenizer_config.json", required=False)
+        self.named_tokens = _named_tokens(checkpoint.document("special_tokens_map.json", required=False))
         self.named_tokens |= _named_tokens(self.config)
         self._add_tokens_from_config()
 

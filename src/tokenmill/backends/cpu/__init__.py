@@ -4,14 +4,15 @@ import importlib
 from collections.abc import Sequence
 from types import ModuleType
 
-import numpy as np
-
-from tokenmill.arrays import Array, to_float32, type_name
+from tokenmill.arrays import Array, to_float32
+from tokenmill.backends.cpu.packing import Memory, Packer, Scattered, Stack
 from tokenmill.backends.cpu.program import CpuProgram
-from tokenmill.backends.ops import Forward, Matrix, Norm
+from tokenmill.backends.ops import SILU, Activation, Forward, Linear, Norm
+from tokenmill.backends.precision import Patterns, Precision, Precisions, unrounded
 from tokenmill.errors import SettingsError
-from tokenmill.settings import KvDtype, Quantization
+from tokenmill.settings import KvDtype
 from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.memory import GROUP
 from tokenmill.sizing.shape import Shape
 from tokenmill.telemetry.profile import Ceilings
 
@@ -32,47 +33,50 @@ def choose_instruction_set(wanted: str) -> str:
     return usable[0] if wanted == "auto" else wanted
 
 
-def measure_ceilings(instruction_set: str, threads: int, test_bytes: int) -> Ceilings:
+def measure_ceilings(instruction_set: str, threads: int, test_bytes: int, sustained: bool = False) -> Ceilings:
+    """Memory's rate is its best in a burst, unless `sustained`."""
     kernels = load_kernels(instruction_set)
-    return Ceilings(*kernels.ceilings(kernels.Pool(threads), test_bytes))
+    return Ceilings(*kernels.ceilings(kernels.Pool(threads), test_bytes, sustained))
 
 
 class CpuBackend:
     def __init__(
-        self, quantization: Quantization, threads: int, instruction_set: str, kv_dtype: KvDtype = "float16"
+        self,
+        precision: Precision,
+        threads: int,
+        instruction_set: str,
+        kv_dtype: KvDtype = "float16",
+        patterns: Patterns = (),
+        memory: Memory | None = None,
     ) -> None:
         self.instruction_set = instruction_set
+        self.precisions = Precisions(precision, patterns)
         self._kv_dtype = kv_dtype
-        self._quantization = quantization
         self._kernels = load_kernels(instruction_set)
         self._pool = self._kernels.Pool(threads)
-        self._arena = self._kernels.Arena()
+        self._packer = Packer(self._kernels, self._pool, memory or Scattered())
 
-    def matrix(
-        self, parts: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "", sensitive: bool = False
-    ) -> Matrix:
-        widen = sensitive and self._quantization == "int4"
-        return self._pack(parts, biases, "int8" if widen else self._quantization, name, gated=False)
+    def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Stack:
+        may_differ = all(part.rows % GROUP == 0 for part in weights.parts)
+        return self._packer.pack([weights], self.precisions.choose(weights.parts, sensitive, may_differ), name, None)
 
-    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "") -> Matrix:
-        return self._pack(gate_up, biases, self._quantization, name, gated=True)
+    def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> Stack:
+        return self._alike([gate_up], name, activation)
+
+    def expert_matrices(
+        self, router: Linear, gate_ups: Sequence[Linear], downs: Sequence[Linear], activation: Activation
+    ) -> tuple[Stack, Stack, Stack]:
+        scores = self._packer.pack([router], [unrounded(router.parts)], "router", None)
+        return scores, self._alike(gate_ups, "experts' gate and up", activation), self._alike(downs, "experts' down")
 
     def norm(self, weight: Array, epsilon: float) -> Norm:
         return self._kernels.Norm(to_float32(weight).tolist(), epsilon)
 
     def compile(self, forward: Forward, shape: Shape, limits: Limits) -> CpuProgram:
-        sizes = limits.blocks, shape.layers, shape.kv_heads, shape.head_size
+        sizes = limits.blocks, limits.paging.depth(shape.layers), shape.kv_heads, shape.head_size
         cache = self._kernels.KvCache(*sizes, self._kv_dtype == "int8")
-        return CpuProgram(self._kernels, self._pool, cache, forward, shape, limits, self._quantization != "none")
+        return CpuProgram(self._kernels, self._pool, cache, forward, shape, limits)
 
-    def _pack(self, parts: Sequence[Array], biases: Sequence[Array], precision: str, name: str, gated: bool) -> Matrix:
-        formats = self._kernels.Format
-        if precision == "none":
-            stored = {type_name(part) for part in parts}
-            precision = stored.pop() if len(stored) == 1 else "float32"
-        sources = [(np.ascontiguousarray(part).view(np.uint8), formats[type_name(part)]) for part in parts]
-        bias = [value for part in biases for value in to_float32(part).tolist()]
-        conditioning = self._kernels.Conditioning[{"int8": "rotate", "int4": "balance"}.get(precision, "none")]
-        matrix = self._kernels.Matrix(self._pool, self._arena, sources, bias, formats[precision], gated, conditioning)
-        matrix.name = name
-        return matrix
+    def _alike(self, copies: Sequence[Linear], name: str, activation: Activation | None = None) -> Stack:
+        schemes = self.precisions.choose([part for copy in copies for part in copy.parts], False, may_differ=False)
+        return self._packer.pack(copies, schemes[: len(copies[0].parts)], name, activation)

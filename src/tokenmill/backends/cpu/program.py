@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import AttentionLayer, BlockMemory, Forward, Matrix, Norm, Rope
+from tokenmill.backends.cpu.packing import Stack
+from tokenmill.backends.ops import UNCHANGED, AttentionLayer, BlockMemory, Forward, Mixture, Norm, Rope, Update
 from tokenmill.backends.step import Draw, Step
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
@@ -17,31 +18,29 @@ from tokenmill.sizing.shape import Shape
 class _Tensor:
     rows: int
     width: int
-    quantized: bool = False
-    consumer: Matrix | None = None
+    consumer: Any = None
     """The matrix that multiplies it, in whose basis it is quantized."""
 
     @property
     def layout(self) -> tuple[int, int, bool]:
-        return self.rows, self.width, self.quantized
+        return self.rows, self.width, bool(self.consumer and self.consumer.quantized)
 
 
 class _Recorder:
     """`Ops` that only notes its calls. Tensors that feed a matmul are quantized by the op that makes them."""
 
-    def __init__(self, kernels: ModuleType, shape: Shape, limits: Limits, quantized: bool) -> None:
+    def __init__(self, kernels: ModuleType, shape: Shape, limits: Limits) -> None:
         self._kernels = kernels
         self._shape = shape
         self._limits = limits
-        self._quantized = quantized
         self.calls: list[tuple[str, tuple[Any, ...]]] = []
 
     def _record(self, name: str, *arguments: Any, out: _Tensor) -> _Tensor:
         self.calls.append((name, (*arguments, out)))
         return out
 
-    def embed(self, table: Matrix) -> _Tensor:
-        return self._record("embed", table, out=_Tensor(self._limits.max_step_tokens, table.columns))
+    def embed(self, table: Stack) -> _Tensor:
+        return self._record("embed", table.first, out=_Tensor(self._limits.max_step_tokens, table.first.columns))
 
     def zeros(self, width: int) -> _Tensor:
         return self._record("zeros", out=_Tensor(self._limits.max_step_tokens, width))
@@ -50,49 +49,48 @@ class _Recorder:
         out = _Tensor(self._limits.max_step_tokens, 2 * len(rope.frequencies))
         return self._record("rope_angles", rope.frequencies.tolist(), rope.scale, out=out)
 
-    def add_norm(self, x: _Tensor, residual: _Tensor, norm: Norm) -> _Tensor:
-        return self._record("add_norm", x, residual, norm, out=_Tensor(x.rows, x.width, self._quantized))
+    def add_norm(self, x: _Tensor, residual: _Tensor, norm: Norm, update: Update = UNCHANGED) -> _Tensor:
+        return self._record("add_norm", x, update.norm, update.scale, residual, norm, out=_Tensor(x.rows, x.width))
 
-    def linear(self, x: _Tensor, weights: Matrix) -> _Tensor:
-        x.consumer = weights
-        out = _Tensor(x.rows, weights.outputs, self._quantized and weights.gated)
-        return self._record("linear", x, weights, out=out)
+    def linear(self, x: _Tensor, weights: Stack) -> _Tensor:
+        x.consumer = weights.first
+        return self._record("linear", x, weights.segments, out=_Tensor(x.rows, weights.outputs))
 
-    def gated_mlp(self, x: _Tensor, gate_up: Matrix, down: Matrix) -> _Tensor:
+    def gated_mlp(self, x: _Tensor, gate_up: Stack, down: Stack) -> _Tensor:
         return self.linear(self.linear(x, gate_up), down)
+
+    def experts(self, x: _Tensor, mixture: Mixture) -> _Tensor:
+        gate_up, down, rows = mixture.gate_up.first, mixture.down.first, x.rows * mixture.active
+        routing = self.linear(x, mixture.router), mixture.active, mixture.normalized
+        scratch = _Tensor(rows, x.width, gate_up), _Tensor(rows, gate_up.outputs, down), _Tensor(rows, down.outputs)
+        return self._record("experts", x, *routing, gate_up, down, *scratch, out=_Tensor(x.rows, down.outputs))
 
     def attention(self, qkv: _Tensor, angles: _Tensor, layer: AttentionLayer) -> _Tensor:
         native = self._kernels.AttentionLayer(
-            layer.index,
+            *self._limits.paging.place(layer.index),
             self._shape.query_heads,
             layer.window or 0,
             layer.scale,
             layer.query_norm,
             layer.key_norm,
+            [] if layer.sinks is None else layer.sinks.tolist(),
         )
-        out = _Tensor(qkv.rows, self._shape.query_width, self._quantized)
-        return self._record("attention", qkv, angles, native, out=out)
+        return self._record("attention", qkv, angles, native, out=_Tensor(qkv.rows, self._shape.query_width))
 
     def select_logit_rows(self, x: _Tensor) -> _Tensor:
-        return self._record("select_logit_rows", x, out=_Tensor(self._limits.max_logit_rows, x.width, x.quantized))
+        return self._record("select_logit_rows", x, out=_Tensor(self._limits.max_logit_rows, x.width))
 
 
 class CpuProgram:
     def __init__(
-        self,
-        kernels: ModuleType,
-        pool: Any,
-        cache: Any,
-        forward: Forward,
-        shape: Shape,
-        limits: Limits,
-        quantized: bool,
+        self, kernels: ModuleType, pool: Any, cache: Any, forward: Forward, shape: Shape, limits: Limits
     ) -> None:
-        recorder = _Recorder(kernels, shape, limits, quantized)
+        recorder = _Recorder(kernels, shape, limits)
         logits = forward(recorder)
         calls = [*recorder.calls, ("sample", (logits,))]
         self.cache: BlockMemory = cache
-        self._native = kernels.Program(pool, cache, shape.query_heads, limits.max_step_tokens, limits.max_logit_rows)
+        sizes = limits.paging.tables, shape.query_heads, limits.max_step_tokens, limits.max_logit_rows
+        self._native = kernels.Program(pool, cache, *sizes)
         self._logits_shape = (0, logits.width)
 
         # A buffer is reused once its tensor is dead, so all layers work in the same few, which stay in cache.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Array, to_float32
-from tokenmill.backends.ops import AttentionLayer, Forward, Rope
+from tokenmill.backends.ops import SILU, UNCHANGED, Activation, AttentionLayer, Forward, Linear, Mixture, Rope, Update
 from tokenmill.backends.reference.sampling import draw
 from tokenmill.backends.step import Draw, Step
 from tokenmill.sizing.limits import BLOCK_SIZE, Limits
@@ -18,6 +18,7 @@ from tokenmill.sizing.shape import Shape
 class _Matrix:
     weight: Array
     bias: Array | float
+    activation: Activation = SILU
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,18 @@ class _Norm:
 
 
 class ReferenceBackend:
-    def matrix(
-        self, parts: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "", sensitive: bool = False
-    ) -> _Matrix:
-        return _Matrix(_stack(parts), _stack(biases) if biases else 0.0)
+    def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> _Matrix:
+        return self.gated_matrix(weights)
 
-    def gated_matrix(self, gate_up: Sequence[Array], biases: Sequence[Array] = (), *, name: str = "") -> _Matrix:
-        return self.matrix(gate_up, biases)
+    def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> _Matrix:
+        bias = np.concatenate([to_float32(part) for part in gate_up.biases]) if gate_up.biases else 0.0
+        return _Matrix(np.concatenate([part.floats() for part in gate_up.parts]), bias, activation)
+
+    def expert_matrices(
+        self, router: Linear, gate_ups: Sequence[Linear], downs: Sequence[Linear], activation: Activation
+    ) -> tuple[_Matrix, list[_Matrix], list[_Matrix]]:
+        gated = [self.gated_matrix(each, activation) for each in gate_ups]
+        return self.matrix(router), gated, [self.matrix(each) for each in downs]
 
     def norm(self, weight: Array, epsilon: float) -> _Norm:
         return _Norm(to_float32(weight), epsilon)
@@ -45,18 +51,16 @@ class ReferenceBackend:
         return ReferenceProgram(forward, shape, limits)
 
 
-def _stack(parts: Sequence[Array]) -> Array:
-    return np.concatenate([to_float32(part) for part in parts])
-
-
 class ReferenceProgram:
     """Both the program and its `Ops`: each step simply calls the model."""
 
     def __init__(self, forward: Forward, shape: Shape, limits: Limits) -> None:
         self._forward = forward
         self._shape = shape
+        self._paging = limits.paging
         self._keys, self._values = np.zeros(
-            (2, shape.layers, limits.blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size), np.float16
+            (2, limits.paging.depth(shape.layers), limits.blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size),
+            np.float16,
         )
         self._step: Step = []
         self._logits = np.zeros((0, shape.vocabulary), np.float32)
@@ -81,8 +85,8 @@ class ReferenceProgram:
         angles = positions[:, None, None] * rope.frequencies
         return np.cos(angles) * rope.scale, np.sin(angles) * rope.scale
 
-    def add_norm(self, x: Array, residual: Array, norm: _Norm) -> Array:
-        residual += x
+    def add_norm(self, x: Array, residual: Array, norm: _Norm, update: Update = UNCHANGED) -> Array:
+        residual += (update.norm(x) if update.norm else x) * update.scale
         return norm(residual)
 
     def linear(self, x: Array, weights: _Matrix) -> Array:
@@ -90,7 +94,19 @@ class ReferenceProgram:
 
     def gated_mlp(self, x: Array, gate_up: _Matrix, down: _Matrix) -> Array:
         gate, up = np.split(self.linear(x, gate_up), 2, axis=1)
-        return self.linear(gate * np.exp(-np.logaddexp(0, -gate)) * up, down)
+        form = gate_up.activation
+        gate, up = np.minimum(gate, form.limit), np.clip(up, -form.limit, form.limit)
+        opening = np.exp(-np.logaddexp(0, -(form.slope * gate + form.cubic * gate**3)))
+        return self.linear(gate * opening * (up + form.shift), down)
+
+    def experts(self, x: Array, mixture: Mixture) -> Array:
+        out = np.zeros_like(x)
+        for row, scores in enumerate(self.linear(x, mixture.router)):
+            chosen, weights = np.argsort(-scores, kind="stable")[: mixture.active], np.exp(scores - scores.max())
+            weights /= (weights[chosen] if mixture.normalized else weights).sum()
+            for at in chosen:
+                out[row] += weights[at] * self.gated_mlp(x[row : row + 1], mixture.gate_up[at], mixture.down[at])[0]
+        return out
 
     def attention(self, qkv: Array, angles: tuple[Array, Array], layer: AttentionLayer) -> Array:
         shape = self._shape
@@ -99,12 +115,13 @@ class ReferenceProgram:
         queries = _rotate(layer.query_norm(queries) if layer.query_norm else queries, *angles)
         keys = _rotate(layer.key_norm(keys) if layer.key_norm else keys, *angles)
 
+        (table, place), tables = self._paging.place(layer.index), self._paging.tables
         slots = [
-            [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(chunk.end)]
+            [chunk.blocks[at // BLOCK_SIZE * tables + table] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(chunk.end)]
             for chunk in self._step
         ]
         written = [slot for chunk, own in zip(self._step, slots, strict=True) for slot in own[chunk.start :]]
-        self._keys[layer.index, written], self._values[layer.index, written] = keys, values
+        self._keys[place, written], self._values[place, written] = keys, values
 
         contexts = [
             own[max(0, end - (layer.window or end)) : end]
@@ -114,10 +131,12 @@ class ReferenceProgram:
         out = []
         for query, context in zip(queries, contexts, strict=True):
             grouped = query.reshape(shape.kv_heads, -1, shape.head_size)
-            scores = np.einsum("hgd,thd->hgt", grouped, self._keys[layer.index, context]) * layer.scale
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
-            weights /= weights.sum(-1, keepdims=True)
-            out.append(np.einsum("hgt,thd->hgd", weights, self._values[layer.index, context]).ravel())
+            scores = np.einsum("hgd,thd->hgt", grouped, self._keys[place, context]) * layer.scale
+            total = np.logaddexp.reduce(scores.astype(np.float64), -1, keepdims=True)
+            if layer.sinks is not None:
+                total = np.logaddexp(total, layer.sinks.reshape(total.shape))
+            weights = np.exp(scores - total).astype(np.float32)
+            out.append(np.einsum("hgt,thd->hgd", weights, self._values[place, context]).ravel())
         return np.stack(out)
 
     def select_logit_rows(self, x: Array) -> Array:
@@ -126,5 +145,5 @@ class ReferenceProgram:
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:
-    a, b = np.split(x, 2, axis=-1)
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    a, b, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)

@@ -1,5 +1,6 @@
 """Tokenmill's own engine on this machine, with the memory plan that `serve` would make."""
 
+from dataclasses import replace
 from functools import cache
 
 from tokenmill.lab.plan.layout import Engine, Layout, Memory
@@ -8,8 +9,8 @@ from tokenmill.settings import EngineSettings
 from tokenmill.settings.lab import PlanSettings
 from tokenmill.sizing.cost import StepCost, Work
 from tokenmill.sizing.host import free_memory, usable_threads
-from tokenmill.sizing.limits import BLOCK_SIZE, blocks_for
-from tokenmill.sizing.memory import overhead_bytes, plan_memory, usual_overhead_bytes, weight_bytes
+from tokenmill.sizing.limits import Paging
+from tokenmill.sizing.memory import block_bytes_of, overhead_bytes, plan_memory, usual_overhead_bytes, weight_bytes
 
 QUANTIZATIONS = ("int8", "int4", "none")
 SHARED_SETTINGS = ("kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens", "threads")
@@ -29,16 +30,21 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
     shape, threads, free = model.shape, threads_of(settings), free_memory()
     given = {name: value for name in SHARED_SETTINGS if (value := getattr(settings, name))}
     own = EngineSettings.parse({"model": subject.name, "quantization": layout.quantization, **given})
-    weights = weight_bytes(shape, own.quantization, subject.stored_width, model.tied)
+    weights = weight_bytes(shape, own.precision(), subject.stored_width, model.tied)
     per_token, seqs = shape.kv_bytes_per_token(own.kv_dtype), min(own.max_num_seqs, own.max_num_batched_tokens)
     context = settings.max_model_len or model.context
 
+    paging = Paging.of(model.windows, context)
+    block_bytes = block_bytes_of(shape, paging, own)
+
     overhead = overhead_bytes([shape], own, free.amount, threads)
     kv = free.amount - weights - overhead
-    if kv >= per_token * BLOCK_SIZE:
-        asked = settings.kv_cache_memory_bytes and max(min(settings.kv_cache_memory_bytes, kv), per_token * BLOCK_SIZE)
+    if kv >= block_bytes * paging.tables:
+        asked = settings.kv_cache_memory_bytes and max(
+            min(settings.kv_cache_memory_bytes, kv), block_bytes * paging.tables
+        )
         sized = own.model_copy(update={"kv_cache_memory_bytes": asked})
-        kv = plan_memory(shape, context, weights, sized, free, threads).kv
+        kv = plan_memory(shape, context, weights, sized, free, threads, windows=model.windows).kv
         overhead = usual_overhead_bytes(shape, own, seqs, threads)
 
     @cache
@@ -51,13 +57,18 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
     def step_seconds(work: Work) -> float:
         return cost().step(work) + _STEP_SECONDS + work.logit_rows * _STREAM_SECONDS
 
+    def step_bytes(tokens: float) -> int:
+        unused = (1 - shape.active_experts / shape.experts) ** tokens if shape.experts else 1
+        read = replace(shape, experts=round(shape.experts * (1 - unused)))
+        return weight_bytes(read, own.precision(), subject.stored_width, True)
+
     return Engine(
         memory=Memory(free.amount, weights, overhead, kv),
         weights_bytes=weights,
         kv_bytes_per_token=per_token,
-        conversation_bytes=lambda tokens: blocks_for(tokens) * BLOCK_SIZE * per_token,
+        conversation_bytes=lambda tokens: paging.held(tokens) * block_bytes,
         step_seconds=step_seconds,
-        step_bytes=lambda _: weight_bytes(shape, own.quantization, subject.stored_width, True),
+        step_bytes=step_bytes,
         handover_seconds=lambda _: 0,
         context=context,
         max_seqs=seqs,

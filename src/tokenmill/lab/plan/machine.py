@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-import os
+import math
 import statistics
 import time
 from dataclasses import astuple, replace
 from importlib.metadata import version
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -15,16 +14,17 @@ import xxhash
 
 from tokenmill.arrays import Array
 from tokenmill.backends.cpu import CpuBackend, choose_instruction_set
-from tokenmill.backends.ops import Ops, Tensor
 from tokenmill.backends.step import Chunk, Sampling, Step
 from tokenmill.checkpoint.weights import Weights
-from tokenmill.models.decoder import Architecture, Decoder
+from tokenmill.models.architecture import Architecture
+from tokenmill.models.decoder import Decoder
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.cost import StepCost, Work
 from tokenmill.sizing.cost_fit import CostFit
-from tokenmill.sizing.host import describe_machine
+from tokenmill.sizing.host import cache_folder, describe_machine
 from tokenmill.sizing.limits import Limits, blocks_for
 from tokenmill.sizing.memory import weight_bytes
+from tokenmill.stored import Rows, Stored
 
 log = logging.getLogger(__name__)
 
@@ -47,27 +47,29 @@ class _Timing(msgspec.Struct):
 
 class _MadeUp(Weights):
     def __init__(self) -> None:
-        self._values = np.random.default_rng(0).normal(0, 0.02, 65_521).astype(np.float16)
+        self._random = np.random.default_rng(0)
+        self._values = self._random.normal(0, 0.02, 65_521).astype(np.float16)
 
     def __contains__(self, name: str) -> bool:
-        return name != "lm_head.weight"
+        return name.endswith(("embed_tokens.weight", "experts.gate_proj.weight"))
 
-    def read(self, name: str, *shape: int) -> Array:
-        return np.resize(self._values, shape) if len(shape) > 1 else np.ones(shape, np.float16)
+    def numbers(self, name: str, *shape: int) -> Array:
+        return np.full(shape, not name.endswith("bias"), np.float32)
 
     def check_all_read(self) -> None:
         """There is nothing but what was asked for."""
 
+    def _stored(self, name: str, *shape: int) -> Stored:
+        def read(rows: Rows) -> Array:
+            return np.resize(np.roll(self._values, self._random.integers(len(self._values))), (len(rows), shape[-1]))
+
+        return Stored(name, math.prod(shape[:-1]), shape[-1], "float16", read)
+
 
 class _Slice(Decoder):
-    def __call__(self, ops: Ops) -> Tensor:
-        """Unlike a whole model, it skips no part of its last layer, which stands for many."""
-        x, residual = ops.embed(self.embedding), ops.zeros(self.architecture.shape.hidden)
-        angles = ops.rope_angles(self.architecture.rope)
-        for layer in self.layers:
-            x = layer(ops, x, residual, angles)
-        x, residual = ops.select_logit_rows(x), ops.select_logit_rows(residual)
-        return ops.linear(ops.add_norm(x, residual, self.norm), self.head)
+    """Unlike a whole model, it skips no part of its last layer, which stands for many."""
+
+    trims_early = False
 
 
 def _probe(sequences: int, tokens: int, end: int) -> tuple[Step, Work]:
@@ -83,11 +85,11 @@ def _probe(sequences: int, tokens: int, end: int) -> tuple[Step, Work]:
 
 def _measure(whole: Architecture, settings: EngineSettings, threads: int, instruction_set: str) -> StepCost:
     shape = whole.shape
-    layers = min(shape.layers, -(-shape.layers * _SLICE_BYTES // weight_bytes(shape, settings.quantization, 2, True)))
+    layers = min(shape.layers, -(-shape.layers * _SLICE_BYTES // weight_bytes(shape, settings.precision(), 2, True)))
     part = layers / shape.layers
     # The vocabulary shrinks with the depth, so that every cost shrinks alike.
     shape = replace(shape, layers=layers, vocabulary=max(32, round(shape.vocabulary * part)))
-    backend = CpuBackend(settings.quantization, threads, instruction_set, settings.kv_dtype)
+    backend = CpuBackend(settings.precision(), threads, instruction_set, settings.kv_dtype)
     model = _Slice(replace(whole, shape=shape, tied=True), _MadeUp(), backend)
     program = backend.compile(model, shape, _LIMITS)
     # Memory that was never written is one shared page of zeros, which would be read from the cache.
@@ -109,13 +111,13 @@ def _measure(whole: Architecture, settings: EngineSettings, threads: int, instru
 
 def step_cost(architecture: Architecture, settings: EngineSettings, threads: int, again: bool) -> StepCost:
     instruction_set = choose_instruction_set("auto")
-    facts = version("tokenmill"), describe_machine(), instruction_set, threads, settings.quantization, settings.kv_dtype
+    facts = version("tokenmill"), describe_machine(), instruction_set, threads, settings.precision(), settings.kv_dtype
     key = xxhash.xxh3_64_hexdigest(repr((facts, astuple(architecture.shape), architecture.windows)).encode())
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenmill" / "timings" / f"{key}.json"
+    path = cache_folder() / "timings" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError):
         if not again and (kept := msgspec.json.decode(path.read_bytes(), type=_Timing)).version == 1:
             return kept.cost
-    log.info("Timing this machine's %s kernels on the model's shape, once.", settings.quantization)
+    log.info("Timing this machine's %s kernels on the model's shape, once.", settings.precision())
     cost = _measure(architecture, settings, threads, instruction_set)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

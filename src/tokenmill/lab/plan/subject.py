@@ -1,16 +1,13 @@
 """What can be learnt about a model without its weights."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import yaml
-
+from tokenmill.checkpoint.folder import CARD, INDEX_FILE
 from tokenmill.checkpoint.source import Source
-from tokenmill.checkpoint.weights import INDEX_FILE, weight_files
 from tokenmill.errors import CheckpointError
-from tokenmill.models.decoder import Architecture
+from tokenmill.models.architecture import Architecture
 from tokenmill.models.families import architecture_of
 from tokenmill.sizing.anatomy import Anatomy
 from tokenmill.sizing.config import Config
@@ -18,7 +15,7 @@ from tokenmill.sizing.families import read_anatomy
 from tokenmill.sizing.memory import format_bytes
 from tokenmill.sizing.precision import Precision, stored_precision
 
-_CONFIG, _CARD = "config.json", "README.md"
+_CONFIG = "config.json"
 # Files this far below the config's arithmetic are stubs, or half downloaded.
 _LEAST_OF_EXPECTED = 0.8
 
@@ -42,6 +39,8 @@ class Subject:
     @cached_property
     def served(self) -> Architecture | str:
         """Or why Tokenmill's own engine cannot run it."""
+        if "quantization_config" in self.config:
+            return "its weights are pre-quantized, and a plan for this machine needs the 16-bit checkpoint."
         try:
             return architecture_of(self.config)
         except CheckpointError as error:
@@ -69,19 +68,21 @@ class Subject:
 
 def find_subject(model: str, revision: str | None) -> Subject:
     path = Path(model).expanduser()
+    if path.suffix == ".gguf" or (":" in model and not path.exists()):
+        raise CheckpointError(f"{model} is in GGUF. A plan needs the model's config.json, so name the original.")
     if path.is_file() or (path.suffix == ".json" and not path.is_dir()):
         if revision:
             raise CheckpointError(f"{model} is a file, and --revision applies only to a Hub id.")
         bare = Subject.of(Config.read(path))
         # Under another name, a config says nothing about the files beside it.
         return _with_files(bare, str(path.parent), Source(str(path.parent), None)) if path.name == _CONFIG else bare
-    source = Source(model, revision, [_CONFIG, _CARD, INDEX_FILE])
+    source = Source(model, revision, [_CONFIG, CARD, INDEX_FILE])
     return _with_files(Subject.of(Config.read(source.folder / _CONFIG)), model, source, revision)
 
 
 def _with_files(bare: Subject, name: str, source: Source, revision: str | None = None) -> Subject:
     folder, notes = source.folder, []
-    size = source.size_of(weight_files(folder))
+    size = source.weight_bytes()
     if size is None and "total_size" in (
         listed := Config.read(folder / INDEX_FILE, required=False).section("metadata")
     ):
@@ -90,17 +91,6 @@ def _with_files(bare: Subject, name: str, source: Source, revision: str | None =
     if size is not None and size < _LEAST_OF_EXPECTED * expected:
         notes.append(f"The weight files hold only {format_bytes(size)}, so the size is worked out from the config.")
         size = None
-    return Subject(name, bare.config, bare.anatomy, bare.stored, revision, size, _licence(folder / _CARD), tuple(notes))
-
-
-def _licence(card: Path) -> str | None:
-    """From the model card's front matter, where a licence with no standard id is `other` and has a name."""
-    try:
-        front = re.match(r"\s*---\s*\n(.*?)\n---", card.read_text("utf-8-sig", "replace"), re.DOTALL)
-        facts = dict(yaml.safe_load(front[1])) if front else {}
-    except (OSError, yaml.YAMLError, TypeError, ValueError):
-        return None
-    name, link = facts.get("license_name") or facts.get("license"), facts.get("license_link")
-    if not name:
-        return None
-    return (" or ".join(map(str, name)) if isinstance(name, list) else str(name)) + (f" ({link})" if link else "")
+    return Subject(
+        name, bare.config, bare.anatomy, bare.stored, revision, size, source.checkpoint.licence, tuple(notes)
+    )

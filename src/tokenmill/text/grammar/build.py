@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator
 
 import llguidance
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.text import harmony
 from tokenmill.text.grammar.rules import AFTER_THOUGHT, AT_START, Grammar, Wanted, WantedCall
 from tokenmill.text.grammar.schemas import MAX_BLANKS, can_start_with, enforceable, fault_of, rule
 from tokenmill.text.grammar.xml import ANY_PARAMETER, XmlArguments
@@ -63,6 +65,9 @@ class _Builder:
 
     def whole(self) -> tuple[dict[bytes, str], dict[bytes, bytes]]:
         wanted, at_start, after_thought = self._wanted, [], []
+        if wanted.body == "harmony":
+            either = " | ".join(self._messages())
+            return {AT_START: either, AFTER_THOUGHT: either}, {}
         if wanted.answer and not wanted.required:
             answer = self._answer(wanted.answer[0], json.loads(wanted.answer[1]))
             at_start.append(f'" " {answer}' if wanted.first_space else answer)
@@ -77,6 +82,15 @@ class _Builder:
             after_thought.append(calls)
         return {AT_START: " | ".join(at_start), AFTER_THOUGHT: " | ".join(after_thought)}, {}
 
+    def _messages(self) -> Iterator[str]:
+        """A reply ends at its first call."""
+        wanted = self._wanted
+        if wanted.answer and not wanted.required:
+            answer = self._answer(wanted.answer[0], json.loads(wanted.answer[1]))
+            yield answer if wanted.begun else f"{spell_json(harmony.ANSWER)} {answer}"
+        for call in wanted.calls:
+            yield f"{spell_json(harmony.call_header(call.name))} {self._arguments(call)}"
+
     def strict_calls(self) -> tuple[dict[bytes, str], dict[bytes, bytes]]:
         entries: dict[bytes, str] = {}
         triggers: dict[bytes, bytes] = {}
@@ -90,6 +104,9 @@ class _Builder:
             arguments = self._arguments(call)
             if self._wanted.body == "xml":
                 add(f"{arguments} /{_OVERHANG}/", f"<function={call.name}><", shared=b"<")
+                continue
+            if self._wanted.body == "harmony":
+                add(f"GAP? {arguments}", *harmony.heads(call.name))
                 continue
             mistral = "[TOOL_CALLS]" in self._wanted.layout[0]
             own_id = r'(,[ ]?"id":[ ]?"\w{1,32}")?' * mistral

@@ -56,3 +56,5 @@ class Wanted(msgspec.Struct, frozen=True):
     parallel: bool
     first_space: bool
     """Whether the tokenizer takes a reply's first space for its own."""
+    begun: bool = False
+    """Whether the prompt has started the answer."""

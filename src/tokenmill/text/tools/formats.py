@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokenmill.text import harmony
 from tokenmill.text.scanner import Malformed, Reading, Scanner
 from tokenmill.text.tools.calls import Calls, spell_json
 from tokenmill.text.tools.definitions import NAME
@@ -25,8 +26,8 @@ class CallFormat:
     """Words that a tokenizer may have as special tokens, and that the reader must still see."""
     read: Callable[[Scanner, Calls], Reading[None]]
     """Reads one group of calls, opener and all."""
-    body: Literal["arguments", "parameters", "xml", "named"]
-    """A JSON object with the arguments under this key, XML, or Mistral's name and then arguments."""
+    body: Literal["arguments", "parameters", "xml", "named", "harmony"]
+    """A JSON object with the arguments under this key, XML, or a name and then arguments in one of two ways."""
     first: str
     between: str
     last: str
@@ -37,6 +38,8 @@ class CallFormat:
     def _spell(self, name: str, arguments: Mapping[str, Any]) -> str:
         if self.body == "named":
             return f"{name}[ARGS]{spell_json(arguments)}"
+        if self.body == "harmony":
+            return harmony.call_header(name) + spell_json(arguments)
         if self.body != "xml":
             return spell_json({"name": name, self.body: arguments})
         values = {key: value if isinstance(value, str) else spell_json(value) for key, value in arguments.items()}
@@ -99,5 +102,6 @@ MISTRAL = CallFormat("mistral", _MISTRAL, _MISTRALS, _read_mistral, "named", "[T
 OLD_MISTRAL = CallFormat("mistral", _MISTRAL, _MISTRALS, _read_mistral, "arguments", "[TOOL_CALLS] [", ", ", "]")
 LLAMA = CallFormat("llama3_json", (*_LLAMA, "{"), _LLAMA, _read_llama, "parameters", "", "; ", "")
 GENERIC = CallFormat("generic", _TAG, _TAGS, _read_tagged, "arguments", "<tool_call>[", ", ", "]</tool_call>")
+HARMONY = CallFormat("openai", (harmony.CHANNEL,), harmony.MARKERS, harmony.read_call, "harmony", "", "", "")
 
-FORMATS = {each.name: each for each in (HERMES, QWEN3_CODER, GRANITE, MISTRAL, LLAMA, GENERIC)}
+FORMATS = {each.name: each for each in (HERMES, QWEN3_CODER, GRANITE, MISTRAL, LLAMA, HARMONY, GENERIC)}

@@ -1,0 +1,48 @@
+"""Scores GGUF files in Tokenmill and in llama-perplexity, and checks their tokenizer against the original model's."""
+
+import argparse
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.lab.corpus import default_text
+
+CONTEXT = 512
+ODD_TEXTS = ["żółć 你好 🙂 ٣٤٥ ½", "  tabs\t\tand\r\n\r\n 1234567 x", "<|im_start|>user\nI'LL it's<|im_end|> "]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", metavar="GGUF")
+    parser.add_argument("--llama-perplexity", required=True, metavar="PATH")
+    parser.add_argument("--original", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for its tokenizer")
+    parser.add_argument("--chunks", type=int, default=8)
+    options = parser.parse_args()
+    original, text = transformers.AutoTokenizer.from_pretrained(options.original), default_text()
+    print("| File | Same tokens | Tokenmill | llama.cpp | Difference |\n|---|---|--:|--:|--:|")
+    for file in options.files:
+        llm = LLM(file)
+        same = all(llm.tokenize(each) == original(each, verbose=False)["input_ids"] for each in (text, *ODD_TEXTS))
+        chunks = np.reshape(llm.tokenize(text)[: options.chunks * CONTEXT], (-1, CONTEXT)).tolist()
+        results = llm.generate(chunks, SamplingParams(max_tokens=0, echo=True, logprobs=0), progress=False)
+        scores = [each.logprob for result in results for each in result.choices[0].logprobs[CONTEXT // 2 + 1 :]]
+        ours = np.exp(-np.mean(scores))
+        with tempfile.NamedTemporaryFile("w") as copy:
+            print(text, file=copy, flush=True)
+            flags = ["-m", file, "-f", copy.name, "-c", CONTEXT, "--chunks", options.chunks, "--no-escape"]
+            done = subprocess.run(
+                [options.llama_perplexity, *map(str, flags)], capture_output=True, text=True, check=True
+            )
+        theirs = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+        print(
+            f"| {Path(file).name} | {'yes' if same else 'NO'} | {ours:.3f} | {theirs:.3f} | {ours / theirs - 1:+.2%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+// A few tokens against one panel. Each output is summed over its groups from left to right, whatever the tile.
+#pragma once
+#include "matrix.h"
+
+namespace TOKENMILL {
+
+// Rows of activations.
+struct Inputs {
+  const std::byte* rows;
+  size_t stride;
+  unsigned groups;
+
+  Inputs(const Buffer& x, int first) : rows(x.row<std::byte>(first)), stride(x.row_bytes), groups(x.groups) {}
+
+  template <class Element>
+  const Element* row(int token) const {
+    return reinterpret_cast<const Element*>(rows + token * stride);
+  }
+  const GroupSums* sums(int token) const {
+    return reinterpret_cast<const GroupSums*>(row<QuantizedGroup>(token) + groups);
+  }
+};
+
+template <int T, Quantized Block>
+[[gnu::always_inline]] inline void add_group(const Block* panel, const Inputs& inputs, unsigned group,
+                                             F32 (&out)[T][2]) {
+  constexpr Levels kLevels = Block::kLevels;
+  // Half a group leaves room for one more bit.
+  constexpr bool kNarrow = kLevels != Levels::less_bias && Block::kBits - Block::kParts < kNarrowBits;
+  constexpr bool kStartsLate = kLevels == Levels::less32 && kNarrow && kInt4Widens;
+  constexpr int kPartQuads = kQuads / Block::kParts;
+  const Block& w = panel[group / Block::kGroups];
+  int own = group % Block::kGroups;
+  auto x = [&](int t) -> auto& { return inputs.row<QuantizedGroup>(t)[group]; };
+  UNROLL for (int part = 0; part < Block::kParts; part++) {
+    auto start = [&](int t) {
+      if constexpr (kLevels == Levels::less32) return splat(inputs.sums(t)[group].half_offsets[part]);
+      return splat(kLevels == Levels::plain ? 0 : kLevels == Levels::less8 ? x(t).int4_offset : x(t).int8_offset);
+    };
+    I32 sum[T][2];
+    UNROLL for (int t = 0; t < T; t++) sum[t][0] = sum[t][1] = kStartsLate ? I32{} : start(t);
+    UNROLL for (int q = part * kPartQuads; q < (part + 1) * kPartQuads; q++) {
+      I32 weights[2] = {w.quad(own, q, 0), w.quad(own, q, 1)};
+      UNROLL for (int t = 0; t < T; t++) {
+        auto quad = load_quad(x(t).values, q);
+        UNROLL for (int h = 0; h < 2; h++) sum[t][h] =
+            kNarrow ? dot_int4(sum[t][h], weights[h], quad) : dot_int8(sum[t][h], weights[h], quad);
+      }
+    }
+    F32 scales[2] = {w.scale(own, part, 0), w.scale(own, part, 1)};
+    UNROLL for (int t = 0; t < T; t++) {
+      UNROLL for (int h = 0; h < 2; h++) {
+        I32 whole = kNarrow ? widen(sum[t][h]) : sum[t][h];
+        out[t][h] = fma(to_float(kStartsLate ? whole + start(t) : whole), scales[h] * x(t).scale, out[t][h]);
+      }
+    }
+  }
+  if constexpr (HasOffsets<Block>) {
+    F32 offsets[2] = {w.offset(own, 0), w.offset(own, 1)};
+    UNROLL for (int t = 0; t < T; t++) {
+      UNROLL for (int h = 0; h < 2; h++) out[t][h] = fma(offsets[h], splat(inputs.sums(t)[group].total), out[t][h]);
+    }
+  }
+}
+
+template <int T, class Block>
+[[gnu::always_inline]] inline void add_group(const Block* panel, const Inputs& inputs, unsigned group,
+                                             F32 (&out)[T][2]) {
+  for (int c = 0; c < kGroup; c++) {
+    F32 weights[2] = {panel[group].columns[c].get(0), panel[group].columns[c].get(1)};
+    UNROLL for (int t = 0; t < T; t++) {
+      F32 value = splat(inputs.row<float>(t)[size_t(group) * kGroup + c]);
+      UNROLL for (int h = 0; h < 2; h++) out[t][h] = fma(weights[h], value, out[t][h]);
+    }
+  }
+}
+
+template <class Block>
+constexpr size_t kGroupBytes = sizeof(Block) / Block::kGroups;
+
+template <int T>
+void start_sums(const Matrix& weights, int panel, F32 (&sums)[T][2]) {
+  UNROLL for (int h = 0; h < 2; h++) {
+    F32 bias = weights.bias.empty() ? F32{} : load(&weights.bias[size_t(panel) * kPanelRows + h * kLanes]);
+    UNROLL for (int t = 0; t < T; t++) sums[t][h] = bias;
+  }
+}
+
+template <int T>
+void store_sums(const F32 (&sums)[T][2], float* to, size_t stride) {
+  UNROLL for (int t = 0; t < T; t++) {
+    UNROLL for (int h = 0; h < 2; h++) store(to + t * stride + h * kLanes, sums[t][h]);
+  }
+}
+
+// All T tokens against `streams` panels that lie `apart` panels from each other.
+template <int T, class Block, bool kAhead>
+[[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, const Inputs inputs,
+                                   F32 (*__restrict sums)[T][2]) {
+  constexpr int kBytesAhead = 4096;
+  if (kAhead) streams = 1;
+  for (int s = 0; s < streams; s++) start_sums(weights, panel + s * apart, sums[s]);
+  const Block* w = weights.panel<Block>(panel);
+  size_t distance = weights.panel<Block>(panel + apart) - w;
+  for (unsigned group = 0; group < inputs.groups; group++) {
+    UNROLL for (size_t at = 0; kAhead && at < kGroupBytes<Block>; at += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<const char*>(w) + group * kGroupBytes<Block> + kBytesAhead + at);
+    for (int s = 0; s < streams; s++) add_group<T>(w + s * distance, inputs, group, sums[s]);
+  }
+}
+
+// T tokens against one panel. Fetches `lines` cache lines from `next` on for each group.
+template <int T, class Block>
+[[gnu::noinline]] void tile(const Matrix& weights, int panel, const Inputs inputs, const char* next, int lines,
+                            float* to, size_t to_stride) {
+  F32 sums[T][2];
+  start_sums(weights, panel, sums);
+  const Block* w = weights.panel<Block>(panel);
+  for (unsigned group = 0; group < inputs.groups; group++) {
+    for (int line = 0; line < lines; line++, next += kCacheLine) __builtin_prefetch(next);
+    add_group<T>(w, inputs, group, sums);
+  }
+  store_sums(sums, to, to_stride);
+}
+
+}  // namespace TOKENMILL

@@ -1,0 +1,43 @@
+"""What every format of model gives. A GGUF file answers as a Hugging Face folder would."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.sizing.config import Config
+
+CONFIG = "config.json"
+
+
+class Checkpoint(ABC):
+    path: Path
+
+    @abstractmethod
+    def document(self, name: str, required: bool = True) -> Config: ...
+
+    @abstractmethod
+    def tokenizer(self) -> tuple[str, Path]:
+        """The text of tokenizer.json, and the file to blame for it."""
+
+    @abstractmethod
+    def weight_files(self) -> list[Path]: ...
+
+    @abstractmethod
+    def weights(self) -> Weights: ...
+
+    @abstractmethod
+    def check_format(self) -> None:
+        """Refuses a quantization that cannot be read, with no need for the weights."""
+
+    @property
+    @abstractmethod
+    def quantization(self) -> str | None:
+        """How the publisher chose to store it, unless as plain safetensors."""
+
+    @property
+    @abstractmethod
+    def licence(self) -> str | None: ...
+
+    @property
+    def config(self) -> Config:
+        return self.document(CONFIG)

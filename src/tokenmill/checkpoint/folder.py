@@ -1,0 +1,118 @@
+"""A model as transformers saves it: JSON files and safetensors."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+from safetensors import SafetensorError, safe_open
+
+from tokenmill.checkpoint.base import Checkpoint
+from tokenmill.checkpoint.quantized import Method, read_method
+from tokenmill.checkpoint.weights import Entry, Weights
+from tokenmill.errors import CheckpointError
+from tokenmill.sizing.config import Config
+from tokenmill.stored import Stored
+
+INDEX_FILE, CARD = "model.safetensors.index.json", "README.md"
+# Rotary frequencies follow from the config. Images are not served, and we choose our own scales for activations.
+_SPARE = re.compile(
+    r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*"
+    r"|.*\.(input|output|k|v|q|kv|prob)_(scale|zero_point)(_ub)?"
+)
+
+
+class Folder(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def document(self, name: str, required: bool = True) -> Config:
+        return Config.read(self.path / name, required)
+
+    def tokenizer(self) -> tuple[str, Path]:
+        path = self.path / "tokenizer.json"
+        try:
+            return path.read_text("utf-8"), path
+        except FileNotFoundError:
+            raise CheckpointError(f"{path} is missing; other tokenizer formats are not supported.") from None
+        except (OSError, UnicodeError) as error:
+            raise CheckpointError(f"{path} is truncated or damaged: {error}.") from None
+
+    def weight_files(self) -> list[Path]:
+        if not (self.path / INDEX_FILE).exists():
+            return [self.path / "model.safetensors"]
+        index = self.document(INDEX_FILE)
+        files = index.section("weight_map")
+        names = sorted({files.text(tensor) for tensor in files.values})
+        if not names:
+            raise index.fault("weight_map", "is missing")
+        for name in names:
+            if Path(name).name != name or not name.endswith(".safetensors"):
+                raise index.fault("weight_map", f"names {name}, which is not a safetensors file in the same folder")
+        return [self.path / name for name in names]
+
+    def weights(self) -> Weights:
+        entries = [entry for path in self.weight_files() for entry in _read_header(path)]
+        return _Safetensors(self.path, entries, read_method(self.config))
+
+    def check_format(self) -> None:
+        read_method(self.config)
+
+    @property
+    def quantization(self) -> str | None:
+        return method.name if (method := read_method(self.config)) else None
+
+    @property
+    def licence(self) -> str | None:
+        return licence_in(self.path / CARD)
+
+
+class _Safetensors(Weights):
+    def __init__(self, place: Path, entries: list[Entry], method: Method | None) -> None:
+        super().__init__(place, entries)
+        self._method = method
+
+    def matrix(self, module: str, rows: int, columns: int) -> Stored:
+        quantized = self._method.read(self, module, rows, columns) if self._method else None
+        return quantized or super().matrix(module, rows, columns)
+
+    def _own_name(self, name: str) -> str:
+        """A model with a vision tower keeps its language model under one of two prefixes."""
+        names = name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+        return next((each for each in names if each in self._entries), name)
+
+    def _is_spare(self, name: str) -> bool:
+        return bool(_SPARE.fullmatch(name))
+
+
+def _read_header(path: Path) -> list[Entry]:
+    try:
+        # The library checks the header against the file. It would copy each tensor, so we map them ourselves.
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except FileNotFoundError:
+        pickles = any(path.parent.glob("*.bin")) or any(path.parent.glob("*.pth"))
+        hint = " Pickled weights are never loaded, since they can run code; convert them." if pickles else ""
+        raise CheckpointError(f"{path} is missing. Weights must be in safetensors or GGUF files.{hint}") from None
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). Delete it and fetch it again.") from None
+    header.pop("__metadata__", None)
+    return [
+        Entry(name, path, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
+        for name, entry in header.items()
+        for start, end in [entry["data_offsets"]]
+    ]
+
+
+def licence_in(card: Path) -> str | None:
+    """From the model card's front matter, where a licence with no standard id is `other` and has a name."""
+    try:
+        front = re.match(r"\s*---\s*\n(.*?)\n---", card.read_text("utf-8-sig", "replace"), re.DOTALL)
+        facts = dict(yaml.safe_load(front[1])) if front else {}
+    except (OSError, yaml.YAMLError, TypeError, ValueError):
+        return None
+    name, link = facts.get("license_name") or facts.get("license"), facts.get("license_link")
+    if not name:
+        return None
+    return (" or ".join(map(str, name)) if isinstance(name, list) else str(name)) + (f" ({link})" if link else "")

@@ -1,0 +1,141 @@
+"""A model in one or several GGUF files."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from tokenmill.checkpoint.base import CONFIG, Checkpoint
+from tokenmill.checkpoint.gguf.blocks import SIZES
+from tokenmill.checkpoint.gguf.config import generation_config, model_config
+from tokenmill.checkpoint.gguf.header import Header, Short, parse
+from tokenmill.checkpoint.gguf.tensors import GgufWeights
+from tokenmill.checkpoint.gguf.vocabulary import Vocabulary
+from tokenmill.checkpoint.weights import Entry, Weights
+from tokenmill.errors import CheckpointError
+from tokenmill.sizing.config import Config
+
+SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+# Headers of the largest vocabularies take about 15 MB.
+_HEADER_SIZES = (2 << 20, 16 << 20, 128 << 20)
+
+Fetch = Callable[[Path, int, int], bytes]
+"""Gives up to so many bytes of a file, from an offset."""
+
+
+class Gguf(Checkpoint):
+    def __init__(self, path: Path, fetch: Fetch) -> None:
+        self._paths = split_files(path)
+        self.path, self._fetch = self._paths[0], fetch
+        headers = [self._header(each) for each in self._paths]
+        self._file = Config(headers[0].values, f"{self.path}: ")
+        self._entries = [entry for header in headers for entry in header.entries]
+        if (count := self._file.count("split.count", 1, least=0) or 1) != len(headers):
+            raise self._file.fault("split.count", f"is {count}, so its name should end in -00001-of-{count:05}.gguf")
+        for number, (each, header) in enumerate(zip(self._paths, headers, strict=True)):
+            expected = {"split.no": number, "split.tensors.count": len(self._entries)}
+            if any(header.values.get(key, value) != value for key, value in expected.items()):
+                raise CheckpointError(f"{each} does not belong with the model's other files.")
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(path, read_file)
+
+    def document(self, name: str, required: bool = True) -> Config:
+        values: dict[str, Any] = {}
+        if name == CONFIG:
+            values = self._config
+        elif name == "generation_config.json":
+            values = generation_config(self._file) | {"eos_token_id": self._vocabulary.end_tokens()}
+        elif name == "tokenizer_config.json":
+            values = self._vocabulary.config()
+        return Config(values, f"{self.path}: ")
+
+    def tokenizer(self) -> tuple[str, Path]:
+        return msgspec.json.encode(self._vocabulary.tokenizer()).decode(), self.path
+
+    def weight_files(self) -> list[Path]:
+        return self._paths
+
+    def weights(self) -> Weights:
+        self.check_format()
+        for path in self._paths:
+            end, size = 0, path.stat().st_size
+            for entry in sorted((each for each in self._entries if each.path == path), key=lambda each: each.offset):
+                if entry.offset < end:
+                    raise entry.fault("overlaps another, so the file is damaged")
+                end = entry.offset + entry.size
+            if end > size:
+                raise CheckpointError(
+                    f"{path} is truncated, at {size:,} of {end:,} bytes. Delete it and fetch it again."
+                )
+        return GgufWeights(self.path, self._entries, self._file.text("general.architecture"), self._config["head_dim"])
+
+    def check_format(self) -> None:
+        for entry in self._entries:
+            if entry.kind not in SIZES:
+                reason = f"is {entry.kind}; supported: {', '.join(SIZES)}, as in Q4_K_M, Q5_K_M, Q6_K and Q8_0 files"
+                raise self._file.unsupported(f"tensor {entry.name}", reason)
+
+    @property
+    def quantization(self) -> str:
+        sizes: Counter[str] = Counter()
+        for entry in self._entries:
+            sizes[entry.kind] += entry.size * (len(entry.shape) > 1)
+        return "GGUF " + " + ".join(kind for kind, size in sizes.most_common() if size > sizes.total() / 50)
+
+    @property
+    def licence(self) -> str | None:
+        values = self._file.values
+        name, link = (
+            values.get("general.license.name") or values.get("general.license"),
+            values.get("general.license.link"),
+        )
+        return str(name) + (f" ({link})" if link else "") if name else None
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return model_config(self._file, {entry.name: entry for entry in self._entries}, self._factors)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._file)
+
+    def _factors(self, entry: Entry) -> list[float]:
+        plain = entry.kind == "F32" and 0 < entry.size <= 4096 and entry.offset < 1 << 62
+        if not plain or len(data := self._fetch(entry.path, entry.offset, entry.size)) != entry.size:
+            raise entry.fault("is truncated or damaged")
+        return list(np.frombuffer(data, "<f4").tolist())
+
+    def _header(self, path: Path) -> Header:
+        data = b""
+        for size in _HEADER_SIZES:
+            data += self._fetch(path, len(data), size - len(data))
+            try:
+                return parse(data, path)
+            except Short:
+                if len(data) < size:
+                    break
+        raise CheckpointError(f"{path} is truncated or damaged (its header has no end). Delete it and fetch it again.")
+
+
+def split_files(path: Path) -> list[Path]:
+    """All the files of a model, given any of them."""
+    if not (match := SPLIT.search(path.name)) or not int(match[2]):
+        return [path]
+    stem = path.name[: match.start()]
+    return [path.with_name(f"{stem}-{number:05}-of-{match[2]}.gguf") for number in range(1, int(match[2]) + 1)]
+
+
+def read_file(path: Path, offset: int, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None

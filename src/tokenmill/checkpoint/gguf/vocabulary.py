@@ -1,0 +1,153 @@
+"""Rebuilds a tokenizer from a GGUF file's vocabulary, as the tokenizers library would have saved it."""
+
+from functools import cached_property
+from typing import Any
+
+from tokenmill.sizing.config import Config
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_KEY = "tokenizer.ggml."
+
+# A file holds only the name of the rule that cuts text into words.
+_SUFFIX, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _words(words: str, digits: int, trailing: str = "") -> dict[str, Any]:
+    pattern = rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _by_case(suffix: str) -> str:
+    return f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+
+
+def _bytes(cuts: bool) -> dict[str, Any]:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": cuts}
+
+
+_LETTERS = rf"{_SUFFIX}|{_LEAD}\p{{L}}+"
+_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3")
+_RULES = {
+    **dict.fromkeys(("gpt-2", "olmo", "mpt"), (_bytes(True),)),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), ({"type": "Digits", "individual_digits": True}, _bytes(True))),
+    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_words(_LETTERS, 3), _bytes(False))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(_LETTERS, 1), _bytes(False))),
+    "gpt-4o": (_words(_by_case(f"{_SUFFIX}?"), 3, "/"), _bytes(False)),
+    "tekken": (_words(_by_case(""), 1, "/"), _bytes(False)),
+}
+# A word that is a token is taken whole, and a text starts with the first token unless the file says otherwise.
+_WHOLE_WORDS = (*_LLAMA3, "tekken")
+# A file names one end token or two, while a model may use any of these.
+_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<|end|>")
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+
+class Vocabulary:
+    def __init__(self, file: Config) -> None:
+        self._file = file
+        self._model = file.text(f"{_KEY}model")
+        if self._model not in ("gpt2", "llama"):
+            raise file.unsupported(f"{_KEY}model", f"is {self._model!r}; supported: gpt2, llama")
+        self._rule = file.text(f"{_KEY}pre") if self._model == "gpt2" else ""
+        if self._model == "gpt2" and self._rule not in _RULES:
+            raise file.unsupported(f"{_KEY}pre", f"is {self._rule!r}; supported: {', '.join(_RULES)}")
+        self._tokens: list[str] = self._list("tokens", str)
+
+    def end_tokens(self) -> list[int]:
+        control = {self._tokens[token]: token for token, kind in self._added.items() if kind == _CONTROL}
+        # In Harmony, <|end|> only closes one of a reply's messages.
+        names = ("<|return|>", "<|call|>", "<|endoftext|>") if "<|call|>" in control else _ENDS
+        named = (self._id(name) for name in ("eos", "eot", "eom"))
+        return sorted({*(control[name] for name in names if name in control), *(t for t in named if t is not None)})
+
+    def config(self) -> dict[str, Any]:
+        ids = {f"{name}_token": self._id(own) for name, own in _NAMED.items()}
+        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+        templates = [
+            {"name": name, "template": self._file.text(key)} for name, key in keys.items() if key in self._file
+        ]
+        return {name: self._tokens[token] for name, token in ids.items() if token is not None} | {
+            "chat_template": templates
+        }
+
+    def tokenizer(self) -> dict[str, Any]:
+        tokens = self._tokens
+        ids = {spelling: token for token, spelling in enumerate(tokens)}
+        # Of two tokens with one spelling the last counts, and the other must still take up its id.
+        if len(ids) < len(tokens):
+            ids |= {f"<repeated {token}>": token for token, spelling in enumerate(tokens) if ids[spelling] != token}
+        # Phi-3 drops the blanks after its markers.
+        strips = self._model == "llama" and self._file.text("general.architecture") == "phi3"
+        flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        added = [
+            {"id": token, "content": text, "special": kind != _USER_DEFINED, **flags}
+            | {"rstrip": strips and text not in ("<unk>", "<s>", "<|endoftext|>")}
+            for token, kind in self._added.items()
+            if (text := tokens[token]) and ids[text] == token
+        ]
+        parts = self._byte_level(ids) if self._model == "gpt2" else self._sentencepiece(ids)
+        return {"version": "1.0", "added_tokens": added, "post_processor": self._first_token(), **parts}
+
+    @cached_property
+    def _added(self) -> dict[int, int]:
+        kinds = self._list("token_type", int, len(self._tokens))
+        return {token: kind for token, kind in enumerate(kinds) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+
+    def _byte_level(self, ids: dict[str, int]) -> dict[str, Any]:
+        merges = self._list("merges", str) if self._file.items(f"{_KEY}merges") else []
+        return {
+            "normalizer": {"type": "NFC"} if "qwen" in self._rule else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": _RULES[self._rule]},
+            "decoder": _bytes(True),
+            "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": self._rule in _WHOLE_WORDS},
+        }
+
+    def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
+        """It joins the neighbours whose union scores best, which is BPE with every split of a token as a merge."""
+        tokens, scores = self._tokens, self._list("scores", float, len(self._tokens))
+        best_first = sorted(set(range(len(tokens))) - self._added.keys(), key=lambda token: (-scores[token], token))
+        merges = [
+            (text[:cut], text[cut:])
+            for text in map(tokens.__getitem__, best_first)
+            for cut in range(1, len(text))
+            if text[:cut] in ids and text[cut:] in ids
+        ]
+        prefixed, unknown = self._file.flag(f"{_KEY}add_space_prefix", True), self._id("unknown")
+        normalizers = [{"type": "Prepend", "prepend": "▁"}] * prefixed + [_replace(" ", "▁")]
+        decoders = [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefixed
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+            "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True}
+            | {"unk_token": None if unknown is None else tokens[unknown]},
+        }
+
+    def _first_token(self) -> dict[str, Any] | None:
+        usual, token = self._model == "llama" or self._rule in _WHOLE_WORDS, self._id("bos")
+        if token is None or not self._file.flag(f"{_KEY}add_bos_token", usual):
+            return None
+        first, a, b = (
+            {"SpecialToken": {"id": "bos", "type_id": 0}},
+            *({"Sequence": {"id": x, "type_id": 0}} for x in "AB"),
+        )
+        known = {"bos": {"id": "bos", "ids": [token], "tokens": [self._tokens[token]]}}
+        return {"type": "TemplateProcessing", "single": [first, a], "pair": [first, a, b], "special_tokens": known}
+
+    def _id(self, name: str) -> int | None:
+        if (key := f"{_KEY}{name}_token_id") not in self._file:
+            return None
+        if (token := self._file.count(key, least=0)) >= len(self._tokens):
+            raise self._file.fault(key, f"is {token}, beyond the {len(self._tokens):,} tokens")
+        return token
+
+    def _list(self, name: str, kind: type, length: int | None = None) -> list[Any]:
+        items = self._file.items(key := _KEY + name)
+        if not items or type(items[0]) is not kind or length not in (None, len(items)):
+            raise self._file.fault(key, "is missing, or does not match the vocabulary")
+        return items
+
+
+def _replace(old: str, new: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}

@@ -1,0 +1,232 @@
+"""Safetensors that were quantized by AWQ, GPTQ, FP8, compressed-tensors or MXFP4."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tokenmill.arrays import Array, to_float32
+from tokenmill.checkpoint.weights import FLOATS, Entry, Weights
+from tokenmill.sizing.config import Config
+from tokenmill.stored import Coded, Rows, Stored, mxfp4
+
+_FP8, _WORDS = "F8_E4M3", ("I32",)
+# Where in a word AWQ puts each of eight neighbouring rows.
+_AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)
+_COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+
+Reader = Callable[[Rows], Array]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    read: Callable[[Weights, str, int, int], Stored | None]
+    """Takes a module and its shape. None if it was left unquantized."""
+
+
+def read_method(model: Config) -> Method | None:
+    if "quantization_config" not in model:
+        return None
+    config = model.section("quantization_config")
+
+    def require(section: Config, key: str, default: object, *allowed: object) -> object:
+        value = section.values[key] if key in section else default
+        if (value.lower() if isinstance(value, str) else value) not in allowed:
+            raise section.unsupported(key, f"is {value!r}; supported: {', '.join(map(str, allowed))}")
+        return value
+
+    require(config, "quant_method", None, "awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
+    match config.text("quant_method").lower():
+        case "awq":
+            require(config, "bits", 4, 4)
+            require(config, "version" if "version" in config else "format", "gemm", "gemm")
+            require(config, "zero_point", True, True)
+            return Method("AWQ", _awq)
+        case "gptq":
+            require(config, "bits", None, 4, 8)
+            require(config, "is_marlin_format", False, False)
+            form = require(config, "checkpoint_format" if "checkpoint_format" in config else "format", "gptq", *_GPTQ)
+            return Method("GPTQ", partial(_gptq, _GPTQ[str(form).lower()]))
+        case "compressed-tensors":
+            require(config, "format", None, *_COMPRESSED)
+            require(config.section("sparsity_config"), "format", "dense", "dense")
+            if config.values.get("transform_config"):
+                raise config.unsupported("transform_config", "is set, and rotated weights are not supported")
+            groups, block = config.section("config_groups"), list[int]()
+            for weights in (groups.section(name).section("weights") for name in groups.values):
+                kind = require(weights, "type", "int", "int", "float")
+                require(weights, "num_bits", 8, *((4, 8) if kind == "int" else (8,)))
+                block = _block(weights, "block_structure") or block
+            return Method("compressed-tensors", partial(_compressed, block))
+        case "mxfp4":
+            return Method("MXFP4", lambda *_: None)
+        case _:
+            require(config, "fmt", "e4m3", "e4m3")
+            return Method("FP8", partial(_compressed, _block(config, "weight_block_size")))
+
+
+# The first version stores each zero point less one.
+_GPTQ = {"gptq": 1, "gptq_v2": 0}
+
+
+def _block(config: Config, key: str) -> list[int]:
+    if (sizes := config.items(key)) and (len(sizes) != 2 or any(type(size) is not int or size < 1 for size in sizes)):
+        raise config.fault(key, "should be two sizes")
+    return sizes
+
+
+def _unpack(words: Array, bits: int, count: int) -> Array:
+    """The codes in each row's words, lowest bits first."""
+    data = np.ascontiguousarray(words).view(np.uint8)
+    return (data if bits == 8 else np.stack([data & 15, data >> 4], -1).reshape(len(data), -1))[:, :count]
+
+
+def _bits(entry: Entry, words: int, codes: int) -> int:
+    for bits in (4, 8):
+        if words == math.ceil(codes * bits / 32):
+            return bits
+    raise entry.fault(f"is {entry.shape}, which is not {codes} codes of 4 or 8 bits")
+
+
+@dataclass(frozen=True)
+class _Integers:
+    """weight = scale * (code - zero), with a scale and a zero for each row and group of columns."""
+
+    bits: int
+    codes: Reader
+    scales: Reader
+    zeros: Array
+    order: Array | None = None
+    """Each column's group, if they are not in runs."""
+
+    def stored(self, entry: Entry, columns: int, origin: str) -> Stored:
+        rows, groups = self.zeros.shape
+        span, name = columns // groups, entry.name.rpartition(".")[0]
+        if self.order is None and columns % groups:
+            raise entry.fault(f"has {columns} columns, which its {groups} scales do not divide")
+        runs = np.arange(columns) // max(1, span)
+        order = runs if self.order is None else self.order
+        if order.max() >= groups:
+            raise entry.fault(f"refers to more than its {groups} groups")
+
+        def floats(at: Rows) -> Array:
+            with np.errstate(all="ignore"):
+                levels = self.codes(at) - self.zeros[at].astype(np.float32)[:, order]
+                return np.asarray(levels * to_float32(self.scales(at))[:, order])
+
+        def coded(scheme: str, width: int, at: Rows) -> Coded:
+            fields = (self.scales(at), self.zeros[at])[: 1 + (self.bits == 4)]
+            return Coded(scheme, self.codes(at), tuple(field.repeat(span // width, axis=1) for field in fields))
+
+        if not np.array_equal(order, runs):
+            return Stored(name, rows, columns, "float32", floats, f"{origin} in activation order")
+        if span % 32 or (self.bits == 8 and (self.zeros != 128).any()):
+            return Stored(name, rows, columns, "float32", floats, origin)
+        scheme, width = ("int8", 32) if self.bits == 8 else ("int4_zero", 32) if span % 128 else ("int4_zero128", 128)
+        return Stored(name, rows, columns, scheme, partial(coded, scheme, width), origin)
+
+
+def _awq(weights: Weights, module: str, rows: int, columns: int) -> Stored | None:
+    if f"{module}.qweight" not in weights:
+        return None
+
+    def nibbles(entry: Entry, at: Rows) -> Array:
+        return np.asarray(entry.map()[:, at // 8] >> _AWQ_SHIFTS[at % 8] & 15).astype(np.uint8).T
+
+    words = math.ceil(rows / 8)
+    codes = weights.entry(f"{module}.qweight", _WORDS, columns, words)
+    scales = weights.entry(f"{module}.scales", FLOATS, 0, rows)
+    zeros = nibbles(weights.entry(f"{module}.qzeros", _WORDS, scales.shape[0], words), np.arange(rows))
+    return _Integers(4, partial(nibbles, codes), lambda at: scales.map().T[at], zeros).stored(codes, columns, "AWQ")
+
+
+def _gptq(lost: int, weights: Weights, module: str, rows: int, columns: int) -> Stored | None:
+    if f"{module}.qweight" not in weights:
+        return None
+    codes = weights.entry(f"{module}.qweight", _WORDS, 0, rows)
+    bits = _bits(codes, codes.shape[0], columns)
+    scales = weights.entry(f"{module}.scales", FLOATS, 0, rows)
+    packed = weights.entry(f"{module}.qzeros", _WORDS, scales.shape[0], math.ceil(rows * bits / 32))
+    zeros = (_unpack(packed.map(), bits, rows).T + np.uint8(lost)) & ((1 << bits) - 1)
+    order = weights.entry(name, _WORDS, columns).map().copy() if (name := f"{module}.g_idx") in weights else None
+    # Some writers give every linear layer a bias of zeros, whether or not the model has one.
+    if (name := f"{module}.bias") in weights and not to_float32(weights.peek(name).map()).any():
+        weights.entry(name, FLOATS)
+    read = _Integers(
+        bits, lambda at: _unpack(codes.map().T[at], bits, columns), lambda at: scales.map().T[at], zeros, order
+    )
+    return read.stored(codes, columns, "GPTQ")
+
+
+def _compressed(block: list[int], weights: Weights, module: str, rows: int, columns: int) -> Stored | None:
+    """Also reads plain FP8 checkpoints, whose tensors are alike."""
+    scale = next((name for end in ("scale", "scale_inv") if (name := f"{module}.weight_{end}") in weights), None)
+    if scale is None:
+        return None
+    if packed := f"{module}.weight_packed" in weights:
+        codes = weights.entry(f"{module}.weight_packed", _WORDS, rows, 0)
+        if (name := f"{module}.weight_shape") in weights:
+            shape = weights.entry(name, ("I32", "I64"), 2)
+            if shape.map().tolist() != [rows, columns]:
+                raise shape.fault(f"is {shape.map().tolist()}, but the model's config implies {[rows, columns]}")
+    else:
+        codes = weights.entry(f"{module}.weight", ("I8", _FP8), rows, columns)
+    scales = weights.entry(scale, FLOATS)
+    high, wide = (*scales.shape, 1, 1)[:2]
+    by_blocks = bool(block) and (high, wide) == (math.ceil(rows / block[0]), math.ceil(columns / block[1]))
+    if len(scales.shape) > 2 or not (by_blocks or (high in (1, rows) and columns % wide == 0)):
+        raise scales.fault(f"is {scales.shape}, which does not fit {rows} x {columns} weights")
+    height, width = block if by_blocks else (rows // high, columns // wide)
+    order = np.arange(columns) // width
+
+    def scale_rows(at: Rows) -> Array:
+        return scales.map().reshape(high, wide)[at // height]
+
+    if codes.kind == _FP8:
+
+        def floats(at: Rows) -> Array:
+            with np.errstate(all="ignore"):
+                return np.asarray(_e4m3()[codes.map()[at]] * to_float32(scale_rows(at))[:, order])
+
+        return Stored(module, rows, columns, "float32", floats, "FP8")
+
+    bits = _bits(codes, codes.shape[1], columns) if packed else 8
+    zeros = np.broadcast_to(np.uint8(1 << (bits - 1)), (rows, wide))
+    if (name := f"{module}.weight_zero_point") in weights:
+        if weights.peek(name).kind == "I32":
+            words = weights.entry(name, _WORDS, math.ceil(rows * bits / 32), wide)
+            zeros = _unpack(words.map().T, bits, rows).T
+        else:
+            signed = weights.entry(name, ("I8",), *scales.shape).map().reshape(high, wide)
+            zeros = zeros + signed[np.arange(rows) // height]
+    if (name := f"{module}.weight_g_idx") in weights:
+        order = weights.entry(name, _WORDS, columns).map().copy()
+
+    def code_rows(at: Rows) -> Array:
+        return _unpack(codes.map()[at], bits, columns) if packed else np.asarray(codes.map()[at] ^ 128)
+
+    return _Integers(bits, code_rows, scale_rows, zeros, order).stored(codes, columns, f"{bits}-bit integers")
+
+
+def _e4m3() -> Array:
+    """The value of each byte."""
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    size = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+    size[-1] = np.nan
+    return np.concatenate([size, -size]).astype(np.float32)
+
+
+def mxfp4_matrices(weights: Weights, name: str, copies: int, rows: int, columns: int) -> list[Stored]:
+    blocks = weights.entry(f"{name}_blocks", ("U8",), copies, rows, math.ceil(columns / 32), 16)
+    scales = weights.entry(f"{name}_scales", ("U8",), *blocks.shape[:3])
+    if columns % 32:
+        raise blocks.fault(f"cannot hold {columns} columns")
+
+    def read(at: Rows) -> Coded:
+        codes, exponents = (entry.map().reshape(copies * rows, -1)[at] for entry in (blocks, scales))
+        return mxfp4(_unpack(codes, 4, columns), exponents)
+
+    return Stored(name, copies * rows, columns, "mxfp4", read, "MXFP4").split(*[rows] * copies)

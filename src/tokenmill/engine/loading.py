@@ -1,0 +1,91 @@
+"""Brings a model's weights into the CPU backend, through the cache of packed weights."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from tokenmill.backends.cpu import CpuBackend, load_kernels
+from tokenmill.backends.cpu.program import CpuProgram
+from tokenmill.backends.precision import Precision
+from tokenmill.checkpoint import Checkpoint, open_checkpoint, packed
+from tokenmill.checkpoint.source import Source
+from tokenmill.models.architecture import Architecture
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.families import read_architecture
+from tokenmill.settings import KvDtype, Quantization
+from tokenmill.sizing.limits import Limits
+
+
+class Model(msgspec.Struct, frozen=True):
+    """Which weights to load, and how to hold them."""
+
+    name: str
+    commit: str | None
+    path: str
+    precision: Precision
+    patterns: tuple[tuple[str, Quantization], ...] = ()
+    cached: bool = False
+
+    @classmethod
+    def of(cls, source: Source, precision: Precision) -> "Model":
+        return cls(source.name, source.commit, str(source.checkpoint.path), precision)
+
+    @property
+    def form(self) -> str:
+        return " ".join([self.precision, *map("=".join, self.patterns)])
+
+
+@dataclass(frozen=True)
+class Measure:
+    size: int
+    notices: list[str]
+
+
+def measure(model: Model, checkpoint: Checkpoint, architecture: Architecture, instruction_set: str) -> Measure:
+    """A rehearsal of loading, which checks every tensor's name and shape but packs nothing."""
+    tally = packed.Tally()
+    backend = CpuBackend(model.precision, 1, instruction_set, patterns=model.patterns, memory=tally)
+    Decoder(architecture, checkpoint.weights(), backend)
+    backend.precisions.check_patterns()
+    return Measure(tally.used, backend.precisions.notices())
+
+
+def load(
+    model: Model,
+    limits: Limits,
+    threads: int,
+    instruction_set: str,
+    kv_dtype: KvDtype,
+    on_progress: Callable[[float], None],
+) -> tuple[Architecture, CpuProgram]:
+    checkpoint = open_checkpoint(Path(model.path))
+    architecture = read_architecture(checkpoint).at(limits.max_model_len)
+    size = measure(model, checkpoint, architecture, instruction_set).size
+    with contextlib.ExitStack() as stack:
+        if model.cached:
+            form, stamp = f"{model.form} {instruction_set}", _stamp(checkpoint, instruction_set)
+            label = packed.Label(model.name, model.commit, form, stamp, size)
+            region = stack.enter_context(packed.cached(label, threads, on_progress))
+        else:
+            region = packed.private(size, on_progress)
+        backend = CpuBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region)
+        decoder = Decoder(architecture, checkpoint.weights(), backend)
+    return architecture, backend.compile(decoder, architecture.shape, limits)
+
+
+def kernel_file(instruction_set: str) -> Path:
+    return Path(str(load_kernels(instruction_set).__file__))
+
+
+def _stamp(checkpoint: Checkpoint, instruction_set: str) -> str:
+    """Any write to a file moves its ctime, even one that restores the time of modification."""
+    files = [
+        (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, checkpoint.weight_files())
+    ]
+    facts = repr((version("tokenmill"), files, checkpoint.config.values)).encode(errors="replace")
+    return xxhash.xxh3_128_hexdigest(facts + kernel_file(instruction_set).read_bytes())

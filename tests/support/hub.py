@@ -1,0 +1,64 @@
+"""Enough of the Hugging Face Hub, on loopback, to list and download from."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.gated, self.downloaded = {}, set(), []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def publish(self, name, folder):
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.commits[name, "main"] = self.commits[name, commit] = commit, files
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def do_GET(self):
+        pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+        match = re.fullmatch(pattern, unquote(urlsplit(self.path).path))
+        name, verb, revision, file = match.groups() if match else [""] * 4
+        if (name, revision or "main") not in self.server.commits:
+            known = (name, "main") in self.server.commits
+            return self._reply(404, X_Error_Code="RevisionNotFound" if known else "RepoNotFound")
+        commit, files = self.server.commits[name, revision or "main"]
+        oids = {path: hashlib.sha1(data).hexdigest() for path, data in files.items()}
+        if verb == "tree":
+            tree = [{"type": "file", "path": path, "size": len(files[path]), "oid": oid} for path, oid in oids.items()]
+            return self._reply(200, json.dumps(tree).encode())
+        if verb != "resolve":
+            return self._reply(200, json.dumps({"id": name, "sha": commit}).encode())
+        if name in self.server.gated and file != "README.md":
+            return self._reply(401, X_Error_Code="GatedRepo")
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._reply(206, files[file][int(wanted[1]) : int(wanted[2]) + 1])
+        self.server.downloaded += [file] * (self.command == "GET")
+        return self._reply(200, files[file], ETag=f'"{oids[file]}"', X_Repo_Commit=commit)
+
+    do_HEAD = do_GET

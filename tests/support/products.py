@@ -1,0 +1,67 @@
+"""Multiplies by one matrix on a backend, and checks the result."""
+
+import numpy as np
+
+from support.programs import linear, run_forward
+from tokenmill.backends.cpu import CpuBackend
+from tokenmill.sizing.shape import Shape
+
+NO_ATTENTION = Shape(1, 16, 16, 1, 1, 16, 16)
+EPSILON = 1e-6
+HADAMARD = np.array([[(-1) ** (row & column).bit_count() for column in range(32)] for row in range(32)])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def rows_of(backend, matrix, count):
+    """The weights as the kernels hold them."""
+    plain = CpuBackend("none", 1, backend.instruction_set)
+    tokens = list(range(count))
+    rows = run_forward(plain, lambda ops: ops.select_logit_rows(ops.embed(matrix)), NO_ATTENTION, tokens, whole=False)
+    return rows.astype(np.float64)
+
+
+def multiply(backend, x, operation):
+    plain = CpuBackend("none", 1, backend.instruction_set) if isinstance(backend, CpuBackend) else backend
+    table = plain.matrix(linear([x]))
+    norm = backend.norm(np.ones(x.shape[1]), EPSILON)
+
+    def forward(ops):
+        zeros = ops.select_logit_rows(ops.zeros(x.shape[1]))
+        return operation(ops, ops.add_norm(ops.select_logit_rows(ops.embed(table)), zeros, norm))
+
+    return run_forward(backend, forward, NO_ATTENTION, list(range(len(x))), whole=False)
+
+
+def normed(x):
+    x = x.astype(np.float64)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON)
+
+
+def group_range(x):
+    """The largest magnitude in each value's group of 32."""
+    return np.abs(in_groups(x)).max(-1).repeat(32, axis=1)[:, : x.shape[1]]
+
+
+def in_groups(x):
+    return np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+
+
+def assert_product(actual, x, backend, matrix, quantization, bias=0):
+    """Exact up to float32 rounding, and up to activations that lie on the border between two levels."""
+    x, weights = in_groups(normed(x)), in_groups(rows_of(backend, matrix, matrix.outputs))
+    if quantization != "none":
+        scales = np.reshape(matrix.first.column_scales, (-1, 32))
+        x, weights = x * scales, weights / scales
+    if quantization == "int8":
+        x, weights = x @ HADAMARD, weights @ HADAMARD / 32
+    error = 1e-5 * np.abs(x).max(-1, keepdims=True) * np.ones(32)
+    if quantization != "none":
+        pairs = x[..., ::2] + x[..., 1::2] if backend.instruction_set == "avx2" else x
+        step = np.maximum(np.abs(np.concatenate([x, pairs], axis=-1)).max(-1, keepdims=True), 1e-30) / 127
+        error += step * (np.abs(x / step % 1 - 0.5) < 1e-3)
+        x = np.round(x / step) * step
+    slack = np.einsum("tgc,ogc->to", error, np.abs(weights)) + 1e-6
+    assert (np.abs(actual - (np.einsum("tgc,ogc->to", x, weights) + bias)) <= slack).all()

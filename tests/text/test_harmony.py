@@ -1,0 +1,124 @@
+"""gpt-oss's format: in replies, in prompts, and under grammars."""
+
+import json
+
+import pytest
+from support.agents import ADD, dress, function, past_call, user
+
+from tokenmill import LLM, SamplingParams, SettingsError
+from tokenmill.engine.jobs import make_order
+from tokenmill.params import Conversation
+from tokenmill.text import harmony
+from tokenmill.text.decoding import decode
+from tokenmill.text.grammar.guide import Guide, Plan
+from tokenmill.text.grammar.vocabulary import Vocabulary
+from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
+from tokenmill.text.tools.definitions import read_tool_use
+from tokenmill.text.tools.formats import HARMONY
+
+EXACT = function("exact", strict=True, ok={"type": "boolean"})
+TOOLS = read_tool_use([ADD, EXACT], None).allowed
+THINKING = "<|channel|>analysis<|message|>a < b\n<|end|><|start|>assistant"
+THOUGHT = (Part.THOUGHT, "a < b\n")
+
+
+def parse(text, cut=False, unparsed=0):
+    def read(pieces):
+        parser, found = ReplyParser(ReplyShape(Tags(*harmony.THOUGHT), False, HARMONY, TOOLS)), []
+        for part, piece in [*(event for each in pieces for event in parser.feed(each)), *parser.finish(cut)]:
+            joins = found and (found[-1][0] is part or (found[-1][0], part) == (Part.ARGUMENTS, Part.FINISHED))
+            found.append((part, found.pop()[1] + piece if joins else piece))
+        assert parser.unparsed == unparsed
+        return found
+
+    whole = read([text])
+    assert all(read(pieces) == whole for pieces in (text, *([text[:at], text[at:]] for at in range(len(text)))))
+    return whole
+
+
+def test_channels_become_thought_and_text():
+    assert parse(THINKING + "<|channel|>final<|message|> to=x <b>") == [THOUGHT, (Part.TEXT, " to=x <b>")]
+    assert parse("No header at all.") == [(Part.TEXT, "No header at all.")]
+    assert parse(THINKING + "<|channel|>fin", cut=True) == [THOUGHT]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.exact <|constrain|>json<|message|>",
+        "<|channel|>analysis to=functions.exact code<|message|>",
+        " to=functions.exact<|channel|>commentary json<|message|>",
+    ],
+)
+def test_a_call_is_read_wherever_its_recipient_stands(header):
+    preamble = "<|channel|>commentary<|message|>Checking.<|end|><|start|>assistant"
+    found = parse(THINKING + preamble + header + '{"s": "<|end|>"}')
+    assert found == [THOUGHT, (Part.TEXT, "Checking."), (Part.CALL, "exact"), (Part.FINISHED, '{"s": "<|end|>"}')]
+
+
+def test_a_call_that_cannot_be_made_comes_back_as_text():
+    assert parse("<|channel|>analysis to=python<|message|>1+1", unparsed=1) == [(Part.TEXT, "to=python 1+1")]
+    assert parse("<|channel|>commentary to=functions.exact yaml<|message|>{}", unparsed=1)[0][0] is Part.TEXT
+    assert (Part.CUT, "") in parse(harmony.call_header("add") + '{"a": ', cut=True, unparsed=1)
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    return dress(
+        tiny, tmp_path_factory.mktemp("harmony"), "gptoss", tokens=([], [*harmony.MARKERS, *harmony.LAST_TOKENS])
+    )
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return LLM(folder)
+
+
+def test_history_keeps_thoughts_calls_and_results(llm):
+    calls = [past_call(), past_call("exact", "{}", id="c2")]
+    turn = {"role": "assistant", "content": "Adding.", "reasoning_content": "Hm.", "tool_calls": calls}
+    results = [{"role": "tool", "content": "3<|end|>", "tool_call_id": call["id"]} for call in calls]
+    bare = {"type": "function", "function": {"name": "bare"}}
+    chat = Conversation(
+        [user("1+2?"), turn, *results], tool_use=read_tool_use([ADD, bare], None), reasoning_effort="high"
+    )
+    tokens = llm._setup.encoder.encode(chat)
+    text = decode(llm._setup.tokenizer, tokens)
+    for piece in ("Reasoning: high", "type bare", "analysis<|message|>Hm.\n\nAdding.", "functions.exact to=assistant"):
+        assert piece in text
+    assert tokens.count(llm._setup.tokenizer.added_id("<|end|>")) == text.count("<|end|>") - 2
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_random_model_is_held_to_an_answer_or_a_call(llm, budget):
+    params = {"n": 6, "seed": 1, "max_tokens": 300, "thinking_token_budget": budget}
+    params["logit_bias"] = dict.fromkeys(llm._setup.tokenizer.encode_marker(harmony.THOUGHT[0])[:2], 5)
+    [answers] = llm.chat([user("?")], SamplingParams(structured_outputs={"choice": ["yes", "no"]}, **params))
+    assert {choice.text for choice in answers.choices} <= {"yes", "no"}
+    assert any(choice.reasoning for choice in answers.choices) == bool(budget)
+    [calls] = llm.chat([user("?")], SamplingParams(**params), tools=[EXACT], tool_choice="required")
+    for choice in calls.choices:
+        [call] = choice.tool_calls
+        assert (call.name, choice.text, choice.finish_reason) == ("exact", "", "tool_calls")
+        assert type(json.loads(call.arguments)["ok"]) is bool
+
+
+def test_a_strict_tool_is_constrained_from_its_header_on(llm):
+    setup = llm._setup
+    order = make_order(setup, Conversation([user("?")], tool_use=read_tool_use([EXACT], None)), SamplingParams())
+    assert {setup.tokenizer.added_id(each) for each in harmony.LAST_TOKENS} < order.job.stop_tokens
+    guide = Guide(Plan(order.job.rules, Vocabulary(setup.spec.lexicon)))
+
+    def allows(text):
+        guide.begin()
+        return guide.extend(setup.tokenizer.encode(text)[0])
+
+    guide.follow(setup.tokenizer.encode(setup.tokenizer.arm(THINKING + harmony.call_header("exact"))))
+    assert not allows("x")
+    guide.follow(setup.tokenizer.encode('{"ok":true}'))
+    assert allows("x")
+
+
+def test_another_parser_is_refused(folder):
+    with pytest.raises(SettingsError, match="Harmony"):
+        LLM(folder, tool_call_parser="hermes")
