@@ -33,7 +33,11 @@ class Guidance:
             tags = tags if opened or not (said or dialect.format is HARMONY) else None
         if tags and not opened:
             tail = decode(setup.tokenizer, tokens[-_TAIL_TOKENS:]).rstrip()
-            opened, self._closed = tail.endswith(tags.opener), tail.endswith(tags.closer)
+            # In Harmony, what ends a thought also ends any other turn.
+            opened, self._closed = (
+                tail.endswith(tags.opener),
+                tail.endswith(tags.closer) and dialect.format is not HARMONY,
+            )
         whole = bool(params.structured_outputs) or use.required
         self.shape = ReplyShape(tags, opened, dialect.format if use.allowed else None, use.allowed, whole)
 
