@@ -26,7 +26,7 @@ def main() -> None:
     original, text = transformers.AutoTokenizer.from_pretrained(options.original), default_text()
     print("| File | Same tokens | Tokenmill | llama.cpp | Difference |\n|---|---|--:|--:|--:|")
     for file in options.files:
-        llm = LLM(file)
+        llm = LLM(file, backend="cpu")
         same = all(llm.tokenize(each) == original(each, verbose=False)["input_ids"] for each in (text, *ODD_TEXTS))
         chunks = np.reshape(llm.tokenize(text)[: options.chunks * CONTEXT], (-1, CONTEXT)).tolist()
         results = llm.generate(chunks, SamplingParams(max_tokens=0, echo=True, logprobs=0), progress=False)

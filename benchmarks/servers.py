@@ -12,6 +12,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+# These benchmarks are of the CPU, even on a machine with a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 CORES = sorted(os.sched_getaffinity(0))
 ONE_CORE, OTHER_CORE = (["taskset", "-c", str(core)] for core in (CORES[0], CORES[-1]))

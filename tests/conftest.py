@@ -12,6 +12,8 @@ from support.servers import Server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("TOKENMILL_API_KEY", None)
+# Otherwise a GPU would be chosen by default. `benchmarks/gpu.py` runs the tests that can use one.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

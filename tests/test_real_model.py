@@ -95,3 +95,13 @@ def test_granite_moe_matches_transformers_and_calls_a_tool():
     [called] = LLM(name, weight_cache=False).chat([user("What is the weather in Oslo?")], greedy, tools=[weather])
     [call] = called.choices[0].tool_calls
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
+
+
+def test_the_torch_backend_serves_it_over_http(folder, serve):
+    server = serve("--backend", "torch", "--device", "cpu", "--max-model-len", 512, model=MODEL)
+    with server.sdk(openai.OpenAI) as client:
+        reply = client.chat.completions.create(
+            model="tiny", messages=[user(QUESTIONS[0])], temperature=0, max_tokens=12
+        )
+    assert "Paris" in reply.choices[0].message.content
+    assert "Backend: torch on the CPU, in bfloat16" in server.stderr

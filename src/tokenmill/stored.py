@@ -13,7 +13,7 @@ Rows = NDArray[np.intp]
 
 _SLAB_WEIGHTS = 8 << 20
 # The sixteen four-bit floats, doubled.
-_MXFP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
+MXFP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ SCHEMES = {
         for bits in (4, 5)
     },
     "nested6": Scheme(6, lambda code, scale, unit: unit * scale * (code - 32)),
-    "mxfp4": Scheme(4, lambda code, scale: scale * _MXFP4_LEVELS[code.astype(np.uint8)]),
+    "mxfp4": Scheme(4, lambda code, scale: scale * MXFP4_LEVELS[code.astype(np.uint8)]),
 }
 
 

@@ -1,66 +1,12 @@
 import numpy as np
 import pytest
-from support.programs import INSTRUCTION_SETS, linear, run_forward
+from support.attention import SHAPES, attend
+from support.programs import INSTRUCTION_SETS
 
 from tokenmill.backends.cpu import CpuBackend
-from tokenmill.backends.ops import AttentionLayer, Rope
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.sizing.shape import Shape
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
-
-
-def attend(
-    backend,
-    query_heads,
-    kv_heads,
-    head_size,
-    length,
-    *,
-    chunk_size=None,
-    window=None,
-    norm=False,
-    gain=1,
-    outlier=0,
-    sinks=None,
-    turned=1,
-):
-    rng = np.random.default_rng(0)
-    shape = Shape(1, 16, 16, query_heads, kv_heads, head_size, 16)
-    rows = rng.standard_normal((16, shape.query_width + 2 * shape.kv_width)) * gain
-    # In the channel that turns slowest, as in real models, and unseen by queries, so that scores stay ordinary.
-    if outlier:
-        rows[:, head_size // 2 - 1 : shape.query_width : head_size // 2] = 0
-        rows[:, shape.query_width + head_size - 1] += outlier
-    table = backend.matrix(linear([rows.astype(np.float32)]))
-    norms = [backend.norm(rng.uniform(0.5, 1.5, head_size), 1e-6) for _ in range(2 * norm)]
-    layer = AttentionLayer(
-        0, head_size**-0.5, window, *norms, sinks=None if sinks is None else np.array(sinks, np.float32)
-    )
-    rope = Rope((10_000 ** -np.linspace(0, 1, int(head_size * turned) // 2)).astype(np.float32), 1.1)
-
-    def forward(ops):
-        return ops.select_logit_rows(ops.attention(ops.embed(table), ops.rope_angles(rope), layer))
-
-    return run_forward(backend, forward, shape, rng.integers(0, 16, length).tolist(), chunk_size)
-
-
-SHAPES = pytest.mark.parametrize(
-    ("query_heads", "kv_heads", "head_size", "length", "options"),
-    [
-        (1, 1, 16, 1, {}),
-        (15, 5, 64, 300, {}),
-        (8, 1, 128, 70, {"norm": True}),
-        (7, 1, 80, 270, {"chunk_size": 33}),
-        (3, 3, 96, 530, {"chunk_size": 1}),
-        (2, 1, 256, 290, {"chunk_size": 100}),
-        (4, 2, 32, 600, {"window": 37, "chunk_size": 150}),
-        (4, 2, 32, 600, {"window": 300, "chunk_size": 1}),
-        (2, 2, 16, 40, {"window": 1}),
-        (4, 2, 32, 600, {"window": 100, "chunk_size": 1, "sinks": [-200, 0, 3, 200], "turned": 0.75}),
-        (2, 1, 16, 300, {"sinks": [1, 5], "turned": 0}),
-    ],
-)
 
 
 @SHAPES

@@ -2,41 +2,16 @@
 
 import numpy as np
 import pytest
-from support.products import assert_product, multiply, normal, rows_of
+from support.products import assert_product, coded, mix, multiply, normal, rows_of
 from support.programs import INSTRUCTION_SETS, linear
 
 from tokenmill.backends.cpu import CpuBackend
-from tokenmill.backends.ops import Activation, Mixture
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.stored import SCHEMES, Coded, Stored
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
-HALF, POWER = "half", "power"
-# Each field's columns, and what it holds.
-FIELDS = {
-    **dict.fromkeys(("int4", "int5", "int8"), ((32, HALF),)),
-    **dict.fromkeys(("int4_offset", "int5_offset"), ((32, HALF), (32, HALF))),
-    "int4_zero": ((32, HALF), (32, range(16))),
-    "int4_zero128": ((128, HALF), (128, range(16))),
-    **dict.fromkeys(("nested4", "nested5"), ((32, range(64)), (32, range(64)), (256, HALF), (256, HALF))),
-    "nested6": ((16, range(-128, 128)), (256, HALF)),
-    "mxfp4": ((32, POWER),),
-}
 EVERY_SCHEME = pytest.mark.parametrize("scheme", SCHEMES)
-
-
-def coded(scheme, rows, columns, seed=0, code=None):
-    rng = np.random.default_rng(seed)
-    codes = rng.integers(0, 1 << SCHEMES[scheme].bits, (rows, columns), np.uint8)
-    codes[:] = codes if code is None else code % (1 << SCHEMES[scheme].bits)
-    values = {HALF: (normal(999) / 500).astype(np.float16), POWER: 2.0 ** np.arange(-30, -3)}
-    fields = [rng.choice(values.get(kind, kind), (rows, columns // span)) for span, kind in FIELDS[scheme]]
-
-    def read(at):
-        return Coded(scheme, codes[at], tuple(field[at] for field in fields))
-
-    return Stored("tensor", rows, columns, scheme, read, scheme.upper())
 
 
 def check_product(backend, matrix, x):
@@ -88,15 +63,6 @@ def test_scales_that_are_wrong_are_refused(isa, fields, fault):
     part = Stored("", 32, 64, "int4", lambda _: Coded("int4", np.zeros((32, 64), np.uint8), fields))
     with pytest.raises(ValueError, match=fault):
         CpuBackend("none", 1, isa).matrix(linear([part]))
-
-
-def mix(backend, x, normalized):
-    width, count = x.shape[1], 7
-    gate_ups = [linear(normal(2, 40, width, seed=seed) / 8, normal(2, 40, seed=seed)) for seed in range(count)]
-    downs = [linear([normal(width, 40, seed=seed)], [normal(width, seed=seed)]) for seed in range(count)]
-    scores = linear([normal(count, width, seed=9) / 8], [normal(count, seed=8)])
-    matrices = backend.expert_matrices(scores, gate_ups, downs, Activation(1.702, 0.1, 1.5, 1))
-    return multiply(backend, x, lambda ops, x: ops.experts(x, Mixture(*matrices, 3, normalized)))
 
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-5), ("int8", 0.03), ("int4", 0.25)])

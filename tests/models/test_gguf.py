@@ -54,6 +54,25 @@ def test_every_family_matches_transformers(tmp_path, family):
     assert_logits(actual, checkpoints.expected_logits(folder, TOKENS), path)
 
 
+def test_queries_and_keys_are_put_back_in_order_in_a_fused_tensor(tiny, tmp_path):
+    def fuse(out):
+        for layer in range(2):
+            parts = [out.tensors[0].pop(f"blk.{layer}.attn_{x}.weight").tensor for x in "qkv"]
+            out.add_tensor(f"blk.{layer}.attn_qkv.weight", np.concatenate(parts))
+
+    ggufs.write(tiny, path := tmp_path / "model.gguf", edit=fuse)
+    assert_logits(model_logits(ReferenceBackend(), path, TOKENS), checkpoints.expected_logits(tiny, TOKENS), path)
+
+
+def test_an_end_token_of_the_wrong_type_and_a_size_for_each_layer_are_understood(tiny, tmp_path):
+    def edit(out):
+        out.kv_data[0]["tokenizer.ggml.tokens"].value[-1] = "<|end|>"
+        out.add_head_count_kv([2, 2])
+
+    ggufs.write(tiny, path := tmp_path / "model.gguf", edit=edit)
+    assert LLM(path)._setup.defaults.end_tokens == {1, 399}
+
+
 def test_rotary_factors_in_a_tensor_are_used(tmp_path):
     folder = checkpoints.save(tmp_path, rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4})
     ggufs.write(
@@ -111,6 +130,10 @@ def test_a_file_is_served_and_start_up_says_what_is_rounded_again(wide, tmp_path
             lambda out: out.add_tensor("blk.0.x", np.zeros((1, 110), "B"), raw_dtype=TYPES.Q3_K),
             "is Q3_K; supported.*Q4_K",
         ),
+        (lambda out: out.add_uint32("prism.hadamard.version", 1), "hadamard.version is set.*tokenmill gateway"),
+        (lambda out: out.add_expert_shared_feed_forward_length(64), "shared_feed_forward_length is set"),
+        (lambda out: out.add_head_count_kv([2, 1]), "differs between layers"),
+        (lambda out: out.add_rope_freq_base(1.0), "should be above 1"),
         (lambda out: out.add_tokenizer_pre("new"), "tokenizer.ggml.pre is 'new'"),
         (lambda out: out.add_tokenizer_model("t5"), "tokenizer.ggml.model is 't5'"),
         (lambda out: out.add_block_count(3), "blk.2.attn_norm.weight is missing"),

@@ -86,8 +86,9 @@ def test_one_gguf_model_of_a_repository_is_fetched_served_and_removed(hub, run, 
     assert "It has F16, bf16" in run("pull", "org/tiny-GGUF:Q8_0", fails=True)
     assert serve(model="org/tiny-GGUF:f16", env=env).complete("hello", max_tokens=1).status == 200
     assert sorted(hub.downloaded) == [f"F16/tiny-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
-    assert "Licence: mit" in run("pull", "org/tiny-GGUF:BF16")
+    assert "Licence: mit" in run("pull", "org/tiny-GGUF:tiny.bf16.gguf")
     assert len(listed(run)) == 2
+    assert [path.name for path in tmp_path.glob("cache/*/pins/*")] == ["org%2Ftiny-GGUF%3ABF16.json"]
 
     run("models", "rm", "org/tiny-GGUF:F16")
     assert list(listed(run)) == ["org/tiny-GGUF:bf16"]

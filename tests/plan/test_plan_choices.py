@@ -95,7 +95,9 @@ def test_commands_state_the_layout(plan):
     assert [line.split()[-1] for line in found["sglang"].splitlines()] == ["prefill", "decode"]
     found = plan(LARGE, gpu="h100", tensor_parallel_size=8, pipeline_parallel_size=2, quantization="awq").commands
     assert found["vllm"].startswith("vllm serve INT4_CHECKPOINT --nnodes 2")
-    assert found["tokenmill"] == "tokenmill serve MODEL"
+    assert "tokenmill" not in found
+    found = plan(SPARSE, gpu="h100", tensor_parallel_size=1, quantization="fp8").commands
+    assert found["tokenmill"] == "tokenmill serve MODEL --device cuda --quantization fp8"
 
 
 def test_the_catalogue_has_sources_and_takes_changes(tmp_path):

@@ -68,3 +68,11 @@ def test_real_layouts_give_each_layer_a_place_and_waste_few(layers, period, tabl
     assert len(set(paging.places)) == layers >= 0.9 * tables * paging.depth(layers)
     assert [table >= paging.full for table, _ in paging.places] == [bool(window) for window in windows]
     assert Paging.of(windows, 128) == Paging()
+
+
+def test_the_cold_tier_has_the_window_before_a_prompts_end_even_if_its_last_chunk_was_short():
+    bench = Bench(HYBRID.held(500, 64), cold=2000, paging=HYBRID)
+    bench.cold.failing = False
+    for tokens in (range(386), *([other] * 480 for other in range(1000, 1009))):
+        run(bench, tokens)
+    assert run(bench, [*range(380), *range(30)]) == 368

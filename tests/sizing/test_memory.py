@@ -26,9 +26,7 @@ def test_planned_weights_equal_the_packed_ones(tmp_path, family, quantization):
     checkpoint = open_checkpoint(checkpoints.save(tmp_path, family, **checkpoints.FAMILIES[family]))
     architecture = read_architecture(checkpoint)
     packed = measure(Model("", None, "", quantization), checkpoint, architecture, "portable").size
-    # Under int4, each matrix also has a scale for each column.
-    scales = 2 * 4 * (3 * 64 + 128) * (quantization == "int4")
-    assert weight_bytes(architecture.shape, quantization, 2, tied=False) == packed - scales
+    assert weight_bytes(architecture.shape, quantization, 2, tied=False) == packed
 
 
 @pytest.mark.parametrize("free", [10 * GIB, 20 * GIB, 200 * GIB])

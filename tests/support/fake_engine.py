@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.backends.step import Sampling
 from tokenmill.engine.core import Core
+from tokenmill.engine.loading import Model
 from tokenmill.engine.messages import Job, Spec
 from tokenmill.engine.probes import probe_steps
 from tokenmill.scheduler.blocks import Outlook
@@ -55,7 +56,17 @@ class FakeEngine:
         self.random = random.Random(seed)
         self.probes = [(work, true_seconds(work)) for _, work in probe_steps(LIMITS)]
         self._says = says or (lambda sequence, position: hash((sequence, position)) % 50_000)
-        spec = Spec("", "int8", 1, "", "fake", LIMITS, True, None, targets=Targets(gap, first_token), ngram=ngram)
+        spec = Spec(
+            Model("", None, "", "int8"),
+            1,
+            "",
+            "fake",
+            LIMITS,
+            True,
+            None,
+            targets=Targets(gap, first_token),
+            ngram=ngram,
+        )
         self._core = Core(spec, self, lambda: self.now)
         self._requests, self._arrivals = [], []
 

@@ -71,6 +71,7 @@ def _describe(out, config):
         out.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         out.add_rope_scaling_factor(rope["factor"])
         out.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    # The converter itself writes none for Mistral, but a file may have one.
     given(out.add_sliding_window, "sliding_window")
     given(out.add_expert_count, "num_local_experts", "num_experts")
     given(out.add_expert_used_count, "num_experts_per_tok")

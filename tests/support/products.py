@@ -4,7 +4,9 @@ import numpy as np
 
 from support.programs import linear, run_forward
 from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.ops import Activation, Mixture
 from tokenmill.sizing.shape import Shape
+from tokenmill.stored import SCHEMES, Coded, Stored
 
 NO_ATTENTION = Shape(1, 16, 16, 1, 1, 16, 16)
 EPSILON = 1e-6
@@ -65,3 +67,38 @@ def assert_product(actual, x, backend, matrix, quantization, bias=0):
         x = np.round(x / step) * step
     slack = np.einsum("tgc,ogc->to", error, np.abs(weights)) + 1e-6
     assert (np.abs(actual - (np.einsum("tgc,ogc->to", x, weights) + bias)) <= slack).all()
+
+
+HALF, POWER = "half", "power"
+# Each field's columns, and what it holds.
+FIELDS = {
+    **dict.fromkeys(("int4", "int5", "int8"), ((32, HALF),)),
+    **dict.fromkeys(("int4_offset", "int5_offset"), ((32, HALF), (32, HALF))),
+    "int4_zero": ((32, HALF), (32, range(16))),
+    "int4_zero128": ((128, HALF), (128, range(16))),
+    **dict.fromkeys(("nested4", "nested5"), ((32, range(64)), (32, range(64)), (256, HALF), (256, HALF))),
+    "nested6": ((16, range(-128, 128)), (256, HALF)),
+    "mxfp4": ((32, POWER),),
+}
+
+
+def coded(scheme, rows, columns, seed=0, code=None):
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(0, 1 << SCHEMES[scheme].bits, (rows, columns), np.uint8)
+    codes[:] = codes if code is None else code % (1 << SCHEMES[scheme].bits)
+    values = {HALF: (normal(999) / 500).astype(np.float16), POWER: 2.0 ** np.arange(-30, -3)}
+    fields = [rng.choice(values.get(kind, kind), (rows, columns // span)) for span, kind in FIELDS[scheme]]
+
+    def read(at):
+        return Coded(scheme, codes[at], tuple(field[at] for field in fields))
+
+    return Stored("tensor", rows, columns, scheme, read, scheme.upper())
+
+
+def mix(backend, x, normalized):
+    width, count = x.shape[1], 7
+    gate_ups = [linear(normal(2, 40, width, seed=seed) / 8, normal(2, 40, seed=seed)) for seed in range(count)]
+    downs = [linear([normal(width, 40, seed=seed)], [normal(width, seed=seed)]) for seed in range(count)]
+    scores = linear([normal(count, width, seed=9) / 8], [normal(count, seed=8)])
+    matrices = backend.expert_matrices(scores, gate_ups, downs, Activation(1.702, 0.1, 1.5, 1))
+    return multiply(backend, x, lambda ops, x: ops.experts(x, Mixture(*matrices, 3, normalized)))

@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Array
 from tokenmill.backends.step import Draw, Step
-from tokenmill.sizing.limits import Limits
-from tokenmill.sizing.shape import Shape
 from tokenmill.stored import Stored
 
 Tensor: TypeAlias = Any
@@ -136,6 +134,8 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
+    """What a model is built with. A real one can also `compile` the model into a `Program`."""
+
     def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Matrix:
         """Named for the profile. A `sensitive` matrix is not rounded below 8 bits unless the user names it."""
 
@@ -147,5 +147,3 @@ class Backend(Protocol):
         """For a `Mixture`. The router is never rounded."""
 
     def norm(self, weight: Array, epsilon: float) -> Norm: ...
-
-    def compile(self, forward: Forward, shape: Shape, limits: Limits) -> Program: ...

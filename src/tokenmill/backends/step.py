@@ -21,6 +21,10 @@ class Sampling(msgspec.Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    @property
+    def is_penalized(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
+
 
 class Chunk(msgspec.Struct):
     """Compute `tokens[start:end]` of one sequence, with logits for the last `logit_rows` of them.
@@ -42,6 +46,8 @@ class Chunk(msgspec.Struct):
     """This many of the last tokens are only guesses, so their positions are drawn too."""
     masks: Sequence[bytes | None] = ()
     """For each drawn row, a bit for each token that it may draw, lowest first. None allows all."""
+    borrowed: int = -1
+    """If not negative, the last token is not known yet: it is this row's draw in the step before."""
 
     def mask(self, position: int) -> bytes | None:
         return self.masks[position - len(self.tokens) + self.drafted] if self.masks else None
@@ -51,3 +57,7 @@ Step = list[Chunk]
 
 Draw = tuple[int, float, list[tuple[int, float]]]
 """A token, its log probability and the likeliest alternatives. The token is -1 if the logits were not finite."""
+
+
+class StepTooLarge(Exception):
+    """The device ran out of memory, and nothing that the step stored can be trusted."""

@@ -6,6 +6,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
+from tokenmill.checkpoint.names import canonical
 from tokenmill.errors import CheckpointError
 from tokenmill.sizing.host import cache_folder
 
@@ -46,5 +47,4 @@ def pinned_models() -> list[str]:
 
 
 def _path(model: str) -> Path:
-    name, colon, tag = model.partition(":")
-    return cache_folder() / "pins" / f"{quote(name + colon + tag.upper(), safe='')}.json"
+    return cache_folder() / "pins" / f"{quote(canonical(model), safe='')}.json"

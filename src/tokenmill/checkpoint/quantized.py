@@ -51,12 +51,14 @@ def read_method(model: Config) -> Method | None:
             form = require(config, "checkpoint_format" if "checkpoint_format" in config else "format", "gptq", *_GPTQ)
             return Method("GPTQ", partial(_gptq, _GPTQ[str(form).lower()]))
         case "compressed-tensors":
-            require(config, "format", None, *_COMPRESSED)
+            form = require(config, "format", None, *_COMPRESSED)
             require(config.section("sparsity_config"), "format", "dense", "dense")
             if config.values.get("transform_config"):
                 raise config.unsupported("transform_config", "is set, and rotated weights are not supported")
             groups, block = config.section("config_groups"), list[int]()
             for weights in (groups.section(name).section("weights") for name in groups.values):
+                if form == "dense" and weights.values:
+                    raise config.unsupported("format", "is 'dense', so its weights have scales but are not compressed")
                 kind = require(weights, "type", "int", "int", "float")
                 require(weights, "num_bits", 8, *((4, 8) if kind == "int" else (8,)))
                 block = _block(weights, "block_structure") or block

@@ -1,12 +1,12 @@
 """Turns a Hub id, a folder or a GGUF file into local files."""
 
-import re
 from pathlib import Path
 
 from tokenmill.checkpoint.base import CONFIG, Checkpoint
 from tokenmill.checkpoint.folder import CARD, INDEX_FILE, Folder
 from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
 from tokenmill.checkpoint.hub import Repository
+from tokenmill.checkpoint.names import tag_of
 from tokenmill.checkpoint.pins import pinned
 from tokenmill.errors import CheckpointError
 
@@ -19,7 +19,6 @@ SMALL_FILES = [
     "chat_template.jinja",
     INDEX_FILE,
 ]
-_TAG = re.compile(r"(?i)(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|MXFP4\w*))$")
 
 
 class Source:
@@ -90,8 +89,3 @@ class Source:
         if path.exists() or not self._hub:
             return read_file(path, offset, size)
         return self._hub.read(path.relative_to(self.folder).as_posix(), offset, size)
-
-
-def tag_of(file: str) -> str:
-    """The quantization at the end of a GGUF file's name, or else the name."""
-    return match[1] if (match := _TAG.search(SPLIT.sub("", file).removesuffix(".gguf"))) else file

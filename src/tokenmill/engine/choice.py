@@ -7,6 +7,7 @@ from tokenmill.engine.jobs import Order
 from tokenmill.engine.messages import Output
 from tokenmill.results import Delta, FinishReason, TokenLogprob, ToolCallDelta
 from tokenmill.telemetry.timeline import Quality
+from tokenmill.text import harmony
 from tokenmill.text.decoding import IncrementalDecoder, StopStrings
 from tokenmill.text.reply import Event, Part, ReplyParser
 from tokenmill.text.tokenizer import Tokenizer
@@ -24,6 +25,9 @@ class ChoiceWriter:
         self._quality = quality
         self._decoder = IncrementalDecoder(tokenizer, order.markers)
         self._parser = ReplyParser(order.shape) if order.shape.thought or order.shape.format else None
+        # A grammar lets the model spell its markers either way.
+        marked = all(tokenizer.added_id(marker) is not None for marker in harmony.MARKERS)
+        self._disarms = order.shape.in_harmony and marked and not order.shape.constrained
         self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
         self._deltas: list[Delta] = []
         self._call: ToolCallDelta | None = None
@@ -58,7 +62,8 @@ class ChoiceWriter:
             ends = output.finish == "stop" and count == len(draws)
             if ends and not self._params.include_stop_str_in_output:
                 break
-            if self._add(self._decoder.add(token, self._params.skip_special_tokens)):
+            text = self._decoder.add(token, self._params.skip_special_tokens)
+            if self._add(harmony.disarm(text) if self._disarms and token not in self._order.markers else text):
                 return deltas
         if output.finish in ("stop", "length"):
             self._finish(output.finish)
@@ -84,7 +89,8 @@ class ChoiceWriter:
     def _add_events(self, events: list[Event]) -> bool:
         assert self._parser is not None
         self._quality.unparsed_calls = self._parser.unparsed
-        for part, text in events:
+        for part, parsed in events:
+            text = harmony.restore(parsed) if self._disarms else parsed
             if part is Part.THOUGHT:
                 self._delta(part).reasoning += text
             elif self._add_text(text) if part is Part.TEXT else self._add_to_call(part, text):

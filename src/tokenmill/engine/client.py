@@ -10,7 +10,20 @@ from typing import Literal
 
 from tokenmill.engine.disk import FLUSH_SECONDS
 from tokenmill.engine.generation import Tracker
-from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Load, Loading, Notice, Report, Spec, frame
+from tokenmill.engine.messages import (
+    AskProfile,
+    Command,
+    DeviceUse,
+    Failed,
+    Frames,
+    Load,
+    Loading,
+    Notice,
+    Ready,
+    Report,
+    Spec,
+    frame,
+)
 from tokenmill.engine.process import EngineProcess
 from tokenmill.engine.profiler import HttpProfiler
 from tokenmill.errors import EngineError
@@ -28,6 +41,7 @@ class _Worker(asyncio.Protocol):
 
     def __init__(self, on_report: Callable[[Report], None], on_progress: Callable[[float], None]) -> None:
         self.load = Load()
+        self.started = Ready(0, None)
         self.ready = asyncio.Event()
         self.gone = asyncio.Event()
         self._on_report = on_report
@@ -97,6 +111,7 @@ class _Worker(asyncio.Protocol):
             elif isinstance(notice, Failed):
                 self._failure = notice.reason
             else:
+                self.started = notice
                 self.ready.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -107,6 +122,7 @@ class _Worker(asyncio.Protocol):
 class EngineClient:
     def __init__(self, spec: Spec, tokenizer: Tokenizer, stall_timeout: float, metrics: Metrics) -> None:
         self.state: Literal["loading", "ready", "restarting"] = "loading"
+        self.blocks = spec.limits.blocks
         self.life = 0
         """How many engines, each with its own cache in memory, came before this one."""
         self.tracker = Tracker(tokenizer, self._send, metrics)
@@ -128,7 +144,9 @@ class EngineClient:
     ) -> None:
         self._worker = _Worker(self._on_report, on_progress)
         await self._worker.start(self._spec, process or EngineProcess())
-        self.state = "ready"
+        self.state, self.blocks = "ready", self._worker.started.blocks
+        self._metrics.sized(self.blocks)
+        self._note(self._worker.started.device)
         # A profile covers one engine's life.
         self._profiler = HttpProfiler() if self._spec.profile_bytes else None
 
@@ -183,7 +201,12 @@ class EngineClient:
 
     def _on_report(self, report: Report) -> None:
         self.tracker.deliver(report)
+        self._note(report.device)
         self._metrics.stepped(report.tokens, len(report.events.preempted) if report.events else 0)
         self._metrics.timed(report.started, report.ended, report.computing, bool(report.load.running))
         if self._profiler:
             self._profiler.stepped(report)
+
+    def _note(self, use: DeviceUse | None) -> None:
+        if use:
+            self._metrics.used_gpu(use.used_bytes, use.total_bytes, use.busy_seconds)

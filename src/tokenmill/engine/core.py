@@ -1,16 +1,17 @@
 """The step loop: schedule, draft, run, append what was drawn, and retire what has finished."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
-from tokenmill.backends.step import Chunk, Draw, Sampling
+from tokenmill.backends.step import Chunk, Draw, Sampling, StepTooLarge
 from tokenmill.engine.guides import Compiling
-from tokenmill.engine.messages import Command, Job, Load, Output, Report, Spec
-from tokenmill.engine.runner import Runner
+from tokenmill.engine.messages import Command, Job, Load, Output, Ready, Report, Spec
+from tokenmill.engine.runner import DeviceRunner, Runner
 from tokenmill.engine.speculation.drafts import Spare, Stream
 from tokenmill.engine.speculation.ngram import NgramDrafter
 from tokenmill.errors import EngineError
@@ -32,6 +33,24 @@ class _Task:
     sequence: Sequence
     sampling: Sampling
     guide: Guide | None
+    left: bool = False
+    """Whether it has left the scheduler, with its last token still in flight."""
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A step that has been planned, and submitted if it has any chunks."""
+
+    plan: Plan
+    chunks: list[Chunk]
+    complete: list[bool]
+    """For each chunk, whether it reaches its sequence's end and so draws."""
+    started: float
+    drafting: float = 0
+    submitted: float = 0
+    drafted: int = 0
+    foreseen: bool = False
+    """Whether its sequences have been advanced by unknown tokens, so that the next step could be planned."""
 
 
 class Core:
@@ -46,7 +65,11 @@ class Core:
         self._runner = runner
         self._clock = clock
         self._fit = CostFit(runner.probes)
-        self._scheduler = Scheduler(spec.limits, spec.targets, runner.cold)
+        self._device = runner if isinstance(runner, DeviceRunner) else None
+        self._limits = self._device.limits if self._device else spec.limits
+        self._ahead: _Flight | None = None
+        self._collected = -math.inf
+        self._scheduler = Scheduler(self._limits, spec.targets, runner.cold)
         self._drafter = runner.drafter() or (NgramDrafter() if spec.ngram else None)
         self._tasks: dict[int, _Task] = {}
         self._compiling = Compiling(vocabulary or (Vocabulary(spec.lexicon) if spec.lexicon else None))
@@ -59,7 +82,10 @@ class Core:
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks or self._compiling.sequences)
+        return bool(self._tasks or self._compiling.sequences or self._ahead)
+
+    def ready(self) -> Ready:
+        return Ready(self._limits.blocks, self._device.use() if self._device else None)
 
     def take(self, command: Command) -> None:
         self._commands += 1
@@ -78,34 +104,78 @@ class Core:
         if self._compiling.sequences:
             for job, guides in self._compiling.take(wait=not self._tasks):
                 self._add(job, guides)
-        started = self._clock()
-        plan = self._scheduler.schedule(started, self._fit.cost)
-        if plan.events:
-            self._note(plan.events)
-        outputs, undrafted, computing = [], plan.work.tokens, 0.0
-        if plan.slices:
-            chunks = [self._chunk(piece) for piece in plan.slices]
-            drafting = self._clock()
-            if self._drafter and plan.quiet:
-                self._draft(plan, chunks)
-            submitted, row = self._clock(), 0
-            self._runner.submit(chunks)
-            draws = self._runner.collect()
-            computing = (collected := self._clock()) - drafting
-            self._fit.observe(plan.work, collected - submitted)
-            for chunk in chunks:
-                if chunk.logit_rows:
-                    outputs.append(self._absorb(chunk, draws[row : (row := row + chunk.logit_rows)]))
+        flight, self._ahead = self._ahead or self._launch(None), None
+        if self._can_foresee(flight):
+            self._ahead = self._launch(self._foresee(flight))
+        plan, outputs, computing = flight.plan, [], 0.0
+        # A step that was planned ahead starts when the one before it ends.
+        started = max(flight.started, self._collected)
+        if flight.chunks:
+            draws, row = self._runner.collect(), 0
+            self._collected = self._clock()
+            seconds = self._device.seconds if self._device else self._collected - flight.submitted
+            self._fit.observe(plan.work, seconds)
+            computing = seconds + flight.submitted - flight.drafting
+            for chunk, complete in zip(flight.chunks, flight.complete, strict=True):
+                own = draws[row : (row := row + chunk.logit_rows)]
+                # A sequence may have ended since the step was planned.
+                if own and chunk.sequence in self._tasks:
+                    outputs.append(self._absorb(chunk, own, complete, flight.foreseen))
         seats = self._scheduler.seats
         load = Load(
             len(seats.running), seats.waiting.count + len(self._compiling.sequences), self._scheduler.cache.pool.used
         )
         if load.blocks and not self._tasks:
             raise EngineError(f"{load.blocks} KV blocks are held by no request")
-        tokens = plan.work.tokens
-        sizes = tokens, len(plan.slices), tokens - undrafted
-        times = started, self._clock(), computing
-        return Report(*times, self._commands, *sizes, plan.prompt_share, plan.events, load, outputs)
+        sizes = plan.work.tokens, len(plan.slices), flight.drafted
+        times, use = (started, self._clock(), computing), self._device.use() if self._device else None
+        return Report(*times, self._commands, *sizes, plan.prompt_share, plan.events, load, outputs, use)
+
+    def _launch(self, lenders: Mapping[int, int] | None) -> _Flight:
+        """Ahead of another step, `lenders` has the row in which that draws each unknown token."""
+        started = self._clock()
+        plan = self._scheduler.schedule(started, self._fit.cost)
+        chunks = [self._chunk(piece, lenders or {}) for piece in plan.slices]
+        flight, undrafted = _Flight(plan, chunks, [], started, self._clock()), plan.work.tokens
+        self._note(plan.events)
+        if self._drafter and plan.quiet and chunks:
+            self._draft(plan, chunks)
+        flight.complete = [chunk.end == len(chunk.tokens) for chunk in chunks]
+        flight.drafted, flight.submitted = plan.work.tokens - undrafted, self._clock()
+        try:
+            if chunks and self._device and lenders is not None:
+                self._device.submit_ahead(chunks)
+            elif chunks:
+                self._runner.submit(chunks)
+        except StepTooLarge:
+            if plan.work.tokens == 1:
+                raise EngineError("the GPU has no memory left for even one token") from None
+            log.warning("The GPU ran out of memory in a step of %d tokens, so steps will be smaller.", plan.work.tokens)
+            self._scheduler.abandon(plan)
+            self._note(plan.events)
+            flight.chunks, flight.drafted = [], 0
+        return flight
+
+    def _can_foresee(self, flight: _Flight) -> bool:
+        """Drafts, grammars and penalties all need a token on the host before the next can be drawn."""
+        if not self._device or self._drafter or not flight.chunks:
+            return False
+        tasks = filter(None, (self._tasks.get(chunk.sequence) for chunk in flight.chunks))
+        return not any(task.guide or task.sampling.is_penalized for task in tasks)
+
+    def _foresee(self, flight: _Flight) -> dict[int, int]:
+        flight.foreseen, lenders, row = True, {}, -1
+        for chunk, complete in zip(flight.chunks, flight.complete, strict=True):
+            row += chunk.logit_rows
+            if complete and (task := self._tasks.get(chunk.sequence)):
+                sequence, job = task.sequence, task.job
+                if job.max_tokens:
+                    self._scheduler.advance(sequence, [0])
+                    sequence.unknown, lenders[sequence.id] = True, row
+                if len(sequence.tokens) - len(job.tokens) >= job.max_tokens:
+                    self._scheduler.remove(sequence)
+                    task.left = True
+        return lenders
 
     def _add(self, job: Job, guides: Mapping[int, Guide | None]) -> None:
         spec = self._spec
@@ -130,19 +200,20 @@ class Core:
             self._tasks[number] = _Task(job, sequence, sampling, guide)
             self._scheduler.add(sequence, self._fit.cost)
 
-    def _note(self, events: Events) -> None:
-        for sequence, _ in events.shed:
-            del self._tasks[sequence]
-        if self._drafter:
+    def _note(self, events: Events | None) -> None:
+        for sequence, _ in events.shed if events else ():
+            self._tasks.pop(sequence, None)
+        if events and self._drafter:
             for sequence in events.preempted:
                 self._drafter.forget(sequence)
 
     def _retire(self, sequence: int) -> None:
-        self._scheduler.remove(self._tasks.pop(sequence).sequence)
+        if not (task := self._tasks.pop(sequence)).left:
+            self._scheduler.remove(task.sequence)
         if self._drafter:
             self._drafter.forget(sequence)
 
-    def _chunk(self, piece: Slice) -> Chunk:
+    def _chunk(self, piece: Slice, lenders: Mapping[int, int]) -> Chunk:
         sequence, start, end, logit_rows = piece.sequence, piece.start, piece.end, piece.logit_rows
         task = self._tasks[sequence.id]
         prompt_length = len(task.job.tokens)
@@ -150,6 +221,8 @@ class Core:
         chunk = Chunk(
             sequence.id, sequence.tokens, prompt_length, start, end, logit_rows, sequence.blocks, task.sampling, banned
         )
+        if sequence.unknown and end == len(sequence.tokens):
+            chunk.borrowed = lenders[sequence.id]
         if task.guide and end == len(sequence.tokens):
             task.guide.begin()
             chunk.masks = task.guide.masks
@@ -173,7 +246,7 @@ class Core:
                 chunk.end += chunk.drafted
                 chunk.logit_rows += chunk.drafted
 
-    def _absorb(self, chunk: Chunk, draws: list[Draw]) -> Output:
+    def _absorb(self, chunk: Chunk, draws: list[Draw], complete: bool, foreseen: bool) -> Output:
         task = self._tasks[chunk.sequence]
         job, sequence, new = task.job, task.sequence, 1
         if chunk.drafted:
@@ -182,7 +255,6 @@ class Core:
                     break
                 new += 1
             draws = draws[:new]
-        complete = chunk.end == len(chunk.tokens)
         if task.guide and complete and min(draws)[0] >= 0:
             stand = task.guide.accept([token for token, _, _ in draws[-new:]])
             draws, new = draws[: len(draws) - new + stand], stand
@@ -192,7 +264,10 @@ class Core:
         elif complete and job.max_tokens == 0:
             output.draws, output.finish = draws[:-1], "length"
         elif complete:
-            self._scheduler.advance(sequence, [token for token, _, _ in draws[-new:]])
+            if foreseen:
+                sequence.tokens[-1], sequence.unknown = draws[-1][0], False
+            else:
+                self._scheduler.advance(sequence, [token for token, _, _ in draws[-new:]])
             output.finish = job.finish(sequence.tokens[-1], len(sequence.tokens) - len(job.tokens))
         if output.finish:
             self._retire(sequence.id)

@@ -50,7 +50,7 @@ def identity(spec: Spec) -> str:
     """A digest of the files that decide what a block holds. Names and times would not tell two fine-tunes apart."""
     checkpoint, buffer = open_checkpoint(Path(spec.model.path)), bytearray(1 << 20)
     digest = xxhash.xxh3_128(repr((checkpoint.config.values, spec.limits.paging)).encode(errors="replace"))
-    for path in (kernel_file(spec.instruction_set), *checkpoint.weight_files()):
+    for path in [*([] if spec.torch else [kernel_file(spec.instruction_set)]), *checkpoint.weight_files()]:
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(buffer):
                 digest.update(memoryview(buffer)[:size])

@@ -7,9 +7,10 @@ from typing import Any
 
 from tokenmill.backends.cpu import choose_instruction_set
 from tokenmill.checkpoint.folder import CARD, licence_in
+from tokenmill.checkpoint.names import canonical, tag_of
 from tokenmill.checkpoint.packed import packed_files
 from tokenmill.checkpoint.pins import pin, pinned, pinned_models, unpin
-from tokenmill.checkpoint.source import SMALL_FILES, Source, tag_of
+from tokenmill.checkpoint.source import SMALL_FILES, Source
 from tokenmill.engine.loading import Model, measure
 from tokenmill.errors import CheckpointError
 from tokenmill.models.families import read_architecture
@@ -52,7 +53,7 @@ def held_models() -> list[Held]:
     held: dict[str, Held] = {}
 
     def of(model: str) -> Held:
-        return held.setdefault(_canonical(model), Held(model))
+        return held.setdefault(canonical(model), Held(model))
 
     for repository in _hub_models():
         for model, files in _files_by_model(repository).items():
@@ -69,12 +70,12 @@ def held_models() -> list[Held]:
 
 def remove(model: str, packed_only: bool) -> int:
     """Returns the bytes freed. A folder or file of the user's own is never touched, and running engines go on."""
-    names, before = {_canonical(model), str(Path(model).expanduser().absolute())}, held_models()
-    if not (found := [each for each in before if _canonical(each.model) in names]):
+    names, before = {canonical(model), str(Path(model).expanduser().absolute())}, held_models()
+    if not (found := [each for each in before if canonical(each.model) in names]):
         raise CheckpointError(f"Nothing is cached for {model}. `tokenmill models` lists what is.")
     try:
         for path, label in packed_files().items():
-            if _canonical(label.model if label else LEFTOVERS) in names:
+            if canonical(label.model if label else LEFTOVERS) in names:
                 path.unlink(missing_ok=True)
         if not packed_only:
             unpin(model)
@@ -88,8 +89,8 @@ def _remove_downloads(model: str) -> None:
     import huggingface_hub
 
     for repository in _hub_models():
-        models = {_canonical(name): files for name, files in _files_by_model(repository).items()}
-        if not (files := models.pop(_canonical(model), None)):
+        models = {canonical(name): files for name, files in _files_by_model(repository).items()}
+        if not (files := models.pop(canonical(model), None)):
             continue
         if not models:
             commits = [revision.commit_hash for revision in repository.revisions]
@@ -122,8 +123,3 @@ def _files_by_model(repository: Any) -> dict[str, list[Any]]:
     if len(found) > 1 and all(file.file_name == CARD for file in found.get(repository.repo_id, ())):
         found.pop(repository.repo_id, None)
     return found
-
-
-def _canonical(model: str) -> str:
-    name, colon, tag = model.partition(":")
-    return model if model.startswith("/") or not colon else f"{name}:{tag_of(tag.lower()).upper()}"

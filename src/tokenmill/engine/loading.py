@@ -12,8 +12,10 @@ import xxhash
 from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.backends.precision import Precision
+from tokenmill.backends.torch.forms import Counting, Forms
 from tokenmill.checkpoint import Checkpoint, open_checkpoint, packed
 from tokenmill.checkpoint.source import Source
+from tokenmill.engine.placement import OnTorch
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import read_architecture
@@ -46,10 +48,18 @@ class Measure:
     notices: list[str]
 
 
-def measure(model: Model, checkpoint: Checkpoint, architecture: Architecture, instruction_set: str) -> Measure:
-    """A rehearsal of loading, which checks every tensor's name and shape but packs nothing."""
+def measure(model: Model, checkpoint: Checkpoint, architecture: Architecture, where: str | OnTorch) -> Measure:
+    """A rehearsal of loading, which checks every tensor's name and shape but packs nothing.
+
+    `where` is an instruction set, for the cpu backend.
+    """
+    if isinstance(where, OnTorch):
+        forms = Forms(model.precision, model.patterns, where.has_fp8)
+        Decoder(architecture, checkpoint.weights(), counting := Counting(forms, 4 if where.dtype == "float32" else 2))
+        forms.check_patterns()
+        return Measure(counting.used, forms.notices())
     tally = packed.Tally()
-    backend = CpuBackend(model.precision, 1, instruction_set, patterns=model.patterns, memory=tally)
+    backend = CpuBackend(model.precision, 1, where, patterns=model.patterns, memory=tally)
     Decoder(architecture, checkpoint.weights(), backend)
     backend.precisions.check_patterns()
     return Measure(tally.used, backend.precisions.notices())

@@ -29,6 +29,8 @@ class LocalEngine:
             self._runner = load_runner(setup.spec, show)
         self._spec = setup.spec
         self._core = Core(setup.spec, self._runner)
+        if setup.is_measured:
+            log.info("%s", setup.describe_cache(self._core.ready().blocks))
         self._commands: deque[Command] = deque()
         self._tracker = Tracker(setup.tokenizer, self._commands.append, Observer())
         self._deadlines: list[tuple[float, int, Generation]] = []

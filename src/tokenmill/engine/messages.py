@@ -7,6 +7,7 @@ import msgspec
 
 from tokenmill.backends.step import Draw, Sampling
 from tokenmill.engine.loading import Model
+from tokenmill.engine.placement import OnTorch
 from tokenmill.scheduler.blocks import Outlook
 from tokenmill.scheduler.plan import Events
 from tokenmill.scheduler.sequence import Caller
@@ -54,6 +55,8 @@ class Spec(msgspec.Struct, frozen=True, tag=True):
     profile_bytes: int = 0
     """The memory that a profile may use to measure bandwidth; 0 for no profile."""
     lexicon: Lexicon | None = None
+    torch: OnTorch | None = None
+    weight_bytes: int = 0
 
 
 class Job(msgspec.Struct, tag=True):
@@ -114,6 +117,13 @@ class Load(msgspec.Struct, array_like=True):
     blocks: int = 0
 
 
+class DeviceUse(msgspec.Struct, array_like=True):
+    used_bytes: int
+    total_bytes: int
+    busy_seconds: float
+    """Since the last time that this was given."""
+
+
 class Report(msgspec.Struct, array_like=True, tag=True):
     """One step. The times are the monotonic clock's, which all processes of a machine share."""
 
@@ -130,6 +140,7 @@ class Report(msgspec.Struct, array_like=True, tag=True):
     events: Events | None
     load: Load
     outputs: list[Output]
+    device: DeviceUse | None = None
 
 
 class Loading(msgspec.Struct, array_like=True, tag=True):
@@ -137,7 +148,8 @@ class Loading(msgspec.Struct, array_like=True, tag=True):
 
 
 class Ready(msgspec.Struct, array_like=True, tag=True):
-    pass
+    blocks: int
+    device: DeviceUse | None
 
 
 class Failed(msgspec.Struct, array_like=True, tag=True):

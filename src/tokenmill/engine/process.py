@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,10 @@ class EngineProcess:
     def __init__(self) -> None:
         self.link, theirs = socket.socketpair()
         self.has_spec = False
-        with theirs:
+        # The engine inherits this mask, or a Ctrl-C during its imports would print a traceback.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        with theirs, contextlib.ExitStack() as after:
+            after.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
             # -P keeps the working folder, which may be a downloaded model, off the import path.
             self.child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenmill.engine.worker", str(theirs.fileno())],

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tokenmill.backends.cpu.program import CpuProgram
-from tokenmill.backends.step import Chunk, Draw, Sampling, Step
+from tokenmill.backends.step import Draw, Step
 from tokenmill.engine.disk import DiskTier
 from tokenmill.engine.disk_folder import identity
 from tokenmill.engine.loading import Model, load
-from tokenmill.engine.messages import Spec
-from tokenmill.engine.probes import time_probes
+from tokenmill.engine.messages import DeviceUse, Spec
+from tokenmill.engine.probes import check_finite, time_probes
 from tokenmill.engine.speculation.drafts import Drafter
 from tokenmill.engine.speculation.model import DraftModel, ModelDrafter
-from tokenmill.errors import CheckpointError
 from tokenmill.models.architecture import Architecture
 from tokenmill.scheduler.cache import ColdTier
 from tokenmill.sizing.cost_fit import Sample
+from tokenmill.sizing.limits import Limits
 
 Progress = Callable[[float], None]
 
@@ -38,6 +38,22 @@ class Runner(Protocol):
         """A fresh drafter over weights that this runner holds, if it holds any."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class DeviceRunner(Protocol):
+    """A runner whose steps go on while the host does not wait. `submit` may raise `StepTooLarge`."""
+
+    limits: Limits
+    """The spec's, with the blocks that it really has."""
+
+    seconds: float
+    """What the last step to be collected took on the device."""
+
+    def submit_ahead(self, step: Step) -> None:
+        """Queues a step behind the one that has yet to be collected, from whose draws it may borrow."""
+
+    def use(self) -> DeviceUse | None: ...
 
 
 class ModelRunner:
@@ -77,16 +93,15 @@ class ModelRunner:
 def _load(spec: Spec, model: Model, on_progress: Progress) -> tuple[Architecture, CpuProgram]:
     limits = spec.limits
     architecture, program = load(model, limits, spec.threads, spec.instruction_set, spec.kv_dtype, on_progress)
-    # The warm-up starts the threads and shows that the model computes.
-    count = min(2, limits.max_step_tokens, architecture.shape.vocabulary)
-    blocks = list(range(limits.paging.tables))
-    [(token, _, _)] = program.run([Chunk(0, list(range(count)), count, 0, count, 1, blocks, Sampling())])
-    if token < 0:
-        raise CheckpointError(f"The model in {model.path} gives logits that are not finite numbers.")
+    check_finite(program.run, limits, model.path)
     return architecture, program
 
 
 def load_runner(spec: Spec, on_progress: Progress) -> Runner:
+    if spec.torch:
+        from tokenmill.engine.torch_runner import TorchRunner
+
+        return TorchRunner(spec, on_progress)
     if spec.simulation is None:
         return ModelRunner(spec, on_progress)
     # Imported here because it needs a tokenizer, which a real engine's process has no use for.

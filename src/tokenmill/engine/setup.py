@@ -11,6 +11,7 @@ from tokenmill.checkpoint.source import Source
 from tokenmill.engine.disk_folder import DiskFolder
 from tokenmill.engine.loading import Measure, Model, measure
 from tokenmill.engine.messages import Spec
+from tokenmill.engine.placement import OnTorch, place
 from tokenmill.engine.script import read_simulation
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.models.architecture import Architecture
@@ -18,7 +19,7 @@ from tokenmill.models.families import read_architecture
 from tokenmill.scheduler.targets import Targets
 from tokenmill.settings import EngineSettings, ServerSettings
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
-from tokenmill.sizing.memory import MemoryPlan, block_bytes_of, format_bytes, plan_memory, weight_bytes
+from tokenmill.sizing.memory import MemoryPlan, block_bytes_of, format_bytes, plan_gpu_memory, plan_memory, weight_bytes
 from tokenmill.text.grammar.checker import Checker
 from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
@@ -30,8 +31,9 @@ class Setup:
     """A model's text side, its memory plan, and the spec from which its engine starts."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self.settings = settings
-        instruction_set = choose_instruction_set(settings.instruction_set)
+        self._placement = placement = place(settings)
+        self.settings = settings = placement.settings
+        instruction_set = "" if placement.torch else choose_instruction_set(settings.instruction_set)
         self._threads = Allowance(settings.threads, "set by --threads") if settings.threads else usable_threads()
         source = Source(settings.model, settings.revision)
         self.commit = source.commit
@@ -59,6 +61,8 @@ class Setup:
         # Planned from the config first, so that a model which cannot fit is refused before it downloads.
         self.plan = self._plan(sum(_least_bytes(model, *each) for model, each in zip(models, found, strict=True)))
         block_bytes = block_bytes_of(self._architecture.shape, self.plan.limits.paging, settings)
+        if placement.torch and settings.kv_host_bytes and settings.kv_host_bytes < block_bytes:
+            raise SettingsError(f"--kv-host-bytes must hold at least one block of {format_bytes(block_bytes)}.")
         self.disk = (
             DiskFolder(settings.kv_disk_path, settings.kv_disk_bytes, block_bytes) if settings.kv_disk_path else None
         )
@@ -69,7 +73,10 @@ class Setup:
             if not checkpoint.path.is_dir():
                 source.fetch_weights()
         else:
-            sizes = [_fetch(model, *each, instruction_set) for model, each in zip(models, found, strict=True)]
+            sizes = [
+                _fetch(model, *each, placement.torch or instruction_set)
+                for model, each in zip(models, found, strict=True)
+            ]
             self.plan, self._notices = self._plan(sum(each.size for each in sizes)), sizes[0].notices
 
         self.context = self.plan.limits.max_model_len
@@ -87,13 +94,17 @@ class Setup:
             simulation=simulation,
             kv_dtype=settings.kv_dtype,
             targets=Targets(*(None if ms is None else ms / 1000 for ms in (settings.target_itl_ms, first_token_ms))),
-            # A simulation's filler repeats, so drafts would make it faster than its set speeds.
-            ngram=settings.speculate == "ngram" or (settings.speculate == "auto" and not simulation),
+            # A simulation's filler repeats, so drafts would make it faster than its set speeds. On a GPU they
+            # would cost the graphs, and the overlap of steps.
+            ngram=settings.speculate == "ngram"
+            or (settings.speculate == "auto" and not (simulation or placement.torch)),
             draft=models[1] if settings.draft_model else None,
             disk_folder=str(self.disk.path) if self.disk else None,
             disk_bytes=settings.kv_disk_bytes,
             # The bandwidth test runs before the weights load, in memory that the plan has set aside for later.
             profile_bytes=min(1 << 30, self.plan.weights + self.plan.kv) * profiled,
+            torch=placement.torch,
+            weight_bytes=self.plan.weights,
             lexicon=self._lexicon() if self.defaults.end_tokens else None,
         )
 
@@ -109,20 +120,45 @@ class Setup:
 
     def _model(self, source: Source, main: bool) -> Model:
         settings = self.settings
-        model = Model.of(source, settings.precision(bool(source.checkpoint.quantization)))
+        model = Model.of(source, settings.precision(bool(self._placement.torch or source.checkpoint.quantization)))
         return msgspec.structs.replace(model, patterns=settings.patterns if main else (), cached=settings.weight_cache)
 
     def _arithmetic(self, model: Model, instruction_set: str) -> str:
         """The settings that change what a model computes."""
         mixed = [xxhash.xxh32_hexdigest(model.form.encode(errors="replace"))] * bool(model.patterns)
-        others = ["kv8"] * (self.settings.kv_dtype == "int8") + ["long"] * self._architecture.is_stretched(self.context)
-        return "-".join([model.precision, *mixed, instruction_set, *others])
+        others = ["kv8"] * (self.settings.kv_dtype != "float16") + ["long"] * self._architecture.is_stretched(
+            self.context
+        )
+        torch = self._placement.torch
+        kernels = [torch.device, torch.dtype, torch.kv_dtype] if torch else [instruction_set]
+        return "-".join([model.precision, *mixed, *kernels, *others])
 
     def _plan(self, weights: int) -> MemoryPlan:
         model, settings = self._architecture, self.settings
         weights = 0 if settings.simulate else weights
         threads, draft = self._threads.amount, self._draft_shape
-        return plan_memory(model.shape, model.context, weights, settings, free_memory(), threads, draft, model.windows)
+        free, torch = free_memory(), self._placement.torch
+        if torch and (pinned := torch.host_bytes):
+            if pinned > min(free.amount, settings.max_memory_bytes or pinned):
+                raise SettingsError(
+                    f"--kv-host-bytes is {format_bytes(pinned)}, more than is allowed or {free.reason}."
+                )
+            free = Allowance(free.amount - pinned, f"{free.reason}, less --kv-host-bytes")
+        if gpu := self._placement.gpu:
+            shapes = [model.shape, *([draft] if draft else [])]
+            return plan_gpu_memory(shapes, model.context, model.windows, weights, settings, gpu, free)
+        return plan_memory(model.shape, model.context, weights, settings, free, threads, draft, model.windows)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the engine has the last word on the size of KV."""
+        return bool(self.spec.torch and self.spec.torch.memory_share)
+
+    def describe_cache(self, blocks: int) -> str:
+        limits, lengths = self.plan.limits, sorted({self.context, min(self.context, 2048)}, reverse=True)
+        fits = " or ".join(f"{blocks // limits.paging.held(length):,} of {length:,} tokens" for length in lengths)
+        size = f" in {format_bytes(self.plan.kv // limits.blocks * blocks)} of KV cache" if self.is_measured else ""
+        return f"Conversations that fit{size}: {fits}; up to {limits.max_seqs:,} run at once"
 
     @property
     def context_warning(self) -> str | None:
@@ -137,15 +173,17 @@ class Setup:
         plan, settings = self.plan, self.settings
         stored = f"{self._stored_as}, " if self._stored_as else ""
         weights = "simulated, with no weights" if settings.simulate else f"{stored}quantization {self.spec.model.form}"
-        lengths = sorted({self.context, min(self.context, 2048)}, reverse=True)
-        fits = " or ".join(f"{plan.conversations(length):,} of {length:,} tokens" for length in lengths)
+        threads = f"Threads: {self._threads.amount} ({self._threads.reason})"
+        threads += f", running {self.spec.instruction_set} kernels" if self.spec.instruction_set else ""
+        rest = f"KV cache {format_bytes(plan.kv)}, overhead {format_bytes(plan.overhead)}"
         return [
             f"Model: {settings.model}, {weights}, {self.context:,} tokens of context",
             *self._notices,
-            f"Threads: {self._threads.amount} ({self._threads.reason}), running {self.spec.instruction_set} kernels",
-            f"Memory: weights {format_bytes(plan.weights)}, KV cache {format_bytes(plan.kv)}, overhead "
-            f"{format_bytes(plan.overhead)}, out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
-            f"Conversations that fit: {fits}; up to {plan.limits.max_seqs:,} run at once",
+            *([] if settings.simulate else [self._placement.describe()]),
+            *([] if self._placement.gpu else [threads]),
+            f"Memory: weights {format_bytes(plan.weights)}, {'the rest to be measured' if self.is_measured else rest}, "
+            f"out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
+            *([] if self.is_measured else [self.describe_cache(plan.limits.blocks)]),
             *self.template.describe(),
             *([f"Drafts: {settings.draft_model}, included in the memory above"] if settings.draft_model else []),
             *([f"Disk cache: up to {format_bytes(settings.kv_disk_bytes)} in {self.disk.path}"] if self.disk else []),
@@ -163,9 +201,9 @@ def _least_bytes(model: Model, source: Source, architecture: Architecture) -> in
     return min(rounded, int(0.8 * (source.weight_bytes() or 0)))
 
 
-def _fetch(model: Model, source: Source, architecture: Architecture, instruction_set: str) -> Measure:
+def _fetch(model: Model, source: Source, architecture: Architecture, where: str | OnTorch) -> Measure:
     source.fetch_weights()
-    return measure(model, source.checkpoint, architecture, instruction_set)
+    return measure(model, source.checkpoint, architecture, where)
 
 
 def _find_draft(name: str, tokenizer: Tokenizer) -> tuple[Source, Architecture]:

@@ -8,7 +8,7 @@ import socket
 import sys
 
 from tokenmill.engine.core import Core
-from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Loading, Ready, Spec, frame
+from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Loading, Spec, frame
 from tokenmill.engine.profiler import ProfiledRunner
 from tokenmill.engine.runner import load_runner
 from tokenmill.errors import TokenmillError
@@ -51,7 +51,7 @@ def _serve(link: socket.socket, on_exit: contextlib.ExitStack) -> None:
     core = Core(spec, runner, vocabulary=vocabulary)
     # What exists by now lives as long as the process, so collections need not visit it.
     gc.freeze()
-    link.sendall(frame(Ready()))
+    link.sendall(frame(core.ready()))
     while True:
         messages = [] if core.busy else channel.receive(wait=True)
         if profiled:

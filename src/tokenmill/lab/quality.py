@@ -12,6 +12,7 @@ from tokenmill.backends.ops import Program
 from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.checkpoint.source import Source
 from tokenmill.engine.loading import Model, load, measure
+from tokenmill.engine.placement import check_cpu_precisions
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.lab.corpus import default_text, read_text
 from tokenmill.models.families import read_architecture
@@ -75,6 +76,7 @@ def _log_probabilities(program: Program, tokens: list[int]) -> Iterator[tuple[Ar
 
 
 def measure_quality(settings: QualitySettings) -> Quality:
+    check_cpu_precisions(settings)
     instruction_set = choose_instruction_set(settings.instruction_set)
     source = Source(settings.model, settings.revision)
     architecture = read_architecture(checkpoint := source.checkpoint)

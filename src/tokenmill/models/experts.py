@@ -82,7 +82,7 @@ def _interleaved(weights: Weights, prefix: str, shape: Shape) -> list[list[Store
 
         return list(map(transposed, range(shape.experts)))
 
+    both = read(f"{prefix}.gate_up_proj", 2 * shape.expert_width, shape.hidden)
     rows = np.arange(2 * shape.expert_width)
-    both = read(f"{prefix}.gate_up_proj", len(rows), shape.hidden)
     gates, ups = ([each.select(rows[first::2]) for each in both] for first in (0, 1))
     return [gates, ups, read(f"{prefix}.down_proj", shape.hidden, shape.expert_width)]

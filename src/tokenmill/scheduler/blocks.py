@@ -87,6 +87,11 @@ class BlockPool:
         if self._block_of.setdefault(key, block) == block:
             self._key_of[block] = key
 
+    def forget(self, block: int) -> None:
+        """A block that is held turns out not to hold what was published."""
+        if (key := self._key_of.pop(block, None)) is not None:
+            del self._block_of[key]
+
     def release(self, blocks: Iterable[int], outlook: Outlook) -> None:
         """Give a sequence's blocks from its tail. A block keeps its best outlook, so it outlasts its children."""
         for block in blocks:

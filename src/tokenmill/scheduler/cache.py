@@ -129,8 +129,10 @@ class PrefixCache:
         sequence admitted later in this very step can share them.
         """
         start, sequence.computed = sequence.computed, end
-        if end // BLOCK_SIZE > start // BLOCK_SIZE and sequence.root_key is not None:
-            for key, block in self._chain(sequence, start // BLOCK_SIZE):
+        # A block that ended in an unknown token had no key then.
+        first = max(0, start - 1) // BLOCK_SIZE
+        if end // BLOCK_SIZE > first and sequence.root_key is not None:
+            for key, block in self._chain(sequence, first):
                 self.pool.publish(block, key)
 
     def back_up(self, sequence: Sequence) -> None:
@@ -138,14 +140,23 @@ class PrefixCache:
         if self.cold and sequence.root_key is not None and sequence.rank is not Rank.BATCH:
             self.cold.keep(self._chain(sequence, 0))
 
+    def slide(self, sequence: Sequence) -> None:
+        """Between steps. A window that is worth keeping goes to the cold tier before its blocks are given back."""
+        tables, passed = self._paging.tables, range(sequence.behind, self._paging.first_seen(sequence.computed))
+        if passed and self.cold and sequence.root_key is not None and sequence.rank is not Rank.BATCH:
+            worthy = [index for index in passed if self.tables.outlook(sequence, index) is not Outlook.BATCH]
+            slots = [index * tables + table for index in worthy for table in range(self._paging.full, tables)]
+            self.cold.keep([(sequence.key(*divmod(slot, tables)), sequence.blocks[slot]) for slot in slots])
+        self.tables.slide(sequence)
+
     def release(self, sequence: Sequence) -> None:
         self.back_up(sequence)
         self.tables.release(sequence)
 
     def _chain(self, sequence: Sequence, first: int) -> list[tuple[bytes, int]]:
         """The full blocks that it holds from `first` on, with their keys."""
-        tables = self._paging.tables
-        held = enumerate(sequence.blocks[first * tables : sequence.computed // BLOCK_SIZE * tables], first * tables)
+        tables, known = self._paging.tables, min(sequence.computed, len(sequence.tokens) - sequence.unknown)
+        held = enumerate(sequence.blocks[first * tables : known // BLOCK_SIZE * tables], first * tables)
         return [(sequence.key(*divmod(slot, tables)), block) for slot, block in held if block != NONE]
 
     def _parts(self, sequence: Sequence, index: int) -> list[bytes]:

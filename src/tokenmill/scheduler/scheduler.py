@@ -1,6 +1,7 @@
 """Continuous batching with one kind of step: each sequence computes some of the tokens that it owes."""
 
 from collections import Counter
+from dataclasses import replace
 
 from tokenmill.scheduler.cache import ColdTier, PrefixCache
 from tokenmill.scheduler.floods import Floods
@@ -8,19 +9,25 @@ from tokenmill.scheduler.order import Order
 from tokenmill.scheduler.plan import Plan, Slice
 from tokenmill.scheduler.seats import Seats, decoding
 from tokenmill.scheduler.sequence import Caller, Rank, Sequence
+from tokenmill.scheduler.tables import NONE
 from tokenmill.scheduler.targets import Targets, Triage, short_step
 from tokenmill.sizing.cost import StepCost, Work
-from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.limits import BLOCK_SIZE, Limits
 
 STEPS_PER_PRIORITY = 2000
 # Seconds without a token for any batch sequence, after which one of them is treated as interactive.
 BATCH_PATIENCE = 60
 # Shorter prompts may overtake a long one for this many times its own computing time.
 _STRETCH = 2
+# After a step has proved too large, this many stay smaller.
+_CAUTIOUS_STEPS = 1000
 
 
 class Scheduler:
-    """The caller runs each plan that it gets, and calls `advance` with the tokens drawn, before any other call."""
+    """The caller runs each plan that it gets, and calls `advance` with the tokens drawn, before any other call.
+
+    To plan ahead of a step, it advances by any token, marks that `unknown`, and puts it right before it plans again.
+    """
 
     def __init__(
         self,
@@ -29,7 +36,8 @@ class Scheduler:
         cold: ColdTier | None = None,
         steps_per_priority: int = STEPS_PER_PRIORITY,
     ) -> None:
-        self.limits = limits
+        self.limits = self._full_limits = limits
+        self._regrows_at = 0
         self.cache = PrefixCache(limits, cold)
         self._targets = targets
         self._order = Order(steps_per_priority)
@@ -70,7 +78,35 @@ class Scheduler:
             sequence.next_logits = len(sequence.tokens) - 1
             self.cache.advance(sequence, sequence.next_logits)
 
+    def abandon(self, plan: Plan) -> None:
+        """Takes back a step that proved too large, preempts for it, and makes the next ones half its size."""
+        tables, spoiled = self.limits.paging.tables, set()
+        for piece in plan.slices:
+            sequence = piece.sequence
+            sequence.computed, sequence.next_logits = piece.start, sequence.next_logits - piece.logit_rows
+            spoiled.update(sequence.blocks[piece.start // BLOCK_SIZE * tables : piece.end // BLOCK_SIZE * tables])
+        spoiled.discard(NONE)
+        for block in spoiled:
+            self.cache.pool.forget(block)
+        tokens = max(1, plan.work.tokens // 2)
+        rows = min(self.limits.max_logit_rows, tokens)
+        self.limits = replace(
+            self.limits, max_step_tokens=tokens, max_logit_rows=rows, max_seqs=min(self.limits.max_seqs, rows)
+        )
+        self._regrows_at = self._order.steps + _CAUTIOUS_STEPS
+        for sequence in self._order.most_dispensable_first(self.seats.running):
+            # Others may have taken those blocks for their own.
+            first = next((slot for slot, block in enumerate(sequence.blocks) if block in spoiled), None)
+            if first is not None:
+                sequence.computed = min(sequence.computed, first // tables * BLOCK_SIZE)
+                self.seats.preempt(sequence, plan)
+        for sequence in self._order.most_dispensable_first(self.seats.running)[: -self.limits.max_seqs]:
+            self.seats.preempt(sequence, plan)
+        plan.slices, plan.work = [], Work()
+
     def schedule(self, now: float, cost: StepCost) -> Plan:
+        if self._order.steps == self._regrows_at:
+            self.limits = self._full_limits
         seats, plan = self.seats, Plan(self.limits, cost, Work(), [])
         self._order.steps += 1
         # All preemption comes first, so that nothing is taken from a sequence once it is in the step.

@@ -59,7 +59,7 @@ class Seats:
         """Gives each sequence room for its newest token, at the cost of the most dispensable if need be."""
         tables = self._cache.tables
         for sequence in self.running if plan.limits.paging.windowed else ():
-            tables.slide(sequence)
+            self._cache.slide(sequence)
         for sequence in [s for s in self.running if s.room < len(s.tokens)]:
             while sequence.blocks and not tables.grow(sequence, len(sequence.tokens)):
                 self.preempt(self._order.most_dispensable_first(self.running)[0], plan)

@@ -52,6 +52,8 @@ class Sequence:
     fork: int = 0
     """The prompt tokens that it shares with an earlier sequence, even if they could not be reused."""
     prompt: int = 0
+    unknown: bool = False
+    """Whether its last token only holds the place of one that a step in flight is drawing."""
     answered: bool = False
     """Whether it has had a token."""
     expected: int = 0

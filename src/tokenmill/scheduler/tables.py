@@ -46,7 +46,7 @@ class Tables:
         if not self._paging.windowed:
             return
         for index in range(sequence.behind, self._paging.first_seen(sequence.computed) if end is None else end):
-            self._pool.release(sequence.blocks[own := self._windowed(index)], self._outlook(sequence, index))
+            self._pool.release(sequence.blocks[own := self._windowed(index)], self.outlook(sequence, index))
             sequence.blocks[own], sequence.behind = [NONE] * self._paging.windowed, index + 1
 
     def release(self, sequence: Sequence) -> None:
@@ -63,7 +63,7 @@ class Tables:
         """A whole window is taken from the start, so that a prompt's needs do not grow as it goes."""
         return min(tokens, max(computed, self._paging.window - 1) + self._ahead)
 
-    def _outlook(self, sequence: Sequence, index: int) -> Outlook:
+    def outlook(self, sequence: Sequence, index: int) -> Outlook:
         """A prefix can be resumed only where its window is cached, so that is kept where others are likely to."""
         first_seen, start = self._paging.first_seen, index * BLOCK_SIZE
         if first_seen(sequence.fork) <= index and start < sequence.fork:

@@ -55,6 +55,8 @@ async def _serve(settings: ServerSettings, setup: Setup, tls: Tls | None, proces
             return
         # What exists by now lives as long as the process, so collections need not visit it.
         gc.freeze()
+        if setup.is_measured:
+            log.info("%s", setup.describe_cache(service.engine.blocks))
         log.info("Ready on %s", address)
         assert runner.server is not None
         sweep = app.silent.sweep(runner.server, settings.client_timeout)

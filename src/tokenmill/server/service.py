@@ -41,7 +41,7 @@ class Service:
         cache_config = {
             "block_size": str(BLOCK_SIZE),
             "num_gpu_blocks": str(blocks),
-            "cache_dtype": settings.kv_dtype,
+            "cache_dtype": setup.spec.torch.kv_dtype if setup.spec.torch else settings.kv_dtype,
             "enable_prefix_caching": str(settings.enable_prefix_caching),
         }
         self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config)

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens, Whole
 
-Quantization = Literal["int8", "int4", "none"]
-KvDtype = Literal["float16", "int8"]
+Quantization = Literal["int8", "int4", "fp8", "none"]
+KvDtype = Literal["float16", "int8", "fp8"]
 ToolParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral", "granite", "openai", "generic"]
 ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "mistral", "openai_gptoss", "none"]
 
@@ -18,7 +18,7 @@ def _patterns(rules: list[str]) -> list[str]:
     for rule in rules:
         pattern, _, precision = rule.rpartition("=")
         if not pattern or precision not in get_args(Quantization):
-            raise ValueError(f"{rule!r} should be a pattern, then =, then int8, int4 or none")
+            raise ValueError(f"{rule!r} should be a pattern, then =, then int8, int4, fp8 or none")
     return rules
 
 
@@ -27,17 +27,17 @@ class ModelSettings(Section):
     revision: Text | None = Field(
         default=None, description="The Hub branch, tag or commit. Unset: the one pinned by pull."
     )
-    quantization: Literal["auto", "int8", "int4", "none"] = Field(
+    quantization: Literal["auto", "int8", "int4", "fp8", "none"] = Field(
         default="auto",
         description="The most bits for a weight, applied at load. none keeps the checkpoint's own. "
-        "auto is none for GGUF and pre-quantized models, and else int8.",
+        "auto is none on the torch backend and for GGUF and pre-quantized models, and else int8.",
     )
     layer_quantization: Annotated[Names, AfterValidator(_patterns)] = Field(
         default=[],
         description="PATTERN=PRECISION for the matrices that match, such as '*.down_proj=int8'; repeat for more.",
     )
-    kv_cache_dtype: Literal["auto", "float16", "int8"] = Field(
-        default="auto", description="The precision of cached keys and values. auto is float16."
+    kv_cache_dtype: Literal["auto", "float16", "int8", "fp8"] = Field(
+        default="auto", description="The precision of cached keys and values. auto takes 16 bits."
     )
     threads: Count | None = Field(
         default=None,
@@ -53,14 +53,14 @@ class ModelSettings(Section):
         rules = (rule.rpartition("=") for rule in self.layer_quantization)
         return tuple((pattern, cast(Quantization, precision)) for pattern, _, precision in rules)
 
-    def precision(self, prequantized: bool = False) -> Quantization:
+    def precision(self, as_stored: bool = False) -> Quantization:
         if self.quantization == "auto":
-            return "none" if prequantized else "int8"
+            return "none" if as_stored else "int8"
         return self.quantization
 
     @property
     def kv_dtype(self) -> KvDtype:
-        return "int8" if self.kv_cache_dtype == "int8" else "float16"
+        return "float16" if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
 
 
 class QualitySettings(ModelSettings):
@@ -75,13 +75,29 @@ def _switch(value: object) -> object:
 
 
 class EngineSettings(ModelSettings):
+    backend: Literal["auto", "cpu", "torch"] = Field(
+        default="auto",
+        description="cpu is the native kernels. auto is torch if a GPU is usable and the settings allow.",
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where to run. auto prefers a GPU.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        default="auto", description="The torch backend's floats. auto is bfloat16 where the device has it."
+    )
+    gpu_memory_utilization: Number = Field(
+        default=0.9, gt=0, le=1, description="The share of the GPU's memory for weights, activations and KV together."
+    )
+    enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
     max_model_len: Tokens | None = Field(
         default=None,
         description="The longest prompt plus output, such as 4096, 4K or auto. "
         "Unset: the model's limit, or the longest that fits.",
     )
-    max_num_seqs: Count = Field(default=64, le=4096, description="Sequences that run at once.")
-    max_num_batched_tokens: Count = Field(default=512, le=65536, description="The most tokens in one step.")
+    max_num_seqs: Count = Field(
+        default=64, le=4096, description="Sequences that run at once. On a GPU, 256 unless set."
+    )
+    max_num_batched_tokens: Count = Field(
+        default=512, le=65536, description="The most tokens in one step. On a GPU, 8192 unless set."
+    )
     target_itl_ms: Number | None = Field(
         default=None,
         ge=1,
@@ -106,6 +122,9 @@ class EngineSettings(ModelSettings):
     )
     weight_cache: bool = Field(default=True, description="Keep packed weights on disk, for later starts to map.")
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of repeated prefixes.")
+    kv_host_bytes: Bytes | None = Field(
+        default=None, description="Host memory for KV blocks that the torch backend evicts, such as 32GiB. Unset: none."
+    )
     kv_disk_path: Location | None = Field(
         default=None, description="A folder in which cached prefixes outlast eviction and restarts. Unset: none."
     )
@@ -138,8 +157,10 @@ class EngineSettings(ModelSettings):
     def _check_disk(self) -> Self:
         if "kv_disk_bytes" in self.model_fields_set and not self.kv_disk_path:
             raise ValueError("--kv-disk-bytes has no effect without --kv-disk-path")
-        if self.kv_disk_path and not self.enable_prefix_caching:
-            raise ValueError("--kv-disk-path needs prefix caching")
+        if self.kv_disk_path and self.kv_host_bytes:
+            raise ValueError("--kv-disk-path and --kv-host-bytes cannot be combined")
+        if (self.kv_disk_path or self.kv_host_bytes) and not self.enable_prefix_caching:
+            raise ValueError(f"--kv-{'disk-path' if self.kv_disk_path else 'host-bytes'} needs prefix caching")
         return self
 
     @property

@@ -1,5 +1,6 @@
 """The sizes that the scheduler keeps to and the runner allocates for."""
 
+import bisect
 from dataclasses import dataclass
 
 BLOCK_SIZE = 16
@@ -58,6 +59,10 @@ class Paging:
         """The most blocks that a sequence needs at once."""
         count = blocks_for(tokens)
         return self.full * count + self.windowed * min(count, blocks_for(self.window + step_tokens - 2) + 1)
+
+    def longest(self, blocks: int, context: int, step_tokens: int) -> int:
+        """The most of `context` that one sequence can reach in so many blocks."""
+        return bisect.bisect_right(range(1, context + 1), blocks, key=lambda tokens: self.held(tokens, step_tokens))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """The memory budget, settled before anything is loaded so that what starts does not run out later."""
 
-import bisect
 from dataclasses import dataclass, replace
 
 from tokenmill.errors import InvalidRequestError, SettingsError
-from tokenmill.settings import EngineSettings, Quantization
+from tokenmill.settings import EngineSettings, KvDtype, Quantization
+from tokenmill.sizing.gpu import Gpu
 from tokenmill.sizing.host import Allowance
 from tokenmill.sizing.limits import BLOCK_SIZE, Limits, Paging
 from tokenmill.sizing.shape import Shape
@@ -29,6 +29,8 @@ _BYTES_PER_MATCHER = 256 << 10
 _BYTES_PER_GRAMMAR_BYTE = 40
 # An entry in the index of the disk tier.
 _BYTES_PER_DISK_BLOCK = 250
+# CUDA's context, its libraries' workspaces, graphs and headroom.
+_CUDA_BYTES = 1536 * MIB
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,6 @@ class MemoryPlan:
     overhead: int
     requests: int
     """The part of the overhead that open requests share."""
-
-    def conversations(self, tokens: int) -> int:
-        return self.limits.blocks // self.limits.paging.held(tokens)
 
 
 def format_bytes(count: int) -> str:
@@ -85,9 +84,12 @@ def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, ti
     routers = sparse * groups(shape.experts, shape.hidden) * GROUP * stored_bytes
     tables = groups(shape.vocabulary, shape.hidden) * (1 if tied else 2)
     # A group is 32 weights and a 16-bit scale. Under int4 the embedding and the head stay at int8.
-    group_bytes = {"int4": 18, "int8": 34, "none": GROUP * stored_bytes}
+    group_bytes = {"int4": 18, "int8": 34, "fp8": 32, "none": GROUP * stored_bytes}
     table_bytes = group_bytes["none" if quantization == "none" else "int8"]
-    return layers * group_bytes[quantization] + routers + tables * table_bytes
+    inner = (shape.layers - sparse) * groups(1, shape.intermediate) + sparse * groups(1, shape.expert_width)
+    columns = shape.layers * (2 * groups(1, shape.hidden) + groups(1, shape.query_width)) + inner
+    scales = 4 * columns * (quantization == "int4")
+    return layers * group_bytes[quantization] + scales + routers + tables * table_bytes
 
 
 def _working_bytes(shape: Shape, step_tokens: int, logit_rows: int, threads: int) -> int:
@@ -138,13 +140,8 @@ def plan_memory(
     budget = free
     if settings.max_memory_bytes and settings.max_memory_bytes <= free.amount:
         budget = Allowance(settings.max_memory_bytes, "set by --max-memory-bytes")
-    context = settings.max_model_len or model_len
-    if context > model_len:
-        raise SettingsError(f"--max-model-len is {context:,}, but the model supports {model_len:,} tokens.")
-
-    step_tokens, logit_rows = settings.max_num_batched_tokens, _logit_rows(settings)
-    # Each running sequence must be able to get a token in every step.
-    max_seqs = min(settings.max_num_seqs, step_tokens)
+    context = _context(settings, model_len)
+    step_tokens, max_seqs = settings.max_num_batched_tokens, _max_seqs(settings)
     shapes = [shape, draft] if draft else [shape]
     overhead, requests = overhead_bytes(shapes, settings, budget.amount, threads), _requests_bytes(budget.amount)
     paging = Paging() if draft else Paging.of(windows, context)
@@ -173,17 +170,78 @@ def plan_memory(
         )
     else:
         blocks = settings.kv_cache_memory_bytes // block_bytes
+    limits = fit_limits(settings, context, paging, blocks, block_bytes, "int8")
+    return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, requests)
+
+
+def plan_gpu_memory(
+    shapes: list[Shape],
+    model_len: int,
+    windows: tuple[int | None, ...],
+    weights: int,
+    settings: EngineSettings,
+    gpu: Gpu,
+    host: Allowance,
+) -> MemoryPlan:
+    """A cautious first plan, which settles the context. The engine sizes KV once it has measured a step."""
+    share, context = settings.gpu_memory_utilization, _context(settings, model_len)
+    budget = Allowance(int(share * gpu.memory), f"{share:.0%} of the {gpu.name}")
+    if settings.kv_cache_memory_bytes:
+        budget = Allowance(gpu.memory, f"all of the {gpu.name}")
+    paging = Paging() if len(shapes) > 1 else Paging.of(windows, context)
+    block_bytes = sum(block_bytes_of(each, paging, settings) for each in shapes)
+    overhead = _CUDA_BYTES + sum(_gpu_step_bytes(each, settings) for each in shapes)
+    # A context that was asked for is left to the measurement to refuse.
+    left = (
+        budget.amount
+        - weights
+        - (_CUDA_BYTES if settings.max_model_len or settings.kv_cache_memory_bytes else overhead)
+    )
+    if left < max(block_bytes * paging.tables, settings.kv_cache_memory_bytes or 0):
+        cache = f", KV {format_bytes(settings.kv_cache_memory_bytes)}" if settings.kv_cache_memory_bytes else ""
+        raise SettingsError(
+            f"The weights need {format_bytes(weights)}{cache} and running about {format_bytes(overhead)}, but there is "
+            f"{format_bytes(budget.amount)} ({budget.reason}), so use a lower --quantization, "
+            "a smaller model or a larger GPU."
+        )
+    blocks = (settings.kv_cache_memory_bytes or left) // block_bytes
+    limits = fit_limits(settings, context, paging, blocks, block_bytes, "fp8")
+    requests = _requests_bytes(min(host.amount, settings.max_memory_bytes or host.amount))
+    return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, requests)
+
+
+def _gpu_step_bytes(shape: Shape, settings: EngineSettings) -> int:
+    """Twice the live tensors, for the allocator's fragments and the graphs' own pool."""
+    inner = max(3 * shape.intermediate, shape.active_experts * (3 * shape.expert_width + shape.hidden))
+    token = 2 * (inner + 5 * shape.hidden + 3 * shape.query_width + 2 * shape.kv_width)
+    return 2 * (token * settings.max_num_batched_tokens + 20 * _logit_rows(settings) * shape.vocabulary)
+
+
+def _context(settings: EngineSettings, model_len: int) -> int:
+    if (context := settings.max_model_len or model_len) > model_len:
+        raise SettingsError(f"--max-model-len is {context:,}, but the model supports {model_len:,} tokens.")
+    return context
+
+
+def _max_seqs(settings: EngineSettings) -> int:
+    """Each running sequence must be able to get a token in every step."""
+    return min(settings.max_num_seqs, settings.max_num_batched_tokens)
+
+
+def fit_limits(
+    settings: EngineSettings, context: int, paging: Paging, blocks: int, block_bytes: int, narrow: KvDtype
+) -> Limits:
+    """Shortens the context to what the blocks hold, unless it was asked for."""
     if blocks < paging.tables:
         least = block_bytes * paging.tables
         raise SettingsError(f"--kv-cache-memory-bytes must hold at least one block of {least:,} bytes.")
-
-    capacity = bisect.bisect_right(range(1, context + 1), blocks, key=lambda tokens: paging.held(tokens, step_tokens))
+    step_tokens = settings.max_num_batched_tokens
+    capacity = paging.longest(blocks, context, step_tokens)
     if settings.max_model_len and context > capacity:
-        halve = "" if settings.kv_dtype == "int8" else ", use --kv-cache-dtype int8"
+        halve = f", use --kv-cache-dtype {narrow}" if settings.kv_dtype == "float16" else ""
         raise SettingsError(
-            f"{context:,} tokens of context need {format_bytes(longest * block_bytes)} of KV cache, "
-            f"but there is {format_bytes(blocks * block_bytes)}, which holds {capacity:,}. "
+            f"{context:,} tokens of context need {format_bytes(paging.held(context, step_tokens) * block_bytes)} of KV "
+            f"cache, but there is {format_bytes(blocks * block_bytes)}, which holds {capacity:,}. "
             f"Set --max-model-len {capacity}{halve} or give the cache more memory."
         )
-    limits = Limits(capacity, max_seqs, step_tokens, logit_rows, blocks, paging)
-    return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, requests)
+    return Limits(capacity, _max_seqs(settings), step_tokens, _logit_rows(settings), blocks, paging)

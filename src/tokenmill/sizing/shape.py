@@ -51,4 +51,5 @@ class Shape:
 
     def kv_bytes_per_token(self, dtype: KvDtype = "float16") -> int:
         """Under int8, each head of a key or value also has a 32-bit scale."""
-        return self.layers * 2 * self.kv_heads * (self.head_size + 4 if dtype == "int8" else 2 * self.head_size)
+        head = {"int8": self.head_size + 4, "fp8": self.head_size, "float16": 2 * self.head_size}[dtype]
+        return self.layers * 2 * self.kv_heads * head

@@ -28,7 +28,6 @@ class Metrics(Observer):
     def __init__(self, model: str, context: int, blocks: int, cache_config: dict[str, str]) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
-        self._blocks = blocks
         self._labels = labels = {"model_name": model, "engine": "0"}
 
         def gauge(name: str, text: str) -> Gauge:
@@ -43,15 +42,17 @@ class Metrics(Observer):
         self._running = gauge("vllm:num_requests_running", "Sequences that hold KV blocks.")
         self._waiting = gauge("vllm:num_requests_waiting", "Sequences that wait to run.")
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.")
-        config = {**cache_config, "engine": "0"}
-        Gauge("vllm:cache_config_info", "The KV cache's settings.", config, registry=registry).labels(**config).set(1)
+        self._config = config = {**cache_config, "engine": "0"}
+        self._config_info = Gauge("vllm:cache_config_info", "The KV cache's settings.", config, registry=registry)
+        self.sized(blocks)
+        self._gpu: tuple[Gauge, Gauge, Counter] | None = None
 
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
         self._cached_tokens = counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.")
         self._output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self._cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._cache_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._disk_hits = counter("vllm:external_prefix_cache_hits", "The part of the hits that came from disk.")
+        self._disk_hits = counter("vllm:external_prefix_cache_hits", "The part of the hits from disk or host memory.")
         self._drafts = counter("vllm:spec_decode_num_drafts", "Times that a sequence had drafts checked.")
         self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.")
         self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
@@ -120,6 +121,25 @@ class Metrics(Observer):
         self._waiting.set(waiting)
         self._kv_usage.set(blocks / self._blocks)
         return prometheus_client.generate_latest(self._registry)
+
+    def sized(self, blocks: int) -> None:
+        """On a GPU, the number is known only once the engine is ready."""
+        self._blocks = blocks
+        self._config_info.clear()
+        self._config_info.labels(**self._config | {"num_gpu_blocks": str(blocks)}).set(1)
+
+    def used_gpu(self, used_bytes: int, total_bytes: int, busy_seconds: float) -> None:
+        if not self._gpu:
+            labels, registry = self._labels, self._registry
+            used = Gauge(
+                "tokenmill:gpu_memory_used_bytes", "GPU memory in use, by any process.", labels, registry=registry
+            )
+            total = Gauge("tokenmill:gpu_memory_total_bytes", "The GPU's memory.", labels, registry=registry)
+            busy = Counter("tokenmill:gpu_busy_seconds", "Time that the GPU spent in steps.", labels, registry=registry)
+            self._gpu = used.labels(**labels), total.labels(**labels), busy.labels(**labels)
+        self._gpu[0].set(used_bytes)
+        self._gpu[1].set(total_bytes)
+        self._gpu[2].inc(busy_seconds)
 
     def answered(self, route: str, status: int, error: str | None) -> None:
         if error in _SHED_REASONS:

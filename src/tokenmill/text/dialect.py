@@ -121,7 +121,11 @@ def learn(template: Template, tokenizer: Tokenizer, tools: ToolParser, thoughts:
             thought_key = key
     for switch in (True, False):
         render([user], enable_thinking=switch)
-    by_effort = {effort: render([user], reasoning_effort=effort) for effort in EFFORTS}
+    by_effort = {
+        effort: render([user], reasoning_effort=effort)
+        for effort in EFFORTS
+        if form is not formats.HARMONY or effort in harmony.EFFORTS
+    }
     thought = _thought_tags(render.seen, tokenizer) if thoughts == "auto" else _NAMED_TAGS[thoughts]
 
     dialect = Dialect(

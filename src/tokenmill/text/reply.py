@@ -50,6 +50,10 @@ class ReplyShape:
     constrained: bool = False
     """Whether a grammar makes the answer either calls or text, so that markup elsewhere means nothing."""
 
+    @property
+    def in_harmony(self) -> bool:
+        return self.thought == harmony.THOUGHT or self.format is HARMONY
+
 
 class _Calls:
     """Turns a reader's findings into events."""
@@ -111,8 +115,7 @@ class ReplyParser:
         self._cut = False
         self._tried = 0
         """Where calls that were held back in vain ended. Trying each of them again would take quadratic time."""
-        in_harmony = shape.thought == harmony.THOUGHT or shape.format is HARMONY
-        self._reader = self._messages() if in_harmony else self._reply()
+        self._reader = self._messages() if shape.in_harmony else self._reply()
 
     def feed(self, text: str) -> list[Event]:
         self._scan.text += text
@@ -173,7 +176,7 @@ class ReplyParser:
         scan, start = self._scan, self._scan.at
         calls = _Calls(scan, self._shape.tools, self._emit)
         try:
-            yield from harmony.read_arguments(scan, calls, header)
+            yield from harmony.read_arguments(scan, calls, header, lambda: not self._cut)
             yield from harmony.read_until(scan, lambda _: None, harmony.END)
         except Malformed:
             if calls.is_open:

@@ -63,8 +63,7 @@ class ChatTemplate:
         try:
             messages = [self._cover(message, shield) for message in check_messages(conversation.messages)]
             tools = shield.cover([tool.definition for tool in shown])
-            if dialect.format is HARMONY:
-                tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+            tools = harmony.renderable(tools) if dialect.format is HARMONY else tools
             variables = self._effort(conversation) | shield.cover(conversation.template_kwargs)
         except RecursionError:
             raise InvalidRequestError("are nested too deeply", "messages", "too_deep") from None

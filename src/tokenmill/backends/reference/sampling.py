@@ -6,7 +6,7 @@ from tokenmill.arrays import Array
 from tokenmill.backends.step import Chunk, Draw
 
 
-def _mix(key: Array, values: Array) -> Array:
+def mix(key: Array, values: Array) -> Array:
     """SplitMix64's output number `values` from the state `key`."""
     x = key + (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -15,7 +15,7 @@ def _mix(key: Array, values: Array) -> Array:
 
 
 def _gumbel(seed: int, position: int, tokens: Array) -> Array:
-    bits = _mix(_mix(np.array([seed], np.uint64), np.array([position])), tokens) >> np.uint64(12)
+    bits = mix(mix(np.array([seed], np.uint64), np.array([position])), tokens) >> np.uint64(12)
     return np.asarray(-np.log(-np.log1p(-(bits + 0.5) / 2**52)))
 
 

@@ -74,7 +74,7 @@ class Gguf(Checkpoint):
                 raise CheckpointError(
                     f"{path} is truncated, at {size:,} of {end:,} bytes. Delete it and fetch it again."
                 )
-        return GgufWeights(self.path, self._entries, self._file.text("general.architecture"), self._config["head_dim"])
+        return GgufWeights(self.path, self._entries, self._file.text("general.architecture"), self.config)
 
     def check_format(self) -> None:
         for entry in self._entries:

@@ -42,6 +42,14 @@ def model_config(file: Config, entries: dict[str, Entry], factors: Factors) -> d
     name = file.text("general.architecture")
     if name not in _TYPES:
         raise file.unsupported("general.architecture", f"is {name!r}; supported: {', '.join(_TYPES)}")
+    for key in ("prism.hadamard.version", f"{name}.expert_shared_feed_forward_length"):
+        if file.values.get(key):
+            raise file.unsupported(key, "is set, which is not supported")
+    for key in (f"{name}.{own}" for own in (*_COUNTS.values(), *_OPTIONAL.values())):
+        if isinstance(each := file.values.get(key), list):
+            if len(set(each)) != 1:
+                raise file.unsupported(key, "differs between layers, which is not supported")
+            file = file.under({key: each[0]})
     config: dict[str, Any] = {key: file.count(f"{name}.{own}") for key, own in _COUNTS.items()}
     # Zero means unset. A null window is none, where an absent one would be the family's default.
     config |= {key: file.values.get(f"{name}.{own}") or None for key, own in _OPTIONAL.items()}

@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill.arrays import Array
 from tokenmill.checkpoint.gguf.blocks import BLOCKS, SIZES
 from tokenmill.checkpoint.weights import Entry, Weights
+from tokenmill.sizing.config import Config
 from tokenmill.stored import Rows, Stored
 
 _MODULES = {
@@ -39,11 +40,12 @@ _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)\.(\w+)")
 
 
 class GgufWeights(Weights):
-    def __init__(self, place: Path, entries: list[Entry], architecture: str, head_size: int) -> None:
+    def __init__(self, place: Path, entries: list[Entry], architecture: str, config: Config) -> None:
         super().__init__(place, entries)
         self._architecture = architecture
         self._modules = _MODULES | _OWN_MODULES.get(architecture, {})
-        self._head_size = head_size
+        self._head_size, heads = config.count("head_dim"), config.count("num_attention_heads")
+        self._rotated_rows = (heads + config.count("num_key_value_heads", heads)) * self._head_size
 
     def matrix(self, module: str, rows: int, columns: int) -> Stored:
         stored = super().matrix(module, rows, columns)
@@ -57,10 +59,12 @@ class GgufWeights(Weights):
         return values[self._halves(len(values))] if self._is_interleaved(name.removesuffix(".bias")) else values
 
     def _is_interleaved(self, module: str) -> bool:
-        return self._architecture in _INTERLEAVED and module.endswith((".q_proj", ".k_proj"))
+        return self._architecture in _INTERLEAVED and module.endswith((".q_proj", ".k_proj", ".qkv_proj"))
 
     def _halves(self, rows: int) -> Rows:
-        return np.arange(rows).reshape(-1, self._head_size // 2, 2).swapaxes(1, 2).ravel()
+        """In a fused tensor, the values' rows come last and stay as they are."""
+        rotated, rest = np.split(np.arange(rows), [self._rotated_rows])
+        return np.concatenate([rotated.reshape(-1, self._head_size // 2, 2).swapaxes(1, 2).ravel(), rest])
 
     def _stored(self, name: str, *shape: int) -> Stored:
         entry, count = self.entry(name, SIZES, *shape), math.prod(shape[:-1])

@@ -40,6 +40,7 @@ _RULES = {
 _WHOLE_WORDS = (*_LLAMA3, "tekken")
 # A file names one end token or two, while a model may use any of these.
 _ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<|end|>")
+_HARMONY_ENDS = ("<|return|>", "<|call|>", "<|endoftext|>")
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
@@ -49,7 +50,7 @@ class Vocabulary:
         self._model = file.text(f"{_KEY}model")
         if self._model not in ("gpt2", "llama"):
             raise file.unsupported(f"{_KEY}model", f"is {self._model!r}; supported: gpt2, llama")
-        self._rule = file.text(f"{_KEY}pre") if self._model == "gpt2" else ""
+        self._rule = file.text(f"{_KEY}pre", "absent") if self._model == "gpt2" else ""
         if self._model == "gpt2" and self._rule not in _RULES:
             raise file.unsupported(f"{_KEY}pre", f"is {self._rule!r}; supported: {', '.join(_RULES)}")
         self._tokens: list[str] = self._list("tokens", str)
@@ -57,7 +58,7 @@ class Vocabulary:
     def end_tokens(self) -> list[int]:
         control = {self._tokens[token]: token for token, kind in self._added.items() if kind == _CONTROL}
         # In Harmony, <|end|> only closes one of a reply's messages.
-        names = ("<|return|>", "<|call|>", "<|endoftext|>") if "<|call|>" in control else _ENDS
+        names = _HARMONY_ENDS if "<|call|>" in control else _ENDS
         named = (self._id(name) for name in ("eos", "eot", "eom"))
         return sorted({*(control[name] for name in names if name in control), *(t for t in named if t is not None)})
 
@@ -92,15 +93,21 @@ class Vocabulary:
     @cached_property
     def _added(self) -> dict[int, int]:
         kinds = self._list("token_type", int, len(self._tokens))
+        # Some well-known files give their end tokens the wrong type.
+        kinds = [
+            _CONTROL if text in _ENDS or text in _HARMONY_ENDS else kind
+            for text, kind in zip(self._tokens, kinds, strict=True)
+        ]
         return {token: kind for token, kind in enumerate(kinds) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
 
     def _byte_level(self, ids: dict[str, int]) -> dict[str, Any]:
         merges = self._list("merges", str) if self._file.items(f"{_KEY}merges") else []
+        whole_words = self._rule in (*_WHOLE_WORDS, "gpt-4o") or self._file.text("general.architecture") == "smollm3"
         return {
             "normalizer": {"type": "NFC"} if "qwen" in self._rule else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": _RULES[self._rule]},
             "decoder": _bytes(True),
-            "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": self._rule in _WHOLE_WORDS},
+            "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": whole_words},
         }
 
     def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:

@@ -31,12 +31,19 @@ def _tokenmill(subject: Subject, layout: Layout, engine: Engine, settings: PlanS
     if layout.gpu == CPU:
         flags |= {"quantization": layout.quantization, "kv_cache_memory_bytes": engine.memory.kv}
         flags |= settings.model_dump(include=set(SHARED_SETTINGS), exclude_defaults=True)
+    else:
+        flags |= {"device": "cuda", "quantization": "fp8" if layout.quantization == "fp8" else None}
+        flags |= {"kv_cache_dtype": "fp8" if settings.kv_cache_dtype == "fp8" else None}
     return _line(["tokenmill", "serve", subject.name], flags)
 
 
 def commands(subject: Subject, layout: Layout, engine: Engine, settings: PlanSettings, per_node: int) -> dict[str, str]:
     """For one engine of each kind, with a line for each role under a split."""
-    ours = {} if isinstance(subject.served, str) else {"tokenmill": _tokenmill(subject, layout, engine, settings)}
+    alone = (
+        layout.devices == layout.replicas and layout.quantization in ("bf16", "fp8") and not layout.gpu.startswith("mi")
+    )
+    served = (layout.gpu == CPU or alone) and not isinstance(subject.served, str)
+    ours = {"tokenmill": _tokenmill(subject, layout, engine, settings)} if served else {}
     if layout.gpu == CPU:
         return ours
     loads = subject.loads_as(layout.quantization)

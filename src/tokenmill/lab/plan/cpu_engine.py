@@ -66,7 +66,7 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
         memory=Memory(free.amount, weights, overhead, kv),
         weights_bytes=weights,
         kv_bytes_per_token=per_token,
-        conversation_bytes=lambda tokens: paging.held(tokens) * block_bytes,
+        conversation_bytes=lambda tokens: paging.held(tokens, own.max_num_batched_tokens) * block_bytes,
         step_seconds=step_seconds,
         step_bytes=step_bytes,
         handover_seconds=lambda _: 0,

@@ -20,7 +20,7 @@ def _of_model(problem: Problem, layout: Layout) -> Iterator[str]:
                 f"{mixer.layers} layers are assumed to free KV older than their window of {mixer.window:,} tokens. "
                 "For an engine that keeps it, give --no-free-windows."
             )
-        elif mixer.window:
+        elif mixer.window and layout.gpu != CPU:
             yield f"{mixer.layers} layers keep all their KV, though their window is {mixer.window:,} tokens."
     if anatomy.state_bytes:
         yield f"Each conversation holds {format_bytes(anatomy.state_bytes)} of recurrent state, whatever its length."

@@ -8,7 +8,7 @@ from tokenmill.models.rope import read_rope
 from tokenmill.sizing.config import Config
 from tokenmill.sizing.shape import Shape
 
-_MAX_LAYERS = 4096
+_MAX_LAYERS = 1 << 16
 
 
 def plain(config: Config) -> Architecture:

@@ -1,0 +1,59 @@
+"""Builds a model on a PyTorch device."""
+
+import importlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tokenmill.arrays import Array, to_float32
+from tokenmill.backends.ops import SILU, Activation, Forward, Linear
+from tokenmill.backends.torch.cache import KvCache
+from tokenmill.backends.torch.forms import Form, Forms
+from tokenmill.backends.torch.program import TorchProgram
+from tokenmill.backends.torch.weights import FP8, Matrix, Norm, make_matrix, upload
+from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.shape import Shape
+
+_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "fp8": FP8}
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        forms: Forms,
+        device: str,
+        dtype: str,
+        kv_dtype: str,
+        fused: bool,
+        on_loaded: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """`on_loaded` gets the bytes of each matrix."""
+        self.forms = forms
+        self._like = torch.zeros(0, dtype=_TYPES[dtype], device=device)
+        self._kv_dtype = _TYPES[kv_dtype]
+        self._kernels = importlib.import_module(f"{__package__}.{'fused' if fused else 'plain'}")
+        self._on_loaded = on_loaded
+
+    def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Matrix:
+        return self._make([weights], self.forms.form([weights], sensitive), exact=sensitive)
+
+    def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> Matrix:
+        return self._make([gate_up], self.forms.form([gate_up], False), activation)
+
+    def expert_matrices(
+        self, router: Linear, gate_ups: Sequence[Linear], downs: Sequence[Linear], activation: Activation
+    ) -> tuple[Matrix, Matrix, Matrix]:
+        gate_up, down = (self._make(copies, self.forms.form(copies, False), activation) for copies in (gate_ups, downs))
+        return self._make([router], "dense", exact=True), gate_up, down
+
+    def norm(self, weight: Array, epsilon: float) -> Norm:
+        return Norm(upload(to_float32(weight), self._like.device), epsilon)
+
+    def compile(self, forward: Forward, shape: Shape, limits: Limits) -> TorchProgram:
+        cache = KvCache(shape, limits, self._kv_dtype, self._like.device)
+        return TorchProgram(self._kernels, cache, forward, shape, limits, self._like)
+
+    def _make(self, copies: Sequence[Linear], form: Form, activation: Activation = SILU, exact: bool = False) -> Matrix:
+        matrix = make_matrix(copies, form, self._like.device, self._like.dtype, activation, exact)
+        self._on_loaded(matrix.values.nbytes)
+        return matrix

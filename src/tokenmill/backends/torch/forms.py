@@ -1,0 +1,85 @@
+"""Decides how the torch backend holds each matrix, and what that takes. The server does this too, without torch."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from tokenmill.arrays import Array
+from tokenmill.backends.ops import SILU, Activation, Linear
+from tokenmill.backends.precision import Patterns, Precision, Precisions
+from tokenmill.stored import SCHEMES, Stored
+
+Form = Literal["dense", "fp8", "int4", "mxfp4"]
+
+SPAN = 64
+"""A byte of four-bit codes holds two columns that lie half of this apart, so each half has one scale."""
+HELD_AS_INT4 = ("int4", "int4_zero", "int4_zero128")
+_WIDEST_LAST = ("int4", "fp8", "none")
+# The scaled matmul takes only whole tiles.
+_FP8_MULTIPLE = 16
+
+
+class Forms(Precisions):
+    def __init__(self, default: Precision, patterns: Patterns, has_fp8: bool) -> None:
+        super().__init__(default, patterns)
+        self._has_fp8 = has_fp8
+        self._widened: set[str] = set()
+
+    def form(self, linears: Sequence[Linear], table: bool) -> Form:
+        """Rows of a table are looked up, so it is always dense."""
+        parts = [part for linear in linears for part in linear.parts]
+        wanted = max((self._wanted(part, False) for part in parts), key=_WIDEST_LAST.index)
+        schemes, origins = {part.scheme for part in parts}, {part.origin for part in parts}
+        if not table and schemes == {"mxfp4"}:
+            return "mxfp4"
+        if not table and schemes <= set(HELD_AS_INT4):
+            return "int4"
+        if wanted == "none" and origins == {"FP8"} and self._has_fp8:
+            wanted = "fp8"
+        tiled = all(size % _FP8_MULTIPLE == 0 for part in parts for size in (part.rows, part.columns))
+        if table or wanted == "none" or (wanted == "fp8" and not tiled):
+            self._widened.update(part.origin for part in parts if part.origin and not table)
+            return "dense"
+        self._rounded.update((part.origin, wanted) for part in parts if part.origin)
+        return "int4" if wanted == "int4" else "fp8"
+
+    def notices(self) -> list[str]:
+        widened = [
+            f"Widened: {', '.join(sorted(self._widened))} weights have no GPU kernel here, so they are held as floats"
+        ]
+        return [notice.partition(", which")[0] for notice in super().notices()] + widened * bool(self._widened)
+
+
+def size_of(form: Form, parts: Sequence[Stored], float_bytes: int) -> int:
+    rows, columns = sum(part.rows for part in parts), parts[0].columns
+    if form in SCHEMES:
+        return rows * -(-columns // SPAN) * (SPAN // 2 + 2 * (3 if form == "int4" else 2))
+    return rows * (columns + 4 if form == "fp8" else columns * float_bytes)
+
+
+class Counting:
+    """Takes a backend's place while a model is built, and only adds up."""
+
+    def __init__(self, forms: Forms, float_bytes: int) -> None:
+        self.used = 0
+        self._forms = forms
+        self._float_bytes = float_bytes
+
+    def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> None:
+        self._add([weights], sensitive)
+
+    def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> None:
+        self._add([gate_up], False)
+
+    def expert_matrices(
+        self, router: Linear, gate_ups: Sequence[Linear], downs: Sequence[Linear], activation: Activation
+    ) -> tuple[None, None, None]:
+        self.used += size_of("dense", router.parts, self._float_bytes)
+        self._add(gate_ups, False)
+        self._add(downs, False)
+        return None, None, None
+
+    def norm(self, weight: Array, epsilon: float) -> None:
+        self.used += 4 * len(weight)
+
+    def _add(self, copies: Sequence[Linear], table: bool) -> None:
+        self.used += len(copies) * size_of(self._forms.form(copies, table), copies[0].parts, self._float_bytes)

@@ -1,0 +1,151 @@
+"""Paged attention. All the query heads of a KV head, and a tile of a prompt's tokens, share one pass over the cache."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.backends.torch.batch import Batch
+from tokenmill.backends.torch.cache import Attending
+from tokenmill.sizing.limits import BLOCK_SIZE
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# Finite, so that a row which has seen nothing yet subtracts no infinities.
+_LOWEST = tl.constexpr(-1e30)
+# About twice the multiprocessors of a large GPU.
+_ENOUGH_PROGRAMS = 256
+# Even a full step is split a little, so that one long context among short ones does not hold it up.
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 64
+
+
+@triton.jit
+def _share(sums: tl.tensor, tops: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """What the weighted values are to be divided by."""
+    if sinks is not None:
+        sums += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - tops, 100.0))
+    return sums
+
+
+@triton.jit(do_not_specialize=["table", "window", "shortest"])
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    sinks: tl.tensor,
+    items: tl.tensor,
+    blocks: tl.tensor,
+    out: tl.tensor,
+    totals: tl.tensor,
+    table: tl.tensor,
+    window: tl.tensor,
+    shortest: tl.tensor,
+    scale: float,
+    TABLES: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """With `totals`, items are single tokens, and `out` gets each split's own result to be merged."""
+    item, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row, count = tl.load(items + 4 * item), tl.load(items + 4 * item + 1)
+    first_position, own_blocks = tl.load(items + 4 * item + 2), blocks + tl.load(items + 4 * item + 3) + table
+    token, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    d, position = tl.arange(0, PADDED)[None, :], (first_position + token)[:, None]
+    inside = (token < count)[:, None] & (d < SIZE)
+    place = ((first_row + token).to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * SIZE + d
+
+    start, end = tl.maximum(first_position + 1 - window, 0), first_position + count
+    if totals is not None:
+        length = tl.maximum(shortest, tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), COLUMNS) * COLUMNS)
+        start += split * length
+        end = tl.minimum(end, start + length)
+    query = tl.load(queries + place, inside, 0)
+    tops, sums = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, PADDED], tl.float32)
+    for first in range(start, end, COLUMNS):
+        seen = first + tl.arange(0, COLUMNS)
+        # Past the end, the last token is read again and masked.
+        held = tl.minimum(seen, end - 1)
+        block = tl.load(own_blocks + held // BLOCK * TABLES).to(tl.int64)
+        at = (((block * KV_HEADS + kv_head) * BLOCK + held % BLOCK) * SIZE)[:, None] + d
+        if SIZE == PADDED:
+            key, value = tl.load(keys + at), tl.load(values + at)
+        else:
+            key, value = tl.load(keys + at, d < SIZE, 0.0), tl.load(values + at, d < SIZE, 0.0)
+        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * (scale * _LOG2_E)
+        visible = (seen[None, :] <= position) & (seen[None, :] > position - window)
+        scores = tl.where(visible, scores, -float("inf"))
+        highest = tl.maximum(tops, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - highest[:, None]), tl.exp2(tops - highest)
+        tops, sums = highest, sums * kept + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(query.dtype), value.to(query.dtype), mixed * kept[:, None], input_precision="ieee")
+
+    sums = tl.maximum(sums, 1e-30)
+    if totals is None:
+        tl.store(out + place, mixed / _share(sums, tops, sinks, head)[:, None], inside)
+    else:
+        part = (item.to(tl.int64) * KV_HEADS * GROUP + head) * tl.num_programs(2) + split
+        tl.store(totals + part, tops + tl.log2(sums), token < count)
+        tl.store(out + part[:, None] * SIZE + d, mixed / sums[:, None], inside & (start + token < end)[:, None])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor,
+    totals: tl.tensor,
+    sinks: tl.tensor,
+    items: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    item, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    part, d = (item * heads + head) * splits + tl.arange(0, SPLITS), tl.arange(0, PADDED)
+    total = tl.load(totals + part, tl.arange(0, SPLITS) < splits, _LOWEST)
+    top = tl.max(total)
+    weights = tl.exp2(total - top)
+    mixed = tl.load(parts + part[:, None] * SIZE + d[None, :], (weights > 0)[:, None] & (d < SIZE)[None, :], 0)
+    merged = tl.sum(mixed * weights[:, None], 0) / _share(tl.sum(weights), top, sinks, head)
+    tl.store(out + (tl.load(items + 4 * item).to(tl.int64) * heads + head) * SIZE + d, merged, d < SIZE)
+
+
+def _tile(group: int, head_size: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Rows of queries and columns of keys, within the 99 KiB of shared memory that smaller GPUs have."""
+    row_bytes = triton.next_power_of_2(head_size) * dtype.itemsize
+    return max(triton.next_power_of_2(group), min(128, 32_768 // row_bytes), 16), max(16, min(64, 16_384 // row_bytes))
+
+
+def tile_tokens(group: int, head_size: int, dtype: torch.dtype) -> int:
+    return _tile(group, head_size, dtype)[0] // group
+
+
+def attend(queries: Tensor, layer: Attending, batch: Batch) -> Tensor:
+    (_, heads, size), kv_heads, out = queries.shape, layer.keys.shape[1], torch.empty_like(queries)
+    group, padded = heads // kv_heads, triton.next_power_of_2(size)
+    rows, columns = _tile(group, size, queries.dtype)
+    inputs = queries, layer.keys, layer.values, layer.sinks
+    sizes = float(layer.scale), layer.tables, kv_heads, group, size, padded, BLOCK_SIZE
+    if count := len(batch.tiles):
+        rest = batch.tiles, batch.blocks, out, None, layer.table, layer.window, 0
+        _attend[count, kv_heads, 1](
+            *inputs, *rest, *sizes, rows, columns, num_warps=8 if rows > 64 else 4, num_stages=2
+        )
+    if count := len(batch.singles):
+        wanted = triton.cdiv(_ENOUGH_PROGRAMS, count * kv_heads)
+        splits, shortest = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS), columns if wanted > 1 else 1024
+        totals = queries.new_empty(count, heads, splits, dtype=torch.float32)
+        parts = totals.new_empty(count, heads, splits, size)
+        split = batch.singles, batch.blocks, parts, totals, layer.table, layer.window, shortest
+        _attend[count, kv_heads, splits](*inputs, *split, *sizes, max(16, triton.next_power_of_2(group)), columns)
+        few = _FEWEST_SPLITS if splits == _FEWEST_SPLITS else _MOST_SPLITS
+        warps = 1 if splits == _FEWEST_SPLITS else 4
+        _merge[count, heads](parts, totals, layer.sinks, batch.singles, out, splits, size, padded, few, num_warps=warps)
+    return out.flatten(1)

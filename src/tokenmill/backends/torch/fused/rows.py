@@ -1,0 +1,157 @@
+"""Kernels on each token's row alone."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.backends.ops import Activation, Update
+from tokenmill.backends.torch.batch import Batch
+from tokenmill.backends.torch.cache import Attending
+from tokenmill.backends.torch.weights import FP8, FP8_MAX, Norm
+from tokenmill.sizing.limits import BLOCK_SIZE
+
+_HEADS, _COLUMNS = 8, 1024
+
+
+@triton.jit
+def _add_norm(
+    xs: tl.tensor,
+    residuals: tl.tensor,
+    first: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    first_epsilon: float,
+    epsilon: float,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, PADDED)
+    inside, at = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(xs + at, inside, 0).to(tl.float32)
+    gains = tl.load(weight + column, inside, 0)
+    if first is not None:
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + first_epsilon) * tl.load(first + column, inside, 0)
+    x = tl.load(residuals + at, inside, 0) + x * scale
+    tl.store(residuals + at, x, inside)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains, inside)
+
+
+def add_norm(x: Tensor, residual: Tensor, norm: Norm, update: Update) -> Tensor:
+    out, first, padded = torch.empty_like(x), update.norm, triton.next_power_of_2(x.shape[1])
+    tensors = x, residual, first.weight if first else None, norm.weight, out
+    numbers = float(update.scale), first.epsilon if first else 0.0, norm.epsilon
+    _add_norm[(len(x),)](*tensors, *numbers, x.shape[1], padded, num_warps=min(16, max(4, padded // 512)))
+    return out
+
+
+@triton.jit
+def _activate(
+    both: tl.tensor,
+    out: tl.tensor,
+    slope: float,
+    cubic: float,
+    limit: float,
+    shift: float,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < WIDTH
+    gate = tl.load(both + 2 * row * WIDTH + column, inside, 0).to(tl.float32)
+    up = tl.load(both + (2 * row + 1) * WIDTH + column, inside, 0).to(tl.float32)
+    # Unlike minimum and maximum, these let a NaN through to where it is reported.
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    opening = 1 / (1 + tl.exp(tl.minimum(-gate * (slope + cubic * gate * gate), 80.0)))
+    tl.store(out + row * WIDTH + column, gate * opening * (up + shift), inside)
+
+
+def activate(both: Tensor, form: Activation) -> Tensor:
+    out = both.new_empty(len(both), width := both.shape[1] // 2)
+    numbers = map(float, (form.slope, form.cubic, min(form.limit, 1e38), form.shift))
+    _activate[len(both), triton.cdiv(width, _COLUMNS)](both, out, *numbers, width, _COLUMNS)
+    return out
+
+
+@triton.jit
+def _to_fp8(
+    xs: tl.tensor, out: tl.tensor, scales: tl.tensor, LIMIT: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> None:
+    column = tl.arange(0, PADDED)
+    inside, at = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(xs + at, inside, 0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x)), 1e-20) / LIMIT
+    tl.store(scales + tl.program_id(0), scale)
+    tl.store(out + at, x / scale, inside)
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    out, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
+    padded = triton.next_power_of_2(x.shape[1])
+    _to_fp8[(len(x),)](x, out, scales, FP8_MAX, x.shape[1], padded, num_warps=min(16, max(4, padded // 512)))
+    return out, scales
+
+
+@triton.jit(do_not_specialize=["table"])
+def _rope_and_store(
+    qkv: tl.tensor,
+    angles: tl.tensor,
+    norms: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    stores: tl.tensor,
+    blocks: tl.tensor,
+    table: tl.tensor,
+    epsilon: float,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    LIMIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head, d = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, PADDED)[None, :]
+    is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
+    inside = (head < QUERY_HEADS + 2 * KV_HEADS) & (d < SIZE)
+    start = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + head) * SIZE
+    partner = tl.where(d < HALF, d + HALF, d - HALF)
+    given = tl.load(start + d, inside, 0).to(tl.float32)
+    x, other = given, tl.load(start + partner, inside, 0).to(tl.float32)
+    if norms is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
+        gains = norms + tl.where(is_query, 0, SIZE)
+        x *= inverse * tl.load(gains + d, inside, 0)
+        other *= inverse * tl.load(gains + partner, inside, 0)
+    if HALF > 0:
+        pair = angles + row * 2 * HALF + tl.where(d < HALF, d, d - HALF)
+        cos, sin = tl.load(pair, d < 2 * HALF, 1), tl.load(pair + HALF, d < 2 * HALF, 0)
+        x = x * cos + other * tl.where(d < HALF, -sin, sin)
+    tl.store(queries + (row * QUERY_HEADS + head) * SIZE + d, x, inside & is_query)
+
+    entry = tl.load(stores + row)
+    if entry >= 0:
+        block = tl.load(blocks + entry + table).to(tl.int64)
+        own = head - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
+        at = ((block * KV_HEADS + own) * BLOCK + tl.load(positions + row) % BLOCK) * SIZE + d
+        # An infinity in the cache would turn a masked zero weight into NaN.
+        x = tl.minimum(tl.maximum(tl.where(is_value, given, x), -LIMIT), LIMIT)
+        tl.store(keys + at, x, inside & ~is_query & ~is_value)
+        tl.store(values + at, x, inside & is_value)
+
+
+def rope_and_store(qkv: Tensor, angles: Tensor, layer: Attending, batch: Batch) -> Tensor:
+    (_, kv_heads, _, size), half, norms = layer.keys.shape, angles.shape[1] // 2, layer.norms
+    queries = qkv.new_empty(len(qkv), layer.query_heads, size)
+    tensors = qkv, angles if half else None, norms.weight if norms else None, queries, layer.keys, layer.values
+    places = batch.positions, batch.stores, batch.blocks, layer.table
+    sizes = layer.query_heads, kv_heads, size, half, torch.finfo(layer.keys.dtype).max, BLOCK_SIZE, _HEADS
+    grid = len(qkv), triton.cdiv(layer.query_heads + 2 * kv_heads, _HEADS)
+    _rope_and_store[grid](*tensors, *places, norms.epsilon if norms else 0.0, *sizes, triton.next_power_of_2(size))
+    return queries

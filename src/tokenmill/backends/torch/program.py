@@ -1,0 +1,161 @@
+"""Runs a forward pass eagerly, or a decode step as a CUDA graph, without waiting for the device."""
+
+import bisect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenmill.backends.ops import UNCHANGED, AttentionLayer, Forward, Mixture, Rope, Update
+from tokenmill.backends.step import Chunk, Draw, Sampling, Step, StepTooLarge
+from tokenmill.backends.torch.batch import Batch, Staging, buckets, is_decode
+from tokenmill.backends.torch.cache import Attending, KvCache
+from tokenmill.backends.torch.sampler import Drawn, sample
+from tokenmill.backends.torch.weights import Matrix, Norm
+from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.shape import Shape
+
+
+class _Ops:
+    """Keeps on the device whatever a layer would otherwise send again in each step."""
+
+    batch: Batch
+
+    def __init__(self, kernels: ModuleType, cache: KvCache, drawn: Tensor) -> None:
+        self._kernels = kernels
+        self._cache = cache
+        self._drawn = drawn
+        self._frequencies: dict[Rope, Tensor] = {}
+        self._layers: dict[int, Attending] = {}
+
+    def embed(self, table: Matrix) -> Tensor:
+        borrowed = self.batch.borrowed
+        tokens = torch.where(borrowed >= 0, self._drawn[borrowed], self.batch.tokens)
+        return torch.nn.functional.embedding(tokens, table.values[0])
+
+    def zeros(self, width: int) -> Tensor:
+        return self.batch.tokens.new_zeros(len(self.batch.tokens), width, dtype=torch.float32)
+
+    def rope_angles(self, rope: Rope) -> Tensor:
+        if rope not in self._frequencies:
+            self._frequencies[rope] = torch.tensor(rope.frequencies, device=self._drawn.device)
+        angles = self.batch.positions[:, None] * self._frequencies[rope]
+        return torch.cat([angles.cos(), angles.sin()], 1) * rope.scale
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm, update: Update = UNCHANGED) -> object:
+        return self._kernels.add_norm(x, residual, norm, update)
+
+    def linear(self, x: Tensor, weights: Matrix) -> object:
+        return self._kernels.linear(x, weights)
+
+    def gated_mlp(self, x: Tensor, gate_up: Matrix, down: Matrix) -> object:
+        return self.linear(self._kernels.activate(self.linear(x, gate_up), gate_up.activation), down)
+
+    def experts(self, x: Tensor, mixture: Mixture) -> object:
+        return self._kernels.experts(x, mixture)
+
+    def attention(self, qkv: Tensor, angles: Tensor, layer: AttentionLayer) -> object:
+        if (own := self._layers.get(layer.index)) is None:
+            own = self._layers[layer.index] = self._cache.attending(layer)
+        return self._kernels.attend(self._kernels.rope_and_store(qkv, angles, own, self.batch), own, self.batch)
+
+    def select_logit_rows(self, x: Tensor) -> Tensor:
+        return x if self.batch.decodes else x.index_select(0, self.batch.logit_rows)
+
+
+@dataclass(frozen=True)
+class Pending:
+    drawn: Drawn | None
+    events: list[torch.cuda.Event]
+    host_seconds: float
+
+    def wait(self) -> tuple[list[Draw], float]:
+        """The draws, and the seconds that the device spent on the step."""
+        seconds = self.host_seconds
+        if self.events:
+            self.events[1].synchronize()
+            seconds = self.events[0].elapsed_time(self.events[1]) / 1000
+        return self.drawn.read() if self.drawn else [], seconds
+
+
+class TorchProgram:
+    def __init__(
+        self, kernels: ModuleType, cache: KvCache, forward: Forward, shape: Shape, limits: Limits, like: Tensor
+    ) -> None:
+        """`like` has the activations' device and type."""
+        self.cache = cache
+        self._kernels, self._forward, self._limits, self._device = kernels, forward, limits, like.device
+        tile_tokens = kernels.tile_tokens(shape.query_heads // shape.kv_heads, shape.head_size, like.dtype)
+        self._staging = Staging(limits, tile_tokens, like.device)
+        self._drawn = like.new_zeros(limits.max_logit_rows, dtype=torch.int32)
+        self._ops = _Ops(kernels, cache, self._drawn)
+        self._buckets: list[int] = []
+        self._replays: dict[int, Callable[[], object]] = {}
+        self._logits = self._graph_logits = like.new_zeros(0, 0, dtype=torch.float32)
+
+    @torch.no_grad()
+    def capture(self) -> None:
+        """Makes a graph for each size of decode step. Elsewhere than on a GPU, a padded step runs in its place.
+
+        It writes only to block 0, which must hold nothing yet.
+        """
+        sizes, pool = buckets(self._limits.max_seqs), torch.cuda.graph_pool_handle() if self._is_cuda else None
+        step = [Chunk(0, [0], 1, 0, 1, 1, [0] * self._limits.paging.tables, Sampling())]
+        self._graph_logits = self._compute(self._staging.stage(step, sizes[-1]))
+        # The largest comes first, so that the others fit in its memory.
+        for size in reversed(sizes):
+            run = partial(self._compute_into, batch := self._staging.stage(step, size))
+            if self._is_cuda:
+                # Kernels are compiled in a first run, which cannot be captured.
+                run()
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool):
+                    self._compute_into(batch)
+            self._replays[size] = graph.replay if self._is_cuda else run
+        self._buckets = sizes
+
+    @torch.no_grad()
+    def submit(self, step: Step) -> Pending:
+        started, rows = time.monotonic(), sum(chunk.logit_rows for chunk in step)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * self._is_cuda)]  # type: ignore[no-untyped-call]
+        self._logits, drawn = self._graph_logits[:0], None
+        try:
+            at = bisect.bisect_left(self._buckets, len(step))
+            size = self._buckets[at] if at < len(self._buckets) and is_decode(step) else 0
+            batch = self._staging.stage(step, size)
+            for event in events[:1]:
+                event.record()
+            if size:
+                self._replays[size]()
+            self._logits = (self._graph_logits if size else self._compute(batch))[:rows]
+            if rows:
+                drawn = sample(self._logits, step, self._kernels.draw)
+                self._drawn[:rows] = drawn.tokens.clamp(min=0)
+        except torch.OutOfMemoryError:
+            raise StepTooLarge from None
+        for event in events[1:]:
+            event.record()
+        return Pending(drawn, events, time.monotonic() - started)
+
+    def run(self, step: Step) -> list[Draw]:
+        return self.submit(step).wait()[0]
+
+    def logits(self) -> NDArray[np.float32]:
+        return self._logits.cpu().numpy().copy()
+
+    @property
+    def _is_cuda(self) -> bool:
+        return self._device.type == "cuda"
+
+    def _compute(self, batch: Batch) -> Tensor:
+        self._ops.batch = batch
+        logits: Tensor = self._forward(self._ops)
+        return logits.float()
+
+    def _compute_into(self, batch: Batch) -> None:
+        self._graph_logits[: len(batch.tokens)] = self._compute(batch)

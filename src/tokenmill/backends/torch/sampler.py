@@ -1,0 +1,110 @@
+"""Turns a step's logits into draws on the device. Only the draws come back, and only when they are asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.arrays import Array
+from tokenmill.backends.reference.sampling import mix
+from tokenmill.backends.step import Chunk, Draw, Step
+
+Row = tuple[Chunk, int]
+"""With the position that is to be drawn or scored."""
+
+
+@dataclass(frozen=True)
+class Drawn:
+    tokens: Tensor
+    """On the device, for the next step to borrow."""
+    wanted: list[int | None]
+    """For each row, how many alternatives go with its log probability, if it has one."""
+    copies: list[Tensor]
+
+    def read(self) -> list[Draw]:
+        """Once the device has finished the step."""
+        tokens, *scores = (tensor.tolist() for tensor in self.copies)
+        draws: list[Draw] = [(token, 0.0, []) for token in tokens]
+        for row, count in enumerate(self.wanted if scores else ()):
+            if count is not None and tokens[row] >= 0:
+                own, values, others = (column[row] for column in scores)
+                draws[row] = tokens[row], own, list(zip(others[:count], values[:count], strict=True))
+        return draws
+
+
+def sample(logits: Tensor, step: Step, draw: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]) -> Drawn:
+    device, vocabulary = logits.device, logits.shape[1]
+    rows = [(chunk, at + 1) for chunk in step for at in range(chunk.end - chunk.logit_rows, chunk.end)]
+    given = [chunk.tokens[at] if at < len(chunk.tokens) - chunk.drafted else -1 for chunk, at in rows]
+    samplings = [chunk.sampling for chunk, _ in rows]
+    wanted = [
+        each.logprobs if token < 0 else each.prompt_logprobs for each, token in zip(samplings, given, strict=True)
+    ]
+
+    keys = mix(np.array([each.seed for each in samplings], np.uint64), np.array([at for _, at in rows]))
+    top_ks = [each.top_k if each.temperature and each.top_k < vocabulary else 0 for each in samplings]
+    integers = _send(np.stack([keys.view(np.int64), top_ks], 1), device)
+    floats = _send(np.array([(each.temperature, each.top_p, each.min_p) for each in samplings], np.float32), device)
+    adjusted = _adjust(logits, [(row, each) for row, each in enumerate(rows) if given[row] < 0])
+    tokens = draw(adjusted, floats, integers, adjusted.topk(max(top_ks)).values if any(top_ks) else None)
+    if max(given) >= 0:
+        known = _send(np.array(given), device)
+        tokens = torch.where(known >= 0, known, tokens)
+    tokens = tokens.masked_fill(~logits.sum(1).isfinite(), -1)
+
+    results = [tokens]
+    if counts := [count for count in wanted if count is not None]:
+        logprobs = logits.log_softmax(1)
+        results += [
+            logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0],
+            *logprobs.topk(min(max(counts), vocabulary)),
+        ]
+    return Drawn(tokens, wanted, [tensor.to("cpu", non_blocking=True) for tensor in results])
+
+
+def _send(array: Array, device: torch.device) -> Tensor:
+    """From pinned memory, or the copy would wait for the step."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _adjust(logits: Tensor, rows: list[tuple[int, Row]]) -> Tensor:
+    """Applies biases, penalties, bans and masks, in the CPU's order, to a copy if there are any."""
+    device, vocabulary = logits.device, logits.shape[1]
+    biases: list[tuple[int, float]] = []
+    banned: list[int] = []
+    seen, masks = [], {}
+    for row, (chunk, position) in rows:
+        sampling, first = chunk.sampling, row * vocabulary
+        if sampling.logit_bias or chunk.banned:
+            biases += [(first + token, bias) for token, bias in sampling.logit_bias]
+            banned += [first + token for token in chunk.banned]
+        if sampling.is_penalized:
+            history = np.array(chunk.tokens[:position])
+            tokens = np.unique(history)
+            counts = np.bincount(np.searchsorted(tokens, history[chunk.prompt_length :]), minlength=len(tokens))
+            costs = sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
+            seen.append((first + tokens, np.full(len(tokens), sampling.repetition_penalty), costs))
+        if (mask := chunk.mask(position)) is not None:
+            masks[row] = mask[: -(-vocabulary // 8)].ljust(-(-vocabulary // 8), b"\0")
+    if not (biases or banned or seen or masks):
+        return logits
+
+    flat = (adjusted := logits.clone()).view(-1)
+    if biases:
+        places, amounts = zip(*biases, strict=True)
+        flat.index_add_(0, _send(np.array(places), device), _send(np.array(amounts, np.float32), device))
+    if seen:
+        at, factors, penalties = (_send(np.concatenate(column), device) for column in zip(*seen, strict=True))
+        values = flat[at]
+        flat[at] = (torch.where(values > 0, values / factors, values * factors) - penalties).float()
+    if banned:
+        flat.index_fill_(0, _send(np.array(banned), device), -torch.inf)
+    if masks:
+        at = _send(np.array(list(masks)), device)
+        packed = _send(np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1, 1), device)
+        bits = (packed >> torch.arange(8, dtype=torch.uint8, device=device) & 1).flatten(1)[:, :vocabulary]
+        adjusted[at] = adjusted[at].masked_fill(bits == 0, -torch.inf)
+    return adjusted

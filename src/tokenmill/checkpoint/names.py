@@ -1,0 +1,18 @@
+"""The names by which GGUF models on the Hub are known."""
+
+import re
+
+from tokenmill.checkpoint.gguf import SPLIT
+
+_TAG = re.compile(r"(?i)(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|MXFP4\w*))$")
+
+
+def tag_of(file: str) -> str:
+    """The quantization at the end of a GGUF file's name, or else the name."""
+    return match[1] if (match := _TAG.search(SPLIT.sub("", file).removesuffix(".gguf"))) else file
+
+
+def canonical(model: str) -> str:
+    """One spelling for a type and for the name of its file."""
+    name, colon, tag = model.partition(":")
+    return model if model.startswith("/") or not colon else f"{name}:{tag_of(tag.lower()).upper()}"

@@ -1,0 +1,33 @@
+"""Where the torch backend's tests run: on CPU tensors with Triton's interpreter, or with TEST_DEVICE=cuda on a GPU."""
+
+import os
+
+import pytest
+import torch
+
+from tokenmill.backends.torch.backend import TorchBackend
+from tokenmill.backends.torch.forms import Forms
+
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+ON_GPU = DEVICE == "cuda"
+# Read when a kernel is defined, which is when a backend first needs it.
+os.environ.setdefault("TRITON_INTERPRET", "0" if ON_GPU else "1")
+# Tensors are tiny, and threads that spin for each other make a busy machine far slower.
+torch.set_num_threads(1)
+
+KERNELS = pytest.mark.parametrize("fused", [False, True], ids=["plain", "triton"])
+# The interpreter's products in bfloat16 are garbage.
+NARROW = ["bfloat16", "float16"] if ON_GPU else ["float16"]
+# Triton's interpreter turns one-element arrays into numbers, and computes masked lanes too.
+QUIET = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::RuntimeWarning")
+
+
+def backend(fused, dtype="float32", precision="none", kv="float16"):
+    if fused:
+        pytest.importorskip("triton")
+    return TorchBackend(Forms(precision, (), has_fp8=True), DEVICE, dtype, kv, fused)
+
+
+def needs_fp8():
+    if ON_GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
