@@ -129,7 +129,7 @@ def _money(plan: Plan) -> Iterator[Table | str]:
 
 def _commands(plan: Plan) -> str:
     def title(engine: str) -> str:
-        return _ENGINES[engine] + ", on a CPU, which these figures are not for" * (
+        return _ENGINES[engine] + ", which these figures were not fitted to" * (
             engine == "tokenmill" and plan.layout.gpu != CPU
         )
 

@@ -34,8 +34,9 @@ def _add_norm(
     if first is not None:
         x *= tl.rsqrt(tl.sum(x * x) / WIDTH + first_epsilon) * tl.load(first + column, inside, 0)
     x = tl.load(residuals + at, inside, 0) + x * scale
-    tl.store(residuals + at, x, inside)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains, inside)
+    # After the sum, by when every warp has read the old residual.
+    tl.store(residuals + at, x, inside)
 
 
 def add_norm(x: Tensor, residual: Tensor, norm: Norm, update: Update) -> Tensor:
