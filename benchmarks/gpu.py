@@ -34,7 +34,7 @@ def check_kernels() -> bool:
     """The suite's own tests of the torch backend, on the GPU."""
     workers = ["-n", str(min(12, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
     files = [ROOT / "tests" / "gpu" / f"test_{name}.py" for name in ("kernels", "models")]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--noconftest", *workers, *files]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--noconftest", "-pno:benchmark", *workers, *files]
     return not subprocess.run(
         command, cwd=ROOT, env=os.environ | {"TEST_DEVICE": "cuda", "OMP_NUM_THREADS": "1"}
     ).returncode

@@ -12,7 +12,7 @@ import transformers
 from tokenmill import LLM, SamplingParams
 from tokenmill.lab.corpus import default_text
 
-CONTEXT = 512
+CONTEXT, PIECE = 512, 200_000
 ODD_TEXTS = ["żółć 你好 🙂 ٣٤٥ ½", "  tabs\t\tand\r\n\r\n 1234567 x", "<|im_start|>user\nI'LL it's<|im_end|> "]
 
 
@@ -27,8 +27,9 @@ def main() -> None:
     print("| File | Same tokens | Tokenmill | llama.cpp | Difference |\n|---|---|--:|--:|--:|")
     for file in options.files:
         llm = LLM(file, backend="cpu")
-        same = all(llm.tokenize(each) == original(each, verbose=False)["input_ids"] for each in (text, *ODD_TEXTS))
-        chunks = np.reshape(llm.tokenize(text)[: options.chunks * CONTEXT], (-1, CONTEXT)).tolist()
+        pieces = [*(text[at : at + PIECE] for at in range(0, len(text), PIECE)), *ODD_TEXTS]
+        same = all(llm.tokenize(each) == original(each, verbose=False)["input_ids"] for each in pieces)
+        chunks = np.reshape(llm.tokenize(text[:PIECE])[: options.chunks * CONTEXT], (-1, CONTEXT)).tolist()
         results = llm.generate(chunks, SamplingParams(max_tokens=0, echo=True, logprobs=0), progress=False)
         scores = [each.logprob for result in results for each in result.choices[0].logprobs[CONTEXT // 2 + 1 :]]
         ours = np.exp(-np.mean(scores))
