@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import transformers
+import tokenizers
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.checkpoint.source import Source
 from tokenmill.lab.corpus import default_text
 
 CONTEXT, PIECE = 512, 200_000
@@ -23,12 +24,14 @@ def main() -> None:
     parser.add_argument("--original", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for its tokenizer")
     parser.add_argument("--chunks", type=int, default=8)
     options = parser.parse_args()
-    original, text = transformers.AutoTokenizer.from_pretrained(options.original), default_text()
+    # Not through transformers, which replaces this file's rule for digits with its own.
+    original = tokenizers.Tokenizer.from_file(str(Source(options.original, None).folder / "tokenizer.json"))
+    text = default_text()
     print("| File | Same tokens | Tokenmill | llama.cpp | Difference |\n|---|---|--:|--:|--:|")
     for file in options.files:
         llm = LLM(file, backend="cpu")
         pieces = [*(text[at : at + PIECE] for at in range(0, len(text), PIECE)), *ODD_TEXTS]
-        same = all(llm.tokenize(each) == original(each, verbose=False)["input_ids"] for each in pieces)
+        same = all(llm.tokenize(each) == original.encode(each).ids for each in pieces)
         chunks = np.reshape(llm.tokenize(text[:PIECE])[: options.chunks * CONTEXT], (-1, CONTEXT)).tolist()
         results = llm.generate(chunks, SamplingParams(max_tokens=0, echo=True, logprobs=0), progress=False)
         scores = [each.logprob for result in results for each in result.choices[0].logprobs[CONTEXT // 2 + 1 :]]

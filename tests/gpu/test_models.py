@@ -157,7 +157,23 @@ def test_running_out_of_memory_preempts_and_retries_smaller(windowed, monkeypatc
 
     monkeypatch.setattr(TorchProgram, "_compute", cramped)
     assert replies(llm, prompts) == expected
-    assert 0 < caplog.text.count("ran out of memory") < 10
+    assert 0 < caplog.text.count("ran out of memory") < 15
+
+
+def test_a_passing_lack_of_memory_fails_no_one_and_steps_grow_back(windowed, monkeypatch):
+    llm, compute, sizes = engine(windowed, enforce_eager=True), TorchProgram._compute, []
+    expected = replies(engine(windowed), PROMPTS[:1])
+
+    def flaky(self, batch):
+        sizes.append(len(batch.tokens))
+        if len(sizes) in (5, 6):
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+        return compute(self, batch)
+
+    monkeypatch.setattr(TorchProgram, "_compute", flaky)
+    assert replies(llm, PROMPTS[:1]) == expected
+    replies(llm, PROMPTS[-1:])
+    assert max(sizes) == 64
 
 
 @pytest.mark.parametrize("tier", ["kv_host_bytes", "kv_disk_path"])

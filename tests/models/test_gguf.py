@@ -5,7 +5,7 @@ import random
 import gguf
 import numpy as np
 import pytest
-from support import checkpoints, ggufs
+from support import checkpoints, devices, ggufs
 from support.ggufs import TYPES
 from support.programs import assert_logits, model_logits, random_tokens
 from support.servers import HELLO
@@ -43,6 +43,8 @@ def test_each_type_reads_as_the_package_does_and_is_not_rounded_again(wide, tmp_
     actual, exact = model_logits(backend, path, TOKENS[:8]), model_logits(ReferenceBackend(), path, TOKENS[:8])
     assert np.linalg.norm(actual - exact) < 0.1 * np.linalg.norm(exact)
     assert not backend.precisions.notices()
+    on_torch = model_logits(devices.backend(fused=False), path, TOKENS[:8])
+    assert np.linalg.norm(on_torch - exact) < 0.01 * np.linalg.norm(exact)
 
 
 # A file has no way to say which of Qwen2's layers have a window.

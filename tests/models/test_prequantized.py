@@ -12,7 +12,7 @@ import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from support import checkpoints
+from support import checkpoints, devices
 from support.programs import assert_logits, model_logits, random_tokens
 from transformers.integrations import finegrained_fp8, mxfp4
 
@@ -66,6 +66,11 @@ def check(folder, meant, exact):
     )
     assert np.median(errors) < 0.1
     assert (not backend.precisions.notices()) == exact
+    on_torch = devices.backend(fused=False)
+    errors = np.linalg.norm(model_logits(on_torch, folder, TOKENS) - reference, axis=1) / np.linalg.norm(
+        reference, axis=1
+    )
+    assert np.median(errors) < (0.3 if "from FP8 to fp8" in "".join(on_torch.forms.notices()) else 0.01)
     assert ("Rounded again" not in "".join(LLM(folder)._setup.describe())) == exact
 
 

@@ -23,6 +23,7 @@ class SamplerTests:
             {"temperature": 0.3},
             {"temperature": 5, "top_k": 3},
             {"top_p": 0.6},
+            {"top_k": 1001, "top_p": 0.99},
             {"top_p": 1e-9},
             {"min_p": 0.2},
             {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.02},

@@ -26,6 +26,9 @@ from tokenmill.text.grammar.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
+# When even one token does not fit, whoever else took the GPU's memory gets a few seconds to give it back.
+_RETRIES, _RETRY_SECONDS = 10, 0.05
+
 
 @dataclass(slots=True)
 class _Task:
@@ -68,6 +71,7 @@ class Core:
         self._device = runner if isinstance(runner, DeviceRunner) else None
         self._limits = self._device.limits if self._device else spec.limits
         self._ahead: _Flight | None = None
+        self._failures = 0
         self._collected = -math.inf
         self._scheduler = Scheduler(self._limits, spec.targets, runner.cold)
         self._drafter = runner.drafter() or (NgramDrafter() if spec.ngram else None)
@@ -106,7 +110,8 @@ class Core:
                 self._add(job, guides)
         flight, self._ahead = self._ahead or self._launch(None), None
         if self._can_foresee(flight):
-            self._ahead = self._launch(self._foresee(flight))
+            ahead = self._launch(self._foresee(flight))
+            self._ahead = ahead if ahead.chunks or ahead.plan.events else None
         plan, outputs, computing = flight.plan, [], 0.0
         # A step that was planned ahead starts when the one before it ends.
         started = max(flight.started, self._collected)
@@ -148,12 +153,16 @@ class Core:
             elif chunks:
                 self._runner.submit(chunks)
         except StepTooLarge:
-            if plan.work.tokens == 1:
+            self._failures += plan.work.tokens == 1
+            if self._failures > _RETRIES:
                 raise EngineError("the GPU has no memory left for even one token") from None
+            time.sleep(_RETRY_SECONDS * self._failures)
             log.warning("The GPU ran out of memory in a step of %d tokens, so steps will be smaller.", plan.work.tokens)
             self._scheduler.abandon(plan)
             self._note(plan.events)
             flight.chunks, flight.drafted = [], 0
+        if flight.chunks:
+            self._failures = 0
         return flight
 
     def _can_foresee(self, flight: _Flight) -> bool:

@@ -66,7 +66,7 @@ def place(settings: EngineSettings) -> Placement:
         return Placement(settings.model_copy(update=unset), _on_torch(settings, gpu), gpu, reason)
     if for_gpu:
         raise SettingsError(f"{for_gpu} needs a GPU, but {gpu}.")
-    if settings.backend != "torch" and not (for_torch and settings.device == "cpu"):
+    if settings.backend != "torch":
         if for_torch:
             raise SettingsError(f"{for_torch} needs a GPU or --backend torch, but {gpu}.")
         return Placement(settings, None, None, gpu)

@@ -13,7 +13,7 @@ from tokenmill.backends.step import Draw, Step, StepTooLarge
 from tokenmill.backends.torch.backend import TorchBackend
 from tokenmill.backends.torch.forms import Forms
 from tokenmill.backends.torch.host_tier import HostTier
-from tokenmill.backends.torch.program import Pending, TorchProgram
+from tokenmill.backends.torch.program import Pending, TorchProgram, is_out_of_memory
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.engine.disk import DiskTier
 from tokenmill.engine.disk_folder import identity
@@ -46,13 +46,17 @@ class TorchRunner:
             )
         if not self._is_gpu:
             torch.set_num_threads(spec.threads)
-        self._free_at_start = self._free()
+        self._free_at_start = 0
         try:
+            self._free_at_start = self._free()
             self._start(on_progress)
-        except (torch.OutOfMemoryError, StepTooLarge):
+        except (RuntimeError, StepTooLarge) as error:
+            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+                raise
+            pinned = ", --kv-host-bytes" * bool(self._on.host_bytes)
             raise SettingsError(
                 f"The model and one step do not fit the {format_bytes(self._free_at_start)} that was free on the GPU, "
-                "so free some, or lower --quantization, --max-num-batched-tokens or --kv-cache-memory-bytes."
+                f"so free some, or lower --quantization, --max-num-batched-tokens{pinned} or --kv-cache-memory-bytes."
             ) from None
         self.seconds = 0.0
         self._pending: deque[Pending] = deque()

@@ -19,8 +19,8 @@ STEPS_PER_PRIORITY = 2000
 BATCH_PATIENCE = 60
 # Shorter prompts may overtake a long one for this many times its own computing time.
 _STRETCH = 2
-# After a step has proved too large, this many stay smaller.
-_CAUTIOUS_STEPS = 1000
+# After a step has proved too large, the size doubles again every few steps. Each further failure makes that slower.
+_LONGEST_PATIENCE = 256
 
 
 class Scheduler:
@@ -37,7 +37,7 @@ class Scheduler:
         steps_per_priority: int = STEPS_PER_PRIORITY,
     ) -> None:
         self.limits = self._full_limits = limits
-        self._regrows_at = 0
+        self._regrows_at, self._patience = 0, 1
         self.cache = PrefixCache(limits, cold)
         self._targets = targets
         self._order = Order(steps_per_priority)
@@ -88,12 +88,8 @@ class Scheduler:
         spoiled.discard(NONE)
         for block in spoiled:
             self.cache.pool.forget(block)
-        tokens = max(1, plan.work.tokens // 2)
-        rows = min(self.limits.max_logit_rows, tokens)
-        self.limits = replace(
-            self.limits, max_step_tokens=tokens, max_logit_rows=rows, max_seqs=min(self.limits.max_seqs, rows)
-        )
-        self._regrows_at = self._order.steps + _CAUTIOUS_STEPS
+        self._patience = min(2 * self._patience, _LONGEST_PATIENCE)
+        self._limit_steps(max(1, plan.work.tokens // 2))
         for sequence in self._order.most_dispensable_first(self.seats.running):
             # Others may have taken those blocks for their own.
             first = next((slot for slot, block in enumerate(sequence.blocks) if block in spoiled), None)
@@ -105,8 +101,8 @@ class Scheduler:
         plan.slices, plan.work = [], Work()
 
     def schedule(self, now: float, cost: StepCost) -> Plan:
-        if self._order.steps == self._regrows_at:
-            self.limits = self._full_limits
+        if self.limits is not self._full_limits and self._order.steps >= self._regrows_at:
+            self._limit_steps(2 * self.limits.max_step_tokens)
         seats, plan = self.seats, Plan(self.limits, cost, Work(), [])
         self._order.steps += 1
         # All preemption comes first, so that nothing is taken from a sequence once it is in the step.
@@ -131,6 +127,13 @@ class Scheduler:
             self._fill_batch(plan, now)
         self._settle(plan, {(s.rank is Rank.BATCH, s.caller) for s in pending})
         return plan
+
+    def _limit_steps(self, tokens: int) -> None:
+        full, self._regrows_at = self._full_limits, self._order.steps + self._patience
+        rows, seqs = min(full.max_logit_rows, tokens), min(full.max_seqs, tokens)
+        self.limits = replace(full, max_step_tokens=tokens, max_logit_rows=rows, max_seqs=seqs)
+        if tokens >= full.max_step_tokens:
+            self.limits, self._patience = full, max(1, self._patience // 4)
 
     def _fill_interactive(self, plan: Plan, now: float, prompts: list[Sequence]) -> bool:
         """Streams go first, and prompts take the rest of the time. Returns whether a prompt advanced."""

@@ -35,16 +35,24 @@ class KvCache:
         sizes = limits.paging.depth(shape.layers), 2, limits.blocks, shape.kv_heads, BLOCK_SIZE, shape.head_size
         self._data = torch.zeros(sizes, dtype=dtype, device=device)
         self.block_bytes = self._data.nbytes // limits.blocks
+        # A block is not contiguous, and a copy must never need memory. The second is for the disk tier's thread.
+        self._scratch = torch.empty(2, self.block_bytes, dtype=torch.uint8, device=device)
+        self.is_cuda = self._data.is_cuda
 
-    def bytes_of(self, block: int) -> Tensor:
-        return self._data[:, :, block].view(torch.uint8)
+    def copy_out(self, block: int, host: Tensor, waits: bool = False) -> None:
+        source, scratch = self._data[:, :, block].view(torch.uint8), self._scratch[int(waits)]
+        scratch.view(source.shape).copy_(source)
+        host.copy_(scratch, non_blocking=not waits)
+
+    def copy_in(self, block: int, host: Tensor, waits: bool = False) -> None:
+        target = self._data[:, :, block].view(torch.uint8)
+        target.copy_(self._scratch[0].copy_(host, non_blocking=not waits).view(target.shape))
 
     def read(self, block: int, into: NDArray[np.uint8], /) -> None:
-        torch.from_numpy(into).copy_(self.bytes_of(block).flatten())
+        self.copy_out(block, torch.from_numpy(into), waits=True)
 
     def write(self, block: int, packed: NDArray[np.uint8], /) -> None:
-        target = self.bytes_of(block)
-        target.copy_(torch.from_numpy(packed).view(target.shape))
+        self.copy_in(block, torch.from_numpy(packed), waits=True)
 
     def attending(self, layer: AttentionLayer) -> Attending:
         (table, place), query, key = self._paging.place(layer.index), layer.query_norm, layer.key_norm

@@ -20,10 +20,10 @@ class HostTier:
     def __init__(self, cache: KvCache, capacity: int) -> None:
         self.seconds_per_block = cache.block_bytes / _BYTES_PER_SECOND
         self._cache = cache
-        like, count, each = cache.bytes_of(0), capacity // cache.block_bytes, max(1, _PIECE_BYTES // cache.block_bytes)
-        shapes = ((min(each, count - first), *like.shape) for first in range(0, count, each))
+        count, each = capacity // cache.block_bytes, max(1, _PIECE_BYTES // cache.block_bytes)
+        shapes = ((min(each, count - first), cache.block_bytes) for first in range(0, count, each))
         self._free = [
-            slot for shape in shapes for slot in torch.empty(shape, dtype=torch.uint8, pin_memory=like.is_cuda)
+            slot for shape in shapes for slot in torch.empty(shape, dtype=torch.uint8, pin_memory=cache.is_cuda)
         ]
         self._held: OrderedDict[bytes, torch.Tensor] = OrderedDict()
         self._offered: dict[int, bytes] = {}
@@ -37,7 +37,7 @@ class HostTier:
 
     def load(self, key: bytes, block: int) -> bool:
         if key in self._held:
-            self._cache.bytes_of(block).copy_(self._held[key], non_blocking=True)
+            self._cache.copy_in(block, self._held[key])
         return key in self._held
 
     def keep(self, chain: list[tuple[bytes, int]]) -> None:
@@ -47,10 +47,6 @@ class HostTier:
         if (key := self._offered.pop(block, None)) is None:
             return
         if key not in self._held:
-            slot = self._free.pop() if self._free else self._held.popitem(last=False)[1]
-            try:
-                self._held[key] = slot.copy_(self._cache.bytes_of(block), non_blocking=True)
-            except torch.OutOfMemoryError:
-                self._free.append(slot)
-                return
+            self._held[key] = self._free.pop() if self._free else self._held.popitem(last=False)[1]
+            self._cache.copy_out(block, self._held[key])
         self._held.move_to_end(key)

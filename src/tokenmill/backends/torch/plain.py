@@ -110,7 +110,7 @@ def attend(queries: Tensor, layer: Attending, batch: Batch) -> Tensor:
     return out.flatten(1)
 
 
-def draw(logits: Tensor, floats: Tensor, integers: Tensor, best: Tensor | None) -> Tensor:
+def draw(logits: Tensor, floats: Tensor, integers: Tensor, limits: Tensor) -> Tensor:
     """Each row has its temperature, top_p and min_p, and its noise's key and top_k. Gives -1 if all is banned."""
     (temperature, top_p, min_p), (key, top_k) = floats.T[..., None], integers.T[..., None]
     values, tokens = logits.sort(dim=1, descending=True, stable=True)

@@ -22,6 +22,11 @@ from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """cuBLAS, Triton and the driver have no type for it."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+
+
 class _Ops:
     """Keeps on the device whatever a layer would otherwise send again in each step."""
 
@@ -136,7 +141,9 @@ class TorchProgram:
             if rows:
                 drawn = sample(self._logits, step, self._kernels.draw)
                 self._drawn[:rows] = drawn.tokens.clamp(min=0)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise StepTooLarge from None
         for event in events[1:]:
             event.record()

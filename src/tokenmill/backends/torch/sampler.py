@@ -11,6 +11,8 @@ from tokenmill.arrays import Array
 from tokenmill.backends.reference.sampling import mix
 from tokenmill.backends.step import Chunk, Draw, Step
 
+_USUAL_TOP_K = 1000
+
 Row = tuple[Chunk, int]
 """With the position that is to be drawn or scored."""
 
@@ -34,7 +36,7 @@ class Drawn:
         return draws
 
 
-def sample(logits: Tensor, step: Step, draw: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]) -> Drawn:
+def sample(logits: Tensor, step: Step, draw: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Drawn:
     device, vocabulary = logits.device, logits.shape[1]
     rows = [(chunk, at + 1) for chunk in step for at in range(chunk.end - chunk.logit_rows, chunk.end)]
     given = [chunk.tokens[at] if at < len(chunk.tokens) - chunk.drafted else -1 for chunk, at in rows]
@@ -48,7 +50,7 @@ def sample(logits: Tensor, step: Step, draw: Callable[[Tensor, Tensor, Tensor, T
     integers = _send(np.stack([keys.view(np.int64), top_ks], 1), device)
     floats = _send(np.array([(each.temperature, each.top_p, each.min_p) for each in samplings], np.float32), device)
     adjusted = _adjust(logits, [(row, each) for row, each in enumerate(rows) if given[row] < 0])
-    tokens = draw(adjusted, floats, integers, adjusted.topk(max(top_ks)).values if any(top_ks) else None)
+    tokens = draw(adjusted, floats, integers, _top_k_limits(adjusted, floats, integers[:, 1:], top_ks))
     if max(given) >= 0:
         known = _send(np.array(given), device)
         tokens = torch.where(known >= 0, known, tokens)
@@ -62,6 +64,25 @@ def sample(logits: Tensor, step: Step, draw: Callable[[Tensor, Tensor, Tensor, T
             *logprobs.topk(min(max(counts), vocabulary)),
         ]
     return Drawn(tokens, wanted, [tensor.to("cpu", non_blocking=True) for tensor in results])
+
+
+def _top_k_limits(logits: Tensor, floats: Tensor, top_k: Tensor, top_ks: list[int]) -> Tensor:
+    """Each row's lowest logit within top-k, and the weight of those. Minus infinity for a row with no top-k."""
+
+    def of(rows: slice, most: int) -> Tensor:
+        best, own, (temperature, _, min_p) = logits[rows].topk(most).values, top_k[rows], floats[rows].T[..., None]
+        weights = ((best - best[:, :1]) / temperature.clamp(min=1e-30)).exp()
+        inside = (torch.arange(most, device=best.device) < own) & (weights >= min_p)
+        floor = best.gather(1, (own - 1).clamp(0, most - 1)).masked_fill(own == 0, -torch.inf)
+        return torch.cat([floor, (weights * inside).sum(1, keepdim=True)], 1)
+
+    usual = max((k for k in top_ks if k <= _USUAL_TOP_K), default=0)
+    limits = of(slice(None), usual) if usual else logits.new_full((len(logits), 2), -torch.inf)
+    # One huge top-k must not make every row sort its vocabulary.
+    for row, k in enumerate(top_ks):
+        if k > _USUAL_TOP_K:
+            limits[row : row + 1] = of(slice(row, row + 1), k)
+    return limits
 
 
 def _send(array: Array, device: torch.device) -> Tensor:

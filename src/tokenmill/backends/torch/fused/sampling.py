@@ -4,7 +4,6 @@ The Gumbel-max winner among all tokens is also the winner among any set that hol
 is likelier than the winner, and only if that puts it outside top-k or top-p draws again among those likelier tokens.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -39,7 +38,7 @@ def _draw(
     VOCABULARY: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`limits` has each row's lowest logit within top-k, and the weight of those, or minus infinity and zero."""
+    """`limits` has each row's lowest logit within top-k, and the weight of those, if it has a top-k."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     logits, absent = all_logits + row * VOCABULARY, -float("inf")
     temperature, top_p, min_p = tl.load(floats + 3 * row), tl.load(floats + 3 * row + 1), tl.load(floats + 3 * row + 2)
@@ -86,15 +85,7 @@ def _draw(
     tl.store(out + row, tl.where(top > absent, winner, -1))
 
 
-def draw(logits: Tensor, floats: Tensor, integers: Tensor, best: Tensor | None) -> Tensor:
-    """`best` has each row's highest logits, as many as the largest top-k, if any row has one."""
-    limits = logits.new_full((len(logits), 2), -torch.inf)
-    if best is not None:
-        (temperature, _, min_p), top_k = floats.T[..., None], integers[:, 1:]
-        weights = ((best - best[:, :1]) / temperature.clamp(min=1e-30)).exp()
-        inside = (torch.arange(best.shape[1], device=best.device) < top_k) & (weights >= min_p)
-        floor = best.gather(1, (top_k - 1).clamp(0, best.shape[1] - 1)).masked_fill(top_k == 0, -torch.inf)
-        limits = torch.cat([floor, (weights * inside).sum(1, keepdim=True)], 1)
+def draw(logits: Tensor, floats: Tensor, integers: Tensor, limits: Tensor) -> Tensor:
     out, vocabulary = integers.new_empty(len(logits)), logits.shape[1]
     columns = min(_COLUMNS, triton.next_power_of_2(vocabulary))
     _draw[(len(logits),)](logits, floats, integers, limits, out, vocabulary, columns, num_warps=max(4, columns // 256))
