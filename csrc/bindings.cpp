@@ -217,7 +217,7 @@ void bind(nb::module_& module) {
   nb::enum_<Reading>(module, "Reading")
       .value("ahead", Reading::ahead)
       .value("streams", Reading::streams)
-      .value("plain", Reading::plain);
+      .value("near", Reading::near);
   nb::class_<ReadingTrial>(module, "ReadingTrial")
       .def(nb::init<>())
       .def("next", &ReadingTrial::next)

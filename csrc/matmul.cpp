@@ -33,7 +33,7 @@ struct Task : Product {
   void (*run)(const Task&, int item, const Buffer& x, Buffer& out);
   int items, end;  // Its items end at `end` among those of the stage.
   int block_tokens;
-  bool prefetches;
+  Reading reading;
 
   int first_panel() const { return copy * weights->panels; }
   int units() const { return weights->gated ? weights->bands : weights->panels; }
@@ -43,18 +43,19 @@ template <int T, class Block>
 void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
   const Matrix& weights = *task.weights;
   int items = task.items, streams = ceil_div(task.units() - item, items);
-  auto tile = task.prefetches ? stream_tile<T, Block, true> : stream_tile<T, Block, false>;
+  bool near = task.reading == Reading::near;
+  auto tile = items == task.units() ? stream_tile<T, Block, true> : stream_tile<T, Block, false>;
   Inputs inputs(x, task.first);
   F32 sums[kStreams][T][2];
   if (!weights.gated) {
-    tile(weights, task.first_panel() + item, items, streams, inputs, sums);
+    tile(weights, task.first_panel() + item, items, streams, near, inputs, sums);
     for (int s = 0; s < streams; s++)
       store_sums(sums[s], out.row(task.first) + task.column + (item + s * items) * kPanelRows, out.groups * kGroup);
     return;
   }
   alignas(kCacheLine) GateAndUp both[kStreams][T];
   for (int p = 0; p < kGatedPanels; p++) {
-    tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, inputs, sums);
+    tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, near, inputs, sums);
     for (int s = 0; s < streams; s++) store_sums(sums[s], both[s][0] + p * kPanelRows, 2 * kGroup);
   }
   for (int s = 0; s < streams; s++) activate(both[s], weights.activation, task.first, T, item + s * items, out);
@@ -92,7 +93,7 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
 
 // `least` items keep the threads busy.
 Task divide(const Product& product, int least, Reading reading) {
-  Task task{product, nullptr, 0, 0, 0, reading == Reading::ahead};
+  Task task{product, nullptr, 0, 0, 0, reading};
   with_block_type(product.weights->format, [&]<class Block>() {
     task.run = multiply_many<Block>;
     with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T, Block>; });

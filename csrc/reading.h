@@ -6,9 +6,9 @@ namespace TOKENMILL {
 
 // All give the same bits.
 enum class Reading {
-  ahead,    // One stream with prefetch instructions: best on Zen 5.
+  ahead,    // One stream, prefetched into the second-level cache: best on Zen 4.
   streams,  // Several distant streams, left to the hardware's own prefetcher: best on Zen 3.
-  plain,    // One stream, left to it: best for int8 on Zen 4.
+  near,     // One stream, prefetched into the first-level cache: beats `streams` on Zen 5.
 };
 
 // Now and then runs a step another way, and changes over if that keeps beating the step before it.

@@ -95,16 +95,20 @@ void store_sums(const F32 (&sums)[T][2], float* to, size_t stride) {
 
 // All T tokens against `streams` panels that lie `apart` panels from each other.
 template <int T, class Block, bool kAhead>
-[[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, const Inputs inputs,
-                                   F32 (*__restrict sums)[T][2]) {
+[[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, bool near,
+                                   const Inputs inputs, F32 (*__restrict sums)[T][2]) {
   constexpr int kBytesAhead = 4096;
   if (kAhead) streams = 1;
   for (int s = 0; s < streams; s++) start_sums(weights, panel + s * apart, sums[s]);
   const Block* w = weights.panel<Block>(panel);
   size_t distance = weights.panel<Block>(panel + apart) - w;
   for (unsigned group = 0; group < inputs.groups; group++) {
-    UNROLL for (size_t at = 0; kAhead && at < kGroupBytes<Block>; at += kCacheLine)
-        __builtin_prefetch(reinterpret_cast<const char*>(w) + group * kGroupBytes<Block> + kBytesAhead + at);
+    auto* ahead = reinterpret_cast<const char*>(w) + group * kGroupBytes<Block> + kBytesAhead;
+    if (kAhead && near) {
+      UNROLL for (size_t at = 0; at < kGroupBytes<Block>; at += kCacheLine) __builtin_prefetch(ahead + at, 0, 3);
+    } else if (kAhead) {
+      UNROLL for (size_t at = 0; at < kGroupBytes<Block>; at += kCacheLine) __builtin_prefetch(ahead + at, 0, 2);
+    }
     for (int s = 0; s < streams; s++) add_group<T>(w + s * distance, inputs, group, sums[s]);
   }
 }

@@ -60,7 +60,7 @@ def test_both_ways_of_reading_weights_give_the_same_bits(isa, quantization):
 
 def test_the_faster_way_of_reading_wins_and_is_followed_when_it_changes():
     trial = load_kernels("portable").ReadingTrial()
-    for faster in ("streams", "ahead", "plain", "streams"):
+    for faster in ("streams", "ahead", "near", "streams"):
         used = []
         for _ in range(2000):
             used.append(trial.next().name)

@@ -50,7 +50,7 @@ def test_values_are_read_as_people_write_them(read, text, name, value):
         ("allowed-origins: https://a.example/", "is not an origin"),
         ("simulate-step-ms: 5", "no effect without --simulate"),
         ("kv-disk-bytes: 1GiB", "no effect without --kv-disk-path"),
-        ("kv-cache-dtype: fp8", "line 1: kv-cache-dtype: .*int8"),
+        ("kv-cache-dtype: fp4", "line 1: kv-cache-dtype: .*int8"),
         ("target-ttft-ms: 0.5", "line 1: target-ttft-ms: .* equal to 1"),
         ("- port", "one `name: value` line"),
         ("port: [", "line 1"),

@@ -74,10 +74,23 @@ class Mock:
         return self
 
     def __exit__(self, *_):
-        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    async def _close(self):
+        """A connection that is accepted just as the listener closes would else stay open, and fail a later test."""
+        server = self._runner.server
+        for site in self._runner.sites:
+            await site.stop()
+        for _ in range(5):
+            await asyncio.sleep(0)
+        transports = [each.transport for each in server.connections if each.transport]
+        await self._runner.cleanup()
+        for transport in transports:
+            transport.abort()
+        await asyncio.sleep(0)
 
     async def _handle(self, request):
         self.last_headers = request.headers
