@@ -19,7 +19,9 @@
 
 #include TOKENMILL_SIMD
 
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace TOKENMILL {
 

@@ -3,6 +3,8 @@
 #pragma once
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #define SIMDE_NO_NATIVE
+// Unrolled, every format's tiles would take many minutes to compile.
+#define UNROLL
 #include <simde/x86/avx2.h>
 #include <simde/x86/avx512.h>
 #include <simde/x86/fma.h>
