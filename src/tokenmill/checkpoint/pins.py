@@ -1,6 +1,5 @@
 """The commit that `tokenmill pull` chose for each Hub model. Other tools move the Hub cache's own references."""
 
-import os
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -8,7 +7,7 @@ import msgspec
 
 from tokenmill.checkpoint.names import canonical
 from tokenmill.errors import CheckpointError
-from tokenmill.sizing.host import cache_folder
+from tokenmill.sizing.host import cache_folder, write_whole
 
 
 class _Pin(msgspec.Struct):
@@ -31,9 +30,7 @@ def pinned(model: str) -> str | None:
 def pin(model: str, commit: str) -> None:
     path = _path(model)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(msgspec.json.encode(_Pin(1, commit)))
-        unfinished.replace(path)
+        write_whole(path, msgspec.json.encode(_Pin(1, commit)))
     except OSError as error:
         raise CheckpointError(f"Cannot pin {model} in {path.parent}: {error.strerror}.") from None
 

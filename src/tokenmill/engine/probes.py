@@ -1,7 +1,6 @@
 """Steps that an engine runs before it is ready: to warm up, and to give a cost model its start."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,7 +11,7 @@ from tokenmill.backends.step import Chunk, Draw, Sampling, Step
 from tokenmill.errors import CheckpointError
 from tokenmill.sizing.cost import Work
 from tokenmill.sizing.cost_fit import Sample
-from tokenmill.sizing.host import cache_folder, describe_machine
+from tokenmill.sizing.host import cache_folder, describe_machine, write_whole
 from tokenmill.sizing.limits import Limits, blocks_for
 
 # Tokens, logit rows and context.
@@ -92,7 +91,5 @@ def time_probes(
     seconds = list(map(timed, steps))
     if setting is not None:
         with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(msgspec.json.encode(_Kept(1, seconds)))
-            unfinished.replace(path)
+            write_whole(path, msgspec.json.encode(_Kept(1, seconds)))
     return list(zip(works, seconds, strict=True))

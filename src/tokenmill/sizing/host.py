@@ -101,3 +101,10 @@ def describe_machine() -> dict[str, str | int]:
 def cache_folder() -> Path:
     """For what can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenmill"
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Makes its folder too. Another process reads the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(data)
+    unfinished.replace(path)

@@ -21,7 +21,7 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.cost import StepCost, Work
 from tokenmill.sizing.cost_fit import CostFit
-from tokenmill.sizing.host import cache_folder, describe_machine
+from tokenmill.sizing.host import cache_folder, describe_machine, write_whole
 from tokenmill.sizing.limits import Limits, blocks_for
 from tokenmill.sizing.memory import weight_bytes
 from tokenmill.stored import Rows, Stored
@@ -120,8 +120,7 @@ def step_cost(architecture: Architecture, settings: EngineSettings, threads: int
     log.info("Timing this machine's %s kernels on the model's shape, once.", settings.precision())
     cost = _measure(architecture, settings, threads, instruction_set)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(_Timing(1, cost)))
+        write_whole(path, msgspec.json.encode(_Timing(1, cost)))
     except OSError as error:
         log.warning("Cannot keep the timing in %s (%s), so it will be taken again.", path.parent, error.strerror)
     return cost
