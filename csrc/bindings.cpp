@@ -97,8 +97,9 @@ nb::tuple to_python(const Draw& draw) {
   return nb::make_tuple(draw.token, draw.logprob, top);
 }
 
-nb::list run(Program& program, nb::list chunks) {
+nb::list run(Program& program, nb::list chunks, nb::ndarray<float, nb::c_contig, nb::device::cpu> passed) {
   Step step;
+  if (passed.is_valid()) step.passed = {passed.data(), passed.size()};
   for (nb::handle chunk : chunks) {
     auto tokens = get<nb::list, "tokens">(chunk);
     int start = get<int, "start">(chunk), end = get<int, "end">(chunk), logit_rows = get<int, "logit_rows">(chunk);
@@ -261,8 +262,10 @@ void bind(nb::module_& module) {
       .def("experts", &Program::experts)
       .def("attention", &Program::attention)
       .def("select_logit_rows", &Program::select_logit_rows)
+      .def("receive", &Program::receive)
+      .def("send", &Program::send)
       .def("sample", &Program::sample)
-      .def("run", run)
+      .def("run", run, nb::arg(), nb::arg("passed").noconvert().none() = nb::none())
       .def("start_timing", start_timing)
       .def("timings", timings)
       .def_prop_ro("cpu_seconds", &Program::cpu_seconds)

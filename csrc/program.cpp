@@ -32,6 +32,10 @@ void add_work(Work& work, const Matrix& weights, int tokens) {
   work.macs += double(weights.outputs) * weights.columns * (weights.gated ? 2 : 1) * tokens;
 }
 
+float* passed_row(const Step& step, int slot, int row, int width) {
+  return step.passed.data() + (slot * step.rows.size() + row) * width;
+}
+
 double thread_cpu_seconds() {
   timespec time;
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -162,6 +166,28 @@ void Program::select_logit_rows(Tensor x, Tensor out) {
   operations_.push_back({"select rows", [=](const Step& step) { TOKENMILL::select_logit_rows(step, *x, *out); }});
 }
 
+void Program::check_passed(int slot, const Buffer& buffer) {
+  passed_width_ = passed_width_ ? passed_width_ : buffer.width;
+  require(within(slot, kPassedSlots) && holds_floats(buffer, max_tokens_, passed_width_), "passing: shapes differ");
+}
+
+void Program::receive(int slot, Tensor out) {
+  check_passed(slot, *out);
+  operations_.push_back({"passing", [=](const Step& step) {
+                           out->rows = int(step.rows.size());
+                           for (int row = 0; row < out->rows; row++)
+                             std::copy_n(passed_row(step, slot, row, out->width), out->width, out->row(row));
+                         }});
+}
+
+void Program::send(int slot, Tensor x) {
+  check_passed(slot, *x);
+  operations_.push_back({"passing", [=](const Step& step) {
+                           for (int row = 0; row < int(step.rows.size()); row++)
+                             std::copy_n(x->row(row), x->width, passed_row(step, slot, row, x->width));
+                         }});
+}
+
 void Program::sample(Tensor logits) {
   require(holds_floats(*logits, max_logit_rows_, logits->width), "the logits must be floats");
   logits_ = logits;
@@ -197,7 +223,10 @@ void Program::check(const Step& step) const {
       for (int index = std::max(0, chunk.start + 1 - reach_[table]) / kBlockSize; index < end; index++)
         require(within(chunk.block(table, index * kBlockSize), cache_->blocks), "a block is outside the cache");
   }
-  for (const SampleRequest& request : step.requests) check_tokens(request, logits().width);
+  require(step.passed.size() == kPassedSlots * step.rows.size() * passed_width_,
+          "what is passed does not fit the step");
+  if (!logits_) return;
+  for (const SampleRequest& request : step.requests) check_tokens(request, logits_->width);
 }
 
 const std::vector<Draw>& Program::run(const Step& step) {

@@ -49,6 +49,9 @@ class Program {
                Tensor inner, Tensor results, Tensor out);
   void attention(Tensor qkv, Tensor angles, Layer layer, Tensor out);
   void select_logit_rows(Tensor x, Tensor out);
+  // A pipeline's stages pass two tensors on, in `Step::passed`. Only the last stage samples.
+  void receive(int slot, Tensor out);
+  void send(int slot, Tensor x);
   void sample(Tensor logits);
 
   // Returns a draw for each logit row.
@@ -65,11 +68,13 @@ class Program {
 
  private:
   void check(const Step& step) const;
+  void check_passed(int slot, const Buffer& buffer);
   void run_timed(const Step& step);
 
   std::shared_ptr<Pool> pool_;
   std::shared_ptr<KvCache> cache_;
   int query_heads_, max_tokens_, max_logit_rows_;
+  int passed_width_ = 0;
   int embedded_tokens_ = std::numeric_limits<int>::max();
   std::vector<int> reach_;  // For each table, the most tokens that any of its layers sees.
   Attention attention_;

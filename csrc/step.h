@@ -1,5 +1,6 @@
 // What one step computes.
 #pragma once
+#include <span>
 #include <vector>
 
 #include "kv_cache.h"
@@ -8,6 +9,8 @@
 #include "simd.h"
 
 namespace TOKENMILL {
+
+constexpr int kPassedSlots = 2;
 
 // Consecutive tokens of one sequence.
 struct Chunk {
@@ -26,6 +29,7 @@ struct Step {
   std::vector<Row> rows;
   std::vector<int> logit_rows;
   std::vector<SampleRequest> requests;  // One for each logit row.
+  std::span<float> passed;              // Between stages: [slot][row][column], read and then overwritten.
 };
 
 // Calls body(row, thread). A few rows stay on one thread, since sharing them costs more than it saves.

@@ -70,6 +70,7 @@ def fleet_tables() -> list[str]:
     parts = {
         "Top-level keys": fleet.Fleet,
         "A deployment": fleet.Deployment,
+        "A deployment's `prefill`": fleet.Prefill,
         "A service": fleet.Service,
         "A service's `targets`": fleet.Targets,
         "A caller": fleet.Allowance,

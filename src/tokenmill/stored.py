@@ -1,5 +1,6 @@
 """A matrix as a checkpoint stores it. Rows are read on demand, so no tensor need ever be in memory whole."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -48,6 +49,16 @@ class Coded:
     codes: NDArray[np.uint8]
     fields: tuple[Array, ...]
 
+    def cut(self, columns: range) -> Self:
+        """A field that covers more than the cut allows is repeated for narrower runs, so no weight changes."""
+
+        def of(field: Array) -> Array:
+            width = self.codes.shape[1] // field.shape[1]
+            run = math.gcd(width, columns.start, columns.stop)
+            return field.repeat(width // run, axis=1)[:, columns.start // run : columns.stop // run]
+
+        return replace(self, codes=self.codes[:, columns.start : columns.stop], fields=tuple(map(of, self.fields)))
+
     def floats(self) -> NDArray[np.float32]:
         spread = (to_float32(field).repeat(self.codes.shape[1] // field.shape[1], axis=1) for field in self.fields)
         with np.errstate(all="ignore"):
@@ -75,6 +86,13 @@ class Stored:
 
     def select(self, rows: Rows) -> Self:
         return replace(self, rows=len(rows), read=lambda wanted: self.read(rows[wanted]))
+
+    def cut(self, columns: range) -> Self:
+        def read(rows: Rows) -> Array | Coded:
+            piece = self.read(rows)
+            return piece.cut(columns) if isinstance(piece, Coded) else piece[:, columns.start : columns.stop]
+
+        return replace(self, columns=len(columns), read=read)
 
     def split(self, *sizes: int) -> list[Self]:
         return [self.select(rows) for rows in np.split(np.arange(self.rows), np.cumsum(sizes)[:-1])]

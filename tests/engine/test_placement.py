@@ -11,7 +11,7 @@ from support.servers import refusal
 from tokenmill import SettingsError
 from tokenmill.engine import placement
 from tokenmill.engine.setup import Setup
-from tokenmill.engine.torch_runner import TorchRunner
+from tokenmill.engine.torch_loading import TorchModels
 from tokenmill.settings import ServerSettings
 from tokenmill.sizing.gpu import Gpu
 from tokenmill.telemetry.metrics import Metrics
@@ -80,7 +80,8 @@ def test_a_gpu_gets_larger_steps_unless_they_are_set(setup):
 
 @pytest.mark.parametrize(("free", "kv"), [(60, 0.9 * 80 - 20 - 1), (5, 5 - 0.5), (0.5, None)])
 def test_kv_gets_the_share_less_what_was_measured_and_never_more_than_is_free(setup, monkeypatch, free, kv):
-    runner = object.__new__(TorchRunner)
+    runner = object.__new__(TorchModels)
+    runner._team = None
     runner._spec, runner._free_at_start = setup(H100).spec, int((free + 20) * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (int(free * GIB), 80 * GIB))
     steps = []

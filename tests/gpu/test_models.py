@@ -182,7 +182,7 @@ def test_evicted_blocks_come_back_from_a_colder_tier(windowed, tmp_path, tier):
     [first] = llm.generate(PROMPTS[-1], params := SamplingParams(max_tokens=5, seed=1))
     for seed in range(12):
         llm.generate(random_tokens(300, seed), params)
-    cold, loads = llm._engine._runner.cold, []
+    cold, loads = llm._engine._runners[0].cold, []
     cold.load = lambda *given, load=cold.load: (loads.append(given), load(*given))[1]
     [again] = llm.generate(PROMPTS[-1], params)
     assert len(loads) >= 12
@@ -205,7 +205,7 @@ def test_a_weight_beyond_the_type_is_named(windowed, tmp_path):
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_step_never_waits_for_the_gpu(tmp_path, family):
-    program = engine(checkpoints.save(tmp_path, family, **checkpoints.FAMILIES[family]))._engine._runner.program
+    program = engine(checkpoints.save(tmp_path, family, **checkpoints.FAMILIES[family]))._engine._runners[0].program
     sampling, blocks = (
         Sampling(top_k=5, top_p=0.9, logprobs=2, presence_penalty=1, logit_bias=((1, 1),)),
         list(range(8)),

@@ -88,7 +88,9 @@ def test_a_search_that_finds_nothing_shows_the_nearest(plan):
 def test_commands_state_the_layout(plan):
     flags = {"quantization": "fp8", "kv_cache_dtype": "fp8", "enable_expert_parallel": True, "prefill_decode": "1:1"}
     found = plan(SPARSE, gpu="h100", tensor_parallel_size=2, **flags).commands
-    assert list(found) == ["vllm", "sglang"]
+    assert list(found) == ["vllm", "sglang", "tokenmill"]
+    ours = "--tensor-parallel-size 2 --enable-expert-parallel --role"
+    assert [line.partition(ours)[2] for line in found["tokenmill"].splitlines()] == [" prefill", " decode"]
     for words in ("--quantization fp8", "--tensor-parallel-size 2", "--enable-expert-parallel", "--kv-cache-dtype fp8"):
         assert found["vllm"].count(words) == 2
     assert "--tp-size 2 --ep-size 2 --kv-cache-dtype fp8_e4m3" in found["sglang"]
@@ -98,6 +100,16 @@ def test_commands_state_the_layout(plan):
     assert "tokenmill" not in found
     found = plan(SPARSE, gpu="h100", tensor_parallel_size=1, quantization="fp8").commands
     assert found["tokenmill"] == "tokenmill serve MODEL --device cuda --quantization fp8"
+
+
+def test_tokenmill_serve_takes_the_layouts_that_are_planned(plan, serve):
+    found = plan(LARGE, gpu="h100", tensor_parallel_size=8, pipeline_parallel_size=2).commands["tokenmill"]
+    assert found.endswith("--tensor-parallel-size 8 --pipeline-parallel-size 2 --distributed-executor-backend ray")
+    found = plan(LARGE, gpu="h100", tensor_parallel_size=2, pipeline_parallel_size=2, prefill_decode="1:1").commands
+    for line in found["tokenmill"].splitlines():
+        server = serve(*line.split()[3:], "--simulate", env={"TOKENMILL_KV_TRANSFER_KEY": "k" * 16})
+        settings = server.request("/server_info").json["settings"]
+        assert (settings["pipeline_parallel_size"], settings["role"]) == (2, line.split()[-1])
 
 
 def test_the_catalogue_has_sources_and_takes_changes(tmp_path):

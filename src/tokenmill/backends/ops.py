@@ -108,7 +108,30 @@ class Ops(Protocol):
         """Only the rows whose logits the step asked for."""
 
 
+class StageOps(Ops, Protocol):
+    """For a pipeline. Slot 0 is a layer's output, and slot 1 the residual."""
+
+    def receive(self, slot: int, width: int) -> Tensor: ...
+
+    def send(self, slot: int, x: Tensor) -> None: ...
+
+
+class TeamOps(StageOps, Protocol):
+    """For ranks that share a layer. Each must make the same calls."""
+
+    def add_up(self, x: Tensor) -> Tensor: ...
+
+    def embed_share(self, table: Matrix, first: int) -> Tensor:
+        """`table` starts at token `first`, and the others have the rest."""
+
+    def join_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor: ...
+
+    def dispatch(self, x: Tensor, mixture: Mixture) -> Tensor:
+        """As `experts`, with each rank holding an equal run of them."""
+
+
 Forward = Callable[[Ops], Tensor]
+"""Returns the logits, or None from a stage that passes its work on."""
 
 
 class BlockMemory(Protocol):

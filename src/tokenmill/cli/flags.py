@@ -17,6 +17,8 @@ Settings = TypeVar("Settings", bound=Section)
 Key = TypeVar("Key")
 Command = Callable[..., None]
 
+_SHORT = {"tensor_parallel_size": ("-tp",), "pipeline_parallel_size": ("-pp",)}
+
 
 def option_of(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -56,7 +58,7 @@ def _parameter(name: str, field: FieldInfo, model_is_option: bool) -> inspect.Pa
     elif origin is list:
         annotation = Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=text)]
     else:
-        annotation = Annotated[str | None, typer.Option(flag, metavar=metavar, help=text)]
+        annotation = Annotated[str | None, typer.Option(flag, *_SHORT.get(name, ()), metavar=metavar, help=text)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -10,8 +10,10 @@ from tokenmill.settings import ServerSettings
 @with_flags(ServerSettings)
 def command(**flags: Any) -> None:
     """Serve a model over OpenAI's API."""
-    key = os.environ.get("TOKENMILL_API_KEY")
-    settings = read_settings(ServerSettings, flags, {"api_key": key} if key else {})
+    keys = {
+        name: key for name in ("api_key", "kv_transfer_key") if (key := os.environ.get(f"TOKENMILL_{name.upper()}"))
+    }
+    settings = read_settings(ServerSettings, flags, keys)
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.server.start import serve
 

@@ -132,6 +132,10 @@ class EngineClient:
         self._metrics = metrics
         self._worker = _Worker(self._on_report, lambda _: None)
 
+    @property
+    def started(self) -> Ready:
+        return self._worker.started
+
     def load(self) -> Load:
         """Sequences that the engine has yet to take in, because it is busy with a step, count as waiting."""
         if self.state != "ready":
@@ -146,6 +150,9 @@ class EngineClient:
         await self._worker.start(self._spec, process or EngineProcess())
         self.state, self.blocks = "ready", self._worker.started.blocks
         self._metrics.sized(self.blocks)
+        self._metrics.ranks.started(
+            self.started.rank_weights, self._spec.parallel.split.ways if self._spec.parallel else 1
+        )
         self._note(self._worker.started.device)
         # A profile covers one engine's life.
         self._profiler = HttpProfiler() if self._spec.profile_bytes else None
@@ -202,6 +209,8 @@ class EngineClient:
     def _on_report(self, report: Report) -> None:
         self.tracker.deliver(report)
         self._note(report.device)
+        for rank, use in enumerate(report.ranks):
+            self._metrics.ranks.used(rank, use.seconds, use.expert_tokens)
         self._metrics.stepped(report.tokens, len(report.events.preempted) if report.events else 0)
         self._metrics.timed(report.started, report.ended, report.computing, bool(report.load.running))
         if self._profiler:

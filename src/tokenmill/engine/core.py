@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -11,9 +12,11 @@ import msgspec
 from tokenmill.backends.step import Chunk, Draw, Sampling, StepTooLarge
 from tokenmill.engine.guides import Compiling
 from tokenmill.engine.messages import Command, Job, Load, Output, Ready, Report, Spec
-from tokenmill.engine.runner import DeviceRunner, Runner
+from tokenmill.engine.runner import DeviceRunner, GroupRunner, Runner, TimedRunner
 from tokenmill.engine.speculation.drafts import Spare, Stream
 from tokenmill.engine.speculation.ngram import NgramDrafter
+from tokenmill.engine.transfer.offers import Offers
+from tokenmill.engine.transfer.pulls import Pulls
 from tokenmill.errors import EngineError
 from tokenmill.scheduler.blocks import Outlook, root_key
 from tokenmill.scheduler.plan import Events, Plan, Slice
@@ -21,6 +24,7 @@ from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Rank, Sequence
 from tokenmill.scheduler.targets import TIGHTEST_GAP
 from tokenmill.sizing.cost_fit import CostFit
+from tokenmill.telemetry.timeline import Transfer
 from tokenmill.text.grammar.guide import Guide
 from tokenmill.text.grammar.vocabulary import Vocabulary
 
@@ -69,14 +73,19 @@ class Core:
         self._clock = clock
         self._fit = CostFit(runner.probes)
         self._device = runner if isinstance(runner, DeviceRunner) else None
-        self._limits = self._device.limits if self._device else spec.limits
-        self._ahead: _Flight | None = None
-        self._failures = 0
+        self._timed = runner if isinstance(runner, TimedRunner) else None
+        self._group = runner if isinstance(runner, GroupRunner) else None
+        self._limits = self._timed.limits if self._timed else spec.limits
+        self._flights: deque[_Flight] = deque()
+        self._failures, self._idled = 0, True
         self._collected = -math.inf
-        self._scheduler = Scheduler(self._limits, spec.targets, runner.cold)
+        role = spec.role
+        self._offers = Offers(role, runner.memory, runner.cold) if role and role.name == "prefill" else None
+        self._scheduler = Scheduler(self._limits, spec.targets, self._offers or runner.cold)
+        self._pulls = Pulls(role, self._scheduler.cache, runner.memory) if role and role.name == "decode" else None
         self._drafter = runner.drafter() or (NgramDrafter() if spec.ngram else None)
         self._tasks: dict[int, _Task] = {}
-        self._compiling = Compiling(vocabulary or (Vocabulary(spec.lexicon) if spec.lexicon else None))
+        self._compiling = Compiling(vocabulary)
         self._commands = 0
         if spec.targets.gap and spec.targets.gap < (tightest := TIGHTEST_GAP * self._fit.cost.lone_step):
             log.warning(
@@ -86,10 +95,11 @@ class Core:
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks or self._compiling.sequences or self._ahead)
+        return bool(self._tasks or self._compiling.sequences or self._flights or (self._pulls and self._pulls.open))
 
     def ready(self) -> Ready:
-        return Ready(self._limits.blocks, self._device.use() if self._device else None)
+        use, weights = self._timed.use() if self._timed else None, self._group.rank_weights if self._group else []
+        return Ready(self._limits.blocks, use, weights, self._runner.identity, self._offers.port if self._offers else 0)
 
     def take(self, command: Command) -> None:
         self._commands += 1
@@ -97,52 +107,77 @@ class Core:
             if command.rules:
                 self._compiling.add(command)
             else:
-                self._add(command, dict.fromkeys(command.sequences))
+                self._pull_or_add(command, dict.fromkeys(command.sequences))
             return
         self._compiling.abort(command.sequences)
+        if self._pulls:
+            self._pulls.abort(command.sequences)
         # A sequence may have finished while its abort was on the way.
         for sequence in self._tasks.keys() & command.sequences:
             self._retire(sequence)
 
     def step(self) -> Report:
-        if self._compiling.sequences:
-            for job, guides in self._compiling.take(wait=not self._tasks):
-                self._add(job, guides)
-        flight, self._ahead = self._ahead or self._launch(None), None
-        if self._can_foresee(flight):
-            ahead = self._launch(self._foresee(flight))
-            self._ahead = ahead if ahead.chunks or ahead.plan.events else None
-        plan, outputs, computing = flight.plan, [], 0.0
+        transfers, flight = self._add_prepared(), self._next_flight()
         # A step that was planned ahead starts when the one before it ends.
-        started = max(flight.started, self._collected)
-        if flight.chunks:
-            draws, row = self._runner.collect(), 0
-            self._collected = self._clock()
-            seconds = self._device.seconds if self._device else self._collected - flight.submitted
-            self._fit.observe(plan.work, seconds)
-            computing = seconds + flight.submitted - flight.drafting
-            for chunk, complete in zip(flight.chunks, flight.complete, strict=True):
-                own = draws[row : (row := row + chunk.logit_rows)]
-                # A sequence may have ended since the step was planned.
-                if own and chunk.sequence in self._tasks:
-                    outputs.append(self._absorb(chunk, own, complete, flight.foreseen))
-        seats = self._scheduler.seats
-        load = Load(
-            len(seats.running), seats.waiting.count + len(self._compiling.sequences), self._scheduler.cache.pool.used
-        )
-        if load.blocks and not self._tasks:
+        plan, started = flight.plan, max(flight.started, self._collected)
+        outputs, computing = self._land(flight) if flight.chunks else ([], 0.0)
+        self._idled = not (flight.chunks or plan.aside or self._flights)
+        seats, cache = self._scheduler.seats, self._scheduler.cache
+        unprepared = len(self._compiling.sequences) + (self._pulls.waiting if self._pulls else 0)
+        load = Load(len(seats.running), seats.waiting.count + unprepared, cache.pool.used)
+        if load.blocks > len(cache.pinned) and not self._tasks:
             raise EngineError(f"{load.blocks} KV blocks are held by no request")
         sizes = plan.work.tokens, len(plan.slices), flight.drafted
-        times, use = (started, self._clock(), computing), self._device.use() if self._device else None
-        return Report(*times, self._commands, *sizes, plan.prompt_share, plan.events, load, outputs, use)
+        times, use = (started, self._clock(), computing), self._timed.use() if self._timed else None
+        ranks = self._group.ranks if self._group and flight.chunks else []
+        return Report(
+            *times, self._commands, *sizes, plan.prompt_share, plan.events, load, outputs, use, ranks, transfers
+        )
+
+    def _add_prepared(self) -> list[Transfer]:
+        """Adds the jobs whose grammars have been compiled, or whose KV has arrived."""
+        if self._compiling.sequences:
+            for job, guides in self._compiling.take(wait=not self._tasks):
+                self._pull_or_add(job, guides)
+        pulled = self._pulls.take(wait=self._idled) if self._pulls and self._pulls.open else []
+        for pull, _ in pulled:
+            self._add(pull.job, pull.guides)
+        return [transfer for _, transfer in pulled]
+
+    def _next_flight(self) -> _Flight:
+        """The oldest, once as many as may be are on their way behind it."""
+        flights = self._flights
+        while len(flights) < self._limits.lanes and self._keep(self._launch(None)):
+            pass
+        if self._can_foresee(flights[0]):
+            self._keep(self._launch(self._foresee(flights[0])))
+        return flights.popleft()
+
+    def _keep(self, flight: _Flight) -> bool:
+        if flight.chunks or flight.plan.events or not self._flights:
+            self._flights.append(flight)
+        return bool(flight.chunks)
+
+    def _land(self, flight: _Flight) -> tuple[list[Output], float]:
+        """Also returns the seconds that went to models."""
+        draws, row, outputs = self._runner.collect(), 0, []
+        self._collected = self._clock()
+        seconds = self._timed.seconds if self._timed else self._collected - flight.submitted
+        self._fit.observe(flight.plan.work, seconds)
+        for piece, chunk, complete in zip(flight.plan.slices, flight.chunks, flight.complete, strict=True):
+            own = draws[row : (row := row + chunk.logit_rows)]
+            # A sequence may have ended since the step was planned.
+            if own and chunk.sequence in self._tasks and self._scheduler.land(piece):
+                outputs.append(self._absorb(chunk, own, complete, flight.foreseen))
+        return outputs, seconds + flight.submitted - flight.drafting
 
     def _launch(self, lenders: Mapping[int, int] | None) -> _Flight:
         """Ahead of another step, `lenders` has the row in which that draws each unknown token."""
         started = self._clock()
         plan = self._scheduler.schedule(started, self._fit.cost)
+        self._note(plan.events)
         chunks = [self._chunk(piece, lenders or {}) for piece in plan.slices]
         flight, undrafted = _Flight(plan, chunks, [], started, self._clock()), plan.work.tokens
-        self._note(plan.events)
         if self._drafter and plan.quiet and chunks:
             self._draft(plan, chunks)
         flight.complete = [chunk.end == len(chunk.tokens) for chunk in chunks]
@@ -186,9 +221,19 @@ class Core:
                     task.left = True
         return lenders
 
+    def _root_key(self, job: Job) -> bytes:
+        return root_key(self._spec.fingerprint + self._runner.identity, job.owner, job.cache_salt)
+
+    def _pull_or_add(self, job: Job, guides: Mapping[int, Guide | None]) -> None:
+        if not (job.source and self._pulls):
+            return self._add(job, guides)
+        # Every choice has its first token, so all of the prompt's full blocks can be skipped.
+        keys = self._scheduler.cache.keys_to_skip(Sequence(0, [*job.tokens, 0], self._root_key(job)))
+        wanted = {number: guide for number, guide in guides.items() if number - job.first_sequence not in job.ended}
+        return self._pulls.add(job, wanted, keys)
+
     def _add(self, job: Job, guides: Mapping[int, Guide | None]) -> None:
-        spec = self._spec
-        key = root_key(spec.fingerprint + self._runner.identity, job.owner, job.cache_salt)
+        spec, key = self._spec, self._root_key(job)
         for number, guide in guides.items():
             if (choice := number - job.first_sequence) in job.ended:
                 continue
@@ -212,9 +257,12 @@ class Core:
     def _note(self, events: Events | None) -> None:
         for sequence, _ in events.shed if events else ():
             self._tasks.pop(sequence, None)
-        if events and self._drafter:
-            for sequence in events.preempted:
+        for sequence in events.preempted if events else ():
+            if self._drafter:
                 self._drafter.forget(sequence)
+            # Drafts that are in flight will not be judged.
+            if (task := self._tasks.get(sequence)) and task.guide:
+                task.guide.accept([])
 
     def _retire(self, sequence: int) -> None:
         if not (task := self._tasks.pop(sequence)).left:

@@ -148,7 +148,7 @@ class DiskTier:
             except OSError as error:
                 if error.errno not in self._faults:
                     self._faults.add(error.errno)
-                    log.warning("KV blocks are not being saved to %s: %s.", self._folder, error.strerror)
+                    log.warning("KV blocks are not being saved to %s: %s.", self._folder, error.strerror or error)
                 # Else a full disk would keep today's blocks for ever.
                 if error.errno in (errno.ENOSPC, errno.EDQUOT):
                     self._drop_oldest()

@@ -1,24 +1,29 @@
 """Follows requests through an engine, whether it runs in this process or another."""
 
 import itertools
+import logging
 import math
 import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tokenmill.backends.step import Draw
 from tokenmill.engine.choice import ChoiceWriter
 from tokenmill.engine.jobs import Order
 from tokenmill.engine.messages import Abort, Command, Job, Output, Report
 from tokenmill.errors import EngineError, InvalidRequestError, TokenmillError, UnavailableError
 from tokenmill.results import Delta, Timings, Usage
 from tokenmill.scheduler.plan import Events
-from tokenmill.telemetry.timeline import Observer, Timeline, summarize
+from tokenmill.telemetry.timeline import Observer, Timeline, Transfer, summarize
 from tokenmill.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # A delta costs several times its token, so beyond this many untaken ones they are joined, up to this many tokens.
 _BACKLOG = 32
 _LONGEST_RETRY = 60
+_WARNING_SECONDS = 60
 
 
 def _joins(last: Delta, delta: Delta) -> bool:
@@ -26,6 +31,15 @@ def _joins(last: Delta, delta: Delta) -> bool:
     if delta.tool_call:
         return last.tool_call is not None and last.tool_call.state == "open"
     return not (delta.text and (last.reasoning or last.tool_call)) and not (delta.reasoning and last.text)
+
+
+@dataclass(frozen=True)
+class Handed:
+    """What a prefill engine made of a prompt."""
+
+    draws: list[Draw]
+    """Each choice's first."""
+    cached_tokens: int
 
 
 class Generation:
@@ -42,6 +56,7 @@ class Generation:
         """Those of the tokens that its jobs had said already."""
         self.reply = array("I")
         """The first choice's tokens."""
+        self.handed: Handed | None = None
         self.error: TokenmillError | None = None
         self.sequences: set[int] = set()
         """Those still in the engine."""
@@ -108,6 +123,7 @@ class Tracker:
         # Running totals for the whole engine, of which each sequence takes its own stretch.
         self._tokens = 0
         self._prompt_seconds = 0.0
+        self._warned: dict[str, float] = {}
 
     @property
     def open_sequences(self) -> int:
@@ -129,8 +145,30 @@ class Tracker:
                 if job.said.get(choice) and self._replay(job, choice):
                     job.ended.append(choice)
             self._next_sequence += len(job.seeds)
+            if generation.handed:
+                self._take_over(job, generation.handed)
             if len(job.ended) < len(job.seeds):
                 self._send(job)
+
+    def transferred(self, timeline: Timeline | None, transfer: Transfer) -> None:
+        self._observer.transferred(transfer)
+        if timeline:
+            timeline.transfer = transfer
+        if transfer.reason and time.monotonic() > self._warned.get(transfer.outcome, -math.inf) + _WARNING_SECONDS:
+            self._warned[transfer.outcome] = time.monotonic()
+            log.warning("A prompt's KV was not transferred, so it is computed here: %s.", transfer.reason)
+
+    def _take_over(self, job: Job, handed: Handed) -> None:
+        """The first tokens go out at once, while the engine has yet to fetch the prompt's KV."""
+        now = time.monotonic()
+        for choice, (sequence, draw) in enumerate(zip(job.sequences, handed.draws, strict=True)):
+            route = self._routes[sequence]
+            route.timeline.was_handed, route.timeline.cached_tokens = True, handed.cached_tokens
+            self._start(route, now)
+            self._deliver(route, Output(sequence, [draw], finish=job.finish(draw[0], 1)), now)
+            job.said[choice] = [draw[0]]
+            if sequence not in self._routes:
+                job.ended.append(choice)
 
     def _replay(self, job: Job, choice: int) -> bool:
         """Brings a choice's parsers to where another engine's were. Returns whether the choice had ended."""
@@ -164,6 +202,9 @@ class Tracker:
             self.close(generation, error)
 
     def deliver(self, report: Report) -> None:
+        for transfer in report.transfers:
+            route = self._routes.get(transfer.sequence)
+            self.transferred(route.timeline if route else None, transfer)
         if report.events:
             self._note(report.events, report.started)
         self._tokens += report.tokens
@@ -171,7 +212,7 @@ class Tracker:
         for output in report.outputs:
             # An aborted sequence may have run for another step.
             if route := self._routes.get(output.sequence):
-                self._deliver(route, output, report)
+                self._deliver(route, output, report.ended)
 
     def _note(self, events: Events, now: float) -> None:
         for sequence in events.preempted:
@@ -180,14 +221,10 @@ class Tracker:
                 route.timeline.preempted_at = now
         for sequence, from_memory, from_disk in events.reused:
             if route := self._routes.get(sequence):
-                route.timeline.cached_tokens += from_memory + from_disk
-                route.timeline.disk_tokens += from_disk
-                self._observer.reused(from_memory, from_disk)
+                self._reuse(route.timeline, from_memory, from_disk)
         for route in filter(None, map(self._routes.get, events.admitted)):
             if route.timeline.scheduled is None:
-                route.timeline.scheduled, route.tokens_mark = now, self._tokens
-                self._observer.scheduled(route.timeline)
-                route.generation.on_change()
+                self._start(route, now)
             route.timeline.resume(now)
         for sequence, backlog in events.shed:
             if route := self._routes.get(sequence):
@@ -195,7 +232,20 @@ class Tracker:
                 retry_after = min(max(1, math.ceil(backlog)), _LONGEST_RETRY)
                 self.close(route.generation, UnavailableError(message, "overloaded", retry_after))
 
-    def _deliver(self, route: _Route, output: Output, report: Report) -> None:
+    def _start(self, route: _Route, now: float) -> None:
+        route.timeline.scheduled, route.tokens_mark = now, self._tokens
+        self._observer.scheduled(route.timeline)
+        route.generation.on_change()
+
+    def _reuse(self, timeline: Timeline, from_memory: int, from_disk: int) -> None:
+        # KV that a prefill engine computed for this very request is no saving to its caller.
+        if not timeline.was_handed:
+            timeline.cached_tokens += from_memory + from_disk
+            timeline.disk_tokens += from_disk
+        pulled = min(from_memory, timeline.transfer.tokens if timeline.transfer else 0)
+        self._observer.reused(from_memory - pulled, from_disk + pulled)
+
+    def _deliver(self, route: _Route, output: Output, now: float) -> None:
         generation, timeline = route.generation, route.timeline
         if timeline.first_token is None:
             timeline.engine_tokens, route.prompt_seconds_mark = self._tokens - route.tokens_mark, self._prompt_seconds
@@ -214,12 +264,12 @@ class Tracker:
         if not (deltas := route.writer.write(output)):
             return
         if count := len(deltas[0].token_ids):
-            self._observer.generated(timeline, count, report.ended)
-            timeline.add_tokens(count, report.ended)
+            self._observer.generated(timeline, count, now)
+            timeline.add_tokens(count, now)
         if timeline.first_visible is None and timeline.quality.visible:
-            timeline.first_visible = report.ended
+            timeline.first_visible = now
         if reason_given := deltas[-1].finish_reason:
-            self._end(output.sequence, reason_given, report.ended)
+            self._end(output.sequence, reason_given, now)
             if not output.finish:
                 self._send(Abort([output.sequence]))
         for delta in deltas:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,10 +17,12 @@ from tokenmill.checkpoint import Checkpoint, open_checkpoint, packed
 from tokenmill.checkpoint.source import Source
 from tokenmill.engine.placement import OnTorch
 from tokenmill.models.architecture import Architecture
-from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import read_architecture
+from tokenmill.models.sharding import build
 from tokenmill.settings import KvDtype, Quantization
 from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.parallel import Part
+from tokenmill.sizing.shape import Shape
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -48,20 +50,26 @@ class Measure:
     notices: list[str]
 
 
-def measure(model: Model, checkpoint: Checkpoint, architecture: Architecture, where: str | OnTorch) -> Measure:
+def measure(
+    model: Model, checkpoint: Checkpoint, architecture: Architecture, where: str | OnTorch, part: Part | None = None
+) -> Measure:
     """A rehearsal of loading, which checks every tensor's name and shape but packs nothing.
 
     `where` is an instruction set, for the cpu backend.
     """
     if isinstance(where, OnTorch):
         forms = Forms(model.precision, model.patterns, where.has_fp8)
-        Decoder(architecture, checkpoint.weights(), counting := Counting(forms, 4 if where.dtype == "float32" else 2))
-        forms.check_patterns()
+        build(
+            architecture, checkpoint.weights(), counting := Counting(forms, 4 if where.dtype == "float32" else 2), part
+        )
+        if not part:
+            forms.check_patterns()
         return Measure(counting.used, forms.notices())
     tally = packed.Tally()
     backend = CpuBackend(model.precision, 1, where, patterns=model.patterns, memory=tally)
-    Decoder(architecture, checkpoint.weights(), backend)
-    backend.precisions.check_patterns()
+    build(architecture, checkpoint.weights(), backend, part)
+    if not part:
+        backend.precisions.check_patterns()
     return Measure(tally.used, backend.precisions.notices())
 
 
@@ -72,20 +80,26 @@ def load(
     instruction_set: str,
     kv_dtype: KvDtype,
     on_progress: Callable[[float], None],
+    part: Part | None = None,
 ) -> tuple[Architecture, CpuProgram]:
     checkpoint = open_checkpoint(Path(model.path))
     architecture = read_architecture(checkpoint).at(limits.max_model_len)
-    size = measure(model, checkpoint, architecture, instruction_set).size
+    size = measure(model, checkpoint, architecture, instruction_set, part).size
     with contextlib.ExitStack() as stack:
         if model.cached:
             form, stamp = f"{model.form} {instruction_set}", _stamp(checkpoint, instruction_set)
+            form += f" layers {part.layers[0]}-{part.layers[-1]}" if part else ""
             label = packed.Label(model.name, model.commit, form, stamp, size)
             region = stack.enter_context(packed.cached(label, threads, on_progress))
         else:
             region = packed.private(size, on_progress)
         backend = CpuBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region)
-        decoder = Decoder(architecture, checkpoint.weights(), backend)
-    return architecture, backend.compile(decoder, architecture.shape, limits)
+        forward = build(architecture, checkpoint.weights(), backend, part)
+    return architecture, backend.compile(forward, *own_sizes(architecture.shape, limits, part))
+
+
+def own_sizes(shape: Shape, limits: Limits, part: Part | None) -> tuple[Shape, Limits]:
+    return (part.shape(shape), replace(limits, paging=part.paging(limits.paging))) if part else (shape, limits)
 
 
 def kernel_file(instruction_set: str) -> Path:

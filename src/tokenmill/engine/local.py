@@ -10,11 +10,13 @@ from tokenmill.engine.core import Core
 from tokenmill.engine.disk_folder import DiskFolder
 from tokenmill.engine.generation import Generation, Tracker
 from tokenmill.engine.messages import Command
-from tokenmill.engine.runner import Runner, load_runner
+from tokenmill.engine.runner import GroupRunner, Runner
+from tokenmill.engine.runners import load_runner
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import EngineError
 from tokenmill.telemetry.progress import progress_bar
 from tokenmill.telemetry.timeline import Observer
+from tokenmill.text.grammar.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +27,15 @@ class LocalEngine:
             log.info("%s", line)
         if setup.context_warning:
             log.warning("%s", setup.context_warning)
-        with progress_bar("Loading weights") as show:
-            self._runner = load_runner(setup.spec, show)
-        self._spec = setup.spec
-        self._core = Core(setup.spec, self._runner)
+        self._spec, self._runners = setup.spec, list[Runner]()
+        self._vocabulary = Vocabulary(setup.spec.lexicon) if setup.spec.lexicon else None
+        self._core: Core | None = self._start()
         if setup.is_measured:
             log.info("%s", setup.describe_cache(self._core.ready().blocks))
         self._commands: deque[Command] = deque()
         self._tracker = Tracker(setup.tokenizer, self._commands.append, Observer())
         self._deadlines: list[tuple[float, int, Generation]] = []
-        self._shut_down = weakref.finalize(self, _shut_down, self._runner, setup.disk)
+        self._shut_down = weakref.finalize(self, _shut_down, self._runners, setup.disk)
 
     def open(self, generation: Generation) -> None:
         if not self._shut_down.alive:
@@ -50,6 +51,7 @@ class LocalEngine:
 
     def step(self) -> None:
         try:
+            self._core = self._core or self._start()
             while self._deadlines and self._deadlines[0][0] <= time.monotonic():
                 self._tracker.cut_short(heapq.heappop(self._deadlines)[-1])
             while self._commands:
@@ -59,15 +61,25 @@ class LocalEngine:
             # An interrupt can leave blocks promised but not computed, so the cache starts afresh.
             self._tracker.close_all(EngineError("The engine was interrupted in the middle of a step."))
             self._commands.clear()
-            self._core = Core(self._spec, self._runner)
+            self._core = None
+            # Ranks may be lost, or in the middle of steps.
+            if self._runners and isinstance(self._runners[0], GroupRunner):
+                _shut_down(self._runners, None)
             raise
+
+    def _start(self) -> Core:
+        if not self._runners:
+            with progress_bar("Loading weights") as show:
+                self._runners.append(load_runner(self._spec, show))
+        return Core(self._spec, self._runners[0], vocabulary=self._vocabulary)
 
     def close(self) -> None:
         self._tracker.close_all(EngineError("The engine has been closed."))
         self._shut_down()
 
 
-def _shut_down(runner: Runner, disk: DiskFolder | None) -> None:
-    runner.close()
+def _shut_down(runners: list[Runner], disk: DiskFolder | None) -> None:
+    while runners:
+        runners.pop().close()
     if disk:
         disk.release()

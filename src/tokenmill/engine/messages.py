@@ -14,7 +14,9 @@ from tokenmill.scheduler.sequence import Caller
 from tokenmill.scheduler.targets import Targets
 from tokenmill.settings import KvDtype
 from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.parallel import Split
 from tokenmill.telemetry.profile import Profile
+from tokenmill.telemetry.timeline import Transfer
 from tokenmill.text.grammar.rules import Lexicon, Rules
 
 
@@ -34,6 +36,31 @@ class Simulation(msgspec.Struct, frozen=True):
     replies: list[Reply]
     filler: list[int]
     end_token: int | None
+
+
+class Need(msgspec.Struct, frozen=True):
+    """One rank's memory, in bytes."""
+
+    weights: int
+    running: int
+    block: int
+
+
+class Parallel(msgspec.Struct, frozen=True):
+    split: Split
+    needs: list[Need]
+    on_ray: bool
+    timeout: float
+    threads: int | None
+    """For each rank. None shares each machine's cores out."""
+
+
+class Role(msgspec.Struct, frozen=True):
+    name: Literal["prefill", "decode"]
+    key: bytes
+    host: str
+    port: int
+    timeout: float
 
 
 class Spec(msgspec.Struct, frozen=True, tag=True):
@@ -57,6 +84,11 @@ class Spec(msgspec.Struct, frozen=True, tag=True):
     lexicon: Lexicon | None = None
     torch: OnTorch | None = None
     weight_bytes: int = 0
+    parallel: Parallel | None = None
+    role: Role | None = None
+
+
+Address = tuple[str, int]
 
 
 class Job(msgspec.Struct, tag=True):
@@ -83,6 +115,8 @@ class Job(msgspec.Struct, tag=True):
     """By choice, the tokens that another engine has generated already."""
     ended: list[int] = []
     """The choices that those have finished, which are not run."""
+    source: Address | None = None
+    """An engine that has computed the prompt."""
 
     @property
     def sequences(self) -> range:
@@ -124,6 +158,13 @@ class DeviceUse(msgspec.Struct, array_like=True):
     """Since the last time that this was given."""
 
 
+class RankUse(msgspec.Struct, array_like=True):
+    """In one step."""
+
+    seconds: float
+    expert_tokens: list[int] = []
+
+
 class Report(msgspec.Struct, array_like=True, tag=True):
     """One step. The times are the monotonic clock's, which all processes of a machine share."""
 
@@ -141,6 +182,8 @@ class Report(msgspec.Struct, array_like=True, tag=True):
     load: Load
     outputs: list[Output]
     device: DeviceUse | None = None
+    ranks: list[RankUse] = []
+    transfers: list[Transfer] = []
 
 
 class Loading(msgspec.Struct, array_like=True, tag=True):
@@ -150,6 +193,9 @@ class Loading(msgspec.Struct, array_like=True, tag=True):
 class Ready(msgspec.Struct, array_like=True, tag=True):
     blocks: int
     device: DeviceUse | None
+    rank_weights: list[int] = []
+    identity: str = ""
+    transfer_port: int = 0
 
 
 class Failed(msgspec.Struct, array_like=True, tag=True):

@@ -61,12 +61,17 @@ def place(settings: EngineSettings) -> Placement:
 
     gpu = "--device is cpu" if settings.device == "cpu" else _usable_gpu()
     if isinstance(gpu, Gpu):
+        if settings.distributed_executor_backend == "mp" and settings.ranks > gpu.count:
+            raise SettingsError(
+                f"The layout has {settings.ranks} ranks, which need a GPU each, but this machine shows {gpu.count}, "
+                "so lower the parallel sizes or pass --distributed-executor-backend ray."
+            )
         unset = {name: value for name, value in _GPU_DEFAULTS.items() if name not in settings.model_fields_set}
         reason = "--device cuda asks for it" if settings.device == "cuda" else "a GPU is usable"
         return Placement(settings.model_copy(update=unset), _on_torch(settings, gpu), gpu, reason)
     if for_gpu:
         raise SettingsError(f"{for_gpu} needs a GPU, but {gpu}.")
-    if settings.backend != "torch":
+    if settings.backend != "torch" and settings.tensor_parallel_size == 1:
         if for_torch:
             raise SettingsError(f"{for_torch} needs a GPU or --backend torch, but {gpu}.")
         return Placement(settings, None, None, gpu)
@@ -108,6 +113,7 @@ def _needs_torch(settings: EngineSettings) -> str | None:
         "--backend torch": settings.backend == "torch",
         f"--dtype {settings.dtype}": settings.dtype != "auto",
         "--kv-host-bytes": settings.kv_host_bytes,
+        "--tensor-parallel-size": settings.tensor_parallel_size > 1,
     }
     return _first(dict(flags)) or _asking_for(settings, "fp8")
 
@@ -136,7 +142,9 @@ def _on_torch(settings: EngineSettings, gpu: Gpu | None) -> OnTorch:
         dtype=dtype,
         kv_dtype=dtype if settings.kv_cache_dtype == "auto" and dtype != "float32" else settings.kv_dtype,
         fused=fused,
-        graphs=fused and not settings.enforce_eager,
+        # Dispatching tokens needs their counts on the host, and a stage's input arrives outside any graph.
+        graphs=fused
+        and not (settings.enforce_eager or settings.enable_expert_parallel or settings.pipeline_parallel_size > 1),
         has_fp8=has_fp8,
         memory_share=settings.gpu_memory_utilization if gpu and not settings.kv_cache_memory_bytes else None,
         host_bytes=settings.kv_host_bytes or 0,

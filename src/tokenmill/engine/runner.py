@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from tokenmill.backends.cpu.program import CpuProgram
+from tokenmill.backends.ops import BlockMemory
 from tokenmill.backends.step import Draw, Step
 from tokenmill.engine.disk import DiskTier
 from tokenmill.engine.disk_folder import identity
-from tokenmill.engine.loading import Model, load
-from tokenmill.engine.messages import DeviceUse, Spec
+from tokenmill.engine.loading import load
+from tokenmill.engine.messages import DeviceUse, RankUse, Spec
 from tokenmill.engine.probes import check_finite, time_probes
 from tokenmill.engine.speculation.drafts import Drafter
 from tokenmill.engine.speculation.model import DraftModel, ModelDrafter
@@ -34,6 +34,9 @@ class Runner(Protocol):
     def collect(self) -> list[Draw]:
         """Waits for the submitted step, and returns a draw for each of its logit rows."""
 
+    def memory(self) -> BlockMemory:
+        """For another thread. Its copies come after the steps submitted so far, and wait for no later one."""
+
     def drafter(self) -> Drafter | None:
         """A fresh drafter over weights that this runner holds, if it holds any."""
 
@@ -41,40 +44,75 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class DeviceRunner(Protocol):
-    """A runner whose steps go on while the host does not wait. `submit` may raise `StepTooLarge`."""
+class TimedRunner(Protocol):
+    """A runner whose steps go on while the host does not wait."""
 
     limits: Limits
     """The spec's, with the blocks that it really has."""
 
     seconds: float
-    """What the last step to be collected took on the device."""
-
-    def submit_ahead(self, step: Step) -> None:
-        """Queues a step behind the one that has yet to be collected, from whose draws it may borrow."""
+    """What the last step to be collected took on its devices."""
 
     def use(self) -> DeviceUse | None: ...
 
 
-class ModelRunner:
+@runtime_checkable
+class DeviceRunner(Protocol):
+    """`submit` may raise `StepTooLarge`."""
+
+    def submit_ahead(self, step: Step) -> None:
+        """Queues a step behind the one that has yet to be collected, from whose draws it may borrow."""
+
+
+@runtime_checkable
+class GroupRunner(Protocol):
+    """Runs steps on ranks, as many at once as its limits have lanes. After an `EngineError` it has no ranks."""
+
+    rank_weights: list[int]
+    ranks: list[RankUse]
+    """In the last step to be collected."""
+
+    def watch(self) -> None:
+        """Raises `EngineError` if a rank has been lost. For an owner that is not collecting steps."""
+
+
+class WithWeights:
+    """What any runner of a real model has beside it: a disk tier and a draft model."""
+
+    def __init__(self, spec: Spec, memory: BlockMemory) -> None:
+        self.identity = identity(spec) if spec.disk_folder or spec.role else ""
+        self._disk = DiskTier(Path(spec.disk_folder), spec.disk_bytes, memory) if spec.disk_folder else None
+        self.cold: ColdTier | None = self._disk
+        self._draft: tuple[DraftModel, int] | None = None
+
+    def drafter(self) -> Drafter | None:
+        return ModelDrafter(*self._draft) if self._draft else None
+
+    def close(self) -> None:
+        if self._disk:
+            self._disk.close()
+
+    def _add_draft(
+        self, spec: Spec, limits: Limits, run: Callable[[Step], list[Draw]], large: Architecture, small: Architecture
+    ) -> None:
+        assert spec.draft is not None
+        check_finite(run, limits, spec.draft.path)
+        limits = replace(limits, max_model_len=min(small.context, limits.max_model_len))
+        self._draft = DraftModel(run, time_probes(run, limits), limits, small.shape.vocabulary), large.shape.vocabulary
+
+
+class ModelRunner(WithWeights):
     def __init__(self, spec: Spec, on_progress: Progress) -> None:
-        architecture, self.program = _load(spec, spec.model, on_progress)
+        settings = spec.limits, spec.threads, spec.instruction_set, spec.kv_dtype, on_progress
+        architecture, self.program = load(spec.model, *settings)
+        check_finite(self.program.run, spec.limits, spec.model.path)
         setting = (spec.model, spec.fingerprint, spec.threads, architecture.shape) if spec.model.cached else None
         self.probes = time_probes(self.program.run, spec.limits, setting)
-        self._vocabulary = architecture.shape.vocabulary
         self._step: Step = []
-
-        self._draft = None
+        super().__init__(spec, self.program.cache)
         if spec.draft:
-            small, program = _load(spec, spec.draft, on_progress)
-            limits = replace(spec.limits, max_model_len=small.context)
-            self._draft = DraftModel(program.run, time_probes(program.run, limits), limits, small.shape.vocabulary)
-
-        self.identity, self._disk = "", None
-        if spec.disk_folder:
-            self.identity = identity(spec)
-            self._disk = DiskTier(Path(spec.disk_folder), spec.disk_bytes, self.program.cache)
-        self.cold: ColdTier | None = self._disk
+            small, program = load(spec.draft, *settings)
+            self._add_draft(spec, spec.limits, program.run, architecture, small)
 
     def submit(self, step: Step) -> None:
         self._step = step
@@ -82,29 +120,5 @@ class ModelRunner:
     def collect(self) -> list[Draw]:
         return self.program.run(self._step)
 
-    def drafter(self) -> Drafter | None:
-        return ModelDrafter(self._draft, self._vocabulary) if self._draft else None
-
-    def close(self) -> None:
-        if self._disk:
-            self._disk.close()
-
-
-def _load(spec: Spec, model: Model, on_progress: Progress) -> tuple[Architecture, CpuProgram]:
-    limits = spec.limits
-    architecture, program = load(model, limits, spec.threads, spec.instruction_set, spec.kv_dtype, on_progress)
-    check_finite(program.run, limits, model.path)
-    return architecture, program
-
-
-def load_runner(spec: Spec, on_progress: Progress) -> Runner:
-    if spec.torch:
-        from tokenmill.engine.torch_runner import TorchRunner
-
-        return TorchRunner(spec, on_progress)
-    if spec.simulation is None:
-        return ModelRunner(spec, on_progress)
-    # Imported here because it needs a tokenizer, which a real engine's process has no use for.
-    from tokenmill.engine.simulated import SimulatedRunner
-
-    return SimulatedRunner(spec.simulation, Path(spec.model.path), spec.limits)
+    def memory(self) -> BlockMemory:
+        return self.program.cache

@@ -1,5 +1,6 @@
 """Settles everything that can be settled before weights are read."""
 
+import importlib.util
 from importlib.metadata import version
 
 import msgspec
@@ -10,7 +11,7 @@ from tokenmill.checkpoint.defaults import read_defaults
 from tokenmill.checkpoint.source import Source
 from tokenmill.engine.disk_folder import DiskFolder
 from tokenmill.engine.loading import Measure, Model, measure
-from tokenmill.engine.messages import Spec
+from tokenmill.engine.messages import Need, Parallel, Role, Spec
 from tokenmill.engine.placement import OnTorch, place
 from tokenmill.engine.script import read_simulation
 from tokenmill.errors import CheckpointError, SettingsError
@@ -19,7 +20,16 @@ from tokenmill.models.families import read_architecture
 from tokenmill.scheduler.targets import Targets
 from tokenmill.settings import EngineSettings, ServerSettings
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
-from tokenmill.sizing.memory import MemoryPlan, block_bytes_of, format_bytes, plan_gpu_memory, plan_memory, weight_bytes
+from tokenmill.sizing.memory import (
+    MemoryPlan,
+    block_bytes_of,
+    format_bytes,
+    plan_gpu_memory,
+    plan_memory,
+    rank_bytes,
+    weight_bytes,
+)
+from tokenmill.sizing.parallel import Part, split_model
 from tokenmill.text.grammar.checker import Checker
 from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
@@ -58,8 +68,16 @@ class Setup:
         self._draft_shape = found[1][1].shape if settings.draft_model else None
         models = [self._model(each, main=each is source) for each, _ in found]
 
+        is_grouped = bool(self._stored_as) or "int4" in models[0].form
+        split = split_model(self._architecture.shape, settings, is_grouped)
+        self._parts = split.parts if split and not settings.simulate else []
+        if self._parts and settings.distributed_executor_backend == "ray" and not importlib.util.find_spec("ray"):
+            raise SettingsError('--distributed-executor-backend ray needs Ray, so run `pip install ".[ray]"`.')
+
         # Planned from the config first, so that a model which cannot fit is refused before it downloads.
-        self.plan = self._plan(sum(_least_bytes(model, *each) for model, each in zip(models, found, strict=True)))
+        least = sum(_least_bytes(model, *each) for model, each in zip(models, found, strict=True))
+        self._weights = [least // settings.ranks] * (len(self._parts) or 1)
+        self.plan = self._plan()
         block_bytes = block_bytes_of(self._architecture.shape, self.plan.limits.paging, settings)
         if placement.torch and settings.kv_host_bytes and settings.kv_host_bytes < block_bytes:
             raise SettingsError(f"--kv-host-bytes must hold at least one block of {format_bytes(block_bytes)}.")
@@ -73,11 +91,13 @@ class Setup:
             if not checkpoint.path.is_dir():
                 source.fetch_weights()
         else:
-            sizes = [
-                _fetch(model, *each, placement.torch or instruction_set)
-                for model, each in zip(models, found, strict=True)
-            ]
-            self.plan, self._notices = self._plan(sum(each.size for each in sizes)), sizes[0].notices
+            where = placement.torch or instruction_set
+            sizes = [_fetch(model, *each, where) for model, each in zip(models, found, strict=True)]
+            shares = [measure(models[0], checkpoint, self._architecture, where, part).size for part in self._parts]
+            self._weights, self._notices = shares or [sum(each.size for each in sizes)], sizes[0].notices
+            self.plan = self._plan()
+        self.weight_bytes = 0 if simulation else sizes[0].size
+        """The whole model's, however it is divided."""
 
         self.context = self.plan.limits.max_model_len
         self.encoder = PromptEncoder(self.tokenizer, self.template, self.vocabulary, self.context)
@@ -106,7 +126,18 @@ class Setup:
             torch=placement.torch,
             weight_bytes=self.plan.weights,
             lexicon=self._lexicon() if self.defaults.end_tokens else None,
+            parallel=self._parallel() if self._parts else None,
+            role=_role(settings) if isinstance(settings, ServerSettings) else None,
         )
+
+    def _parallel(self) -> Parallel:
+        settings, shape, paging = self.settings, self._architecture.shape, self.plan.limits.paging
+        needs = [
+            Need(weights, *rank_bytes(shape, part, paging, settings, self._threads.amount))
+            for part, weights in zip(self._parts, self._weights, strict=True)
+        ]
+        on_ray = settings.distributed_executor_backend == "ray"
+        return Parallel(self._parts[0].split, needs, on_ray, settings.rank_timeout, settings.threads)
 
     def _lexicon(self) -> Lexicon:
         tokenizer, ends = self.tokenizer, self.defaults.end_tokens
@@ -131,9 +162,19 @@ class Setup:
         )
         torch = self._placement.torch
         kernels = [torch.device, torch.dtype, torch.kv_dtype] if torch else [instruction_set]
+        # Sums across ranks round differently.
+        if (ways := self.settings.tensor_parallel_size) > 1:
+            others.append(f"{'ep' if self.settings.enable_expert_parallel else 'tp'}{ways}")
         return "-".join([model.precision, *mixed, *kernels, *others])
 
-    def _plan(self, weights: int) -> MemoryPlan:
+    def _plan(self) -> MemoryPlan:
+        """For the fullest memory, where each rank has its own."""
+        if not self._parts or not (self._placement.gpu or self.settings.distributed_executor_backend == "ray"):
+            return self._plan_one(sum(self._weights), self._parts)
+        plans = [self._plan_one(weights, [part]) for part, weights in zip(self._parts, self._weights, strict=True)]
+        return min(plans, key=lambda plan: plan.limits.blocks)
+
+    def _plan_one(self, weights: int, parts: list[Part]) -> MemoryPlan:
         model, settings = self._architecture, self.settings
         weights = 0 if settings.simulate else weights
         threads, draft = self._threads.amount, self._draft_shape
@@ -146,8 +187,8 @@ class Setup:
             free = Allowance(free.amount - pinned, f"{free.reason}, less --kv-host-bytes")
         if gpu := self._placement.gpu:
             shapes = [model.shape, *([draft] if draft else [])]
-            return plan_gpu_memory(shapes, model.context, model.windows, weights, settings, gpu, free)
-        return plan_memory(model.shape, model.context, weights, settings, free, threads, draft, model.windows)
+            return plan_gpu_memory(shapes, model.context, model.windows, weights, settings, gpu, free, *parts)
+        return plan_memory(model.shape, model.context, weights, settings, free, threads, draft, model.windows, parts)
 
     @property
     def is_measured(self) -> bool:
@@ -174,12 +215,14 @@ class Setup:
         stored = f"{self._stored_as}, " if self._stored_as else ""
         weights = "simulated, with no weights" if settings.simulate else f"{stored}quantization {self.spec.model.form}"
         threads = f"Threads: {self._threads.amount} ({self._threads.reason})"
+        threads += (" for each rank" if settings.threads else ", shared among a machine's ranks") * bool(self._parts)
         threads += f", running {self.spec.instruction_set} kernels" if self.spec.instruction_set else ""
         rest = f"KV cache {format_bytes(plan.kv)}, overhead {format_bytes(plan.overhead)}"
         return [
             f"Model: {settings.model}, {weights}, {self.context:,} tokens of context",
             *self._notices,
             *([] if settings.simulate else [self._placement.describe()]),
+            *self._describe_ranks(),
             *([] if self._placement.gpu else [threads]),
             f"Memory: weights {format_bytes(plan.weights)}, {'the rest to be measured' if self.is_measured else rest}, "
             f"out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
@@ -188,6 +231,20 @@ class Setup:
             *([f"Drafts: {settings.draft_model}, included in the memory above"] if settings.draft_model else []),
             *([f"Disk cache: up to {format_bytes(settings.kv_disk_bytes)} in {self.disk.path}"] if self.disk else []),
         ]
+
+    def _describe_ranks(self) -> list[str]:
+        if not (parallel := self.spec.parallel):
+            return []
+        where, weights = "on Ray" if parallel.on_ray else "on this machine", ", ".join(map(format_bytes, self._weights))
+        apart = "; the memory below is the fullest one's" * bool(parallel.on_ray or self._placement.gpu)
+        return [f"Ranks: {len(self._parts)} {where}, with {parallel.split}; their weights take {weights}{apart}"]
+
+
+def _role(settings: ServerSettings) -> Role | None:
+    if not (settings.role and settings.kv_transfer_key):
+        return None
+    key = settings.kv_transfer_key.encode(errors="replace")
+    return Role(settings.role, key, settings.host, settings.kv_transfer_port, settings.kv_transfer_timeout)
 
 
 def _least_bytes(model: Model, source: Source, architecture: Architecture) -> int:

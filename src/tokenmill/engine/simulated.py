@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.arrays import Array
+from tokenmill.backends.ops import BlockMemory
 from tokenmill.backends.step import Chunk, Draw, Step
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.engine.messages import Reply, Simulation
@@ -21,6 +23,18 @@ from tokenmill.text.tokenizer import Tokenizer
 # Made up, but a valid distribution: the chosen token has probability 1/2, the next 1/4, and so on.
 _LOG_HALF = -0.6931471805599453
 _CLOSERS = (b'"', b"}", b"]", b",", b"/", b"{", b"0")
+
+
+class _NoMemory:
+    """Blocks of one zero, so that transfers can be rehearsed."""
+
+    block_bytes = 1
+
+    def read(self, block: int, into: NDArray[np.uint8], /) -> None:
+        into.fill(0)
+
+    def write(self, block: int, packed: NDArray[np.uint8], /) -> None:
+        """There is nothing to keep."""
 
 
 class SimulatedRunner:
@@ -47,6 +61,9 @@ class SimulatedRunner:
     def collect(self) -> list[Draw]:
         time.sleep(max(0, self._ends - time.monotonic()))
         return self._draws
+
+    def memory(self) -> BlockMemory:
+        return _NoMemory()
 
     def drafter(self) -> None:
         """It has no weights to draft with."""

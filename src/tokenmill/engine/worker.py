@@ -10,11 +10,13 @@ import sys
 from tokenmill.engine.core import Core
 from tokenmill.engine.messages import AskProfile, Command, Failed, Frames, Loading, Spec, frame
 from tokenmill.engine.profiler import ProfiledRunner
-from tokenmill.engine.runner import load_runner
+from tokenmill.engine.runner import GroupRunner
+from tokenmill.engine.runners import load_runner
 from tokenmill.errors import TokenmillError
 from tokenmill.text.grammar.vocabulary import Vocabulary
 
 _Message = Spec | Command | AskProfile
+_WATCH_MS = 250
 
 
 class _Channel:
@@ -24,9 +26,11 @@ class _Channel:
         self._poll.register(link, select.POLLIN)
         self._frames: Frames[_Message] = Frames(_Message)
 
-    def receive(self, wait: bool) -> list[_Message]:
-        """Everything that has arrived; if `wait`, at least one message."""
+    def receive(self, wait: bool, group: GroupRunner | None = None) -> list[_Message]:
+        """Everything that has arrived; if `wait`, at least one message. The group is watched meanwhile."""
         messages: list[_Message] = []
+        while group and not self._poll.poll(_WATCH_MS):
+            group.watch()
         while self._poll.poll(None if wait and not messages else 0):
             data = self._link.recv(1 << 16)
             if not data:
@@ -52,8 +56,9 @@ def _serve(link: socket.socket, on_exit: contextlib.ExitStack) -> None:
     # What exists by now lives as long as the process, so collections need not visit it.
     gc.freeze()
     link.sendall(frame(core.ready()))
+    group = runner if isinstance(runner, GroupRunner) else None
     while True:
-        messages = [] if core.busy else channel.receive(wait=True)
+        messages = [] if core.busy else channel.receive(True, group)
         if profiled:
             profiled.begin()
         for message in messages or channel.receive(wait=False):

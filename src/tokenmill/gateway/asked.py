@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.protocol import resumption
+from tokenmill.protocol import handoff, resumption
 from tokenmill.settings.fleet import Api
 
 Value = TypeVar("Value")
@@ -39,8 +39,9 @@ class Asked:
             raise InvalidRequestError("The body should be a JSON object.", code="invalid_json") from None
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
-        if resumption.FIELD in self.fields:
-            raise InvalidRequestError("is for the gateway alone to send", resumption.FIELD, "unsupported_parameter")
+        for name in (resumption.FIELD, handoff.FIELD):
+            if name in self.fields:
+                raise InvalidRequestError("is for the gateway alone to send", name, "unsupported_parameter")
         self.model, self.salt = self.get("model", str), self.get("cache_salt", str)
         self.stream, self.priority = self.generates and bool(self.get("stream", bool)), self.get("priority", int)
         if kind == "responses" and self.get("background", bool):

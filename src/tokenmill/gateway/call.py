@@ -36,6 +36,7 @@ class Call:
     usage: UsageRecord | None = None
     span: "Span | None" = None
     fault: Fault | None = None
+    prefilled_by: str | None = None
     caller = ANONYMOUS
     has_left = False
     priority = attempts = held_bytes = 0
@@ -77,6 +78,8 @@ class Call:
         if self.served:
             details |= {"backend": self.served[1].name, "backend_request_id": self.backend_id}
             details |= {"attempts": self.attempts, "queue_ms": milliseconds(self.queued), "stream": self.asked.stream}
+        if self.prefilled_by:
+            details["prefill_backend"] = self.prefilled_by
         if self.usage:
             details |= {"prompt_tokens": self.usage.input_tokens, "completion_tokens": self.usage.output_tokens}
         if self.reading and self.reading.first_visible:

@@ -1,5 +1,6 @@
 """Gives sequences their blocks, from the prefix cache where it can."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -36,11 +37,22 @@ class Hit(NamedTuple):
     tokens: int
 
 
+class Claim(NamedTuple):
+    """Blocks that are held while a prompt's KV arrives from another engine."""
+
+    held: list[int]
+    """In the prompt's order, cached ones included."""
+    lacking: list[tuple[bytes, int]]
+    """Keys, each with the block to fill."""
+
+
 class PrefixCache:
     def __init__(self, limits: Limits, cold: ColdTier | None) -> None:
         self.pool = BlockPool(limits.blocks)
         self.tables = Tables(limits, self.pool, cold.overwritten if cold else None)
         self.cold = cold
+        self.pinned: Counter[int] = Counter()
+        """Blocks that claims hold, which no preemption frees."""
         self._paging = limits.paging
         self._promised: dict[bytes, Sequence] = {}
 
@@ -93,6 +105,33 @@ class PrefixCache:
             sequence.goal, _ = self._reach(sequence, self._has)
             parts = (self._parts(sequence, index) for index in range(hit.tokens // BLOCK_SIZE, sequence.goal))
             self.cold.expect([key for keys in parts for key in keys if key in self.cold])
+
+    def keys_to_skip(self, sequence: Sequence) -> list[bytes]:
+        """Of all the blocks that it would take from a cache that had everything."""
+        paging, count = self._paging, _reusable(sequence)
+        window = paging.first_seen(count * BLOCK_SIZE)
+        widths = (paging.full if index < window else paging.tables for index in range(count))
+        return [sequence.key(index, table) for index, width in enumerate(widths) for table in range(width)]
+
+    def claim(self, keys: list[bytes]) -> Claim | None:
+        """None if too few blocks are free."""
+        found = [self.pool.find(key) for key in keys]
+        if sum(block is None or not self.pool.holders(block) for block in found) > self.pool.free:
+            return None
+        for block in found:
+            if block is not None:
+                self.pool.share(block)
+        fresh = iter(self.tables.allocate(found.count(None)))
+        held = [next(fresh) if block is None else block for block in found]
+        self.pinned.update(held)
+        return Claim(held, [(key, block) for key, block, old in zip(keys, held, found, strict=True) if old is None])
+
+    def settle(self, claim: Claim, filled: int) -> None:
+        """The first `filled` of the lacking blocks become cached, and all are let go."""
+        for key, block in claim.lacking[:filled]:
+            self.pool.publish(block, key)
+        self.pinned -= Counter(claim.held)
+        self.pool.release(reversed(claim.held), Outlook.CONTINUING)
 
     def loads_to_skip(self, sequence: Sequence) -> int | None:
         """How many blocks must come from the cold tier to skip the tokens in progress. None if that cannot be done."""

@@ -14,6 +14,7 @@ class Slice:
     start: int
     end: int
     logit_rows: int
+    epoch: int = 0
 
 
 @dataclass(slots=True)

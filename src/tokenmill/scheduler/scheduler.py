@@ -27,6 +27,7 @@ class Scheduler:
     """The caller runs each plan that it gets, and calls `advance` with the tokens drawn, before any other call.
 
     To plan ahead of a step, it advances by any token, marks that `unknown`, and puts it right before it plans again.
+    With several lanes it may plan while steps are in flight, and calls `land` for their slices as they return.
     """
 
     def __init__(
@@ -65,6 +66,12 @@ class Scheduler:
         """Makes room for draft tokens, if that preempts no one."""
         tokens = len(sequence.tokens) + drafts
         return self.cache.tables.grow(sequence, tokens) and sequence.room >= tokens
+
+    def land(self, piece: Slice) -> bool:
+        """Whether its draws count. If its sequence was preempted meanwhile, they will be drawn again."""
+        if (counts := piece.epoch == piece.sequence.epoch) and self.limits.lanes > 1:
+            piece.sequence.unlanded -= piece.logit_rows
+        return counts
 
     def advance(self, sequence: Sequence, drawn: list[int]) -> None:
         """All but the last of `drawn` are accepted drafts, which the step has computed."""
@@ -107,9 +114,9 @@ class Scheduler:
         self._order.steps += 1
         # All preemption comes first, so that nothing is taken from a sequence once it is in the step.
         seats.grow(plan)
-        if not seats.waiting.count and all(s.answered and s.owed == 1 and not s.rank for s in seats.running):
+        if not seats.waiting.count and all(s.answered and s.owed <= 1 and not s.rank for s in seats.running):
             self._batch_served = now
-            for sequence in seats.running:
+            for sequence in self._turn(seats.running):
                 self._take(plan, sequence, 1)
             plan.limit = self._targets.paced_step(cost, plan.seconds)
             if len(plan.slices) > 1:
@@ -128,6 +135,13 @@ class Scheduler:
         self._settle(plan, {(s.rank is Rank.BATCH, s.caller) for s in pending})
         return plan
 
+    def _turn(self, streams: list[Sequence]) -> list[Sequence]:
+        """A pipeline's streams are spread over its lanes, or one stage would have them all while the rest idle."""
+        if self.limits.lanes == 1:
+            return streams
+        ready = sorted((sequence for sequence in streams if sequence.owed), key=lambda sequence: sequence.last_step)
+        return ready[: -(-len(streams) // self.limits.lanes)]
+
     def _limit_steps(self, tokens: int) -> None:
         full, self._regrows_at = self._full_limits, self._order.steps + self._patience
         rows, seqs = min(full.max_logit_rows, tokens), min(full.max_seqs, tokens)
@@ -140,9 +154,8 @@ class Scheduler:
         streams = [s for s in self.seats.running if _streams(s) and s.rank is not Rank.BATCH]
         first = self._next_prompt(plan, prompts) if self._floods.is_on(now) else None
         resting = self._floods.resting(now, first, [*streams, *prompts])
-        for sequence in streams:
-            if sequence.caller not in resting:
-                self._take(plan, sequence, 1)
+        for sequence in self._turn([s for s in streams if s.caller not in resting]):
+            self._take(plan, sequence, 1)
         streaming, taken = plan.seconds, len(plan.slices)
         plan.limit = self._targets.paced_step(plan.cost, streaming) if streams else self._targets.open_step(plan.cost)
         if not resting and self._floods.is_wary(now):
@@ -165,7 +178,7 @@ class Scheduler:
         interactive, before = bool(plan.slices), len(plan.slices)
         if interactive:
             plan.limit = self._targets.batch_step(plan.cost, plan.seconds)
-        for sequence in sorted(streams, key=self._order.key):
+        for sequence in sorted(self._turn(streams), key=self._order.key):
             if not interactive or plan.affordable(sequence):
                 self._take(plan, sequence, 1)
         if len(plan.slices) > before:
@@ -232,14 +245,16 @@ class Scheduler:
         start, end = sequence.computed, sequence.computed + count
         logit_rows = max(0, end - sequence.next_logits)
         sequence.next_logits += logit_rows
+        if self.limits.lanes > 1:
+            sequence.unlanded, sequence.last_step = sequence.unlanded + logit_rows, self._order.steps
         self.cache.advance(sequence, end)
         plan.work.add(start, end, logit_rows)
-        plan.slices.append(Slice(sequence, start, end, logit_rows))
+        plan.slices.append(Slice(sequence, start, end, logit_rows, sequence.epoch))
 
     def _triage(self, plan: Plan, now: float, target: float) -> None:
         seats, cost = self.seats, plan.cost
         prompts = [s for s in (*seats.running, *seats.waiting) if s.rank is not Rank.BATCH and not _streams(s)]
-        streams = decoding([sequence for sequence in seats.running if _streams(sequence)])
+        streams = decoding([sequence for sequence in seats.running if _streams(sequence)][:: self.limits.lanes])
         busy = cost.step(streams)
         limit = self._targets.paced_step(cost, busy) if streams.tokens else self._targets.open_step(cost)
         triage = Triage(target, cost, now, 1 - busy / limit, lambda s: seats.has_room(s, plan), self._order.ahead_of)

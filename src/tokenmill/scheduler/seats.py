@@ -79,7 +79,7 @@ class Seats:
         if not (victims := self._order.victims(newcomer, self.running)):
             return False
         spared = list(set(self.running).difference(victims))
-        kept = {block for sequence in spared for block in sequence.blocks} - {NONE}
+        kept = {block for sequence in spared for block in sequence.blocks} - {NONE} | self._cache.pinned.keys()
         hit = self._cache.lookup(newcomer)
         needed = self._cache.tables.needed(newcomer, hit.tokens) - len(kept.intersection(hit.blocks))
         if len(kept) + needed > self._cache.pool.size or not self._has_seat(newcomer, spared, plan):
@@ -99,11 +99,14 @@ class Seats:
             return False
         if self._targets.gap is None or sequence.rank is Rank.BATCH:
             return True
-        work = decoding([*others, sequence])
+        work = decoding([*others, sequence][:: plan.limits.lanes])
         return work.tokens == 1 or plan.cost.step(work) <= _STREAMS_OF_GAP * self._targets.planned_gap(plan.cost)
 
     def preempt(self, sequence: Sequence, plan: Plan) -> None:
         self.remove(sequence)
         sequence.reached, sequence.computed = max(sequence.reached, sequence.computed), 0
+        if sequence.unlanded:
+            sequence.next_logits -= sequence.unlanded
+            sequence.unlanded, sequence.epoch = 0, sequence.epoch + 1
         plan.note().preempted.append(sequence.id)
         self.waiting.add(sequence)

@@ -54,6 +54,11 @@ class Sequence:
     prompt: int = 0
     unknown: bool = False
     """Whether its last token only holds the place of one that a step in flight is drawing."""
+    unlanded: int = 0
+    """Its logit rows in a pipeline's steps that have yet to return."""
+    epoch: int = 0
+    """Rises when a preemption makes those void."""
+    last_step: int = 0
     answered: bool = False
     """Whether it has had a token."""
     expected: int = 0

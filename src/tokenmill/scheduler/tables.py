@@ -31,13 +31,13 @@ class Tables:
         while len(blocks) < blocks_for(tokens) * count:
             if self._pool.free < paging.full:
                 return False
-            blocks += self._allocate(paging.full) + [NONE] * paging.windowed
+            blocks += self.allocate(paging.full) + [NONE] * paging.windowed
         if not paging.windowed:
             sequence.room = len(blocks) // count * BLOCK_SIZE
         while sequence.room < self._wanted(tokens, sequence.computed):
             if self._pool.free < paging.windowed:
                 return False
-            blocks[self._windowed(sequence.room // BLOCK_SIZE)] = self._allocate(paging.windowed)
+            blocks[self._windowed(sequence.room // BLOCK_SIZE)] = self.allocate(paging.windowed)
             sequence.room += BLOCK_SIZE
         return True
 
@@ -75,7 +75,7 @@ class Tables:
     def _windowed(self, index: int) -> slice:
         return slice(index * self._count + self._paging.full, (index + 1) * self._count)
 
-    def _allocate(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> list[int]:
         blocks = [self._pool.allocate() for _ in range(count)]
         if self._on_allocate:
             for block in blocks:

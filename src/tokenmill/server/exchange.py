@@ -41,6 +41,13 @@ class Exchange:
         assert resource is not None
         self.record = Record(self.id, request.method, resource.canonical)
 
+    @property
+    def own_host(self) -> str:
+        """The address at which the client reached this server."""
+        if not (name := self._transport and self._transport.get_extra_info("sockname")):
+            raise ConnectionResetError
+        return str(name[0])
+
     async def read(self, claim: Claim) -> bytes:
         limit, patience = self._settings.max_body_bytes, self._settings.client_timeout
         return await incoming.read_body(self.request, self.record.arrived, limit, patience, claim.resize, _SETTINGS)

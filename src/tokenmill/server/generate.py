@@ -13,16 +13,19 @@ import msgspec
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.jobs import Order, make_order
 from tokenmill.errors import DeadlineError, InvalidRequestError
+from tokenmill.protocol import handoff
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.errors import describe
 from tokenmill.protocol.request import ReplyContext, Request, renamed
 from tokenmill.server.admission import Account, Claim
 from tokenmill.server.exchange import Exchange
+from tokenmill.server.handing import Handing
 from tokenmill.server.service import Service
 from tokenmill.server.sitting import Sitting
 from tokenmill.server.stream import Stream
 from tokenmill.sizing.memory import check_request_bytes
 from tokenmill.telemetry.explanation import Trace
+from tokenmill.telemetry.timeline import milliseconds
 from tokenmill.telemetry.tracing import Tracing, request_attributes, span_name, usage_attributes
 from tokenmill.text.grammar.checker import NotBuilt
 
@@ -40,6 +43,9 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         except TimeoutError:
             raise _late(service.settings.request_timeout) from None
         exchange.report_ignored(request.ignored)
+        if sitting.handing.declines:
+            await exchange.send_json({handoff.FIELD: None})
+            return
         # Tools are kept for the parser and the reply.
         kept = size if orders[0].shape.tools else 0
         claim.resize(kept + sum(order.bytes for order in orders), len(orders) * request.params.n)
@@ -47,6 +53,7 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         service.check_ready(admitted=True)
         changed = asyncio.Event()
         generation = claim.generation = Generation(orders, exchange.record.arrived, changed.set)
+        sitting.handing.take_over(generation)
         service.engine.tracker.open(generation)
         service.history.add(trace := _trace(service, exchange, generation))
         stack.callback(_record, service, exchange, request, generation, trace)
@@ -69,6 +76,9 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
             changed.clear()
         if generation.error:
             raise generation.error
+        if sitting.handing.gives:
+            await exchange.send_json(sitting.handing.hand_off(generation, sitting.ticket, exchange.own_host))
+            return
         body = await service.compute(
             generation.usage.completion_tokens + 16 * sum(order.logprobs for order in orders),
             lambda: msgspec.json.encode(writer.whole(generation.take(), generation)),
@@ -84,7 +94,7 @@ async def _prepare(
     read: Callable[[Body], Request], service: Service, claim: Claim, exchange: Exchange, data: bytes
 ) -> tuple[Request, list[Order], Sitting]:
     owner, headers = exchange.owner, exchange.request.headers
-    sitting = Sitting(headers)
+    sitting = Sitting(headers, Handing(service, headers))
 
     def parse() -> tuple[Request, list[Order] | None]:
         request = sitting.read(read, Body.parse(data))
@@ -155,6 +165,8 @@ def _record(service: Service, exchange: Exchange, request: Request, generation: 
         "finish_reasons": [timeline.outcome for timeline in generation.timelines],
         **asdict(generation.timeline),
     }
+    if transfer := generation.timelines[0].transfer:
+        record.details |= {"transfer": transfer.outcome, "transfer_ms": milliseconds(transfer.seconds)}
     if service.tracing:
         _send_spans(service.tracing, exchange, service.names[0], generation, trace.error)
 

@@ -77,7 +77,10 @@ async def model(service: Service, exchange: Exchange) -> None:
 
 async def server_info(service: Service, exchange: Exchange) -> None:
     """Only the settings that shape speed or output, so no key and no address."""
-    setup, names = service.setup, {*EngineSettings.model_fields, "target_ttft_ms", "max_num_queued_reqs", "profile"}
+    setup, names = (
+        service.setup,
+        {*EngineSettings.model_fields, "target_ttft_ms", "max_num_queued_reqs", "profile", "role"},
+    )
     settings = service.settings.model_dump(mode="json", include=names - {"model", "revision"}, exclude_none=True)
     await exchange.send_json(
         {

@@ -44,7 +44,7 @@ class Service:
             "cache_dtype": setup.spec.torch.kv_dtype if setup.spec.torch else settings.kv_dtype,
             "enable_prefix_caching": str(settings.enable_prefix_caching),
         }
-        self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config)
+        self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config, settings.role == "decode")
         self.engine = EngineClient(setup.spec, setup.tokenizer, settings.stall_timeout, self.metrics)
         self.admission = Admission(settings.max_num_queued_reqs, setup.plan.requests, self.engine.tracker.close)
         if settings.max_body_bytes > setup.plan.requests:

@@ -10,6 +10,7 @@ from tokenmill.params import Conversation
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.request import Request
 from tokenmill.protocol.resumption import FIELD, HEADER, VERSION, Resume, Ticket, digest, read_resume
+from tokenmill.server.handing import Handing
 from tokenmill.text.prompts import check_token_ids
 
 
@@ -17,18 +18,25 @@ class Sitting:
     ticket: Ticket
     resume: Resume | None
 
-    def __init__(self, headers: Mapping[str, str]) -> None:
+    def __init__(self, headers: Mapping[str, str], handing: Handing) -> None:
+        self.handing = handing
         self.is_resumable = headers.get(HEADER) == VERSION
 
     def read(self, read: Callable[[Body], Request], body: Body) -> Request:
         """Leaves nothing in the request to chance or to the clock."""
         self.ticket, self.resume = read_resume(body)
+        if not self.resume:
+            self.handing.read(body)
+        if received := self.handing.received:
+            self.ticket = received.ticket
         request = read(body)
+        if self.handing.gives:
+            request = replace(request, stream=False)
         # An echoed prompt's scores are not tokens of the reply, so no mark could account for them.
         self.is_resumable &= request.stream and not request.params.echo
         if self.resume and not self.is_resumable:
             raise InvalidRequestError(f"needs a stream with no echo, and the header {HEADER}: {VERSION}", FIELD)
-        if not self.is_resumable:
+        if not (self.is_resumable or self.handing.gives or received):
             return request
         params, now = request.params, self.ticket.now
         if params.seed in (None, -1):
@@ -37,9 +45,10 @@ class Sitting:
         return replace(request, prompts=prompts, params=params)
 
     def settle(self, setup: Setup, request: Request, orders: list[Order]) -> list[Order]:
+        self.handing.settle(orders)
         if not self.is_resumable:
             return orders
-        engine = f"{setup.spec.fingerprint} {setup.commit} {setup.plan.weights} {setup.defaults.sampling}"
+        engine = f"{setup.spec.fingerprint} {setup.commit} {setup.weight_bytes} {setup.defaults.sampling}"
         own = digest(engine, (order.job.tokens for order in orders))
         if self.resume and own != self.ticket.digest:
             reason = "this replica's model, kernels or template differ from those that began the reply"

@@ -1,5 +1,6 @@
 """Every setting, declared once. Flags, YAML keys, `LLM(...)` and the docs' table derive from these."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self, cast, get_args
 from urllib.parse import urlsplit
@@ -74,6 +75,16 @@ def _switch(value: object) -> object:
     return ("auto" if value else "off") if isinstance(value, bool) else value
 
 
+def _counts(value: object) -> object:
+    """Also from a YAML list."""
+    if value is None:
+        return None
+    words = [str(each).strip() for each in (value if isinstance(value, list | tuple) else str(value).split(","))]
+    if not words or not all(re.fullmatch(r"[1-9][0-9]{0,5}", word) for word in words):
+        raise ValueError("should be a number of layers for each stage, such as 18,14")
+    return ",".join(words)
+
+
 class EngineSettings(ModelSettings):
     backend: Literal["auto", "cpu", "torch"] = Field(
         default="auto",
@@ -87,6 +98,22 @@ class EngineSettings(ModelSettings):
         default=0.9, gt=0, le=1, description="The share of the GPU's memory for weights, activations and KV together."
     )
     enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
+    tensor_parallel_size: Count = Field(
+        default=1, le=1024, description="Ranks that share each layer's heads, MLP and vocabulary. Needs PyTorch."
+    )
+    pipeline_parallel_size: Count = Field(default=1, le=1024, description="Stages, which each hold some of the layers.")
+    pipeline_layers: Annotated[Text | None, BeforeValidator(_counts)] = Field(
+        default=None, description="The layers of each stage, such as 18,14. Unset: balanced by their weights."
+    )
+    enable_expert_parallel: bool = Field(
+        default=False, description="Give each tensor-parallel rank whole experts, and send tokens to them."
+    )
+    distributed_executor_backend: Literal["mp", "ray"] = Field(
+        default="mp", description="Where ranks start: as processes here, or on a running Ray cluster."
+    )
+    rank_timeout: Number = Field(
+        default=30, ge=1, description="Seconds that a rank may be silent, after which all ranks restart."
+    )
     max_model_len: Tokens | None = Field(
         default=None,
         description="The longest prompt plus output, such as 4096, 4K or auto. "
@@ -162,6 +189,30 @@ class EngineSettings(ModelSettings):
         if (self.kv_disk_path or self.kv_host_bytes) and not self.enable_prefix_caching:
             raise ValueError(f"--kv-{'disk-path' if self.kv_disk_path else 'host-bytes'} needs prefix caching")
         return self
+
+    @model_validator(mode="after")
+    def _check_ranks(self) -> Self:
+        if self.stage_layers and len(self.stage_layers) != self.pipeline_parallel_size:
+            raise ValueError(f"--pipeline-layers needs --pipeline-parallel-size {len(self.stage_layers)}")
+        if self.enable_expert_parallel and self.tensor_parallel_size == 1:
+            raise ValueError("--enable-expert-parallel needs a --tensor-parallel-size over 1")
+        for flag, is_set in (
+            ("--distributed-executor-backend ray", self.distributed_executor_backend == "ray"),
+            ("--rank-timeout", "rank_timeout" in self.model_fields_set),
+        ):
+            if is_set and self.ranks == 1:
+                raise ValueError(f"{flag} has no effect without --tensor-parallel-size or --pipeline-parallel-size")
+        if self.ranks > 1 and (self.draft_model or self.kv_host_bytes):
+            raise ValueError(f"{'a draft model' if self.draft_model else '--kv-host-bytes'} works on one rank only")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def stage_layers(self) -> tuple[int, ...]:
+        return tuple(map(int, self.pipeline_layers.split(","))) if self.pipeline_layers else ()
 
     @property
     def draft_model(self) -> str | None:
@@ -242,6 +293,23 @@ class ServerSettings(BatchSettings):
     drain_timeout: Number = Field(
         default=30, ge=0, description="Seconds that open requests get to finish after SIGTERM."
     )
+    role: Literal["prefill", "decode"] | None = Field(
+        default=None, description="This server's half of disaggregated serving. Unset: it does both, and shares no KV."
+    )
+    kv_transfer_key: Text | None = Field(
+        default=None,
+        repr=False,
+        description="A secret of 16 characters or more that both roles have. Unset: TOKENMILL_KV_TRANSFER_KEY.",
+    )
+    kv_transfer_port: Whole = Field(
+        default=0, ge=0, le=65535, description="Where a prefill server offers KV, at --host. 0 picks a free one."
+    )
+    kv_transfer_address: Text | None = Field(
+        default=None, description="A prefill server's host, as decode servers reach it. Unset: as the gateway does."
+    )
+    kv_transfer_timeout: Number = Field(
+        default=10, gt=0, description="Seconds that a prompt's KV may take to arrive, after which it is computed."
+    )
     access_log: Location | None = Field(
         default=None, description="A file to append the access log to. Unset: standard output."
     )
@@ -259,8 +327,22 @@ class ServerSettings(BatchSettings):
             raise ValueError("--profile times the kernels, which --simulate does not run")
         if self.profile and self.draft_model:
             raise ValueError("--profile times one model, so it cannot be used with a draft model")
+        if self.profile and self.ranks > 1:
+            raise ValueError("--profile works on one rank only")
         if "profile_trace" in self.model_fields_set and not self.profile:
             raise ValueError("--profile-trace has no effect without --profile")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        return self
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        owners = {"port": "prefill", "address": "prefill", "timeout": "decode"}
+        for name, role in owners.items():
+            if f"kv_transfer_{name}" in self.model_fields_set and not self.role:
+                raise ValueError(f"--kv-transfer-{name} has no effect without --role {role}")
+        if self.role and len(self.kv_transfer_key or "") < 16:
+            raise ValueError("--role needs --kv-transfer-key or TOKENMILL_KV_TRANSFER_KEY, of 16 characters or more")
+        if self.role and not self.enable_prefix_caching:
+            raise ValueError("--role needs prefix caching")
         return self

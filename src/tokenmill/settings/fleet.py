@@ -91,6 +91,21 @@ class Prices(Part):
         return ((prompt - cached) * self.input + cached * cheaper + output * self.output) / 1e6
 
 
+class Prefill(Part):
+    """Replicas that compute long prompts for another deployment."""
+
+    deployment: Text = Field(description="One whose replicas have --role prefill.")
+    min_tokens: Count = Field(default=256, description="A prompt with fewer uncached tokens is not handed off.")
+    max_cached: Share = Field(default=0.8, description="Nor is one of which the decode replica has more than this.")
+    timeout: Span | None = Field(
+        default=None, description="After this, the decode replica computes the prompt. Unset: timeouts.first_token."
+    )
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        return {"deployment": value} if isinstance(value, str) else value
+
+
 class Deployment(Part):
     """Replicas that are alike."""
 
@@ -111,6 +126,9 @@ class Deployment(Part):
         default=None, description="Requests that one replica gets at once; more wait in the queue. Unset: no limit."
     )
     prices: Prices | None = Field(default=None, description="input, cached_input and output, for a million tokens.")
+    prefill: Prefill | None = Field(
+        default=None, description="For replicas with --role decode, the deployment that computes their long prompts."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -328,6 +346,23 @@ class Fleet(Part):
             for alias in service.aliases:
                 if owners.setdefault(alias, name) != name:
                     raise KeyFault(f"{alias} is already a name of {owners[alias]}", "services", name, "aliases")
+        return self
+
+    @model_validator(mode="after")
+    def _check_prefill(self) -> Self:
+        for name, own in self.deployments.items():
+            if not own.prefill:
+                continue
+            place, other = ("deployments", name, "prefill"), self.deployments.get(wanted := own.prefill.deployment)
+            if not other or wanted == name:
+                hint = did_you_mean(wanted, self.deployments.keys() - {name})
+                raise KeyFault(f"{wanted} is not another deployment.{hint}", *place)
+            if other.prefill:
+                raise KeyFault(f"{wanted} has a prefill deployment of its own", *place)
+            if {own.engine, other.engine} - {None, "tokenmill"}:
+                raise KeyFault("needs Tokenmill's engine on both sides", *place)
+            if own.api_key != other.api_key:
+                raise KeyFault(f"needs the api_key of {wanted} to be the same, since KV never crosses keys", *place)
         return self
 
     @model_validator(mode="after")

@@ -11,6 +11,8 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     memory: int
+    count: int = 1
+    """How many there are, which are taken to be alike."""
 
     @property
     def has_bfloat16(self) -> bool:
@@ -29,9 +31,10 @@ def find_gpu() -> Gpu | str:
     except OSError:
         return "there is no NVIDIA driver"
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-    name, to = ctypes.create_string_buffer(256), ctypes.byref
+    count, name, to = ctypes.c_int(), ctypes.create_string_buffer(256), ctypes.byref
     status = (
         driver.cuInit(0)
+        or driver.cuDeviceGetCount(to(count))
         or driver.cuDeviceGet(to(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceGetAttribute(to(major), _MAJOR, device)
@@ -40,4 +43,4 @@ def find_gpu() -> Gpu | str:
     )
     if status:
         return f"the NVIDIA driver shows no GPU (CUDA error {status})"
-    return Gpu(name.value.decode(errors="replace"), (major.value, minor.value), memory.value)
+    return Gpu(name.value.decode(errors="replace"), (major.value, minor.value), memory.value, count.value)

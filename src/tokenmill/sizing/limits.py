@@ -74,6 +74,8 @@ class Limits:
     max_logit_rows: int
     blocks: int
     paging: Paging = Paging()
+    lanes: int = 1
+    """Steps that a pipeline works on at once. They pass each stage in order."""
 
 
 def blocks_for(tokens: int) -> int:

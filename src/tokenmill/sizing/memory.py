@@ -1,5 +1,6 @@
 """The memory budget, settled before anything is loaded so that what starts does not run out later."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tokenmill.errors import InvalidRequestError, SettingsError
@@ -7,15 +8,17 @@ from tokenmill.settings import EngineSettings, KvDtype, Quantization
 from tokenmill.sizing.gpu import Gpu
 from tokenmill.sizing.host import Allowance
 from tokenmill.sizing.limits import BLOCK_SIZE, Limits, Paging
+from tokenmill.sizing.parallel import GROUP, Part
 from tokenmill.sizing.shape import Shape
 
-GROUP = 32
 MIB = 1 << 20
 
 # Two interpreters with their libraries, attention's scratch, recent requests, and one large body being parsed.
 _PROCESS_BYTES = 256 * MIB
 # What the two interpreters were measured to hold under load.
 _USUAL_PROCESS_BYTES = 120 * MIB
+# One more interpreter, for each rank of a parallel engine.
+_RANK_BYTES = 96 * MIB
 # A tokenizer's tables and each thread's sampling scratch both grow with the vocabulary.
 _TOKENIZER_BYTES_PER_TOKEN = 800
 _SAMPLER_BYTES_PER_TOKEN = 24
@@ -123,6 +126,13 @@ def block_bytes_of(shape: Shape, paging: Paging, settings: EngineSettings) -> in
     return replace(shape, layers=paging.depth(shape.layers)).kv_bytes_per_token(settings.kv_dtype) * BLOCK_SIZE
 
 
+def rank_bytes(shape: Shape, part: Part, paging: Paging, settings: EngineSettings, threads: int) -> tuple[int, int]:
+    """What one rank on a CPU needs to run, and for each block."""
+    own = part.shape(shape)
+    working = _working_bytes(own, settings.max_num_batched_tokens, _logit_rows(settings) * part.is_last, threads)
+    return _RANK_BYTES + working, block_bytes_of(own, part.paging(paging), settings)
+
+
 def plan_memory(
     shape: Shape,
     model_len: int,
@@ -132,10 +142,12 @@ def plan_memory(
     threads: int,
     draft: Shape | None = None,
     windows: tuple[int | None, ...] = (),
+    parts: Sequence[Part] = (),
 ) -> MemoryPlan:
     """Divides memory between weights, overhead and KV, or says which setting to change.
 
     A `draft` model has its own part in every block, so none is freed behind a window. `weights` includes it.
+    `parts` are those of a parallel engine that are in this memory.
     """
     budget = free
     if settings.max_memory_bytes and settings.max_memory_bytes <= free.amount:
@@ -146,6 +158,9 @@ def plan_memory(
     overhead, requests = overhead_bytes(shapes, settings, budget.amount, threads), _requests_bytes(budget.amount)
     paging = Paging() if draft else Paging.of(windows, context)
     block_bytes = sum(block_bytes_of(each, paging, settings) for each in shapes)
+    if ranks := [rank_bytes(shape, part, paging, settings, threads) for part in parts]:
+        running, block_bytes = map(sum, zip(*ranks, strict=True))
+        overhead = overhead_bytes([], settings, budget.amount, threads) + running
     if settings.kv_disk_path:
         overhead += settings.kv_disk_bytes // block_bytes_of(shape, paging, settings) * _BYTES_PER_DISK_BLOCK
     longest = paging.held(context, step_tokens)
@@ -182,6 +197,7 @@ def plan_gpu_memory(
     settings: EngineSettings,
     gpu: Gpu,
     host: Allowance,
+    part: Part | None = None,
 ) -> MemoryPlan:
     """A cautious first plan, which settles the context. The engine sizes KV once it has measured a step."""
     share, context = settings.gpu_memory_utilization, _context(settings, model_len)
@@ -189,7 +205,8 @@ def plan_gpu_memory(
     if settings.kv_cache_memory_bytes:
         budget = Allowance(gpu.memory, f"all of the {gpu.name}")
     paging = Paging() if len(shapes) > 1 else Paging.of(windows, context)
-    block_bytes = sum(block_bytes_of(each, paging, settings) for each in shapes)
+    shapes = [part.shape(shapes[0])] if part else shapes
+    block_bytes = sum(block_bytes_of(each, part.paging(paging) if part else paging, settings) for each in shapes)
     overhead = _CUDA_BYTES + sum(_gpu_step_bytes(each, settings) for each in shapes)
     # A context that was asked for is left to the measurement to refuse.
     left = (
@@ -244,4 +261,5 @@ def fit_limits(
             f"cache, but there is {format_bytes(blocks * block_bytes)}, which holds {capacity:,}. "
             f"Set --max-model-len {capacity}{halve} or give the cache more memory."
         )
-    return Limits(capacity, _max_seqs(settings), step_tokens, _logit_rows(settings), blocks, paging)
+    lanes = 1 if settings.simulate else settings.pipeline_parallel_size
+    return Limits(capacity, _max_seqs(settings), step_tokens, _logit_rows(settings), blocks, paging, lanes)

@@ -37,6 +37,8 @@ def explain(trace: Trace, earlier: Iterable[Trace], block_size: int, now: float)
     cache = _cache(trace, earlier, block_size) if trace.timelines[0].scheduled is not None else None
     total = sum(phases.values())
     summary = f"Of {total:.2f} s, {phases[dominant]:.2f} s {_reason(dominant, slowest)}."
+    if (transfer := trace.timelines[0].transfer) and transfer.reason:
+        summary += f" Its KV was not transferred, so it was computed here: {transfer.reason}."
     if trace.error_message:
         summary = f"{trace.error_message} {summary}"
     return {
@@ -51,6 +53,7 @@ def explain(trace: Trace, earlier: Iterable[Trace], block_size: int, now: float)
         "phases_ms": {name: milliseconds(seconds) for name, seconds in phases.items()},
         "timeline": dataclasses.asdict(summarize(trace.timelines, trace.choices)),
         "cache": cache,
+        "transfer": transfer and {"outcome": transfer.outcome, "tokens": transfer.tokens, "bytes": transfer.size},
     }
 
 
@@ -60,14 +63,15 @@ def _phases(timeline: Timeline, now: float) -> dict[str, float]:
     timeline.resume(end)
     scheduled, first = timeline.scheduled or end, timeline.first_token or end
     decode = end - first - timeline.preempted_in_decode
-    behind = min(decode, timeline.behind_prompts)
+    transfer = min(decode, timeline.transfer.seconds if timeline.transfer else 0)
+    behind = min(decode - transfer, timeline.behind_prompts)
     return {
         "queue": scheduled - timeline.arrived,
         "prefill": first - scheduled - timeline.preempted_in_prefill,
-        "decode": decode - behind,
+        "decode": decode - transfer - behind,
         "other_prompts": behind,
         "preempted": timeline.preempted_in_prefill + timeline.preempted_in_decode,
-    }
+    } | ({"transfer": transfer} if timeline.transfer else {})
 
 
 def _reason(phase: str, timeline: Timeline) -> str:
@@ -79,6 +83,7 @@ def _reason(phase: str, timeline: Timeline) -> str:
         "prefill": f"went to the prompt, of which {computed:,} tokens needed computing{shared}",
         "decode": f"went to generating {timeline.output_tokens:,} tokens",
         "other_prompts": "went to other requests' prompts, between its own tokens",
+        "transfer": "went to fetching the prompt's KV from a prefill engine",
         "preempted": f"went to waiting after it was preempted ({timeline.preemptions:,} in all)",
     }[phase]
 
@@ -86,6 +91,7 @@ def _reason(phase: str, timeline: Timeline) -> str:
 _CACHE_REASONS = {
     "off": "The prefix cache was not used: it is off, or the prompt was scored.",
     "hit": "The cache supplied {cached_tokens:,} of {prompt_tokens:,} tokens; the rest was new, or short of a block.",
+    "handed": "A prefill engine computed the prompt, and had {cached_tokens:,} of {prompt_tokens:,} tokens cached.",
     "new": "No recent request of yours began like this one.",
     "diverged": "The prompt diverged from request {compared_with} at token {diverged_at:,}.",
     "evicted": "{lost_tokens:,} tokens that request {compared_with} had computed were evicted from the cache.",
@@ -113,6 +119,8 @@ def _cache(trace: Trace, earlier: Iterable[Trace], block_size: int) -> dict[str,
 
     if not trace.uses_cache:
         return verdict("off")
+    if timeline.was_handed:
+        return verdict("handed")
     # Newest first, so that it wins a tie.
     own = [(_common(prompt, other), other) for other in earlier if _comparable(other, trace)][::-1]
     common, closest = max(own, key=lambda match: match[0], default=(0, None))

@@ -1,11 +1,13 @@
 """Prometheus metrics under vLLM's names, labels and buckets, so that its dashboards and routers work."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from tokenmill.telemetry.timeline import Observer, Timeline
+from tokenmill.telemetry.ranks import RankMetrics
+from tokenmill.telemetry.timeline import Observer, Outcome, Timeline, Transfer
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # nginx's status for a client that left before it had an answer.
@@ -25,7 +27,9 @@ def _one_two_five(limit: int) -> list[int]:
 
 
 class Metrics(Observer):
-    def __init__(self, model: str, context: int, blocks: int, cache_config: dict[str, str]) -> None:
+    def __init__(
+        self, model: str, context: int, blocks: int, cache_config: dict[str, str], pulls: bool = False
+    ) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         self._labels = labels = {"model_name": model, "engine": "0"}
@@ -52,7 +56,9 @@ class Metrics(Observer):
         self._output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self._cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._cache_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._disk_hits = counter("vllm:external_prefix_cache_hits", "The part of the hits from disk or host memory.")
+        self._disk_hits = counter(
+            "vllm:external_prefix_cache_hits", "The part of the hits from disk, host memory or a prefill engine."
+        )
         self._drafts = counter("vllm:spec_decode_num_drafts", "Times that a sequence had drafts checked.")
         self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.")
         self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
@@ -114,6 +120,15 @@ class Metrics(Observer):
         self._responses = Counter(
             "tokenmill:http_requests", "Requests answered.", [*labels, "route", "status"], registry=registry
         )
+        self.ranks = RankMetrics(labels)
+        registry.register(self.ranks)
+        if pulls:
+            transfers = Counter(
+                "tokenmill:kv_transfers", "Hand-offs, by how they ended.", [*labels, "outcome"], registry=registry
+            )
+            self._transfers = {outcome: transfers.labels(**labels, outcome=outcome) for outcome in get_args(Outcome)}
+            self._pulled_bytes = counter("tokenmill:kv_transfer_bytes", "KV that came from prefill engines.")
+            self._pull_seconds = histogram("tokenmill:kv_transfer_seconds", "Time that a prompt's KV took.", GAP)
 
     def render(self, running: int, waiting: int, blocks: int) -> bytes:
         self._record()
@@ -196,6 +211,12 @@ class Metrics(Observer):
             counter.inc(from_memory + from_disk)
         self._disk_hits.inc(from_disk)
 
+    def transferred(self, transfer: Transfer) -> None:
+        self._transfers[transfer.outcome].inc()
+        self._pulled_bytes.inc(transfer.size)
+        if transfer.seconds:
+            self._pull_seconds.observe(transfer.seconds)
+
     def drafted(self, drafts: int, accepted: int) -> None:
         self._unrecorded_drafts.append((drafts, accepted))
 
@@ -219,8 +240,8 @@ class Metrics(Observer):
         # A sequence that was cut off would make the service look faster than it is.
         if timeline.outcome in ("abort", "error"):
             return
-        # A request that only scores its prompt has no reply to judge.
-        if timeline.max_tokens:
+        # A request that only scores or prefills its prompt has no reply to judge.
+        if timeline.max_tokens and not timeline.hands_off:
             self._length_stops.inc(timeline.outcome == "length")
             self._empty.inc(not quality.visible)
         self._total.observe(timeline.ended - timeline.arrived)

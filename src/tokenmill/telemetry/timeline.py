@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tokenmill.results import Timings
 
@@ -15,6 +16,21 @@ class Quality:
     reasoning_tokens: int = 0
     tool_calls: int = 0
     unparsed_calls: int = 0
+
+
+Outcome = Literal["pulled", "evicted", "slow", "failed", "mismatched", "cancelled"]
+
+
+@dataclass(slots=True)
+class Transfer:
+    """How a prompt's KV came from a prefill engine. What was not `pulled` is computed here."""
+
+    sequence: int
+    outcome: Outcome
+    reason: str = ""
+    tokens: int = 0
+    size: int = 0
+    seconds: float = 0
 
 
 @dataclass(slots=True)
@@ -46,6 +62,11 @@ class Timeline:
     ended: float | None = None
     outcome: str | None = None
     """stop, tool_calls, length, abort or error."""
+    hands_off: bool = False
+    """Whether another engine will go on from its first token."""
+    was_handed: bool = False
+    """Whether its first token, and its count of cached tokens, are another engine's."""
+    transfer: Transfer | None = None
     quality: Quality = field(default_factory=Quality)
 
     def add_tokens(self, count: int, now: float) -> None:
@@ -102,6 +123,9 @@ class Observer:
         pass
 
     def reused(self, from_memory: int, from_disk: int) -> None:
+        pass
+
+    def transferred(self, transfer: Transfer) -> None:
         pass
 
     def drafted(self, drafts: int, accepted: int) -> None:

@@ -12,7 +12,7 @@ from tokenmill.backends.precision import Patterns, Precision, Precisions, unroun
 from tokenmill.errors import SettingsError
 from tokenmill.settings import KvDtype
 from tokenmill.sizing.limits import Limits
-from tokenmill.sizing.memory import GROUP
+from tokenmill.sizing.parallel import GROUP
 from tokenmill.sizing.shape import Shape
 from tokenmill.telemetry.profile import Ceilings
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Array, to_float32, type_name
 from tokenmill.backends.ops import Activation, Linear
-from tokenmill.sizing.memory import GROUP
+from tokenmill.sizing.parallel import GROUP
 from tokenmill.stored import SCHEMES, Coded, Rows, Stored, slabs
 
 _NONE = np.zeros(0, np.float32)

@@ -80,6 +80,12 @@ class _Recorder:
     def select_logit_rows(self, x: _Tensor) -> _Tensor:
         return self._record("select_logit_rows", x, out=_Tensor(self._limits.max_logit_rows, x.width))
 
+    def receive(self, slot: int, width: int) -> _Tensor:
+        return self._record("receive", slot, out=_Tensor(self._limits.max_step_tokens, width))
+
+    def send(self, slot: int, x: _Tensor) -> None:
+        self._record("send", slot, out=x)
+
 
 class CpuProgram:
     def __init__(
@@ -87,11 +93,11 @@ class CpuProgram:
     ) -> None:
         recorder = _Recorder(kernels, shape, limits)
         logits = forward(recorder)
-        calls = [*recorder.calls, ("sample", (logits,))]
+        calls = [*recorder.calls, ("sample", (logits,))] if logits else recorder.calls
         self.cache: BlockMemory = cache
         sizes = limits.paging.tables, shape.query_heads, limits.max_step_tokens, limits.max_logit_rows
         self._native = kernels.Program(pool, cache, *sizes)
-        self._logits_shape = (0, logits.width)
+        self._logits_shape = (0, logits.width if logits else 0)
 
         # A buffer is reused once its tensor is dead, so all layers work in the same few, which stay in cache.
         last_use = {a: i for i, (_, arguments) in enumerate(calls) for a in arguments if isinstance(a, _Tensor)}
@@ -109,8 +115,9 @@ class CpuProgram:
                 if last_use[tensor] == index:
                     spare.setdefault(tensor.layout, []).append(buffers[tensor])
 
-    def run(self, step: Step) -> list[Draw]:
-        draws: list[Draw] = self._native.run(step)
+    def run(self, step: Step, passed: NDArray[np.float32] | None = None) -> list[Draw]:
+        """A pipeline's stage reads `passed`, which is [slot, token, column], and leaves its own there."""
+        draws: list[Draw] = self._native.run(step, passed)
         self._logits_shape = (len(draws), self._logits_shape[1])
         return draws
 

@@ -10,6 +10,7 @@ from tokenmill.backends.ops import SILU, Activation, Forward, Linear
 from tokenmill.backends.torch.cache import KvCache
 from tokenmill.backends.torch.forms import Form, Forms
 from tokenmill.backends.torch.program import TorchProgram
+from tokenmill.backends.torch.team import Team
 from tokenmill.backends.torch.weights import FP8, Matrix, Norm, make_matrix, upload
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
@@ -49,9 +50,9 @@ class TorchBackend:
     def norm(self, weight: Array, epsilon: float) -> Norm:
         return Norm(upload(to_float32(weight), self._like.device), epsilon)
 
-    def compile(self, forward: Forward, shape: Shape, limits: Limits) -> TorchProgram:
+    def compile(self, forward: Forward, shape: Shape, limits: Limits, team: Team | None = None) -> TorchProgram:
         cache = KvCache(shape, limits, self._kv_dtype, self._like.device)
-        return TorchProgram(self._kernels, cache, forward, shape, limits, self._like)
+        return TorchProgram(self._kernels, cache, forward, shape, limits, self._like, team)
 
     def _make(self, copies: Sequence[Linear], form: Form, activation: Activation = SILU, exact: bool = False) -> Matrix:
         matrix = make_matrix(copies, form, self._like.device, self._like.dtype, activation, exact)

@@ -61,10 +61,15 @@ def activate(both: Tensor, form: Activation) -> Tensor:
     return (gate * torch.sigmoid(gate * (form.slope + form.cubic * gate * gate)) * (up + form.shift)).to(both.dtype)
 
 
-def experts(x: Tensor, mixture: Mixture) -> Tensor:
-    scores = linear(x, mixture.router).float()
+def route(scores: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
+    """Each row's experts, and their weights."""
     best, chosen = scores.topk(mixture.active)
-    weights = (best - (best if mixture.normalized else scores).logsumexp(1, keepdim=True)).exp()
+    return chosen, (best - (best if mixture.normalized else scores).logsumexp(1, keepdim=True)).exp()
+
+
+def experts(x: Tensor, mixture: Mixture, scores: Tensor | None = None) -> Tensor:
+    """`scores` take the place of the router's."""
+    chosen, weights = route(linear(x, mixture.router).float() if scores is None else scores, mixture)
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():  # type: ignore[no-untyped-call]
         rows, ranks = torch.where(chosen == expert)

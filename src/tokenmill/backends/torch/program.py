@@ -12,12 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.ops import UNCHANGED, AttentionLayer, Forward, Mixture, Rope, Update
+from tokenmill.backends.ops import Forward
 from tokenmill.backends.step import Chunk, Draw, Sampling, Step, StepTooLarge
 from tokenmill.backends.torch.batch import Batch, Staging, buckets, is_decode
-from tokenmill.backends.torch.cache import Attending, KvCache
+from tokenmill.backends.torch.cache import KvCache
+from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.sampler import Drawn, sample
-from tokenmill.backends.torch.weights import Matrix, Norm
+from tokenmill.backends.torch.team import Team, TorchTeamOps
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.shape import Shape
 
@@ -25,53 +26,6 @@ from tokenmill.sizing.shape import Shape
 def is_out_of_memory(error: Exception) -> bool:
     """cuBLAS, Triton and the driver have no type for it."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
-
-
-class _Ops:
-    """Keeps on the device whatever a layer would otherwise send again in each step."""
-
-    batch: Batch
-
-    def __init__(self, kernels: ModuleType, cache: KvCache, drawn: Tensor) -> None:
-        self._kernels = kernels
-        self._cache = cache
-        self._drawn = drawn
-        self._frequencies: dict[Rope, Tensor] = {}
-        self._layers: dict[int, Attending] = {}
-
-    def embed(self, table: Matrix) -> Tensor:
-        borrowed = self.batch.borrowed
-        tokens = torch.where(borrowed >= 0, self._drawn[borrowed], self.batch.tokens)
-        return torch.nn.functional.embedding(tokens, table.values[0])
-
-    def zeros(self, width: int) -> Tensor:
-        return self.batch.tokens.new_zeros(len(self.batch.tokens), width, dtype=torch.float32)
-
-    def rope_angles(self, rope: Rope) -> Tensor:
-        if rope not in self._frequencies:
-            self._frequencies[rope] = torch.tensor(rope.frequencies, device=self._drawn.device)
-        angles = self.batch.positions[:, None] * self._frequencies[rope]
-        return torch.cat([angles.cos(), angles.sin()], 1) * rope.scale
-
-    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm, update: Update = UNCHANGED) -> object:
-        return self._kernels.add_norm(x, residual, norm, update)
-
-    def linear(self, x: Tensor, weights: Matrix) -> object:
-        return self._kernels.linear(x, weights)
-
-    def gated_mlp(self, x: Tensor, gate_up: Matrix, down: Matrix) -> object:
-        return self.linear(self._kernels.activate(self.linear(x, gate_up), gate_up.activation), down)
-
-    def experts(self, x: Tensor, mixture: Mixture) -> object:
-        return self._kernels.experts(x, mixture)
-
-    def attention(self, qkv: Tensor, angles: Tensor, layer: AttentionLayer) -> object:
-        if (own := self._layers.get(layer.index)) is None:
-            own = self._layers[layer.index] = self._cache.attending(layer)
-        return self._kernels.attend(self._kernels.rope_and_store(qkv, angles, own, self.batch), own, self.batch)
-
-    def select_logit_rows(self, x: Tensor) -> Tensor:
-        return x if self.batch.decodes else x.index_select(0, self.batch.logit_rows)
 
 
 @dataclass(frozen=True)
@@ -91,7 +45,14 @@ class Pending:
 
 class TorchProgram:
     def __init__(
-        self, kernels: ModuleType, cache: KvCache, forward: Forward, shape: Shape, limits: Limits, like: Tensor
+        self,
+        kernels: ModuleType,
+        cache: KvCache,
+        forward: Forward,
+        shape: Shape,
+        limits: Limits,
+        like: Tensor,
+        team: Team | None = None,
     ) -> None:
         """`like` has the activations' device and type."""
         self.cache = cache
@@ -99,7 +60,8 @@ class TorchProgram:
         tile_tokens = kernels.tile_tokens(shape.query_heads // shape.kv_heads, shape.head_size, like.dtype)
         self._staging = Staging(limits, tile_tokens, like.device)
         self._drawn = like.new_zeros(limits.max_logit_rows, dtype=torch.int32)
-        self._ops = _Ops(kernels, cache, self._drawn)
+        self._ops = TorchTeamOps(kernels, cache, self._drawn, team) if team else TorchOps(kernels, cache, self._drawn)
+        self._samples = not team or team.part.samples
         self._buckets: list[int] = []
         self._replays: dict[int, Callable[[], object]] = {}
         self._logits = self._graph_logits = like.new_zeros(0, 0, dtype=torch.float32)
@@ -119,7 +81,8 @@ class TorchProgram:
             if self._is_cuda:
                 # Kernels are compiled in a first run, which cannot be captured.
                 run()
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool):
+                # NCCL's watchdog makes calls of its own meanwhile.
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
                     self._compute_into(batch)
             self._replays[size] = graph.replay if self._is_cuda else run
         self._buckets = sizes
@@ -138,7 +101,7 @@ class TorchProgram:
             if size:
                 self._replays[size]()
             self._logits = (self._graph_logits if size else self._compute(batch))[:rows]
-            if rows:
+            if rows and self._samples:
                 drawn = sample(self._logits, step, self._kernels.draw)
                 self._drawn[:rows] = drawn.tokens.clamp(min=0)
         except RuntimeError as error:
@@ -161,8 +124,8 @@ class TorchProgram:
 
     def _compute(self, batch: Batch) -> Tensor:
         self._ops.batch = batch
-        logits: Tensor = self._forward(self._ops)
-        return logits.float()
+        logits: Tensor | None = self._forward(self._ops)
+        return self._graph_logits if logits is None else logits.float()
 
     def _compute_into(self, batch: Batch) -> None:
         self._graph_logits[: len(batch.tokens)] = self._compute(batch)

@@ -81,6 +81,7 @@ class Metrics:
         self.tpot = histogram("time_per_output_token_seconds", "A stream's mean gap between tokens.", GAP)
         self.duration = histogram("request_duration_seconds", "Arrival to end, of whole answers.", REQUEST)
         self._failures = counter("attempts_failed", "Attempts that a replica did not answer.", "deployment", "trouble")
+        self.handoffs = counter("handoffs", "Prompts, by whether a prefill replica took them.", "deployment", "outcome")
         self.retries_denied = counter("retries_denied", "Retries that the budget had no room for.")
         self.usage_lost = counter("usage_records_lost", "Records dropped while the store was down.")
         self.log_lost = counter("access_log_lost", "Access-log lines that could not be written.")

@@ -16,11 +16,13 @@ from tokenmill.gateway.relay.downstream import Downstream
 from tokenmill.gateway.relay.faults import AttemptError
 from tokenmill.gateway.relay.flow import Flow
 from tokenmill.gateway.relay.outgoing import HEAVY_BYTES, Outgoing, apis_for
+from tokenmill.gateway.relay.prefill import hand_off
 from tokenmill.gateway.routing.affinity import Prints
 from tokenmill.gateway.routing.choice import Seat, choose
 from tokenmill.gateway.routing.pool import Pool
 from tokenmill.gateway.routing.replica import Replica
 from tokenmill.gateway.routing.table import Route
+from tokenmill.protocol import resumption
 from tokenmill.protocol.errors import describe
 
 if TYPE_CHECKING:
@@ -146,7 +148,7 @@ class Failover:
             return self._standing(replica) <= standing
 
         def seat(replicas: list[Replica]) -> Seat:
-            prints = self._prints_now() if len(pool.replicas) > 1 and call.asked.generates else None
+            prints = self._prints_now() if (len(pool.replicas) > 1 or pool.prefill) and call.asked.generates else None
             return choose(replicas, prints, call.asked.stream)
 
         try:
@@ -237,9 +239,17 @@ class Failover:
             raise AttemptError("refused", describe(error)) from None
         if not is_resuming:
             call.reading, self._flow = None, Flow(outgoing, self._downstream) if self._downstream else None
-        resume = self._flow.resume if self._flow and is_resuming else None
+        added: dict[str, object] = {}
+        if self._flow and is_resuming:
+            added = {resumption.FIELD: self._flow.resume}
+        elif (prefill := option[1].prefill) and call.asked.generates and replica.engine == "tokenmill":
+
+            def for_prefill(other: Replica) -> Outgoing:
+                return Outgoing(call, other, prefill.model_at(other, model), kind, self._isolates)
+
+            added = await hand_off(shared, call, prefill, seat, self._prints_now(), for_prefill)
         attempt = Attempt(call, seat, outgoing, self._flow)
         if not shared.spans:
-            return await attempt.run(outgoing.request(None, resume))
+            return await attempt.run(outgoing.request(None, added))
         with shared.spans.attempt(call, replica, model) as trace:
-            return await attempt.run(outgoing.request(trace, resume))
+            return await attempt.run(outgoing.request(trace, added))

@@ -1,6 +1,7 @@
 """What is sent to one replica: the client's own body where it speaks that API, with the gateway's few changes."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, cast
 
 import msgspec
@@ -93,7 +94,8 @@ class Outgoing:
         elif self.kind != "detokenize":
             self._set("cache_salt", hashlib.sha256(f"{salt}{own!a}".encode()).hexdigest()[:32] if own else salt)
 
-    def request(self, trace: dict[str, str] | None, resume: dict[str, object] | None) -> bytes:
+    def request(self, trace: dict[str, str] | None, added: Mapping[str, object], own: Mapping[str, str] = {}) -> bytes:
+        """With the `added` fields and its `own` headers."""
         call, given = self._call, self._call.request.headers
         headers = {name: given[name] for name in _PASSED if name in given and not (self.writer and name[0] == "a")}
         headers["x-request-id"] = call.backend_id
@@ -101,5 +103,5 @@ class Outgoing:
             headers["x-tokenmill-caller"] = call.caller.header
         if call.asked.stream and self._replica.engine == "tokenmill":
             headers[resumption.HEADER] = resumption.VERSION
-        body = _encode(self._fields | {resumption.FIELD: resume} if resume else self._fields)
-        return self._replica.request(PATHS[self.kind], body, headers | trace if trace else headers)
+        body = _encode({**self._fields, **added} if added else self._fields)
+        return self._replica.request(PATHS[self.kind], body, {**headers, **own, **(trace or {})})

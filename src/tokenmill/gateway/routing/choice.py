@@ -16,15 +16,17 @@ _CROWDING = 0.1
 class Seat:
     """A request's place on a replica."""
 
-    __slots__ = ("_key", "_new", "_unread", "replica")
+    __slots__ = ("_key", "_new", "_unread", "replica", "uncached")
 
     def __init__(self, replica: Replica, prints: Prints | None, streams: bool, depth: int = 0) -> None:
         self.replica, self._key, self._unread = replica, None, 0
+        self.uncached = 0
+        """Bytes of its prompt that the replica has not seen."""
         self._new = prints.keys[depth:] if prints else []
         replica.in_flight += 1
         if not prints:
             return
-        uncached = prints.size - (prints.ends[depth - 1] if depth else 0)
+        self.uncached = uncached = prints.size - (prints.ends[depth - 1] if depth else 0)
         # Of an unstreamed request, nobody can tell when its prompt has been read.
         self._unread = uncached * streams
         replica.unread_bytes += self._unread

@@ -28,6 +28,8 @@ class Pool:
     def __init__(self, deployment: str, model: str | None) -> None:
         self.deployment, self._model = deployment, model
         self.replicas: list[Replica] = []
+        self.prefill: Pool | None = None
+        """Computes long prompts for these replicas."""
         self.waiting: list[_Waiter] = []
         self._numbers = itertools.count()
 

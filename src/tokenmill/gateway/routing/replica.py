@@ -49,6 +49,8 @@ class Replica:
         self.generated = self.shunned_until = -math.inf
         self.heard = time.monotonic()
         self.is_silent = False
+        self.was_misplaced = False
+        """Whether the log has said that it lacks the role of its deployment."""
         self.suspect = asyncio.Event()
         self.scrape: Scrape | None = None
         self.scraped, self.kv_usage = -math.inf, 0.0

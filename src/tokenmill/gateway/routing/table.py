@@ -77,6 +77,12 @@ class Table:
             for name, service in fleet.services.items()
         }
         listed: dict[str, dict[tuple[str, str | None], int]] = {}
+        helpers = {name: each.prefill.deployment for name, each in fleet.deployments.items() if each.prefill}
+        prefills = {name: Pool(name, None) for name in helpers.values()}
+        for name, pool in prefills.items():
+            pool.set_replicas([replica for replica in replicas if replica.deployment == name])
+        # Unless a service names them, those that prefill for others get no requests of their own.
+        replicas = [replica for replica in replicas if fleet.services or replica.deployment not in prefills]
         for replica in replicas:
             own = [replica.settings.model] if replica.settings.model else list(replica.models or ())
             for model in [None] if fleet.services else own:
@@ -87,6 +93,7 @@ class Table:
         old, self.pools = self.pools, {key: self.pools.get(key) or Pool(*key) for key in keys}
         for key, pool in self.pools.items():
             pool.set_replicas(members.get(key, []))
+            pool.prefill = prefills.get(helpers.get(pool.deployment, ""))
         for key in old.keys() - keys:
             old[key].retire()
         self.routes = {name: self.routes.get(name) or Route(name) for name in services}

@@ -9,6 +9,7 @@ from tokenmill.lab.plan.hardware import CPU
 from tokenmill.lab.plan.layout import Engine, Layout
 from tokenmill.lab.plan.subject import Subject
 from tokenmill.settings.lab import PlanSettings
+from tokenmill.sizing.parallel import tensor_fault
 
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # A flag is left out if its value is None or False.
@@ -26,7 +27,7 @@ def _over_one(count: int) -> int | None:
     return count if count > 1 else None
 
 
-def _tokenmill(subject: Subject, layout: Layout, engine: Engine, settings: PlanSettings) -> str:
+def _tokenmill(subject: Subject, layout: Layout, engine: Engine, settings: PlanSettings, per_node: int) -> str:
     flags: Flags = {"revision": subject.revision, "max_model_len": settings.max_model_len}
     if layout.gpu == CPU:
         flags |= {"quantization": layout.quantization, "kv_cache_memory_bytes": engine.memory.kv}
@@ -34,16 +35,30 @@ def _tokenmill(subject: Subject, layout: Layout, engine: Engine, settings: PlanS
     else:
         flags |= {"device": "cuda", "quantization": "fp8" if layout.quantization == "fp8" else None}
         flags |= {"kv_cache_dtype": "fp8" if settings.kv_cache_dtype == "fp8" else None}
-    return _line(["tokenmill", "serve", subject.name], flags)
+    flags |= {
+        "tensor_parallel_size": _over_one(layout.tensor_parallel_size),
+        "pipeline_parallel_size": _over_one(layout.pipeline_parallel_size),
+        "enable_expert_parallel": layout.expert_parallel,
+        "distributed_executor_backend": layout.engine_devices > per_node and "ray",
+    }
+    roles = _ROLES if layout.split else (None,)
+    return "\n".join(_line(["tokenmill", "serve", subject.name], flags | {"role": role}) for role in roles)
+
+
+def _is_served(subject: Subject, layout: Layout) -> bool:
+    """Whether Tokenmill's own engine takes that model, hardware and layout."""
+    if isinstance(model := subject.served, str):
+        return False
+    ways, is_grouped = layout.tensor_parallel_size, subject.stored.name == "int4"
+    if ways > 1 and tensor_fault(model.shape, ways, layout.expert_parallel, is_grouped):
+        return False
+    return layout.gpu == CPU or (layout.quantization in ("bf16", "fp8") and not layout.gpu.startswith("mi"))
 
 
 def commands(subject: Subject, layout: Layout, engine: Engine, settings: PlanSettings, per_node: int) -> dict[str, str]:
     """For one engine of each kind, with a line for each role under a split."""
-    alone = (
-        layout.devices == layout.replicas and layout.quantization in ("bf16", "fp8") and not layout.gpu.startswith("mi")
-    )
-    served = (layout.gpu == CPU or alone) and not isinstance(subject.served, str)
-    ours = {"tokenmill": _tokenmill(subject, layout, engine, settings)} if served else {}
+    is_served = _is_served(subject, layout)
+    ours = {"tokenmill": _tokenmill(subject, layout, engine, settings, per_node)} if is_served else {}
     if layout.gpu == CPU:
         return ours
     loads = subject.loads_as(layout.quantization)

@@ -8,6 +8,7 @@ from tokenmill.lab.plan.subject import Subject
 from tokenmill.settings.lab import PlanSettings
 from tokenmill.sizing.anatomy import Anatomy
 from tokenmill.sizing.limits import BLOCK_SIZE, blocks_for
+from tokenmill.sizing.parallel import divides_heads
 
 UTILIZATION = 0.9
 _GIB = 1 << 30
@@ -23,7 +24,7 @@ def fault_of(anatomy: Anatomy, layout: Layout) -> str | None:
     """Why engines cannot split this model that way, if they cannot."""
     ways, experts = layout.tensor_parallel_size, anatomy.experts
     for mixer in anatomy.mixers:
-        if mixer.heads % ways or max(ways, mixer.kv_heads) % min(ways, mixer.kv_heads):
+        if not divides_heads(mixer.heads, mixer.kv_heads, ways):
             heads = f"{mixer.heads} heads" + (f" and {mixer.kv_heads} KV heads" if mixer.kv_heads > 1 else "")
             return f"--tensor-parallel-size {ways} does not divide the model's {heads}."
     if layout.pipeline_parallel_size > anatomy.layers:

@@ -40,9 +40,15 @@ def _of_gpus(problem: Problem, layout: Layout) -> Iterator[str]:
     if cuts_scales(subject.anatomy, layout):
         yield "Engines may refuse to cut these quantized experts so many ways. Try --enable-expert-parallel."
     if layout.engine_devices > gpu.per_node:
-        yield "Run the command on each node, with its NODE_RANK from 0. vLLM's other nodes also take --headless."
+        yield (
+            "Run vLLM or SGLang on each node, with its NODE_RANK from 0; vLLM's other nodes also take --headless. "
+            "Run Tokenmill once, on a node of a Ray cluster."
+        )
     if layout.split:
-        yield "Prefill and decode engines each need their own GPUs and port, and their engine's router in front."
+        yield (
+            "Prefill and decode engines each need their own GPUs and port, and their engine's router in front. "
+            "Tokenmill's share TOKENMILL_KV_TRANSFER_KEY, and its router is the gateway."
+        )
 
 
 def _of_forecast(problem: Problem, forecast: Forecast) -> Iterator[str]:

@@ -145,8 +145,8 @@ def _route(
     tl.store(lists + expert * capacity + tl.atomic_add(counts + expert, 1, chosen), row, chosen)
 
 
-def experts(x: Tensor, mixture: Mixture) -> Tensor:
-    scores, active = plain.linear(x, mixture.router), mixture.active
+def experts(x: Tensor, mixture: Mixture, scores: Tensor | None = None) -> Tensor:
+    scores, active = plain.linear(x, mixture.router) if scores is None else scores, mixture.active
     (tokens, count), rows = scores.shape, len(x) * active
     padded = triton.next_power_of_2(count)
     counts, lists = x.new_zeros(padded, dtype=torch.int32), x.new_empty(padded, tokens, dtype=torch.int32)

@@ -1,0 +1,121 @@
+"""What ranks say to each other within a step, through `torch.distributed`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tokenmill.backends.ops import Mixture
+from tokenmill.backends.step import Step
+from tokenmill.backends.torch import plain
+from tokenmill.backends.torch.cache import KvCache
+from tokenmill.backends.torch.ops import TorchOps
+from tokenmill.backends.torch.weights import Matrix
+from tokenmill.sizing.parallel import Part
+from tokenmill.sizing.shape import Shape
+
+
+class Team:
+    """One rank's view of the ranks of its stage, and of its two neighbours in the pipeline."""
+
+    def __init__(self, part: Part, shape: Shape, like: Tensor) -> None:
+        """`like` has the activations' device and type."""
+        self.part, self._hidden, self._like = part, shape.hidden, like
+        self.passed: list[Tensor] = []
+        """From the stage before, and then for the next."""
+        self.expert_tokens = torch.zeros(len(part.share(shape.experts)) * part.split.by_expert, dtype=torch.int64)
+        self._group: dist.ProcessGroup | None = None
+        self._sending: list[dist.Work | None] = []
+
+    def join(self) -> None:
+        """Every rank must make every group."""
+        ways = self.part.split.ways
+        for stage in range(len(self.part.split.stages) if ways > 1 else 0):
+            group = dist.new_group(list(range(stage * ways, (stage + 1) * ways)))
+            self._group = group if stage == self.part.stage else self._group
+
+    def expect(self, step: Step) -> None:
+        """Makes room for what the stage before will pass on. A rehearsal uses the zeros."""
+        sizes = sum(chunk.end - chunk.start for chunk in step), self._hidden
+        kinds = () if self.part.is_first else (self._like.dtype, torch.float32)
+        self.passed = [self._like.new_zeros(sizes, dtype=kind) for kind in kinds]
+
+    def receive(self) -> None:
+        for tensor in self.passed:
+            dist.recv(tensor, self.part.rank - self.part.split.ways)
+
+    def least(self, count: int) -> int:
+        """Of all ranks'."""
+        dist.all_reduce(tensor := torch.tensor([count], device=self._like.device), dist.ReduceOp.MIN)
+        return int(tensor)
+
+    def pass_on(self) -> None:
+        """The next stage may still be busy, so this waits only for the step before to have gone."""
+        for work in filter(None, self._sending):
+            work.wait()
+        self._sending = [dist.isend(tensor, self.part.rank + self.part.split.ways) for tensor in self.passed]
+
+    def all_reduce(self, x: Tensor) -> None:
+        dist.all_reduce(x, group=self._group)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Each rank's rows in turn. All must have as many."""
+        out = x.new_empty(self.part.split.ways, *x.shape)
+        dist.all_gather(list(out), x.contiguous(), group=self._group)
+        return out.flatten(0, 1)
+
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """The lists count rows, for each rank."""
+        out = x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(out, x.contiguous(), received, sent, group=self._group)
+        return out
+
+
+class TorchTeamOps(TorchOps):
+    def __init__(self, kernels: ModuleType, cache: KvCache, drawn: Tensor, team: Team) -> None:
+        super().__init__(kernels, cache, drawn)
+        self._team = team
+
+    def receive(self, slot: int, width: int) -> Tensor:
+        return self._team.passed[slot]
+
+    def send(self, slot: int, x: Tensor) -> None:
+        self._team.passed[slot:] = [x.contiguous()]
+
+    def add_up(self, x: Tensor) -> Tensor:
+        self._team.all_reduce(x := x.contiguous())
+        return x
+
+    def embed_share(self, table: Matrix, first: int) -> Tensor:
+        tokens = self.batch.tokens - first
+        own = tokens.clamp(0, table.outputs - 1)
+        return self.add_up(torch.nn.functional.embedding(own, table.values[0]) * (own == tokens)[:, None])
+
+    def join_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        parts = self._team.all_gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1]))[None])
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def dispatch(self, x: Tensor, mixture: Mixture) -> Tensor:
+        """Every rank has all the rows. Each routes its share of them, and then they pool the results."""
+        team, ways = self._team, self._team.part.split.ways
+        each, held = -(-len(x) // ways), len(team.expert_tokens)
+        own = x[team.part.way * each :][:each]
+        chosen, weights = plain.route(plain.linear(own, mixture.router).float(), mixture)
+        order = chosen.flatten().argsort(stable=True)
+        wanted = chosen.flatten().bincount(minlength=held * ways)
+        asked = team.all_to_all(wanted, [held] * ways, [held] * ways)
+        counts = torch.stack([wanted, asked]).view(2, ways, held).cpu()
+        sent, received = counts.sum(2).tolist()
+        team.expert_tokens += counts[1].sum(0)
+
+        rows = team.all_to_all(own[order // mixture.active], sent, received)
+        if len(rows):
+            # Each row has one expert here, which a score of one among zeros chooses with a weight of one.
+            scores = torch.eye(held, device=x.device).repeat(ways, 1).repeat_interleave(asked, 0, output_size=len(rows))
+            rows = self._kernels.experts(rows, replace(mixture, active=1, normalized=True), scores)
+        results = team.all_to_all(rows, received, sent)[order.argsort()].view(len(own), mixture.active, x.shape[1])
+        mixed = (results * weights[..., None]).sum(1).to(x.dtype)
+        return team.all_gather(torch.nn.functional.pad(mixed, (0, 0, 0, each - len(own))))[: len(x)]

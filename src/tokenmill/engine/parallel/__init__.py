@@ -1,0 +1,1 @@
+"""One engine over several ranks: the driver schedules and holds no weights, and each rank computes its part."""

@@ -1,0 +1,58 @@
+"""A rank's part of the model, and a pipeline's stage on the native kernels."""
+
+import queue
+import time
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from tokenmill.backends.cpu import choose_instruction_set
+from tokenmill.backends.ops import BlockMemory
+from tokenmill.backends.step import Step
+from tokenmill.checkpoint import open_checkpoint
+from tokenmill.engine.link import Link
+from tokenmill.engine.loading import load, measure
+from tokenmill.engine.messages import RankUse, Spec
+from tokenmill.engine.parallel.messages import Done, Loaded
+from tokenmill.engine.runner import Progress
+from tokenmill.sizing.parallel import Part
+
+Passed = queue.SimpleQueue[bytearray]
+
+
+class Stage(Protocol):
+    loaded: Loaded
+
+    def run(self, step: Step) -> Done: ...
+
+    def memory(self) -> BlockMemory:
+        """For another thread."""
+
+
+class CpuStage:
+    """Floats pass between stages whole, so the bits are those of one engine."""
+
+    def __init__(self, spec: Spec, part: Part, on_progress: Progress, before: Passed, after: Link | None) -> None:
+        kernels = choose_instruction_set(spec.instruction_set)
+        architecture, self._program = load(
+            spec.model, spec.limits, spec.threads, kernels, spec.kv_dtype, on_progress, part
+        )
+        self._part, self._hidden, self._before, self._after = part, architecture.shape.hidden, before, after
+        size = measure(spec.model, open_checkpoint(Path(spec.model.path)), architecture, kernels, part).size
+        self.loaded = Loaded(size, spec.limits.blocks, self._program.cache.block_bytes, None)
+
+    def run(self, step: Step) -> Done:
+        if self._part.is_first:
+            passed = np.empty(2 * sum(chunk.end - chunk.start for chunk in step) * self._hidden, np.float32)
+        else:
+            passed = np.frombuffer(self._before.get(), np.float32)
+        started = time.monotonic()
+        draws = self._program.run(step, passed)
+        seconds = time.monotonic() - started
+        if self._after:
+            self._after.send(passed.nbytes, passed)
+        return Done(draws, RankUse(seconds))
+
+    def memory(self) -> BlockMemory:
+        return self._program.cache

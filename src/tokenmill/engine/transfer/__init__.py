@@ -1,0 +1,1 @@
+"""KV that one engine computed, pulled by another."""
