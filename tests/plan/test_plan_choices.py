@@ -105,11 +105,11 @@ def test_commands_state_the_layout(plan):
 def test_tokenmill_serve_takes_the_layouts_that_are_planned(plan, serve):
     found = plan(LARGE, gpu="h100", tensor_parallel_size=8, pipeline_parallel_size=2).commands["tokenmill"]
     assert found.endswith("--tensor-parallel-size 8 --pipeline-parallel-size 2 --distributed-executor-backend ray")
-    found = plan(LARGE, gpu="h100", tensor_parallel_size=2, pipeline_parallel_size=2, prefill_decode="1:1").commands
+    found = plan(LARGE, gpu="h100", tensor_parallel_size=4, prefill_decode="1:1").commands
     for line in found["tokenmill"].splitlines():
         server = serve(*line.split()[3:], "--simulate", env={"TOKENMILL_KV_TRANSFER_KEY": "k" * 16})
         settings = server.request("/server_info").json["settings"]
-        assert (settings["pipeline_parallel_size"], settings["role"]) == (2, line.split()[-1])
+        assert (settings["tensor_parallel_size"], settings["role"]) == (4, line.split()[-1])
 
 
 def test_the_catalogue_has_sources_and_takes_changes(tmp_path):
