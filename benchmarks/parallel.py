@@ -30,7 +30,8 @@ from tokenmill.text.tokenizer import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ONE_THREAD = ["--threads=1", "--speculate=off", "--kv-cache-memory-bytes=3GiB", "--access-log=/dev/null"]
+ONE_THREAD = ["--threads=1", "--speculate=off", "--access-log=/dev/null"]
+ROOMY, FOUR_PROMPTS = ["--kv-cache-memory-bytes=1536MiB"], ["--max-model-len=2048", "--max-num-seqs=2"]
 LAYOUTS = {"TP 2": "-tp 2", "PP 2": "-pp 2 --backend torch", "TP 2 x PP 2": "-tp 2 -pp 2"}
 MIXED = {
     "traffic": {
@@ -70,7 +71,7 @@ async def pipeline(model: str, rounds: int) -> None:
     async with contextlib.AsyncExitStack() as stack:
         loads = {}
         for stages in (1, 2):
-            command = [*TOKENMILL, "serve", model, *ONE_THREAD, "-pp", str(stages)]
+            command = [*TOKENMILL, "serve", model, *ONE_THREAD, *ROOMY, "-pp", str(stages)]
             session, server = await stack.enter_async_context(running(command, Path(f"{stages}.log")))
             pin(server, CORES)
             loads[stages] = Load(session, words, 0)
@@ -97,10 +98,10 @@ def memory(model: str, layouts: dict[str, str]) -> None:
         print(f"| {Path(model).name} | {name} | {whole / 2**20:,.0f} | {shares} | {resident} | {text['text']!r} |")
 
 
-def pair(stack: contextlib.ExitStack, model: str, split: bool) -> list[str]:
+def pair(stack: contextlib.ExitStack, model: str, split: bool, sizes: list[str] = ROOMY) -> list[str]:
     urls = []
     for role, core in zip(("prefill", "decode"), CORES, strict=False):
-        command = [*TOKENMILL, "serve", model, *ONE_THREAD, *[f"--role={role}"] * split]
+        command = [*TOKENMILL, "serve", model, *ONE_THREAD, *sizes, *[f"--role={role}"] * split]
         url, server = stack.enter_context(serving(command, Path(f"{role}-{split}.log")))
         pin(server, [core])
         urls.append(url)
@@ -127,7 +128,9 @@ def roles(model: str, rates: list[float], rounds: int, seconds: int) -> None:
                 for name, url in fronts.items():
                     load = f"--rate={rate}", f"--requests={round(rate * seconds)}", f"--set=load.seed={seed}"
                     kept = f"--record={time.time_ns()}.jsonl", "--json=-"
-                    runs[name].append(json.loads(tokenmill("bench", url, "--workload=mixed.yaml", *load, *kept, fails=(3,))))
+                    runs[name].append(
+                        json.loads(tokenmill("bench", url, "--workload=mixed.yaml", *load, *kept, fails=(3,)))
+                    )
             for name, own in runs.items():
                 figures = [
                     (r["gap_ms"]["p99"], r["tpot_ms"]["p95"], r["ttft_ms"]["p95"], r["goodput_per_s"], r["good_share"])
@@ -156,8 +159,8 @@ def loopback() -> float:
 def transfer(model: str, rounds: int) -> None:
     words, rows = one_token_words(Tokenizer(Source(model, None).checkpoint)), []
     with contextlib.ExitStack() as stack:
-        prefill, decode = pair(stack, model, True)
-        for seed in range(rounds):
+        prefill, decode = pair(stack, model, True, FOUR_PROMPTS)
+        for seed in range(5 + rounds):
             body = {"prompt": Load(None, words, seed).prompt(1024), "max_tokens": 2, "ignore_eos": True}
             handed = post(prefill, body, {handoff.HEADER: handoff.VERSION})
             before, reply = loopback(), post(decode, body | handed)
@@ -167,8 +170,10 @@ def transfer(model: str, rounds: int) -> None:
                 sys.exit(found["summary"])
             size, ms, limit = found["transfer"]["bytes"], found["phases_ms"]["transfer"], (before + loopback()) / 2
             rows.append((size / 2**20, ms, size / ms / 1e6, limit / 1e9, 1000 * size / ms / limit))
-    cells = map(format, map(median, zip(*rows, strict=True)), (".0f", ".0f", ".2f", ".2f", ".0%"))
-    print(f"| {Path(model).name} | {' | '.join(cells)} |")
+    # The system maps a page when it is first written, so a cache's first filling is another case.
+    for name, own in (("First filling", rows[:3]), ("After that", rows[5:])):
+        cells = map(format, map(median, zip(*own, strict=True)), (".0f", ".0f", ".2f", ".2f", ".0%"))
+        print(f"| {Path(model).name} | {name} | {' | '.join(cells)} |")
 
 
 def heading(*names: str) -> None:
@@ -195,7 +200,7 @@ def main() -> None:
             memory(SMOL.format("1.7B"), LAYOUTS)
             memory(GRANITE, {"EP 2": "-tp 2 --enable-expert-parallel"} | LAYOUTS)
         if options.only in (None, "transfer"):
-            heading("Model", "KV, MiB", "Transfer, ms", "GB/s", "Loopback, GB/s", "Share")
+            heading("Model", "Cache", "KV, MiB", "Transfer, ms", "GB/s", "Loopback, GB/s", "Share")
             for model in models:
                 transfer(model, 2 * options.rounds + 1)
         if options.only in (None, "roles"):

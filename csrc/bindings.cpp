@@ -177,10 +177,13 @@ void copy_block(const KvCache& cache, int block,
   if (block < 0 || block >= cache.blocks || packed.size() != cache.block_bytes)
     throw std::invalid_argument("there is no such block, or the array is not the size of one");
   nb::gil_scoped_release unlocked;
-  cache.for_each_tile(block, [&](void* tile, size_t offset) {
-    void* copy = packed.data() + offset;
+  for (int index = 0, tiles = cache.block_bytes / cache.tile_bytes; index < tiles; index++) {
+    // Tiles are too short and too far apart for the processor to fetch ahead by itself.
+    std::byte* next = cache.tile(block, std::min(index + 1, tiles - 1));
+    for (size_t line = 0; line < cache.tile_bytes; line += 64) __builtin_prefetch(next + line, !kOut);
+    void *tile = cache.tile(block, index), *copy = packed.data() + index * cache.tile_bytes;
     std::memcpy(kOut ? copy : tile, kOut ? tile : copy, cache.tile_bytes);
-  });
+  }
 }
 
 // The same memory, to be filled for this matrix.

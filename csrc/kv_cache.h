@@ -37,14 +37,10 @@ class KvCache {
     return {keys, keys + run * tile_bytes};
   }
 
-  // Calls body(tile, offset) with each of a block's tiles, and its place in a packed copy of the block.
-  template <class Body>
-  void for_each_tile(unsigned block, const Body& body) const {
-    for (int index = 0; index < layers * heads; index++) {
-      Page tiles = page(block, index / heads, index % heads);
-      body(tiles.keys, 2 * index * tile_bytes);
-      body(tiles.values, (2 * index + 1) * tile_bytes);
-    }
+  // A block's tiles in the order of a packed copy of it.
+  std::byte* tile(unsigned block, int index) const {
+    Page both = page(block, index / 2 / heads, index / 2 % heads);
+    return index % 2 ? both.values : both.keys;
   }
 
   const int blocks, layers, heads, head_size;

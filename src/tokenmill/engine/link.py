@@ -68,7 +68,9 @@ class Link:
         """The other end must know from the message how long a payload is."""
         body = _encode(message)
         with self._sending:
-            self.socket.sendall(_LENGTH.pack(len(body)) + body)
+            # Else the other end would be woken for the message, and again for its payload.
+            more = socket.MSG_MORE if payload is not None and payload.size else 0
+            self.socket.sendall(_LENGTH.pack(len(body)) + body, more)
             if payload is not None:
                 self.socket.sendall(payload.data.cast("B"))
 
