@@ -63,7 +63,8 @@ def post(url: str, body: dict, headers: dict | None = None) -> dict:
 
 def metric(url: str, name: str) -> list[float]:
     with urllib.request.urlopen(f"{url}/metrics") as response:
-        return [value for _, value in parse_samples(response.read().decode())[name]]
+        samples = parse_samples(response.read().decode())
+    return [value for series, value in samples.items() if series.partition("{")[0] == name]
 
 
 async def pipeline(model: str, rounds: int) -> None:

@@ -157,7 +157,7 @@ def test_a_transfer_that_breaks_in_the_middle_falls_back_and_frees_its_blocks(se
                 assert json.loads(next(line for line in connection.getresponse() if b"choices" in line)[6:])["choices"]
                 assert stalled.wait(30)
                 assert decode.complete("hello", max_tokens=5).status == 200
-            eventually(decode.is_idle)
+            eventually(lambda: decode.is_idle() and transfers(decode, "cancelled") == 1)
             assert computed(decode) < 100
             return
         reply = decode.request(COMPLETIONS, handed)
@@ -167,6 +167,15 @@ def test_a_transfer_that_breaks_in_the_middle_falls_back_and_frees_its_blocks(se
     assert decode.metric("vllm:external_prefix_cache_hits_total") == 80
     assert "so it is computed here" in decode.stderr
     eventually(lambda: decode.is_idle() and (fault == "killed" or prefill.is_idle()))
+
+
+def test_prompts_that_queue_are_pulled_when_their_turn_comes_and_so_never_evicted(serve):
+    prefill, decode = serve(*PREFILL), serve(*DECODE, "--kv-cache-memory-bytes", 100 * BLOCK_BYTES, "--max-num-seqs", 2)
+    bodies = [{"prompt": random_tokens(400, 20 + n), "max_tokens": 100, "ignore_eos": True} for n in range(16)]
+    handed = [body | prefilled(prefill, body) for body in bodies]
+    with ThreadPoolExecutor(16) as pool:
+        assert {reply.status for reply in pool.map(lambda body: decode.request(COMPLETIONS, body), handed)} == {200}
+    assert (transfers(decode, "pulled"), computed(decode) < 16 * 100 + 400) == (16, True)
 
 
 def test_another_model_key_request_or_an_evicted_prompt_is_computed_locally(serve, alone, tmp_path):
@@ -187,6 +196,8 @@ def test_another_model_key_request_or_an_evicted_prompt_is_computed_locally(serv
     assert source[0] == "127.0.0.1"
     with pytest.raises(Refused):
         Link.connect(source, b"a guess", 5)
+    with pytest.raises(OSError, match="not an address"):
+        Link.connect(("a..b", 1), b"", 5)
     with contextlib.closing(Link.connect(source, KEY.encode(), 5)) as link:
         link.send(Want([bytes(32)], BLOCK_BYTES))
         assert link.receive(decoder(Heading)) is None

@@ -195,6 +195,8 @@ MIXED = Shape(24, 1024, 512, 16, 8, 16, 49155, experts=12, active_experts=2, exp
         (SMOL, {"pipeline_parallel_size": 2, "profile": True}, "--profile works on one rank only"),
         (SMOL, {"role": "decode", "kv_transfer_key": "short"}, "of 16 characters or more"),
         (SMOL, {"role": "decode", "kv_transfer_key": "k" * 16, "enable_prefix_caching": False}, "needs prefix caching"),
+        (SMOL, {"role": "decode", "kv_transfer_port": 9000}, "has no effect without --role prefill"),
+        (SMOL, {"role": "prefill", "kv_transfer_address": "a..b"}, "should be a host name"),
         (SMOL, {"kv_transfer_port": 9000}, "has no effect without --role prefill"),
     ],
 )

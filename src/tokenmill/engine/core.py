@@ -82,7 +82,7 @@ class Core:
         role = spec.role
         self._offers = Offers(role, runner.memory, runner.cold) if role and role.name == "prefill" else None
         self._scheduler = Scheduler(self._limits, spec.targets, self._offers or runner.cold)
-        self._pulls = Pulls(role, self._scheduler.cache, runner.memory) if role and role.name == "decode" else None
+        self._pulls = Pulls(role, self._scheduler, runner.memory) if role and role.name == "decode" else None
         self._drafter = runner.drafter() or (NgramDrafter() if spec.ngram else None)
         self._tasks: dict[int, _Task] = {}
         self._compiling = Compiling(vocabulary)

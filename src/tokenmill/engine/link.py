@@ -44,8 +44,12 @@ class Link:
 
     @classmethod
     def connect(cls, address: Address, secret: bytes, timeout: float) -> Self:
+        try:
+            connection = socket.create_connection(address, timeout)
+        except (ValueError, OverflowError) as error:
+            raise ConnectionError(f"{address[0]!r} is not an address ({error})") from None
         with contextlib.ExitStack() as unless_proved:
-            link = cls(unless_proved.enter_context(socket.create_connection(address, timeout)))
+            link = cls(unless_proved.enter_context(connection))
             if link._read(len(_GREETING)) != _GREETING:
                 raise Refused("it is not an engine of this version")
             nonces = link._read(_NONCE) + (own := secrets.token_bytes(_NONCE))

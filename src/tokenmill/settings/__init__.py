@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from tokenmill.settings.addresses import is_host
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens, Whole
 
 Quantization = Literal["int8", "int4", "fp8", "none"]
@@ -112,7 +113,7 @@ class EngineSettings(ModelSettings):
         default="mp", description="Where ranks start: as processes here, or on a running Ray cluster."
     )
     rank_timeout: Number = Field(
-        default=30, ge=1, description="Seconds that a rank may be silent, after which all ranks restart."
+        default=30, ge=1, le=86400, description="Seconds that a rank may be silent, after which all ranks restart."
     )
     max_model_len: Tokens | None = Field(
         default=None,
@@ -308,7 +309,10 @@ class ServerSettings(BatchSettings):
         default=None, description="A prefill server's host, as decode servers reach it. Unset: as the gateway does."
     )
     kv_transfer_timeout: Number = Field(
-        default=10, gt=0, description="Seconds that a prompt's KV may take to arrive, after which it is computed."
+        default=10,
+        gt=0,
+        le=86400,
+        description="Seconds that a prompt's KV may take to arrive, after which it is computed.",
     )
     access_log: Location | None = Field(
         default=None, description="A file to append the access log to. Unset: standard output."
@@ -339,8 +343,10 @@ class ServerSettings(BatchSettings):
     def _check_role(self) -> Self:
         owners = {"port": "prefill", "address": "prefill", "timeout": "decode"}
         for name, role in owners.items():
-            if f"kv_transfer_{name}" in self.model_fields_set and not self.role:
+            if f"kv_transfer_{name}" in self.model_fields_set and self.role != role:
                 raise ValueError(f"--kv-transfer-{name} has no effect without --role {role}")
+        if self.kv_transfer_address is not None and not is_host(self.kv_transfer_address):
+            raise ValueError("--kv-transfer-address should be a host name or an IP address, with no port")
         if self.role and len(self.kv_transfer_key or "") < 16:
             raise ValueError("--role needs --kv-transfer-key or TOKENMILL_KV_TRANSFER_KEY, of 16 characters or more")
         if self.role and not self.enable_prefix_caching:

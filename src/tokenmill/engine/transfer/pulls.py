@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import math
+import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +15,9 @@ from tokenmill.backends.ops import BlockMemory
 from tokenmill.engine.link import Link, Refused, decoder, reason
 from tokenmill.engine.messages import Job, Role
 from tokenmill.engine.transfer.wire import Heading, Want, checksum
-from tokenmill.scheduler.cache import Claim, PrefixCache
+from tokenmill.scheduler.cache import Claim
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.sequence import Rank, Sequence
 from tokenmill.sizing.limits import BLOCK_SIZE
 from tokenmill.telemetry.timeline import Outcome, Transfer
 from tokenmill.text.grammar.guide import Guide
@@ -36,13 +40,18 @@ class Pull:
     began: float
     claim: Claim | None = None
     fetching: Future[Ending] | None = None
+    link: Link | None = None
     filled: int = 0
 
 
+def _place(work: Job | Sequence) -> tuple[float, float]:
+    return (math.inf, 0) if isinstance(work, Sequence) and work.rank is Rank.BATCH else (work.priority, work.arrived)
+
+
 class Pulls:
-    def __init__(self, role: Role, cache: PrefixCache, memory: Callable[[], BlockMemory]) -> None:
+    def __init__(self, role: Role, scheduler: Scheduler, memory: Callable[[], BlockMemory]) -> None:
         self.open: list[Pull] = []
-        self._role, self._cache, self._memory = role, cache, memory
+        self._role, self._scheduler, self._cache, self._memory = role, scheduler, scheduler.cache, memory
         self._block_bytes = memory().block_bytes
         self._pool = ThreadPoolExecutor(_AT_ONCE, "kv-pull")
 
@@ -58,6 +67,9 @@ class Pulls:
         for pull in self.open:
             for sequence in sequences:
                 pull.guides.pop(sequence, None)
+            if pull.link and not pull.guides:
+                with contextlib.suppress(OSError):
+                    pull.link.socket.shutdown(socket.SHUT_RDWR)
 
     def take(self, wait: bool) -> list[tuple[Pull, Transfer]]:
         """Those that have ended, well or not. What they brought is in the prefix cache."""
@@ -68,9 +80,14 @@ class Pulls:
         return [(pull, self._settle(pull, *ending)) for pull, ending in ended]
 
     def _start(self) -> None:
-        started = [pull.claim for pull in self.open if pull.claim]
-        for pull in self.open:
-            if pull.claim or not pull.guides or len(started) >= _AT_ONCE:
+        """Only those that are next to run: KV that waited in the cache would be evicted by those behind it."""
+        seats, started = self._scheduler.seats, [pull.claim for pull in self.open if pull.claim]
+        free = self._scheduler.limits.max_seqs - sum(each.rank is not Rank.BATCH for each in seats.running)
+        first_waiting = min(map(_place, seats.waiting), default=(math.inf, 0))
+        for pull in sorted(self.open, key=lambda pull: _place(pull.job)):
+            if len(started) >= min(max(1, free), _AT_ONCE) or first_waiting < _place(pull.job):
+                return
+            if pull.claim or not pull.guides:
                 continue
             # Prompts that begin alike fetch that part once.
             if any(not {key for key, _ in claim.lacking[:1]}.isdisjoint(pull.keys) for claim in started):
@@ -89,7 +106,12 @@ class Pulls:
             return "pulled", ""
         if not pull.guides:
             return "cancelled", ""
-        return ("slow", "no blocks or no turn came in time") if self._left(pull) <= 0 else None
+        # Only the scheduler can take blocks from those that should come after it.
+        if time.monotonic() - pull.began > self._role.timeout and any(
+            _place(each) > _place(pull.job) for each in self._scheduler.seats.running
+        ):
+            return "slow", "no blocks or no turn came in time"
+        return None
 
     def _settle(self, pull: Pull, outcome: Outcome, why: str) -> Transfer:
         self.open.remove(pull)
@@ -101,15 +123,12 @@ class Pulls:
         seconds, size = time.monotonic() - pull.began, pull.filled * self._block_bytes
         return Transfer(pull.job.first_sequence, outcome, why, tokens, size, seconds)
 
-    def _left(self, pull: Pull) -> float:
-        return pull.began + self._role.timeout - time.monotonic()
-
     def _fetch(self, pull: Pull, claim: Claim, memory: BlockMemory) -> Ending:
         assert pull.job.source is not None
-        packed, deadline = np.empty(memory.block_bytes, np.uint8), pull.began + self._role.timeout
+        packed, deadline = np.empty(memory.block_bytes, np.uint8), time.monotonic() + self._role.timeout
         try:
-            with contextlib.closing(Link.connect(pull.job.source, self._role.key, max(1e-3, self._left(pull)))) as link:
-                link.deadline = deadline
+            with contextlib.closing(Link.connect(pull.job.source, self._role.key, self._role.timeout)) as link:
+                link.deadline, pull.link = deadline, link
                 link.send(Want([key for key, _ in claim.lacking], memory.block_bytes))
                 for key, block in claim.lacking:
                     if not pull.guides:
@@ -122,6 +141,8 @@ class Pulls:
                     memory.write(block, packed)
                     pull.filled += 1
         except OSError as error:
+            if not pull.guides:
+                return "cancelled", ""
             outcome: Outcome = "mismatched" if isinstance(error, Refused) else "failed"
             return "slow" if isinstance(error, TimeoutError) else outcome, reason(error)
         return "pulled", ""
