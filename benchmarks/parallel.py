@@ -76,14 +76,16 @@ async def pipeline(model: str, rounds: int) -> None:
             session, server = await stack.enter_async_context(running(command, Path(f"{stages}.log")))
             pin(server, CORES)
             loads[stages] = Load(session, words, 0)
-        for users in (16, 1) * rounds:
-            for stages, load in loads.items():
-                timings = await asyncio.gather(*(load.send(load.prompt(128), 128) for _ in range(users)))
-                rates.setdefault((users, stages), []).append(users * 128 / max(each.to_last_token for each in timings))
+        for users, stages in ((16, 1), (16, 2), (8, 1), (1, 1), (1, 2)) * rounds:
+            timings = await asyncio.gather(*(loads[stages].send(loads[stages].prompt(128), 128) for _ in range(users)))
+            rates.setdefault((users, stages), []).append(users * 128 / max(each.to_last_token for each in timings))
+    # A stage runs half of the layers for each of two batches of 8, which is the work of one core with 8 users.
+    bounds = {16: 2 * median(b / a for a, b in zip(rates[16, 1], rates[8, 1], strict=True)), 1: 1}
     for users in (16, 1):
         one, two = rates[users, 1], rates[users, 2]
         ratio = median(b / a for a, b in zip(one, two, strict=True))
-        print(f"| {Path(model).name} | {users} | {median(one):.1f} | {median(two):.1f} | {ratio:.2f}x |")
+        cells = f"{median(one):.1f} | {median(two):.1f} | {ratio:.2f}x | {bounds[users]:.2f}x"
+        print(f"| {Path(model).name} | {users} | {cells} |")
 
 
 def memory(model: str, layouts: dict[str, str]) -> None:
@@ -193,7 +195,7 @@ def main() -> None:
     models = [options.model] if options.model else [SMOL.format("360M"), SMOL.format("1.7B")]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if options.only in (None, "pipeline"):
-            heading("Model", "Users", "One core, tokens/s", "Two stages", "Ratio")
+            heading("Model", "Users", "One core, tokens/s", "Two stages", "Ratio", "Bound")
             for model in models:
                 asyncio.run(pipeline(model, options.rounds))
         if options.only in (None, "memory"):

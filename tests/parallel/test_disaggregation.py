@@ -230,7 +230,10 @@ def test_the_gateway_hands_off_long_new_prompts_on_every_api_and_outlives_the_pr
         body = {"prompt": start + TEXT, **SAMPLED}
         reply, was_handed = asked(COMPLETIONS, body)
         assert (reply.json["choices"], was_handed) == (alone.request(COMPLETIONS, body).json["choices"], False)
-    assert front.total("handoffs_total", outcome="no_replica") >= 1
+    eventually(lambda: front.total("replica_healthy", deployment="prefill") == 0)
+    before = front.total("handoffs_total", outcome="no_replica")
+    assert not asked(COMPLETIONS, {"prompt": "5" + TEXT, **SAMPLED})[1]
+    assert front.total("handoffs_total", outcome="no_replica") == before + 1
 
 
 def test_the_pools_scale_apart_and_a_hung_or_misplaced_prefill_replica_costs_only_time(serve, gateway):
