@@ -6,7 +6,17 @@ from pathlib import Path
 
 from tokenmill.cli.flags import choices_of, default_of, flag_of, option_of
 from tokenmill.lab.workload import schema
-from tokenmill.settings import EngineSettings, QualitySettings, ServerSettings, fleet, gateway, lab
+from tokenmill.settings import (
+    EngineSettings,
+    QualitySettings,
+    ServerSettings,
+    control,
+    fleet,
+    gateway,
+    lab,
+    managed,
+    platform,
+)
 from tokenmill.settings.values import Section
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -51,6 +61,12 @@ def settings_tables() -> list[str]:
                 ("keys create", gateway.KeySettings, gateway.StoreSettings),
                 ("usage", gateway.UsageSettings, gateway.StoreSettings),
                 ("probe", gateway.ProbeSettings, gateway.StoreSettings),
+                ("up, rollout and rollout undo", control.ChangeSettings),
+                ("up and rollout", control.FileSettings, control.ChangeSettings),
+                ("up", control.UpSettings, control.FileSettings),
+                ("rollout undo", control.UndoSettings, control.ChangeSettings),
+                ("logs", control.LogsSettings),
+                ("down", control.DownSettings),
             )
         ),
     ]
@@ -69,7 +85,21 @@ def workload_tables() -> list[str]:
 def fleet_tables() -> list[str]:
     parts = {
         "Top-level keys": fleet.Fleet,
+        "A hardware class": platform.Hardware,
+        "A cluster": platform.Cluster,
+        "A region": platform.Region,
+        "`kubernetes`": platform.Kubernetes,
+        "`kubernetes.volume`": platform.Volume,
         "A deployment": fleet.Deployment,
+        "A deployment that is ours to start": managed.Managed,
+        "Such a deployment, and its `prefill`": managed.Workers,
+        "`replicas`": managed.Replicas,
+        "`autoscale`": managed.Autoscale,
+        "`parallel`": managed.Parallel,
+        "`selector`": platform.Selector,
+        "`resources`": managed.Resources,
+        "`rollout`": managed.RolloutRules,
+        "`rollout.triggers`": managed.Triggers,
         "A deployment's `prefill`": fleet.Prefill,
         "A service": fleet.Service,
         "A service's `targets`": fleet.Targets,
@@ -83,7 +113,10 @@ def fleet_tables() -> list[str]:
         "`gateway.queue`": fleet.Queue,
         "`gateway.health`": fleet.Health,
     }
-    return [table(title, part, own(part), str) for title, part in parts.items()]
+    return [
+        table(title, part, own(part, *(each for each in part.__bases__ if each in parts.values())), str)
+        for title, part in parts.items()
+    ]
 
 
 def main() -> None:

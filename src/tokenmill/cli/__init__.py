@@ -14,6 +14,7 @@ from tokenmill.cli import (
     diagnose,
     evaluate,
     export,
+    fleet,
     gateway,
     init,
     keys,
@@ -23,6 +24,7 @@ from tokenmill.cli import (
     pull,
     quality,
     report,
+    rollout,
     serve,
     smoke,
     tune,
@@ -40,6 +42,11 @@ app.command("gateway")(gateway.command)
 app.add_typer(keys.app, name="keys")
 app.command("usage")(usage.command)
 app.command("probe")(probe.command)
+app.command("up")(fleet.up)
+app.command("status")(fleet.status)
+app.command("logs")(fleet.logs)
+app.add_typer(rollout.app, name="rollout")
+app.command("down")(fleet.down)
 app.add_typer(export.app, name="export")
 app.command("batch")(batch.command)
 app.command("quality")(quality.command)
@@ -72,10 +79,11 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())
     arguments = sys.argv[1:]
+    if arguments[:1] in (["serve"], ["batch"]):
+        arguments = repeat_list_flags(ServerSettings, arguments)
+    elif arguments[:1] == ["rollout"]:
+        arguments[1:] = rollout.with_start(arguments[1:])
     try:
-        app(
-            repeat_list_flags(ServerSettings, arguments) if arguments[:1] in (["serve"], ["batch"]) else arguments,
-            prog_name="tokenmill",
-        )
+        app(arguments, prog_name="tokenmill")
     except TokenmillError as error:
         sys.exit(f"Error: {error}")

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 import yaml
 
-from tokenmill.cli.output import write_json, writing
+from tokenmill.cli.fleet import DEFAULT_FILE, FleetPath
+from tokenmill.cli.output import check_writable, warnings_text, write_json, writing
 from tokenmill.errors import FileError
 
 app = typer.Typer(no_args_is_help=True, help="Write files for other tools.", rich_markup_mode=None)
@@ -57,3 +58,25 @@ def grafana(
 
     _check_new([output] * (str(output) != "-"), force)
     write_json(output, dashboard())
+
+
+@app.command("kubernetes")
+def kubernetes(
+    file: FleetPath = DEFAULT_FILE,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of the file's Kubernetes clusters.")
+    ] = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Where they go; - is stdout.")] = Path("-"),
+    force: Force = False,
+) -> None:
+    """Write manifests that run a fleet file."""
+    from tokenmill.fleet.kubernetes import export
+    from tokenmill.fleet.submit import FleetFile
+
+    check_writable(output, [file])
+    _check_new([output] * (str(output) != "-"), force)
+    text, warnings = export(FleetFile.read(file), cluster)
+    with writing(output) as own:
+        own.write(text)
+    if warnings:
+        print(warnings_text(warnings), file=sys.stderr)

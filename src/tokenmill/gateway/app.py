@@ -100,6 +100,8 @@ class App:
     def _note(self, call: Call, status: int) -> None:
         shared, now = self._shared, time.monotonic()
         shared.metrics.answered(call, now)
+        if shared.samples:
+            shared.samples.answered(call, now)
         if shared.spans:
             shared.spans.end(call, status, now)
         if shared.access_log:

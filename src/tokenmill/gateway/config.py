@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from tokenmill.errors import SettingsError, first_fault
 from tokenmill.net.client import tls_for
 from tokenmill.settings.documents import Draft, KeyPath, Part
-from tokenmill.settings.fleet import Fleet, Secret, Storage, check_address
+from tokenmill.settings.fleet import Fleet, Storage
 from tokenmill.settings.gateway import GatewaySettings, KeySettings, StoreSettings
+from tokenmill.settings.references import Secret, check_address
 from tokenmill.settings.values import did_you_mean
 
 BACKEND_KEY, STORE_PASSWORD = "TOKENMILL_BACKEND_API_KEY", "TOKENMILL_STORE_PASSWORD"
@@ -31,10 +32,10 @@ class Config:
         return [*filter(None, self.authorities), *(secret.file for secret in self.secrets if secret and secret.file)]
 
 
-def _parts(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
+def parts_of(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
     yield path, value
     for name, inner in value.items() if isinstance(value, dict) else value if isinstance(value, Part) else ():
-        yield from _parts(inner, (*path, name))
+        yield from parts_of(inner, (*path, name))
 
 
 def read_authority(path: Path) -> str:
@@ -80,8 +81,16 @@ def load_config(settings: GatewaySettings) -> Config:
         draft.set(("gateway", "store"), _storage(settings.store), "--store")
     if settings.allow_unauthenticated:
         draft.set(("gateway", "identity", "required"), False, "--allow-unauthenticated")
-    config = Config(draft.check(), {}, {})
-    for path, value in _parts(config.fleet):
+    for name in (fleet := draft.check()).managed:
+        raise SettingsError(
+            f"{draft.place('deployments', name)}: has no endpoints or dns. To start its replicas, use `tokenmill up`."
+        )
+    return read_references(draft, fleet)
+
+
+def read_references(draft: Draft[Fleet], fleet: Fleet) -> Config:
+    config = Config(fleet, {}, {})
+    for path, value in parts_of(config.fleet):
         try:
             if isinstance(value, Secret):
                 config.secrets[value] = value.read()

@@ -39,7 +39,9 @@ class Access(enum.Enum):
 async def health(shared: Shared, call: Call) -> web.Response:
     """Healthy while it can answer for any model. Which replicas are down is for /metrics to say."""
     status = "draining" if shared.is_draining else "ready" if shared.is_ready else "loading"
-    if status == "ready" and not any(each.is_healthy for each in shared.members.replicas):
+    # One that holds requests must go on getting them, or nothing would wake its replicas.
+    holds = any(pool.hold for pool in shared.table.pools.values())
+    if status == "ready" and not holds and not any(each.is_healthy for each in shared.members.replicas):
         status = "no_replica"
     if status == "ready" and not await shared.door.can_identify():
         status = "store_unavailable"

@@ -14,6 +14,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.gateway.announce import announce
 from tokenmill.gateway.app import App
 from tokenmill.gateway.config import Config, load_config
+from tokenmill.gateway.control import Control, stamp_of
+from tokenmill.gateway.observe.samples import Samples
 from tokenmill.gateway.shared import Shared
 from tokenmill.net.connections import http_logger
 from tokenmill.net.listening import Tls, Watch, first_of, listen
@@ -26,15 +28,15 @@ _GRACE = 1
 
 
 def run_gateway(flags: GatewaySettings) -> None:
-    watch = Watch(filter(None, [flags.config]))
+    watch, stamp = Watch(filter(None, [flags.config])), stamp_of(flags.config)
     config = load_config(flags)
     # A stream takes two sockets, and the usual soft limit is 1,024.
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    uvloop.run(_run(flags, config, watch))
+    uvloop.run(_run(flags, config, watch, stamp))
 
 
-async def _run(flags: GatewaySettings, config: Config, watch: Watch) -> None:
+async def _run(flags: GatewaySettings, config: Config, watch: Watch, stamp: int) -> None:
     signalled, hung_up, settings = asyncio.Event(), asyncio.Event(), config.fleet.gateway
     for number, event in ((signal.SIGINT, signalled), (signal.SIGTERM, signalled), (signal.SIGHUP, hung_up)):
         asyncio.get_running_loop().add_signal_handler(number, event.set)
@@ -47,15 +49,18 @@ async def _run(flags: GatewaySettings, config: Config, watch: Watch) -> None:
         await (runner := web.ServerRunner(server, shutdown_timeout=_GRACE)).setup()
         stack.push_async_callback(runner.cleanup)
         address = await listen(runner, settings.host, settings.port, tls)
+        shared.samples, control = Samples() if flags.control_socket else None, Control(shared, address, stamp)
         await shared.apply(config)
         shared.is_ready = True
+        if flags.control_socket:
+            stack.callback((await control.listen(flags.control_socket)).close)
         await announce(shared)
         # What exists by now lives as long as the process, so collections need not visit it.
         gc.freeze()
         log.info("Ready on %s", address)
         await first_of(
             _drain_when(signalled, shared, app),
-            _reload_when(hung_up, watch, flags, shared),
+            _reload_when(hung_up, watch, flags, shared, control),
             shared.members.follow_dns(),
             shared.ledger.run(),
             shared.ledger.prune(lambda: shared.settings.usage_retention),
@@ -65,19 +70,24 @@ async def _run(flags: GatewaySettings, config: Config, watch: Watch) -> None:
         )
 
 
-async def _reload_when(hung_up: asyncio.Event, watch: Watch, flags: GatewaySettings, shared: Shared) -> None:
+async def _reload_when(
+    hung_up: asyncio.Event, watch: Watch, flags: GatewaySettings, shared: Shared, control: Control
+) -> None:
     while True:
         watch.add(shared.members.config.files)
         await first_of(hung_up.wait(), watch.changed())
         hung_up.clear()
         watch.settle()
+        stamp = stamp_of(flags.config)
         try:
             await shared.apply(load_config(flags))
         except TokenmillError as error:
             log.error("The old config stays in use. %s", error)
             shared.metrics.config_is_current.set(0)
+            control.stamp, control.fault = stamp, str(error)
         else:
             shared.metrics.config_is_current.set(1)
+            control.stamp, control.fault = stamp, ""
             await announce(shared)
             log.info("Reloaded the config.")
 

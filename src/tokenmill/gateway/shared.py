@@ -12,6 +12,7 @@ from tokenmill.gateway.identity.door import Door
 from tokenmill.gateway.identity.oidc import Issuer
 from tokenmill.gateway.identity.policy import PolicyService
 from tokenmill.gateway.observe.metrics import Metrics
+from tokenmill.gateway.observe.samples import Samples
 from tokenmill.gateway.observe.spans import Spans
 from tokenmill.gateway.quota.ledger import Ledger
 from tokenmill.gateway.quota.limits import Limits
@@ -25,7 +26,7 @@ from tokenmill.gateway.store.threads import StoreThreads
 from tokenmill.net.loopback import is_loopback
 from tokenmill.telemetry.access_log import AccessLog
 
-_AT_START = ("host", "port", "ssl_certfile", "ssl_keyfile", "store", "access_log", "otlp_traces_endpoint")
+AT_START = ("host", "port", "ssl_certfile", "ssl_keyfile", "store", "access_log", "otlp_traces_endpoint")
 
 
 class Shared:
@@ -44,6 +45,8 @@ class Shared:
         self.limits = Limits(rates, self.ledger)
         self.spans = Spans(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
         self.access_log = AccessLog(settings.access_log, self.metrics.log_lost.inc) if settings.access_log else None
+        self.samples: Samples | None = None
+        """Kept only for a control plane."""
         self.heavy = ThreadPoolExecutor(1, "translation")
         self.recent: OrderedDict[tuple[str, str], tuple[Replica, str]] = OrderedDict()
         """By caller and id, the replica of ours that can explain a request, and the id that it knows."""
@@ -53,7 +56,7 @@ class Shared:
 
     async def apply(self, config: Config) -> None:
         settings, identity = config.fleet.gateway, config.fleet.gateway.identity
-        if changed := [name for name in _AT_START if getattr(settings, name) != getattr(self.settings, name)]:
+        if changed := [name for name in AT_START if getattr(settings, name) != getattr(self.settings, name)]:
             raise SettingsError(f"gateway.{changed[0]} can change only with a restart.")
         issuer, self.policy = self.door.issuer, None
         if oidc := identity.oidc:
@@ -72,6 +75,8 @@ class Shared:
     def _route(self) -> None:
         self.table.rebuild(self.members.config.fleet, self.members.replicas)
         self.metrics.expect(self.table.routes)
+        if self.samples:
+            self.samples.keep(self.members.config.fleet.deployments)
 
     async def close(self) -> None:
         self.members.close()

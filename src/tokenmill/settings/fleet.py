@@ -1,35 +1,24 @@
-"""The fleet file: deployments of models, the services in front of them, their callers and the gateway."""
+"""The fleet file: where models run, their deployments, the services in front of them, their callers, the gateway."""
 
-import os
 import re
-from pathlib import Path
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings import Collector, Origins
-from tokenmill.settings.addresses import is_key, names_loopback, parse_url
+from tokenmill.settings.addresses import names_loopback, parse_url
 from tokenmill.settings.documents import KeyFault, MayBeEmpty, Part, Version
-from tokenmill.settings.units import Price, Seconds, Share
+from tokenmill.settings.managed import Managed, Word, Workers
+from tokenmill.settings.platform import Cluster, Hardware, Kubernetes, Label, Region, check_label
+from tokenmill.settings.references import Address, File, Secret, check_address
+from tokenmill.settings.units import Price, Seconds, Share, Span
 from tokenmill.settings.values import Bytes, Count, Names, Text, Whole, did_you_mean
 
 Engine = Literal["tokenmill", "vllm", "sglang", "llama.cpp", "openai", "anthropic", "other"]
 Api = Literal["chat", "completions", "responses", "messages"]
-Span = Annotated[Seconds, Field(gt=0)]
 DEFAULT_CALLER = "default"
-
-
-def _beside_file(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", "")) / path.expanduser()
-
-
-def check_address(text: str) -> str:
-    if (url := parse_url(text)).user or url.password:
-        raise ValueError("a URL may not hold a password; give api_key")
-    if any(re.search(r"key|token|secret|sig", name, re.IGNORECASE) for name in url.query):
-        raise ValueError("a URL may not hold a secret; give api_key")
-    return str(url).rstrip("/")
 
 
 def _listed(value: object) -> object:
@@ -43,44 +32,6 @@ def _trusted_address(text: str) -> str:
     return text.strip()
 
 
-File = Annotated[Path, AfterValidator(_beside_file)]
-Address = Annotated[Text, AfterValidator(check_address)]
-
-
-class Secret(Part):
-    """Never the secret itself, so that the file can be shared."""
-
-    env: Text | None = None
-    file: File | None = None
-
-    @classmethod
-    def expand(cls, value: object) -> object:
-        if not isinstance(value, dict | cls):
-            raise ValueError("a secret is not written in this file; write {env: NAME} or {file: PATH}")
-        return value
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.env is None) == (self.file is None):
-            raise ValueError("give either env or file")
-        if self.env and not re.fullmatch(r"[A-Za-z_]\w*", self.env):
-            raise ValueError("env should be a variable's name, such as OPENAI_API_KEY")
-        return self
-
-    def read(self) -> str:
-        """Raises ValueError."""
-        place = f"the variable {self.env}" if self.env else str(self.file)
-        try:
-            text = self.file.read_text("utf-8-sig", "replace") if self.file else os.environ.get(self.env or "", "")
-        except OSError as error:
-            raise ValueError(f"cannot read {place}: {error.strerror}") from None
-        if not is_key(text := text.strip()):
-            raise ValueError(
-                f"{place} " + ("should hold one word of plain characters" if text else "is empty or unset")
-            )
-        return text
-
-
 class Prices(Part):
     input: Price = Field(description="For a million prompt tokens.")
     cached_input: Price | None = Field(default=None, description="For a million that were cached. Unset: as input.")
@@ -91,10 +42,12 @@ class Prices(Part):
         return ((prompt - cached) * self.input + cached * cheaper + output * self.output) / 1e6
 
 
-class Prefill(Part):
+class Prefill(Workers):
     """Replicas that compute long prompts for another deployment."""
 
-    deployment: Text = Field(description="One whose replicas have --role prefill.")
+    deployment: Text | None = Field(
+        default=None, description="For replicas that run already: a deployment whose own have --role prefill."
+    )
     min_tokens: Count = Field(default=256, description="A prompt with fewer uncached tokens is not handed off.")
     max_cached: Share = Field(default=0.8, description="Nor is one of which the decode replica has more than this.")
     timeout: Span | None = Field(
@@ -106,17 +59,19 @@ class Prefill(Part):
         return {"deployment": value} if isinstance(value, str) else value
 
 
-class Deployment(Part):
-    """Replicas that are alike."""
+class Deployment(Managed):
+    """Replicas that are alike. With neither endpoints nor dns, they are ours to start."""
 
     endpoints: Annotated[list[Address], BeforeValidator(_listed)] = Field(
         default=[], description="Each replica's URL, with or without /v1."
     )
     dns: Address | None = Field(default=None, description="A URL whose name has one address for each replica.")
-    model: Text | None = Field(
-        default=None, description="The name that the replicas know the model by. Unset: the service's, or their first."
+    model: Annotated[Word, Field(min_length=1, max_length=1000)] | None = Field(
+        default=None,
+        description="What to load: a Hub id, a folder or a file. For replicas that run already, the name that they "
+        "know it by (unset: the service's, or their first).",
     )
-    engine: Engine | None = Field(default=None, description="What the replicas run. Unset: found from their models.")
+    engine: Engine | None = Field(default=None, description="What they run. Unset: ours, or found from their models.")
     apis: Annotated[list[Api], BeforeValidator(_listed)] | None = Field(
         default=None, min_length=1, description="The APIs that they speak; others are translated. Unset: found out."
     )
@@ -126,14 +81,61 @@ class Deployment(Part):
         default=None, description="Requests that one replica gets at once; more wait in the queue. Unset: no limit."
     )
     prices: Prices | None = Field(default=None, description="input, cached_input and output, for a million tokens.")
-    prefill: Prefill | None = Field(
-        default=None, description="For replicas with --role decode, the deployment that computes their long prompts."
+    prefill: Prefill | None = Field(default=None, description="Replicas that compute long prompts for these.")
+    hold: Span | None = Field(
+        default=None,
+        description="How long a request waits while no replica is healthy. "
+        "Unset: not at all with endpoints or dns, start_timeout with scale to zero, and else 60s.",
     )
+
+    @property
+    def is_managed(self) -> bool:
+        return not self.model_fields_set & {"endpoints", "dns"}
+
+    @property
+    def runs(self) -> Engine:
+        """The engine of a managed deployment."""
+        return self.engine or ("other" if self.command else "tokenmill")
+
+    @property
+    def pools(self) -> dict[str, Workers]:
+        """By role."""
+        return {"main": self, **({"prefill": self.prefill} if self.prefill else {})}
+
+    def _check_managed(self) -> None:
+        if not self.model and not self.command:
+            raise ValueError("needs endpoints or dns for replicas that run already, or a model to start")
+        if self.runs in ("openai", "anthropic"):
+            raise KeyFault("is a hosted API, so it needs endpoints", "engine")
+        if self.runs == "other" and not self.command:
+            raise KeyFault("needs a command", "engine")
+        if self.revision and not self.model:
+            raise KeyFault("has no effect without model", "revision")
+        if not self.model and (used := sorted(self.placeholders & {"model", "weights"})):
+            raise KeyFault(f"has {{{used[0]}}}, so give a model", "command")
+        for name in sorted(self.model_fields_set & {"api_key", "ca_file"}):
+            raise KeyFault("is for replicas that run already; those that are started get a key of their own", name)
+        if self.prefill and self.prefill.deployment:
+            raise KeyFault("is for replicas that run already; give the pool's own replicas and settings", "prefill")
+        if self.prefill and (self.runs != "tokenmill" or self.command):
+            raise KeyFault("needs Tokenmill's engine, with no command", "prefill")
+        if self.prefill and not self.prefill.replicas.min:
+            raise KeyFault("cannot be 0, since no request waits for a prefill replica", "prefill", "replicas")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.endpoints and not self.dns:
+        if self.is_managed:
+            self._check_managed()
+            return self
+        if not self.endpoints and not self.dns and not self.hold:
             raise ValueError("needs endpoints or dns")
+        moot = "has no effect with endpoints or dns, whose replicas run already"
+        for name in sorted(self.model_fields_set & Managed.model_fields.keys()):
+            raise KeyFault(moot, name)
+        for name in sorted(self.prefill.model_fields_set & Workers.model_fields.keys()) if self.prefill else ():
+            raise KeyFault(moot, "prefill", name)
+        if self.prefill and not self.prefill.deployment:
+            raise KeyFault("needs deployment, the one whose replicas have --role prefill", "prefill")
         if twice := [index for index, each in enumerate(self.endpoints) if each in self.endpoints[:index]]:
             raise KeyFault("is listed twice", "endpoints", twice[0])
         return self
@@ -318,8 +320,25 @@ class Gateway(Part):
         return self
 
 
+def _check_known(names: Iterable[str], known: Collection[str], kind: str, *place: str) -> None:
+    for name in names:
+        if name not in known:
+            raise KeyFault(f"{name} is no {kind}.{did_you_mean(name, known)}", *place)
+
+
 class Fleet(Part):
     version: Version = Field(default=1, description="The file's format.")
+    name: Label | None = Field(default=None, description="What `up` and Kubernetes know it by. Unset: the file's name.")
+    hardware: Annotated[dict[Label, Annotated[Hardware, MayBeEmpty]], MayBeEmpty] = Field(
+        default={}, description="Classes of machine, by name. Unset: one class that any machine is of."
+    )
+    clusters: Annotated[dict[Label, Annotated[Cluster, MayBeEmpty]], MayBeEmpty] = Field(
+        default={}, description="By name, in order of preference. Unset: this machine."
+    )
+    regions: Annotated[dict[Label, Annotated[Region, MayBeEmpty]], MayBeEmpty] = Field(
+        default={}, description="Limits on the clusters of each region together."
+    )
+    kubernetes: Annotated[Kubernetes, MayBeEmpty] = Field(default=Kubernetes(), description="For `export kubernetes`.")
     deployments: dict[Text, Deployment] = Field(min_length=1, description="By name.")
     services: Annotated[dict[Text, Service], MayBeEmpty] = Field(
         default={}, description="By the name that callers ask for. Unset: every model that the deployments list."
@@ -351,12 +370,14 @@ class Fleet(Part):
     @model_validator(mode="after")
     def _check_prefill(self) -> Self:
         for name, own in self.deployments.items():
-            if not own.prefill:
+            if not own.prefill or not own.prefill.deployment:
                 continue
             place, other = ("deployments", name, "prefill"), self.deployments.get(wanted := own.prefill.deployment)
             if not other or wanted == name:
                 hint = did_you_mean(wanted, self.deployments.keys() - {name})
                 raise KeyFault(f"{wanted} is not another deployment.{hint}", *place)
+            if other.is_managed:
+                raise KeyFault(f"{wanted} needs endpoints or dns", *place)
             if other.prefill:
                 raise KeyFault(f"{wanted} has a prefill deployment of its own", *place)
             if {own.engine, other.engine} - {None, "tokenmill"}:
@@ -372,6 +393,56 @@ class Fleet(Part):
                 if not any(each.prices for each in self.deployments.values()):
                     raise KeyFault("could never be spent, since no deployment has prices", "callers", name, budget)
         return self
+
+    @model_validator(mode="after")
+    def _check_platform(self) -> Self:
+        for name, cluster in self.clusters.items():
+            _check_known(cluster.hardware, self.hardware, "hardware class", "clusters", name, "hardware")
+            first = next(each for each, own in self.clusters.items() if own.runtime == cluster.runtime)
+            if first != name and cluster.kind != "kubernetes":
+                raise KeyFault(f"is the same machines as {first}", "clusters", name)
+        regions = {each.region for each in self.clusters.values() if each.region}
+        for name in self.regions:
+            _check_known([name], regions, "region among the clusters", "regions", name)
+        for name, own in self.managed.items():
+            try:
+                check_label(name)
+            except ValueError as error:
+                raise KeyFault(str(error), "deployments", name) from None
+            for role, pool in own.pools.items():
+                place = "deployments", name, *([role] * (role != "main")), "selector"
+                _check_known(pool.selector.hardware, self.hardware, "hardware class", *place, "hardware")
+                _check_known(pool.selector.clusters, self.clusters, "cluster", *place, "clusters")
+                _check_known(pool.selector.regions, regions, "region", *place, "regions")
+                if not pool.selector.matches(self.classes, self.places):
+                    raise KeyFault("no cluster that it allows has a class that it allows", *place)
+        if self.managed and len(self.managed) < len(self.deployments) and not self.services:
+            raise KeyFault("mixes models to start with replicas that run already, so it needs services", "deployments")
+        return self
+
+    @property
+    def managed(self) -> dict[str, Deployment]:
+        return {name: each for name, each in self.deployments.items() if each.is_managed}
+
+    @property
+    def classes(self) -> dict[str, Hardware]:
+        return self.hardware or {"any": Hardware()}
+
+    @property
+    def places(self) -> dict[str, Cluster]:
+        return self.clusters or {"local": Cluster()}
+
+    @property
+    def offered(self) -> dict[str, Service]:
+        """With no services, each managed deployment is one, and also answers to its model's name."""
+        models = [each.model for each in self.managed.values()]
+        return self.services or {
+            name: Service.model_validate(
+                {"deployments": name}
+                | ({"aliases": model} if model and models.count(model) == 1 and model not in self.deployments else {})
+            )
+            for name, model in zip(self.managed, models, strict=True)
+        }
 
     def allowances(self) -> dict[str, Allowance]:
         """Each entry with the default's values filled in."""

@@ -18,6 +18,7 @@ class GatewaySettings(StoreSettings):
     host: Text | None = Field(default=None, description="The address to listen on. Unset: the file's, or 127.0.0.1.")
     port: Text | None = Field(default=None, description="The port to listen on. Unset: the file's, or 8080.")
     allow_unauthenticated: bool = Field(default=False, description="Ask for no credential, even off loopback.")
+    control_socket: Location | None = Field(default=None, description="Where it tells `tokenmill up` what it sees.")
 
 
 class KeySettings(StoreSettings):

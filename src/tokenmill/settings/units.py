@@ -63,6 +63,16 @@ def _share(value: object) -> float:
     return share
 
 
+def _rise(value: object) -> float:
+    kind = "a rise; write it like 50% or 2x"
+    number, unit = _split(str(value).removeprefix("+"), kind)
+    if unit not in ("%", "x"):
+        raise ValueError(f"{value!r} is not {kind}")
+    if (rise := number / 100 if unit == "%" else number - 1) <= 0:
+        raise ValueError(f"{value} is no rise")
+    return rise
+
+
 def _plain(value: object, kind: str = "a number") -> float:
     number, unit = _split(value, kind)
     if unit:
@@ -99,3 +109,5 @@ Rate = Annotated[float, Field(ge=1e-6, le=1e9), BeforeValidator(_rate)]
 Share = Annotated[float, BeforeValidator(_share), PlainSerializer(lambda share: f"{share * 100:.10g}%")]
 Factor = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(lambda value: _plain(value))]
 Price = Annotated[float, Field(ge=0), BeforeValidator(_price)]
+Span = Annotated[Seconds, Field(gt=0)]
+Rise = Annotated[float, BeforeValidator(_rise), PlainSerializer(lambda rise: f"{rise * 100:.10g}%")]

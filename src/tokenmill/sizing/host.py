@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+
 
 @dataclass(frozen=True)
 class Allowance:
@@ -67,16 +69,26 @@ def usable_threads(root: Path = Path("/"), cpus: set[int] | None = None) -> Allo
     return best
 
 
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The most that we and all that we start could have."""
+    limits = (_words(folder / name) for folder in _cgroups(root, "memory") for name in _MEMORY_LIMITS)
+    return min([total_memory(), *(int(limit[0]) for limit in limits if limit and limit[0].isdigit())])
+
+
 def free_memory(root: Path = Path("/")) -> Allowance:
     """Bytes that we can take without swapping or being killed. File cache gives way, so it counts as free."""
     available = _table(root / "proc/meminfo").get("MemAvailable")
-    total = available * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = available * 1024 if available else total_memory()
     best = Allowance(total, "free on this machine")
     for folder in _cgroups(root, "memory"):
         usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes") or ["0"]
         stat = _table(folder / "memory.stat")
         cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+        for name in _MEMORY_LIMITS:
             limit = _words(folder / name)
             if limit and limit[0].isdigit():
                 free = max(0, int(limit[0]) - max(0, int(usage[0]) - cache))
@@ -94,7 +106,7 @@ def describe_machine() -> dict[str, str | int]:
     return {
         "processor": named[1] if named else platform.machine(),
         "cores": usable_threads().amount,
-        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+        "memory_gib": round(total_memory() / 2**30),
     }
 
 
@@ -103,8 +115,21 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenmill"
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def state_folder() -> Path:
+    """For what cannot."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "tokenmill"
+
+
+def write_whole(path: Path, data: bytes, durable: bool = False, mode: int = 0o666) -> None:
     """Makes its folder too. Another process reads the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(data)
-    unfinished.replace(path)
+    unfinished = path.with_suffix(f".{os.getpid()}")
+    try:
+        with os.fdopen(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -9,6 +9,8 @@ from tokenmill.settings import EngineSettings
 from tokenmill.sizing.limits import Paging
 from tokenmill.sizing.shape import Shape
 
+# Variables that name a Ray placement group which is already reserved for an engine's ranks.
+RAY_GROUP, RAY_NAMESPACE = "TOKENMILL_RAY_GROUP", "TOKENMILL_RAY_NAMESPACE"
 # Columns that share a scale, which are never cut apart.
 GROUP = 32
 

@@ -11,11 +11,12 @@ from typing import Any
 from tokenmill.engine.messages import Address
 from tokenmill.engine.parallel.launch import LOOPBACK, RankProcess
 from tokenmill.errors import EngineError, SettingsError
+from tokenmill.sizing.parallel import RAY_GROUP, RAY_NAMESPACE
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import get_placement_group, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 
@@ -34,8 +35,13 @@ class RayRanks:
     def __init__(self, count: int, secret: bytes, on_gpus: bool, timeout: float) -> None:
         _connect()
         bundle = {"GPU" if on_gpus else "CPU": 1.0}
+        self._reserved = os.environ.get(RAY_GROUP)
         # GPUs talk fastest within a machine, while CPUs are split for the sake of more machines' memory.
-        self._group = placement_group([bundle] * count, "PACK" if on_gpus else "SPREAD")
+        self._group = (
+            get_placement_group(self._reserved)
+            if self._reserved
+            else placement_group([bundle] * count, "PACK" if on_gpus else "SPREAD")
+        )
         self._hosts: list[Any] = []
         try:
             if not self._group.wait(timeout):
@@ -59,16 +65,17 @@ class RayRanks:
         with contextlib.suppress(Exception):
             for host in self._hosts:
                 ray.kill(host)
-            remove_placement_group(self._group)
+            if not self._reserved:
+                remove_placement_group(self._group)
         self._hosts = []
 
     def _start(self, count: int, secret: bytes, on_gpus: bool, timeout: float) -> None:
         actor: Any = ray.remote(_Host)
         for index in range(count):
-            place = PlacementGroupSchedulingStrategy(self._group, index)
-            self._hosts.append(
-                actor.options(num_cpus=int(not on_gpus), num_gpus=int(on_gpus), scheduling_strategy=place).remote()
-            )
+            # A reserved group has one bundle a machine, and its owner has counted the cores.
+            place = PlacementGroupSchedulingStrategy(self._group, index * self._group.bundle_count // count)
+            cpus = int(not on_gpus and not self._reserved)
+            self._hosts.append(actor.options(num_cpus=cpus, num_gpus=int(on_gpus), scheduling_strategy=place).remote())
         places, own = (
             ray.get([host.where.remote() for host in self._hosts], timeout=timeout),
             _own_address(),
@@ -95,7 +102,7 @@ def _connect() -> None:
         return
     try:
         with _keeping_signals():
-            ray.init(address="auto", logging_level=logging.ERROR)
+            ray.init(address="auto", namespace=os.environ.get(RAY_NAMESPACE), logging_level=logging.ERROR)
     except (ConnectionError, ray.exceptions.RayError) as error:
         cause = str(error).strip().splitlines()[0]
         raise SettingsError(

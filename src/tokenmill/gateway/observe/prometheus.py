@@ -9,7 +9,8 @@ from tokenmill.errors import SettingsError
 from tokenmill.gateway.observe.names import JOB, PREFIX, STALE_SECONDS
 from tokenmill.settings.addresses import names_loopback
 from tokenmill.settings.documents import Draft
-from tokenmill.settings.fleet import Fleet, Gateway, check_address
+from tokenmill.settings.fleet import Fleet, Gateway
+from tokenmill.settings.references import check_address
 
 Json = dict[str, Any]
 
@@ -73,15 +74,16 @@ def rules() -> Json:
     windows = dict.fromkeys(window for burn in _BURNS for window in burn[:2])
     up, requests = f'up{{job="{JOB}"}}', f"{PREFIX}requests_total"
     silent = f"sum by (model) (rate({requests}[30m])) == 0 and sum by (model) (rate({requests}[30m] offset 30m)) > 0.1"
+    # One that has scaled to zero is in trouble only once a request has waited in vain.
+    failing = f'sum without (outcome) (increase({requests}{{outcome="error"}}[5m])) > 0'
+    no_replica = f"{PREFIX}healthy_replicas == 0 unless ({PREFIX}holds_requests == 1 unless {failing})"
     alerts = [
         _burn_alert("page", "FastBurn", "2m"),
         _burn_alert("ticket", "SlowBurn", "15m"),
         _alert("GatewayDown", f"{up} == 0", "1m", "page", "{{ $labels.instance }} is down, or refuses the scrape."),
         _alert("MetricsAbsent", f"absent({PREFIX}slo_events_total)", "2m", "page", "No other alert can fire."),
         _alert("TrafficStopped", silent, "5m", "ticket", "Requests for {{ $labels.model }} no longer arrive."),
-        _alert(
-            "NoReplica", f"{PREFIX}healthy_replicas == 0", "1m", "page", "{{ $labels.model }} has no healthy replica."
-        ),
+        _alert("NoReplica", no_replica, "1m", "page", "{{ $labels.model }} has no healthy replica."),
         _alert("ReplicaEjected", f"{PREFIX}replica_healthy == 0", "5m", "ticket", "{{ $labels.replica }} is ejected."),
         _alert(
             "BackendMetricsStale",

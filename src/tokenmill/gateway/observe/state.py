@@ -41,12 +41,14 @@ class State(Collector):
         yield _gauge("replica_metrics_age_seconds", "Since its metrics were last read.", _REPLICA, ages)
         healthy = [([route.name], float(sum(each.is_healthy for each in route.replicas))) for route in routes]
         yield _gauge("healthy_replicas", "Those that serve a model, fallbacks aside.", ("model",), healthy)
-        queued: dict[str, float] = {}
-        for pool in self._table.pools.values():
-            queued[pool.deployment] = queued.get(pool.deployment, 0) + len(pool.waiting)
-        yield _gauge(
-            "queued_requests", "Waiting for room.", ("deployment",), [([n], size) for n, size in queued.items()]
-        )
+        queued: list[tuple[list[str], float]] = [([name], size) for name, size in self._table.queued().items()]
+        yield _gauge("queued_requests", "Waiting for room, or for a replica.", ("deployment",), queued)
+        arrivals = CounterMetricFamily(f"{PREFIX}arrivals", "Requests that wanted a deployment.", labels=["deployment"])
+        for name, count in self._table.arrivals.items():
+            arrivals.add_metric([name], count)
+        yield arrivals
+        holding = [([route.name], float(any(pool.hold for pool in route.weights))) for route in routes]
+        yield _gauge("holds_requests", "1 if its requests wait while it has no replica.", ("model",), holding)
         shares = [
             (
                 [route.name, objective],

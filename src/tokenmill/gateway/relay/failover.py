@@ -32,7 +32,7 @@ Option = tuple[Route, Pool]
 
 _BACK_OFF, _SHUNNED_SECONDS, _LONGEST_SHUN = 0.1, 1, 10
 _NO_ROUTE = (404, 405, 501)
-_NO_WAIT, _IMPOSSIBLE = 0.001, 4
+_NO_WAIT, _SPENT, _IMPOSSIBLE = 0.001, 3, 4
 
 
 class Failover:
@@ -51,6 +51,8 @@ class Failover:
         self._allowed = {route.name: True}
         """What the policy service has said of each model."""
         self._mismatches = 0
+        self._counted: set[str] = set()
+        self._held = 0.0
 
     def _prints_now(self) -> Prints:
         if not self._prints:
@@ -62,6 +64,10 @@ class Failover:
     async def run(self) -> bytes:
         """The reply, or a stream's last events. Raises AttemptError."""
         self._shared.budget.earn(self._settings.retry_budget)
+        # Even if another answers this time, the request is what wakes them.
+        for pool in self._route.weights:
+            if not pool.replicas:
+                self._count(pool)
         while placed := await self._place():
             option, seat = placed
             try:
@@ -74,6 +80,32 @@ class Failover:
             finally:
                 seat.leave()
         raise self._last_error()
+
+    def _count(self, pool: Pool) -> None:
+        if pool.deployment not in self._counted:
+            self._counted.add(pool.deployment)
+            self._shared.table.arrivals[pool.deployment] += 1
+
+    async def _hold(self, options: list[Option]) -> bool:
+        """Returns whether it has waited for a replica, which one of the pools may soon have."""
+        table, queue = self._shared.table, self._settings.queue
+        patient = [pool for _, pool in options if pool.hold and self._held < pool.hold]
+        # A stream that has begun can go on only in its own pool, which a new config may have dropped.
+        patient = [p for p in patient if p in table.pools.values() and not any(r.is_healthy for r in p.replicas)]
+        if not patient or self._shared.is_draining:
+            return False
+        if not self._held and table.held[patient[0].deployment] >= queue.size:
+            full = UnavailableError(f"The queue is full, at {queue.size:,} requests.", "queue_full")
+            self._error = self._error or AttemptError("busy", describe(full))
+            return False
+        began = time.monotonic()
+        self._count(patient[0])
+        try:
+            await table.hold(patient[0].deployment)
+        finally:
+            self._held += (waited := time.monotonic() - began)
+            self._call.queued += waited
+        return True
 
     def _last_error(self) -> AttemptError:
         # An error is copied wherever it is kept: with its traceback it would be a cycle that holds the body.
@@ -89,6 +121,7 @@ class Failover:
             reason = f"The backends of {name} have no {PATHS[kind]}, and it cannot be translated for them."
             return AttemptError("refused", describe(InvalidRequestError(reason, code="route_not_found")))
         cause = f"{replicas[0].name}: {replicas[0].fault}" if replicas else "it has no address"
+        cause += f", after {self._held:.0f} s of waiting for one" * bool(self._held)
         return AttemptError(
             "failed", describe(UnavailableError(f"{name} has no replica that answers ({cause}).", "no_replica"))
         )
@@ -117,7 +150,9 @@ class Failover:
         full: set[Pool] = set()
         while options := [option for option in self._options() if option[1] not in full]:
             standings = [min(map(self._standing, pool.replicas), default=_IMPOSSIBLE) for _, pool in options]
-            if (best := min(standings)) == _IMPOSSIBLE or (best and full):
+            if (best := min(standings)) >= _SPENT and await self._hold(options):
+                continue
+            if best == _IMPOSSIBLE or (best and full):
                 break
             route, pool = option = options[standings.index(best)]
             if route.name not in self._allowed:
@@ -151,8 +186,9 @@ class Failover:
             prints = self._prints_now() if (len(pool.replicas) > 1 or pool.prefill) and call.asked.generates else None
             return choose(replicas, prints, call.asked.stream)
 
+        self._count(pool)
         try:
-            return await pool.take(fits, seat, (call.priority, call.arrived), queue, call.queued)
+            return await pool.take(fits, seat, (call.priority, call.arrived), queue, call.queued - self._held)
         finally:
             call.queued += (ended := time.monotonic()) - began
             if self._shared.spans and ended - began > _NO_WAIT:
@@ -172,6 +208,8 @@ class Failover:
         call, trouble = self._call, error.trouble
         self._shared.metrics.attempt_failed(replica, trouble)
         if trouble in ("lost", "failed"):
+            if self._shared.samples:
+                self._shared.samples.failed(replica.deployment)
             replica.failed(error.fault.message.partition(": ")[2] or error.fault.message, error.is_certain)
         elif trouble == "busy":
             wait = error.fault.headers.get("Retry-After")

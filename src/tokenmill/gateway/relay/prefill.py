@@ -41,6 +41,7 @@ async def hand_off(
     elif not ready:
         outcome = "no_replica"
     else:
+        shared.table.arrivals[pool.deployment] += 1
         # As if it were a stream, since the answer comes as soon as the prompt has been read.
         own = choose(ready, prints, streams=True)
         try:

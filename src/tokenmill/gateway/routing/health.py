@@ -82,7 +82,7 @@ class Watcher:
         self._has_metrics = bool(samples := parse_samples(page.decode(errors="replace")) if page else {})
         if samples:
             replica.scrape, replica.scraped = Scrape(samples), time.monotonic()
-            signals = replica.scrape.signals(("kv_usage", "output_tokens"))
+            replica.signals = signals = replica.scrape.signals(("kv_usage", "output_tokens", "waiting"))
             replica.kv_usage = min(signals.get("kv_usage", 0), 1)
             if (work := signals.get("output_tokens")) != self._work:
                 self._work, self._worked = work, replica.scraped

@@ -33,17 +33,28 @@ class Members:
         self.config: Config
         self.replicas: list[Replica] = []
         self._on_change = on_change
+        self._removed: list[Replica] = []
         self._watched: dict[Place, tuple[Replica, Watcher]] = {}
         self._addresses: dict[str, list[str]] = {}
         self._unresolved: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._changing = asyncio.Lock()
 
-    async def _look_up(self, text: str) -> None:
+    @property
+    def draining(self) -> list[Replica]:
+        """Those that have been removed, and still have requests."""
+        self._removed = [each for each in self._removed if each.in_flight]
+        return self._removed
+
+    async def _look_up(self, text: str, may_be_empty: bool) -> None:
         try:
             self._addresses[text] = await resolve(URL(text))
             self._unresolved.discard(text)
-        except OSError:
+        except OSError as error:
+            # A Kubernetes service that has scaled to zero has no name.
+            if may_be_empty and error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
+                self._addresses[text] = []
+                return
             if text not in self._unresolved:
                 log.warning("%s has no address now. Its replicas so far stay, while they are healthy.", URL(text).host)
             self._unresolved.add(text)
@@ -53,7 +64,9 @@ class Members:
         async with self._changing:
             is_new, config = config is not None, config or self.config
             deployments, places = config.fleet.deployments, list[Place]()
-            await asyncio.gather(*(self._look_up(each.dns) for each in deployments.values() if each.dns))
+            await asyncio.gather(
+                *(self._look_up(each.dns, bool(each.hold)) for each in deployments.values() if each.dns)
+            )
             for name, each in deployments.items():
                 places += [(name, url, None) for url in each.endpoints]
                 places += (
@@ -66,8 +79,10 @@ class Members:
                 async with asyncio.timeout(_FIRST_TEST_SECONDS):
                     for place in watched.keys() - self._watched.keys():
                         await watched[place][1].tested.wait()
+            self._removed = self.draining
             for place in self._watched.keys() - watched.keys():
                 self._watched[place][1].retire()
+                self._removed.append(self._watched[place][0])
             self.config, self._watched = config, watched
             self.replicas = [replica for replica, _ in watched.values()]
             for replica in self.replicas:

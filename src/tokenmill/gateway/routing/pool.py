@@ -30,6 +30,8 @@ class Pool:
         self.replicas: list[Replica] = []
         self.prefill: Pool | None = None
         """Computes long prompts for these replicas."""
+        self.hold: float | None = None
+        """How long a request waits while none is healthy."""
         self.waiting: list[_Waiter] = []
         self._numbers = itertools.count()
 

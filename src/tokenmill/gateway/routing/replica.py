@@ -54,6 +54,7 @@ class Replica:
         self.suspect = asyncio.Event()
         self.scrape: Scrape | None = None
         self.scraped, self.kv_usage = -math.inf, 0.0
+        self.signals: dict[str, float] = {}
 
         self.index = Index()
         self.in_flight = self.unread_bytes = 0

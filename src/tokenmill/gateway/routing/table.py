@@ -1,9 +1,11 @@
 """From the model that a request names to the pools that may serve it."""
 
+import asyncio
+import contextlib
 import fnmatch
 import random
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import quote
@@ -16,6 +18,8 @@ from tokenmill.gateway.routing.replica import Replica
 from tokenmill.settings.fleet import Fleet, Targets
 
 _NAMED = 10
+# A replica's return to health changes no route, so those who are held also look this often.
+_LOOK_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -68,6 +72,27 @@ class Table:
         self.pools: dict[tuple[str, str | None], Pool] = {}
         self._patterns: list[tuple[re.Pattern[str], Route]] = []
         self._unlisted: list[Replica] = []
+        self.arrivals: Counter[str] = Counter()
+        self.held: Counter[str] = Counter()
+        """By deployment, like `arrivals`."""
+        self._rebuilt = asyncio.Event()
+
+    def queued(self) -> dict[str, int]:
+        """By deployment: requests that wait for room, or for any replica."""
+        sizes = {pool.deployment: self.held[pool.deployment] for pool in self.pools.values()}
+        for pool in self.pools.values():
+            sizes[pool.deployment] += len(pool.waiting)
+        return sizes
+
+    async def hold(self, deployment: str) -> None:
+        """Waits until there may be a replica."""
+        self.held[deployment] += 1
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_SECONDS):
+                    await self._rebuilt.wait()
+        finally:
+            self.held[deployment] -= 1
 
     def rebuild(self, fleet: Fleet, replicas: list[Replica]) -> None:
         """Pools and routes that stay keep their queues and their conversations."""
@@ -77,7 +102,7 @@ class Table:
             for name, service in fleet.services.items()
         }
         listed: dict[str, dict[tuple[str, str | None], int]] = {}
-        helpers = {name: each.prefill.deployment for name, each in fleet.deployments.items() if each.prefill}
+        helpers = {name: each.prefill.deployment or "" for name, each in fleet.deployments.items() if each.prefill}
         prefills = {name: Pool(name, None) for name in helpers.values()}
         for name, pool in prefills.items():
             pool.set_replicas([replica for replica in replicas if replica.deployment == name])
@@ -88,11 +113,15 @@ class Table:
             for model in [None] if fleet.services else own:
                 members.setdefault(key := (replica.deployment, model), []).append(replica)
                 listed.setdefault(model or "", {})[key] = len(members[key])
+        for name, each in fleet.deployments.items():
+            if each.hold and each.model and not fleet.services and name not in prefills:
+                listed.setdefault(each.model, {}).setdefault((name, each.model), 1)
         services = wanted or listed
         keys = {key for weights in services.values() for key in weights}
         old, self.pools = self.pools, {key: self.pools.get(key) or Pool(*key) for key in keys}
         for key, pool in self.pools.items():
             pool.set_replicas(members.get(key, []))
+            pool.hold = fleet.deployments[pool.deployment].hold
             pool.prefill = prefills.get(helpers.get(pool.deployment, ""))
         for key in old.keys() - keys:
             old[key].retire()
@@ -102,6 +131,10 @@ class Table:
             route.targets, route.fallbacks = Targets(), []
         self._unlisted = [each for each in replicas if not (fleet.services or each.settings.model or each.models)]
         self._add_services(fleet)
+        self.arrivals = Counter({name: self.arrivals[name] for name in fleet.deployments})
+        self.held = +self.held
+        self._rebuilt.set()
+        self._rebuilt = asyncio.Event()
 
     def _add_services(self, fleet: Fleet) -> None:
         self.names, self._patterns = dict(self.routes), []

@@ -1,16 +1,15 @@
 """Keys, usage and limits, in SQLite or Valkey."""
 
-import os
 from pathlib import Path
 
 from tokenmill.errors import SettingsError
 from tokenmill.gateway.store.base import Store
 from tokenmill.settings.fleet import Storage
+from tokenmill.sizing.host import state_folder
 
 
 def sqlite_path(storage: Storage) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return storage.sqlite or state / "tokenmill" / "gateway.db"
+    return storage.sqlite or state_folder() / "gateway.db"
 
 
 def open_store(storage: Storage, create: bool = True) -> Store:

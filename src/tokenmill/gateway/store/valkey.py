@@ -9,7 +9,8 @@ import valkey
 from yarl import URL
 
 from tokenmill.gateway.store.base import DAY, SPEND_DAYS, Key, Spend, Store, StoreError, UsageRecord, spend_of
-from tokenmill.settings.fleet import Secret, Storage
+from tokenmill.settings.fleet import Storage
+from tokenmill.settings.references import Secret
 
 VERSION = 1
 LEASE_SECONDS = 30

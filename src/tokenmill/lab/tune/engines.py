@@ -1,7 +1,6 @@
 """What is tuned: our engine, from a config file, or another, from a command with placeholders."""
 
 import os
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from tokenmill.lab.workload.schema import Workload
 from tokenmill.settings import ServerSettings
 from tokenmill.settings.files import read_config
 from tokenmill.settings.lab import TuneSettings
+from tokenmill.settings.managed import PLACEHOLDER
 from tokenmill.sizing.host import usable_threads
 
 # A trial listens on loopback for us alone, and leaves the real deployment's files as they are.
@@ -33,7 +33,6 @@ _EXACT = (
     *("threads", "speculate", "target_itl_ms"),
 )
 _TWO_WAY = ("speculate",)
-_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
 
 class Tunable(Protocol):
@@ -121,7 +120,7 @@ class Templated:
                 "--config is for our own engine. With --command, each --knob starts at its first value."
             )
         self._template, self._model, given = settings.command or "", model or workload.model, read_knobs(settings.knob)
-        used = {name.replace("-", "_") for name in _PLACEHOLDER.findall(self._template)}
+        used = {name.replace("-", "_") for name in PLACEHOLDER.findall(self._template)}
         if "port" not in used:
             raise SettingsError("--command needs {port} where the engine takes its port.")
         if "model" in used and not self._model:
@@ -143,7 +142,7 @@ class Templated:
         """A value is put in as it is, so it may be several words or none."""
         values = {**config, "port": port, "model": shlex.quote(self._model or "")}
         try:
-            return shlex.split(_PLACEHOLDER.sub(lambda match: str(values[match[1].replace("-", "_")]), self._template))
+            return shlex.split(PLACEHOLDER.sub(lambda match: str(values[match[1].replace("-", "_")]), self._template))
         except ValueError as error:
             raise SettingsError(f"--command cannot be split into words: {str(error).lower()}.") from None
 

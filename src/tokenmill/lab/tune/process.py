@@ -12,8 +12,8 @@ from pathlib import Path
 import uvloop
 
 from tokenmill.lab.measure import open_session
-from tokenmill.net.client import printable
 from tokenmill.settings.lab import EndpointSettings
+from tokenmill.telemetry.logs import last_words
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 
@@ -33,11 +33,8 @@ class Running:
             status = self._process.wait(patience)
         except subprocess.TimeoutExpired:
             return
-        with self._log.open("rb") as file:
-            file.seek(max(0, self._log.stat().st_size - 4096))
-            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-        words = next((f": {printable(line)[:300]}" for line in reversed(lines) if not line.startswith("{")), "")
-        raise CrashError(f"the engine ended with status {status}{words}")
+        words = last_words(self._log)
+        raise CrashError(f"the engine ended with status {status}" + f": {words}" * bool(words))
 
     async def _is_ready(self) -> bool:
         async with open_session(self.url, EndpointSettings()) as session:

@@ -1,0 +1,57 @@
+"""`tokenmill rollout`."""
+
+from typing import Any
+
+import typer
+
+from tokenmill.cli.flags import parse_flags, with_options
+from tokenmill.cli.fleet import DEFAULT_FILE, FleetName, FleetPath, change
+from tokenmill.cli.output import JsonFile, show, write_json
+from tokenmill.settings.control import FileSettings, UndoSettings
+
+app = typer.Typer(
+    help="Bring in a new version behind tests and a canary. `start` may be left out.", rich_markup_mode=None
+)
+
+
+def with_start(arguments: list[str]) -> list[str]:
+    """Of what follows `rollout`."""
+    return arguments if set(arguments[:1]) & {"start", "history", "undo", "--help"} else ["start", *arguments]
+
+
+@app.command("start")
+@with_options(FileSettings)
+def start(file: FleetPath = DEFAULT_FILE, json_file: JsonFile = None, **flags: Any) -> None:
+    """As `up`, but a changed deployment must pass a smoke test, any load test, and a canary."""
+    settings = parse_flags(FileSettings, flags)
+    # Imported here, so that --help and a mistyped flag answer at once.
+    from tokenmill.fleet.folder import Folder
+    from tokenmill.fleet.submit import FleetFile, propose
+
+    own = FleetFile.read(file, settings.ray)
+    change(Folder(own.name), lambda: propose(own, "rollout", settings.dry_run), settings, json_file)
+
+
+@app.command("history")
+def history(fleet: FleetName = None, json_file: JsonFile = None) -> None:
+    """List each deployment's versions, and how each ended."""
+    from tokenmill.fleet.folder import Folder
+    from tokenmill.fleet.status import VersionStatus
+    from tokenmill.fleet.tables import history_table
+
+    deployments = Folder.find(fleet).state().deployments
+    versions = {name: list(map(VersionStatus.of, own.versions)) for name, own in deployments.items()}
+    write_json(json_file, {"version": 1, "deployments": versions})
+    show([history_table(versions)], json_file)
+
+
+@app.command("undo")
+@with_options(UndoSettings)
+def undo(fleet: FleetName = None, json_file: JsonFile = None, **flags: Any) -> None:
+    """Abandon a rollout that is under way, or else go back to the version before."""
+    settings = parse_flags(UndoSettings, flags)
+    from tokenmill.fleet.folder import Folder
+    from tokenmill.fleet.submit import propose_undo
+
+    folder = Folder.find(fleet)
+    change(folder, lambda: propose_undo(folder, settings.deployment, settings.to), settings, json_file)

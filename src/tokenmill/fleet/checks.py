@@ -1,0 +1,48 @@
+"""A rollout's smoke and load tests, which are the lab's own commands aimed at one replica."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenmill.fleet.engines import TOKENMILL
+from tokenmill.fleet.folder import Folder
+from tokenmill.fleet.lifecycle import Checked
+from tokenmill.fleet.rollout import Check
+from tokenmill.fleet.runtimes import Launch, Seen
+from tokenmill.fleet.state import Deployed
+
+
+def _result_file(folder: Folder, check: Check) -> Path:
+    return folder.jobs / f"{check.id}.json"
+
+
+def launch_of(check: Check, deployed: Deployed, folder: Folder, key: str) -> Launch:
+    spec, rules = deployed.numbered(check.replica.version).spec, deployed.rollout and deployed.rollout.rules
+    argv = [*TOKENMILL, "smoke" if check.kind == "smoke" else "bench", f"http://{check.replica.address}"]
+    argv += ["--json", str(_result_file(folder, check))]
+    argv += [] if spec.declared.command else ["--model", check.replica.deployment]
+    if check.kind == "load" and rules and rules.workload:
+        argv += ["--workload", rules.workload, *(["--eval", rules.eval] if rules.eval else [])]
+    folder.jobs.mkdir(exist_ok=True)
+    # A run's record goes in the working folder.
+    return Launch(check.id, argv, {"TOKENMILL_API_KEY": key}, str(folder.jobs))
+
+
+def result_of(check: Check, seen: Seen, folder: Folder) -> Checked:
+    """Of a check whose process has ended."""
+    try:
+        result: dict[str, Any] = json.loads(_result_file(folder, check).read_bytes())
+    except (OSError, ValueError):
+        return Checked({f"{check.kind} on v{check.replica.version}": f"the test {seen.words}"})
+    if check.kind == "smoke":
+        return Checked({each["check"]: each["detail"] for each in result["checks"] if not each["passed"]})
+    failures, quality = {}, result.get("quality") or {}
+    if result["failed"] or not result["succeeded"]:
+        failures["requests"] = f"{result['failed']} failed and {result['succeeded']} succeeded"
+    if result.get("targets_met") is False:
+        failures["targets"] = "the workload's were missed"
+    if quality and quality["met"] is not True:
+        failures["evals"] = "the score is not shown to reach quality.min_score"
+    if result["interrupted"]:
+        failures["run"] = "it was interrupted"
+    return Checked({name: f"{text}, in {result['record']}" for name, text in failures.items()})

@@ -1,0 +1,215 @@
+"""The process that keeps one fleet as it is wanted: observe, decide, store, act, and again.
+
+It stores a decision before it acts on it, and holds nothing that its successor cannot find again.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from tokenmill.errors import FileError, TokenmillError
+from tokenmill.fleet import checks
+from tokenmill.fleet.engines import KEY_VARIABLES, TRANSFER_KEY
+from tokenmill.fleet.folder import Folder, encode
+from tokenmill.fleet.front import GATEWAY, Front
+from tokenmill.fleet.lifecycle import Observed
+from tokenmill.fleet.probes import Probes
+from tokenmill.fleet.reconcile import Asks, Reconciler
+from tokenmill.fleet.routes import Routes
+from tokenmill.fleet.runtimes import Demand, Launch, Runtime, Survey
+from tokenmill.fleet.runtimes.local import Host, rotate
+from tokenmill.fleet.runtimes.ray import CONNECTING, RayRuntime
+from tokenmill.fleet.state import Replica, Wanted
+from tokenmill.gateway.control import stamp_of
+from tokenmill.gateway.view import Question
+
+log = logging.getLogger(__name__)
+
+LOCAL, CONTROLLER = "local", "controller"
+_PASS_SECONDS, _TIDY_SECONDS, _UNREACHED_SECONDS = 0.25, 60, 45
+_OLD_LOGS = 100
+
+
+class Controller:
+    def __init__(
+        self, folder: Folder, runtime_for: Callable[[str], Runtime] | None = None, probes: Probes | None = None
+    ) -> None:
+        self._folder, self._key, self.state = folder, folder.key(), folder.state()
+        self._host = Host(folder.path / "processes", folder.logs)
+        self._runtime_for = runtime_for or self._real_runtime
+        self._runtimes: dict[str, Runtime] = {}
+        self._surveys: dict[str, Survey] = {}
+        self._reconciler, self._front = Reconciler(self.state), Front(folder, self._host)
+        self._probes, self._asks = probes or Probes(self._key), Asks()
+        self._wanted: Wanted
+        self._routes: Routes
+        self._stamp, self._stored, self._down_since = -1, b"", 0.0
+
+    def _real_runtime(self, runtime: str) -> Runtime:
+        if runtime == LOCAL:
+            return self._host
+        return RayRuntime(runtime.removeprefix("ray:"), self._folder.identity, self._folder.logs)
+
+    def close(self) -> None:
+        self._probes.close()
+        for runtime in self._runtimes.values():
+            runtime.close()
+
+    def step(self, now: float) -> bool:
+        """Returns whether there is more to do."""
+        self._read_wanted()
+        if self._wanted.down:
+            return self._wind_down(now)
+        self._down_since, state = 0, self.state
+        if not self._surveys:
+            self._sync(now, is_first=True)
+        view = self._folder.view(Question(self._asks.samples))
+        local = self._surveys[LOCAL].seen
+        ended = [each for each in self._asks.checks if each.id in local and local[each.id].state != "running"]
+        results = {each.id: checks.result_of(each, local[each.id], self._folder) for each in ended}
+        answering = self._probes.answering(state.replicas.values())
+        observed = Observed(now, self._surveys, view, self._front.routed(view), answering, results)
+        self._asks = self._reconciler.step(self._wanted, observed)
+        self._store()
+        self._front.write(*self._routes.config(state), view)
+        self._sync(now)
+        return True
+
+    def _read_wanted(self) -> None:
+        if (stamp := stamp_of(self._folder.wanted_file)) != self._stamp:
+            if not (wanted := self._folder.wanted()):
+                raise FileError(f"{self._folder.wanted_file} has gone.")
+            self._wanted, self._routes, self._stamp = wanted, Routes(wanted.fleet, self._folder), stamp
+
+    def _store(self) -> None:
+        state, names = self.state, {each.runtime: name for name, each in self._wanted.fleet.places.items()}
+        faults = {f"cluster {names.get(name, name)}": each.fault for name, each in self._surveys.items()}
+        state.faults = {name: text for name, text in (faults | {GATEWAY: self._front.fault}).items() if text}
+        if (data := encode(state)) != self._stored:
+            self._folder.write(self._folder.state_file, data)
+            self._stored = data
+
+    def _sync(self, now: float, is_first: bool = False) -> None:
+        """The first only looks, since what should run is not yet known."""
+        state, wanted = self.state, self._wanted
+        clusters = [each.runtime for each in wanted.fleet.places.values() if each.kind != "kubernetes"]
+        demands = {
+            name: Demand([], set(), wanted.down == "force")
+            for name in (LOCAL, *clusters, *(each.runtime for each in state.replicas.values()))
+        }
+        for replica in state.replicas.values():
+            if replica.phase != "stopping":
+                demands[replica.runtime].keep.add(replica.id)
+                if not replica.is_launched and not wanted.down:
+                    demands[replica.runtime].start.extend(self._launch(replica))
+        if is_first:
+            demands[LOCAL].keep.update([GATEWAY] * (not wanted.down))
+        elif not wanted.down:
+            own = [
+                checks.launch_of(each, state.deployments[each.replica.deployment], self._folder, self._key)
+                for each in self._asks.checks
+            ]
+            seen, drain = self._surveys[LOCAL].seen.get(GATEWAY), wanted.fleet.gateway.timeouts.drain
+            own += filter(None, [self._front.launch(seen, drain, now)])
+            demands[LOCAL].start.extend(own)
+            demands[LOCAL].keep.update(each.id for each in own)
+        for name in self._runtimes.keys() - demands.keys():
+            self._runtimes.pop(name).close()
+        self._runtimes = {name: self._runtimes.get(name) or self._runtime_for(name) for name in demands}
+        self._surveys = {name: self._runtimes[name].sync(demand) for name, demand in demands.items()}
+
+    def _launch(self, replica: Replica) -> list[Launch]:
+        version = self.state.deployments[replica.deployment].numbered(replica.version)
+        spec, declared = version.spec, version.spec.declared
+        try:
+            secrets = {name: self._folder.kept(secret).read() for name, secret in declared.secrets.items()}
+            argv = [word.replace("{api_key}", self._key) for word in spec.forms[replica.role][replica.hardware].argv]
+        except (ValueError, KeyError) as error:
+            # As a process that fails, so that it is reported and tried again like any other.
+            cause = error if isinstance(error, ValueError) else "its class of hardware has gone"
+            secrets, argv = {}, ["sh", "-c", 'echo "$0"; exit 1', f"Error: {cause}."]
+        if any("{weights}" in word for word in argv) and spec.model:
+            argv = ["{python}", "-P", "-m", "tokenmill.fleet.fetch", spec.model, spec.commit or "", *argv]
+        env = {variable: self._key for engine, variable in KEY_VARIABLES.items() if engine == declared.runs}
+        env |= {TRANSFER_KEY: self._key} if declared.prefill else {}
+        if (cluster := self._wanted.fleet.places.get(replica.cluster)) and cluster.weights:
+            env["HF_HUB_CACHE"] = cluster.weights
+        return [Launch(replica.id, argv, declared.env | secrets | env, spec.folder, replica.needs, replica.machines)]
+
+    def _wind_down(self, now: float) -> bool:
+        """The gateway goes first, since it lets open requests finish."""
+        self._down_since, self._asks, self._front.fault = self._down_since or now, Asks(), ""
+        self._sync(now)
+        if GATEWAY in self._surveys[LOCAL].seen:
+            self._down_since = now
+            return True
+        state = self.state
+        self._reconciler.wind_down(Observed(now, self._surveys, None, None), self._wanted)
+        is_left = any(each.seen for each in self._surveys.values())
+        is_unknown = bool(state.replicas) or any(each.fault == CONNECTING for each in self._surveys.values())
+        goes_on = is_left or (is_unknown and now - self._down_since < _UNREACHED_SECONDS)
+        state.serial = state.serial if goes_on else self._wanted.serial
+        self._store()
+        return goes_on
+
+    def tidy(self) -> None:
+        own = {*self.state.replicas, GATEWAY, CONTROLLER}
+        with contextlib.suppress(OSError):
+            rotate(self._folder.logs / f"{CONTROLLER}.log")
+            old = [each for each in self._folder.logs.iterdir() if each.name.partition(".")[0] not in own]
+            for path in sorted(old, key=lambda each: each.stat().st_mtime)[:-_OLD_LOGS]:
+                path.unlink()
+
+
+def _take_control(folder: Folder) -> int | None:
+    # A command that is only asking whether there is a controller holds the lock for a moment.
+    for _ in range(20):
+        if (lock := folder.take_control()) is not None:
+            os.truncate(lock, 0)
+            os.write(lock, str(os.getpid()).encode())
+            return lock
+        time.sleep(0.05)
+    return None
+
+
+def control(folder: Folder) -> bool:
+    """Until the fleet is down, or a signal, after which all else runs on. Returns False if there is a controller."""
+    if (lock := _take_control(folder)) is None:
+        return False
+    stopped, tidied, fault = threading.Event(), 0.0, ""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopped.set())
+    with contextlib.closing(Controller(folder)) as controller, os.fdopen(lock, "rb"):
+        log.info("The controller of %s runs as process %d.", folder.name, os.getpid())
+        while not stopped.is_set():
+            try:
+                if not controller.step(now := time.time()):
+                    log.info("The fleet is down.")
+                    break
+                fault = ""
+            except FileError as error:
+                # A full disk must not end what would later mend the fleet, but a folder that has gone is final.
+                if not folder.wanted_file.exists():
+                    raise
+                if fault != (fault := str(error)):
+                    log.error("Nothing changes for now. %s", fault)
+            if now - tidied > _TIDY_SECONDS:
+                controller.tidy()
+                tidied = now
+            stopped.wait(_PASS_SECONDS)
+    return True
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    log.setLevel(logging.INFO)
+    try:
+        control(Folder(sys.argv[1]))
+    except TokenmillError as failure:
+        sys.exit(f"Error: {failure}")

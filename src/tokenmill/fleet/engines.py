@@ -1,0 +1,118 @@
+"""The command that starts one replica of each engine."""
+
+import json
+from collections.abc import Callable, Mapping
+
+from tokenmill.errors import SettingsError
+from tokenmill.settings import ServerSettings
+from tokenmill.settings.fleet import Deployment
+from tokenmill.settings.managed import Parallel
+
+TOKENMILL = ["{python}", "-P", "-m", "tokenmill"]
+KEY_VARIABLES = {"tokenmill": "TOKENMILL_API_KEY", "vllm": "VLLM_API_KEY", "llama.cpp": "LLAMA_API_KEY"}
+TRANSFER_KEY = "TOKENMILL_KV_TRANSFER_KEY"
+
+Flags = dict[str, object]
+Place = Callable[..., str]
+
+_OURS_TO_SET = "the fleet sets this itself"
+_RESERVED = {
+    **dict.fromkeys(("model", "model_path", "hf_repo"), "write it as the deployment's model"),
+    "revision": "write it as the deployment's revision",
+    **dict.fromkeys(("served_model_name", "alias"), "callers use the service's name"),
+    **dict.fromkeys(("host", "port", "api_key", "ssl_certfile", "ssl_keyfile", "config"), _OURS_TO_SET),
+    **dict.fromkeys(("kv_transfer_key", "kv_transfer_port", "kv_transfer_address"), _OURS_TO_SET),
+    "role": "give the deployment a prefill pool",
+    **dict.fromkeys(
+        (
+            *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "nnodes", "node_rank"),
+            *("distributed_executor_backend", "tp", "tp_size", "pp_size", "ep_size"),
+        ),
+        "write it under parallel",
+    ),
+}
+
+
+def given_settings(deployment: Deployment, role: str, place: Place) -> tuple[Flags, dict[str, str]]:
+    """A pool's settings, and where each was written. A prefill pool has the deployment's, under its own."""
+    values: Flags = {}
+    places: dict[str, str] = {}
+    for path, pool in [((), deployment), *([((role,), deployment.pools[role])] if role != "main" else [])]:
+        own: set[str] = set()
+        for key, value in pool.settings.items():
+            name, where = key.strip().lstrip("-").replace("-", "_"), place(*path, "settings", key)
+            if name in _RESERVED and not deployment.command:
+                raise SettingsError(f"{where}: {_RESERVED[name]}.")
+            if name in own or value is None or not name:
+                raise SettingsError(f"{where}: {'is set twice' if name in own else 'needs a name and a value'}.")
+            own.add(name)
+            values[name], places[name] = value, where
+    if role != "main" and "kv_transfer_timeout" not in own:
+        values.pop("kv_transfer_timeout", None)
+    return values, places
+
+
+def words_of(flags: Mapping[str, object], negates: bool = False, repeats: bool = False) -> list[str]:
+    """If the engine `negates`, it has --no-flag. If it `repeats`, a list is its flag again for each item."""
+
+    def text(value: object) -> str:
+        return json.dumps(value) if isinstance(value, dict | list) else str(value)
+
+    words: list[str] = []
+    for name, value in flags.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words += [f"--{flag}"] if value else [f"--no-{flag}"] * negates
+        elif isinstance(value, list) and repeats:
+            words += [word for each in value for word in (f"--{flag}", text(each))]
+        elif value is not None:
+            words += [f"--{flag}", *map(text, value if isinstance(value, list) else [value])]
+    return words
+
+
+def _layout(
+    parallel: Parallel, tensor: str = "tensor_parallel_size", pipeline: str = "pipeline_parallel_size"
+) -> Flags:
+    return {name: size for name, size in ((tensor, parallel.tensor), (pipeline, parallel.pipeline)) if size > 1}
+
+
+def our_settings(deployment: Deployment, role: str, place: Place) -> ServerSettings:
+    """Checked now by the server's own rules, so that a mistake is found before anything starts."""
+    values, places = given_settings(deployment, role, place)
+    parallel = deployment.pools[role].parallel
+    values |= {"model": deployment.model, **_layout(parallel)}
+    values |= {"enable_expert_parallel": True} if parallel.expert else {}
+    values |= {"distributed_executor_backend": "ray"} if parallel.nodes > 1 else {}
+    if deployment.prefill:
+        values |= {"role": "decode" if role == "main" else role, "kv_transfer_key": "-" * 16}
+    try:
+        return ServerSettings.parse(values, places)
+    except SettingsError as error:
+        if str(error).startswith(tuple(places.values())):
+            raise
+        raise SettingsError(f"{place(*[role] * (role != 'main'), 'settings')}: {error}") from None
+
+
+def our_command(settings: ServerSettings, model: str, flags: Flags) -> list[str]:
+    given = settings.model_dump(mode="json", exclude_unset=True, exclude={"model", "kv_transfer_key"})
+    own = {"host": "{host}", "port": "{port}", **flags, **given}
+    return [*TOKENMILL, "serve", model, *words_of(own, negates=True, repeats=True)]
+
+
+def other_command(deployment: Deployment, model: str, commit: str | None, names: list[str], place: Place) -> list[str]:
+    settings, parallel = given_settings(deployment, "main", place)[0], deployment.parallel
+    if deployment.command:
+        command = [word.replace("{model}", model) for word in deployment.command]
+        return [*command, *words_of(settings, negates=deployment.runs in ("tokenmill", "vllm"))]
+    own: Flags = {"host": "{host}", "port": "{port}"}
+    if deployment.runs == "llama.cpp":
+        if parallel.ranks > 1:
+            raise SettingsError(f"{place('parallel')}: llama.cpp has no such layouts; use its own settings.")
+        return ["llama-server", *words_of({"model": "{weights}", **own, "alias": names[0], "metrics": True} | settings)]
+    if deployment.runs == "vllm":
+        own |= {"revision": commit, "served_model_name": names, **_layout(parallel)}
+        own |= {"enable_expert_parallel": parallel.expert or None}
+        return ["vllm", "serve", model, *words_of(own | settings, negates=True)]
+    own |= {"revision": commit, "served_model_name": names[0], **_layout(parallel, "tp_size", "pp_size")}
+    own |= {"ep_size": parallel.tensor if parallel.expert else None, "enable_metrics": True, "api_key": "{api_key}"}
+    return ["python3", "-m", "sglang.launch_server", "--model-path", model, *words_of(own | settings)]

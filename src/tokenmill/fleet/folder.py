@@ -1,0 +1,161 @@
+"""A fleet's folder, through which commands and the controller speak."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokenmill.errors import FileError, SettingsError
+from tokenmill.fleet.state import FORMAT, Stamp, State, Wanted
+from tokenmill.gateway.view import Question, View, socket_address
+from tokenmill.settings.documents import Part
+from tokenmill.settings.references import Secret
+from tokenmill.settings.values import did_you_mean
+from tokenmill.sizing.host import state_folder, write_whole
+
+Stored = TypeVar("Stored")
+_VIEW_SECONDS = 2
+
+
+def as_written(part: Part) -> dict[str, Any]:
+    return part.model_dump(mode="json", exclude_unset=True)
+
+
+def _read_part(kind: type[Part], value: object) -> Part:
+    return kind.model_validate(value)
+
+
+def encode(value: object) -> bytes:
+    return msgspec.json.encode(value, enc_hook=as_written)
+
+
+def name_from(file: Path) -> str:
+    return re.sub(r"^[^a-z]+|[^a-z0-9]+", "-", file.stem.lower()).strip("-")[:30].rstrip("-") or "fleet"
+
+
+class Folder:
+    def __init__(self, name: str) -> None:
+        self.name, self.path = name, state_folder().absolute() / "fleets" / name
+        self.logs, self.jobs = self.path / "logs", self.path / "jobs"
+        self.wanted_file, self.state_file = self.path / "wanted.json", self.path / "state.json"
+        self.gateway_file, self.socket = self.path / "gateway.json", self.path / "gateway.sock"
+        self.key_file = self.path / "replica-key"
+
+    @classmethod
+    def all(cls) -> list["Folder"]:
+        return [cls(each.parent.name) for each in sorted((state_folder() / "fleets").glob("*/wanted.json"))]
+
+    @classmethod
+    def find(cls, given: str | None) -> "Folder":
+        """By name or by file, which need no longer be valid. With neither, the only one that is up."""
+        known = cls.all()
+        if given and (found := [each for each in known if each.name == given]):
+            return found[0]
+        wanted = {each: own for each in known if (own := each.wanted())}
+        if given:
+            wanted = {each: own for each, own in wanted.items() if own.file == str(Path(given).expanduser().resolve())}
+        if len(found := [each for each, own in wanted.items() if not own.down] or list(wanted)) == 1:
+            return found[0]
+        if found:
+            raise SettingsError(f"Say which fleet: {', '.join(each.name for each in found)}.")
+        hint = did_you_mean(given or "", [each.name for each in known])
+        raise SettingsError(f"No fleet{f' from {given}' * bool(given)} has been started with `tokenmill up`.{hint}")
+
+    def _read(self, path: Path, kind: type[Stored]) -> Stored | None:
+        try:
+            if (version := msgspec.json.decode(data := path.read_bytes(), type=Stamp).version) != FORMAT:
+                raise FileError(f"{path} has format {version}, but this Tokenmill reads {FORMAT}. Use a newer one.")
+            return msgspec.json.decode(data, type=kind, dec_hook=_read_part)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise FileError(f"Cannot read {path}: {error.strerror}.") from None
+        except ValueError as error:
+            raise FileError(f"{path} is damaged: {str(error).splitlines()[0]}.") from None
+
+    def wanted(self) -> Wanted | None:
+        return self._read(self.wanted_file, Wanted)
+
+    def state(self) -> State:
+        return self._read(self.state_file, State) or State()
+
+    def write(self, path: Path, data: bytes) -> None:
+        try:
+            write_whole(path, data, durable=True, mode=0o600)
+        except OSError as error:
+            raise FileError(f"Cannot write {path}: {error.strerror}.") from None
+
+    def _open_lock(self, name: str) -> int:
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            self.logs.mkdir(exist_ok=True)
+            return os.open(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise FileError(f"Cannot write in {self.path}: {error.strerror}. Set XDG_STATE_HOME.") from None
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """One command at a time reads and replaces what is wanted."""
+        lock = self._open_lock("wanted")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(lock)
+
+    def take_control(self) -> int | None:
+        """A lock, which the kernel frees however its holder ends. None if another has it."""
+        lock = self._open_lock("controller")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            return None
+        return lock
+
+    def controller(self) -> int | None:
+        """Its process id, or 0 in its first moment. None if there is none."""
+        try:
+            with (self.path / "controller.lock").open() as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return int(lock.read() or 0)
+        except FileNotFoundError:
+            pass
+        return None
+
+    def key(self) -> str:
+        """What the replicas ask of the gateway, and of each other."""
+        if not self.key_file.exists():
+            self.write(self.key_file, secrets.token_hex(24).encode())
+        return self.key_file.read_text()
+
+    @property
+    def identity(self) -> str:
+        """Tells it from a fleet of the same name that another machine runs on the same cluster."""
+        return f"{self.name}-{hashlib.sha256(self.key().encode()).hexdigest()[:8]}"
+
+    def kept(self, secret: Secret) -> Secret:
+        """A variable is copied to a file, since processes that start later do not have the command's."""
+        return Secret(file=self.path / "secrets" / secret.env) if secret.env else secret
+
+    def view(self, question: Question | None = None) -> View | None:
+        """None unless the gateway answers."""
+        try:
+            with socket.socket(socket.AF_UNIX) as link, socket_address(self.socket) as address:
+                link.settimeout(_VIEW_SECONDS)
+                link.connect(address)
+                link.sendall(msgspec.json.encode(question or Question()) + b"\n")
+                with link.makefile("rb") as reply:
+                    return msgspec.json.decode(reply.read(), type=View)
+        except (OSError, ValueError):
+            return None

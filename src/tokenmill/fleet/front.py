@@ -1,0 +1,55 @@
+"""Keeps the gateway's process running, and its config current."""
+
+import json
+import logging
+import signal
+
+from tokenmill.fleet.engines import TOKENMILL
+from tokenmill.fleet.folder import Folder
+from tokenmill.fleet.routes import Json
+from tokenmill.fleet.runtimes import Launch, Seen
+from tokenmill.fleet.runtimes.local import Host
+from tokenmill.gateway.control import stamp_of
+from tokenmill.gateway.view import View
+
+log = logging.getLogger(__name__)
+
+GATEWAY = "gateway"
+_LONGEST_BACK_OFF, _STEADY_SECONDS, _GRACE = 30, 60, 5
+
+
+class Front:
+    def __init__(self, folder: Folder, host: Host) -> None:
+        self._folder, self._host = folder, host
+        self._config: Json | None = None
+        self._routed: set[str] = set()
+        self._stamp, self._crashes, self._crashed_at, self._retry_at = 0, 0, 0.0, 0.0
+        self.fault = ""
+
+    def routed(self, view: View | None) -> set[str] | None:
+        """None until the gateway has taken up what was last written."""
+        is_current = view and self._config and view.stamp == self._stamp
+        if view and is_current:
+            self.fault = view.fault and f"it refused its new config: {view.fault}"
+        return self._routed if is_current and not self.fault else None
+
+    def write(self, config: Json, routed: set[str], view: View | None) -> None:
+        if config != self._config:
+            self._folder.write(self._folder.gateway_file, json.dumps(config, indent=1).encode())
+            self._config, self._routed, self._stamp = config, routed, stamp_of(self._folder.gateway_file)
+            # It would notice by itself, a second later. Until it answers, it has no handler for the signal.
+            if view:
+                self._host.signal(GATEWAY, signal.SIGHUP)
+
+    def launch(self, seen: Seen | None, drain: float, now: float) -> Launch | None:
+        """None while it should not run."""
+        if seen and seen.state != "running":
+            self._crashes = self._crashes + 1 if now - self._crashed_at < _STEADY_SECONDS else 0
+            self._crashed_at, self._retry_at = now, now + min(_LONGEST_BACK_OFF, 2 ** min(self._crashes, 10) - 1)
+            self.fault = f"it {seen.words}" if seen.state == "ended" else ""
+            log.info("The gateway has stopped: %s", seen.words)
+            return None
+        if not self._config or (not seen and now < self._retry_at):
+            return None
+        files = ["--config", str(self._folder.gateway_file), "--control-socket", str(self._folder.socket)]
+        return Launch(GATEWAY, [*TOKENMILL, "gateway", *files], grace=drain + _GRACE)

@@ -1,0 +1,143 @@
+"""What stands in front of the pools: our gateway, or the Gateway API's inference extension."""
+
+import math
+from collections.abc import Iterator
+
+import yaml
+
+from tokenmill.fleet.folder import as_written
+from tokenmill.fleet.kubernetes.site import (
+    ENGINE_PORT,
+    LEAVING_SECONDS,
+    NON_ROOT,
+    UNPRIVILEGED,
+    Json,
+    Pool,
+    Site,
+    pod_security,
+)
+from tokenmill.fleet.kubernetes.workloads import service_name
+from tokenmill.fleet.routes import at_gateway, front_part, replace_references
+from tokenmill.settings.fleet import Service
+from tokenmill.settings.references import Secret
+
+GATEWAY = "gateway"
+_CONFIG, _SECRETS, _STATE = "/etc/tokenmill/config", "/etc/tokenmill/secrets", "/state"
+_POOLS, _PICKER_PORT = "inference.networking.k8s.io", 9002
+_MODEL_HEADER = "X-Gateway-Model-Name"
+
+
+def gateway_config(site: Site, pools: list[Pool]) -> tuple[Json, Json]:
+    """And the reference to the key for its metrics."""
+    fleet, config = site.fleet, front_part(site.fleet)
+
+    def mounted(reference: Secret, is_secret: bool) -> object:
+        path = f"{_SECRETS}/{site.key_for(reference)['key']}"
+        return {"file": path} if is_secret else path
+
+    replace_references(
+        fleet, config, lambda secret: mounted(secret, True), lambda path: mounted(Secret(file=path), False)
+    )
+    for pool in pools:
+        declared, name = pool.declared, pool.deployment
+        own = at_gateway(declared, declared, name, pool.role, f"{name}-prefill", slow=True)
+        own["dns"] = f"http://{site.name}-{service_name(pool)}:{ENGINE_PORT}"
+        config["deployments"][pool.component] = own | {"api_key": {"file": f"{_SECRETS}/{site.replica_key()['key']}"}}
+    config["services"] = {name: as_written(each) for name, each in fleet.offered.items()}
+    own = config.setdefault(GATEWAY, {})
+    own |= {"host": "0.0.0.0", "port": fleet.gateway.port or 8080} | (
+        {"access_log": "/dev/stdout"} if "access_log" in own else {}
+    )
+    own |= {} if fleet.gateway.store.valkey else {"store": f"{_STATE}/gateway.db"}
+    if given := fleet.gateway.identity.metrics_key:
+        return config, site.key_for(given)
+    key = site.key("metrics-key", "other random characters")
+    own.setdefault("identity", {})["metrics_key"] = {"file": f"{_SECRETS}/{key['key']}"}
+    return config, key
+
+
+def gateway_objects(site: Site, pools: list[Pool]) -> Iterator[Json]:
+    (config, metrics_key), own, name = gateway_config(site, pools), site.fleet.gateway, f"{site.name}-{GATEWAY}"
+    yield site.make("v1", "ConfigMap", GATEWAY, data={"fleet.yaml": yaml.safe_dump(config, sort_keys=False)})
+    volumes: dict[str, tuple[str, Json]] = {
+        "config": (_CONFIG, {"configMap": {"name": name}}),
+        "secrets": (_SECRETS, {"secret": {"secretName": site.secret, "defaultMode": 0o440}}),
+    }
+    # A SQLite file has one writer.
+    plan: Json = {"replicas": 2, "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0}}}
+    if not own.store.valkey:
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "10Gi"}}}
+        yield site.make("v1", "PersistentVolumeClaim", GATEWAY, spec=claim)
+        volumes["state"] = _STATE, {"persistentVolumeClaim": {"claimName": name}}
+        plan = {"replicas": 1, "strategy": {"type": "Recreate"}}
+    scheme, port = "https" if own.ssl_certfile else "http", config[GATEWAY]["port"]
+    container = {
+        "name": GATEWAY,
+        "image": site.fleet.kubernetes.image,
+        "command": ["tokenmill", "gateway", "--config", f"{_CONFIG}/fleet.yaml"],
+        "ports": [{"name": "http", "containerPort": port}],
+        "readinessProbe": {
+            "httpGet": {"path": "/health", "port": "http", "scheme": scheme.upper()},
+            "periodSeconds": 5,
+        },
+        # A restart would not mend a store that is down, which also fails /health.
+        "livenessProbe": {"tcpSocket": {"port": "http"}, "initialDelaySeconds": 30},
+        "resources": {"requests": {"cpu": "1", "memory": "512Mi"}},
+        "volumeMounts": [{"name": each, "mountPath": path} for each, (path, _) in volumes.items()],
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(LEAVING_SECONDS)]}}},
+        "securityContext": UNPRIVILEGED | NON_ROOT | {"readOnlyRootFilesystem": True},
+    }
+    pod = {
+        "containers": [container],
+        "volumes": [{"name": each, **source} for each, (_, source) in volumes.items()],
+        "terminationGracePeriodSeconds": LEAVING_SECONDS + math.ceil(own.timeouts.drain) + 10,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": pod_security(),
+    }
+    template = {"template": {"metadata": {"labels": site.labels(GATEWAY)}, "spec": pod}}
+    yield site.make("apps/v1", "Deployment", GATEWAY, spec=plan | site.selector(GATEWAY) | template)
+    ports = [{"name": "http", "port": port, "targetPort": "http"}]
+    yield site.make("v1", "Service", GATEWAY, spec={"selector": site.labels(GATEWAY), "ports": ports})
+    yield site.budget(GATEWAY)
+    # It is scraped at a pod's address, which no certificate names.
+    tls = {"tlsConfig": {"insecureSkipVerify": True}} if own.ssl_certfile else {}
+    yield site.monitor(GATEWAY, scheme=scheme, authorization={"credentials": metrics_key}, **tls)
+
+
+def names_of(name: str, service: Service) -> list[str]:
+    return [name, *service.aliases]
+
+
+def pool_front(site: Site, pools: list[Pool]) -> Iterator[Json]:
+    for pool in pools:
+        picker = {
+            "name": f"{site.name}-{pool.component}-epp",
+            "port": {"number": _PICKER_PORT},
+            "failureMode": "FailOpen",
+        }
+        spec = site.selector(pool.component) | {"targetPorts": [{"number": ENGINE_PORT}], "endpointPickerRef": picker}
+        yield site.make(f"{_POOLS}/v1", "InferencePool", pool.component, spec=spec)
+    namespace, _, parent = site.fleet.kubernetes.parent.rpartition("/")
+    # Proxies cut a reply after 15 to 60 s unless they are told otherwise, and 0s is no limit.
+    limit, services = f"{math.ceil(site.fleet.gateway.timeouts.whole or 0)}s", site.fleet.offered
+    rules = [
+        {
+            "matches": [
+                {"path": {"type": "PathPrefix", "value": "/"}}
+                | ({"headers": [{"name": _MODEL_HEADER, "value": each}]} if len(services) > 1 else {})
+                for each in (names_of(name, service) if len(services) > 1 else [name])
+            ],
+            "backendRefs": [
+                {"group": _POOLS, "kind": "InferencePool", "name": f"{site.name}-{each}", "weight": weight}
+                for each, weight in service.deployments.items()
+            ],
+            "timeouts": {"request": limit, "backendRequest": limit},
+        }
+        for name, service in services.items()
+    ]
+    parents = [{"name": parent} | ({"namespace": namespace} if namespace else {})]
+    # A route may have 16 rules.
+    for start in range(0, len(rules), 16):
+        spec = {"parentRefs": parents, "rules": rules[start : start + 16]}
+        yield site.make("gateway.networking.k8s.io/v1", "HTTPRoute", f"routes-{start // 16 + 1}", spec=spec)

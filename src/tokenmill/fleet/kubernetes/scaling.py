@@ -1,0 +1,101 @@
+"""A pool's autoscaling, as a KEDA ScaledObject over Prometheus."""
+
+import math
+
+from tokenmill.errors import SettingsError
+from tokenmill.fleet.kubernetes.site import Json, Pool, Site
+from tokenmill.gateway.observe.names import PREFIX
+from tokenmill.telemetry.engine_names import at_gateway
+
+_VLLM = (
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:kv_cache_usage_perc",
+    "vllm:request_success_total",
+)
+# Running, waiting, KV use and requests.
+_ENGINES: dict[str, tuple[str, ...]] = {
+    "tokenmill": _VLLM,
+    "vllm": _VLLM,
+    "sglang": ("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage", "sglang:num_requests_total"),
+    "llama.cpp": ("llamacpp:requests_processing", "llamacpp:requests_deferred", "", ""),
+}
+# Kubernetes' own limit on the window for scaling down.
+_LONGEST_DELAY = 3600
+# A rate needs a few scrapes.
+_SHORTEST_WINDOW = 60
+
+
+def _labels(site: Site, service: str, **more: str) -> str:
+    own = {"namespace": site.fleet.kubernetes.namespace, "service": f"{site.name}-{service}", **more}
+    return "{" + ",".join(f'{name}="{value}"' for name, value in own.items() if value) + "}"
+
+
+def _of_gateway(site: Site, pool: Pool, window: str) -> dict[str, str]:
+    labels = _labels(site, "gateway", deployment=pool.component)
+    zero = f"0 * sum({PREFIX}arrivals_total{labels})"
+
+    def own(name: str) -> str:
+        """With no gateway to be scraped it is absent, which scales nothing down."""
+        return f"(sum(avg_over_time({PREFIX}{name}{labels}[{window}])) or {zero})"
+
+    def backends(signal: str) -> str:
+        """Every gateway reports the same figure. It is zero only if there is no replica."""
+        each = f"max by (replica) (avg_over_time({at_gateway(signal)}{labels}[{window}]))"
+        return f"(sum({each}) or ({zero} unless count({PREFIX}replica_healthy{labels})))"
+
+    return {
+        "in_flight": f"{own('replica_in_flight')} + {own('queued_requests')}",
+        "queue": f"{backends('waiting')} + {own('queued_requests')}",
+        "kv": backends("kv_usage"),
+        "rate": f"sum(rate({PREFIX}arrivals_total{labels}[{window}]))",
+    }
+
+
+def _of_engines(site: Site, pool: Pool, service: str, window: str) -> dict[str, str]:
+    running, waiting, kv, requests = _ENGINES.get(pool.declared.runs, ("",) * 4)
+    labels = _labels(site, service)
+
+    def mean(name: str) -> str:
+        return name and f"sum(max by (pod) (avg_over_time({name}{labels}[{window}])))"
+
+    rate = requests and f"sum(rate({requests}{labels}[{window}]))"
+    return {
+        "in_flight": running and f"{mean(running)} + {mean(waiting)}",
+        "queue": mean(waiting),
+        "kv": mean(kv),
+        "rate": rate,
+    }
+
+
+def scaled_object(site: Site, pool: Pool, service: str) -> Json:
+    rules, bounds = pool.workers.autoscale, pool.workers.replicas
+    window, delay = f"{math.ceil(max(rules.window, _SHORTEST_WINDOW))}s", math.ceil(rules.scale_down_delay)
+    queries = _of_gateway(site, pool, window) if site.has_gateway else _of_engines(site, pool, service, window)
+    # Any trigger above zero wakes it. One that is there only for that can never ask for a second replica.
+    targets = ({} if bounds.min else dict.fromkeys(("in_flight", "rate"), 1e6)) | rules.targets
+    if lacking := [name for name in targets if not queries[name]]:
+        raise SettingsError(f"autoscale.{lacking[0]} has no metric in this engine, so it needs `front: gateway`.")
+    triggers = [
+        {
+            "type": "prometheus",
+            "name": name.replace("_", "-"),
+            "metadata": {
+                "serverAddress": site.fleet.kubernetes.prometheus,
+                "query": queries[name],
+                "threshold": f"{target:f}".rstrip("0").rstrip("."),
+                "ignoreNullValues": "false",
+            },
+        }
+        for name, target in targets.items()
+    ]
+    behavior = {"scaleDown": {"stabilizationWindowSeconds": min(delay, _LONGEST_DELAY)}}
+    spec = {
+        "scaleTargetRef": {"apiVersion": pool.kind[0], "kind": pool.kind[1], "name": f"{site.name}-{pool.component}"},
+        "minReplicaCount": bounds.min,
+        "maxReplicaCount": bounds.most,
+        **({} if bounds.min else {"pollingInterval": 5, "cooldownPeriod": delay}),
+        "advanced": {"horizontalPodAutoscalerConfig": {"behavior": behavior}},
+        "triggers": triggers,
+    }
+    return site.make("keda.sh/v1alpha1", "ScaledObject", pool.component, spec=spec)

@@ -1,0 +1,112 @@
+"""What all of a fleet's objects share: names, labels and the one Secret."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenmill.errors import SettingsError
+from tokenmill.fleet.state import MAIN, Form, Spec
+from tokenmill.settings.fleet import Deployment, Fleet
+from tokenmill.settings.managed import Workers
+from tokenmill.settings.platform import Hardware
+from tokenmill.settings.references import Secret
+
+Json = dict[str, Any]
+
+ENGINE_PORT, USER = 8000, 10001
+REPLICA_KEY = "replica-key"
+# For every gateway to have seen that a pod is leaving, before it is told to.
+LEAVING_SECONDS = 15
+UNPRIVILEGED: Json = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+NON_ROOT: Json = {"runAsNonRoot": True, "runAsUser": USER, "runAsGroup": USER}
+
+
+def pod_security() -> Json:
+    # Without the policy, each start would change the owner of every weight file.
+    return {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch", "seccompProfile": {"type": "RuntimeDefault"}}
+
+
+def quantity(size: int) -> str:
+    mebibytes = -(-size >> 20)
+    return f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes >> 10}Gi"
+
+
+@dataclass
+class Site:
+    name: str
+    fleet: Fleet
+    keys: dict[str, str] = field(default_factory=dict)
+    """Those that the Secret must have, and what each holds."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def has_gateway(self) -> bool:
+        return self.fleet.kubernetes.front == "gateway"
+
+    @property
+    def secret(self) -> str:
+        return self.fleet.kubernetes.secret or self.name
+
+    def key(self, name: str, holds: str) -> Json:
+        if self.keys.setdefault(name, holds) != holds:
+            raise SettingsError(f"The Secret's key {name} would be both {self.keys[name]} and {holds}. Rename one.")
+        return {"name": self.secret, "key": name}
+
+    def key_for(self, secret: Secret) -> Json:
+        name = re.sub(r"[^\w.-]", "-", secret.file.name, flags=re.ASCII) if secret.file else secret.env or ""
+        return self.key(name, f"what {secret.file or f'the variable {secret.env}'} holds")
+
+    def replica_key(self) -> Json:
+        return self.key(REPLICA_KEY, "16 or more random characters")
+
+    def labels(self, component: str | None = None) -> dict[str, str]:
+        own = {"app.kubernetes.io/name": "tokenmill", "app.kubernetes.io/instance": self.name}
+        return own | ({"app.kubernetes.io/component": component} if component else {})
+
+    def make(self, api: str, kind: str, component: str, **body: Any) -> Json:
+        namespace = {"namespace": own} if (own := self.fleet.kubernetes.namespace) else {}
+        metadata = {"name": f"{self.name}-{component}", **namespace, "labels": self.labels(component)}
+        return {"apiVersion": api, "kind": kind, "metadata": metadata, **body}
+
+    def budget(self, component: str) -> Json:
+        spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+        return self.make("policy/v1", "PodDisruptionBudget", component, spec=spec | self.selector(component))
+
+    def selector(self, component: str) -> Json:
+        return {"selector": {"matchLabels": self.labels(component)}}
+
+    def monitor(self, component: str, **endpoint: Any) -> Json:
+        spec = self.selector(component) | {"endpoints": [{"port": "http", "interval": "15s", **endpoint}]}
+        return self.make("monitoring.coreos.com/v1", "ServiceMonitor", component, spec=spec)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One role of one deployment, on the class that it prefers."""
+
+    deployment: str
+    role: str
+    spec: Spec
+    form: Form
+    hardware: Hardware
+
+    @property
+    def component(self) -> str:
+        return self.deployment + f"-{self.role}" * (self.role != MAIN)
+
+    @property
+    def declared(self) -> Deployment:
+        return self.spec.declared
+
+    @property
+    def workers(self) -> Workers:
+        return self.declared.pools[self.role]
+
+    @property
+    def is_ours(self) -> bool:
+        return self.declared.runs == "tokenmill" and not self.declared.command
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        is_group = self.form.needs.nodes > 1
+        return ("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet") if is_group else ("apps/v1", "Deployment")

@@ -1,0 +1,156 @@
+"""One pass: from what is wanted and what is observed to the next state. It does no I/O."""
+
+import logging
+from dataclasses import dataclass, field
+
+from tokenmill.fleet import history
+from tokenmill.fleet.autoscale import Autoscaler, Load
+from tokenmill.fleet.lifecycle import Census, Observed, advance, retire
+from tokenmill.fleet.placement import Placer
+from tokenmill.fleet.rollout import Check, Goal, Steering
+from tokenmill.fleet.state import HEALTHY, LIVE, MAIN, Deployed, Replica, State, Version, Wanted, pool_name
+from tokenmill.gateway.view import View
+from tokenmill.settings.fleet import Deployment
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Asks:
+    """What the next pass needs."""
+
+    checks: list[Check] = field(default_factory=list)
+    samples: dict[str, float] = field(default_factory=dict)
+
+
+class Reconciler:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._scalers: dict[tuple[str, str], Autoscaler] = {}
+        self._counted: tuple[float, dict[str, int]] | None = None
+        """The gateway's arrivals, at the last pass."""
+        self._placer: Placer | None = None
+
+    def step(self, wanted: Wanted, observed: Observed) -> Asks:
+        state, managed, asks = self.state, wanted.fleet.managed, Asks()
+        self._placer = None
+        by_deployment = self._advance(wanted, observed)
+        for name in [*managed, *state.deployments.keys() - managed.keys()]:
+            census = Census(by_deployment.get(name, []))
+            if name not in managed:
+                self._converge(name, census, Goal(), wanted, observed)
+                if not census.all:
+                    del state.deployments[name]
+                continue
+            order = wanted.orders[name]
+            deployed = state.deployments.setdefault(name, history.first_version(order, observed.now))
+            history.take(name, deployed, order, census, observed.now)
+            self._scale(name, deployed, managed[name], census, observed)
+            goal = Steering(name, deployed, census, observed, order.rules.recreate).goal()
+            deployed.shares = goal.shares
+            self._converge(name, census, goal, wanted, observed)
+            asks.checks += filter(None, [goal.check])
+            asks.samples |= goal.samples
+        self._counted = (observed.now, observed.view.arrivals) if observed.view else None
+        state.serial = wanted.serial
+        return asks
+
+    def wind_down(self, observed: Observed, wanted: Wanted) -> None:
+        """Once the gateway has ended, so no request is open."""
+        for replica in self.state.replicas.values():
+            replica.phase = "stopping"
+        self._advance(wanted, observed)
+        for name, deployed in self.state.deployments.items():
+            if deployed.rollout:
+                history.end(name, deployed, "abandoned", "the fleet was taken down")
+            deployed.scale, deployed.scale_reasons = {}, {}
+            for version in deployed.versions:
+                version.has_served, version.may_serve, version.troubles = False, False, {}
+
+    def _advance(self, wanted: Wanted, observed: Observed) -> dict[str, list[Replica]]:
+        state, managed, by_deployment = self.state, wanted.fleet.managed, dict[str, list[Replica]]()
+        for replica in list(state.replicas.values()):
+            deployed = state.deployments[replica.deployment]
+            declared = managed.get(replica.deployment) or deployed.target.spec.declared
+            if advance(replica, deployed, declared, observed):
+                by_deployment.setdefault(replica.deployment, []).append(replica)
+            else:
+                del state.replicas[replica.id]
+        return by_deployment
+
+    def _scale(self, name: str, deployed: Deployed, declared: Deployment, census: Census, observed: Observed) -> None:
+        stable = deployed.numbered(deployed.stable).spec.declared
+        for role, pool in (stable.pools | deployed.target.spec.declared.pools | declared.pools).items():
+            # A new deployment starts one replica even if it may have none, which proves it and times its start.
+            current = deployed.scale.get(role, min(max(pool.replicas.min, 1), pool.replicas.most))
+            load = self._load(name, role, deployed, census, observed.view, observed.now) if observed.view else None
+            scaler = self._scalers.setdefault((name, role), Autoscaler())
+            # Idle time counts from when there has been something to use.
+            if load and current and not any(each.phase in HEALTHY for each in census.all):
+                load = Load(load.signals, load.is_active, frozenset(pool.autoscale.targets))
+            count, why = scaler.decide(
+                observed.now, load, current, pool.replicas, pool.autoscale, deployed.cold_start or 0
+            )
+            deployed.scale[role] = count
+            if why:
+                deployed.scale_reasons[role] = why
+                log.info("%s%s scales from %d to %d: %s.", name, f"'s {role}" * (role != MAIN), current, count, why)
+
+    def _load(self, name: str, role: str, deployed: Deployed, census: Census, view: View, now: float) -> Load:
+        pools = [pool_name(name, version.number, role) for version in deployed.versions]
+        in_flight = queue = float(sum(view.queued.get(pool, 0) for pool in pools))
+        kv, missing = 0.0, set[str]()
+        for replica in census.all:
+            if replica.role == role and (own := view.replicas.get(replica.name_at_gateway)):
+                in_flight, queue, kv = in_flight + own.in_flight, queue + (own.waiting or 0), kv + (own.kv or 0)
+                if replica.phase in HEALTHY:
+                    missing |= {signal for signal, value in (("queue", own.waiting), ("kv", own.kv)) if value is None}
+        then, before = self._counted or (now, view.arrivals)
+        arrived = sum(max(0, view.arrivals.get(pool, 0) - before.get(pool, 0)) for pool in pools)
+        signals = {"in_flight": in_flight, "queue": queue, "kv": kv, "rate": arrived / max(now - then, 1e-3)}
+        return Load(signals, bool(arrived or in_flight), frozenset(missing))
+
+    def _converge(self, name: str, census: Census, goal: Goal, wanted: Wanted, observed: Observed) -> None:
+        deployed, runtimes = self.state.deployments[name], {each.runtime for each in wanted.fleet.places.values()}
+        # The newest first, so that room which has been made for it is not taken back.
+        for number, role in sorted({*goal.counts, *census.pools}, key=lambda pool: pool[0] != deployed.target.number):
+            version, count = deployed.numbered(number), goal.counts.get((number, role), 0)
+            live = [each for each in census.live(number, role) if each.runtime in runtimes]
+            # One on a cluster that the file no longer has stays until it has been replaced.
+            astray = [each for each in census.live(number, role) if each.runtime not in runtimes]
+            lacking = max(0, count - sum(each.phase in HEALTHY for each in live))
+            for replica in astray[lacking:]:
+                retire(replica, observed.now, "its cluster has been removed")
+            if len(live) > count:
+                why = "fewer are needed" if version is deployed.target and goal.shares else f"v{number} is not wanted"
+                for replica in sorted(live, key=lambda each: _worth(each, observed.view))[: len(live) - count]:
+                    retire(replica, observed.now, why)
+            if len(live) >= count:
+                version.trouble(role).unplaced = ""
+            elif observed.now >= version.trouble(role).retry_at:
+                self._start(name, version, role, count - len(live), wanted, observed)
+
+    def _start(self, name: str, version: Version, role: str, count: int, wanted: Wanted, observed: Observed) -> None:
+        state, now, trouble, fleet = self.state, observed.now, version.trouble(role), wanted.fleet
+        self._placer = self._placer or Placer(fleet, observed.surveys, state.replicas.values())
+        spots, reason = self._placer.place(name, version.spec, role, count)
+        for spot in spots:
+            state.made += 1
+            own = f"{pool_name(name, version.number, role).replace('.', '-')}-{state.made}"
+            where = fleet.places[spot.cluster].runtime, spot.cluster, spot.hardware, spot.machines
+            state.replicas[own] = Replica(own, name, version.number, role, *where, spot.needs, now, now)
+            log.info("%s is starting on %s.", own, spot.cluster)
+        if reason and reason != trouble.unplaced:
+            log.info("%s has no room for another replica: %s.", pool_name(name, version.number, role), reason)
+        trouble.unplaced_since = now if spots or not trouble.unplaced else trouble.unplaced_since
+        trouble.unplaced, trouble.would_fit = reason, False
+        others = [each for each in state.replicas.values() if reason and each.deployment == name]
+        if old := {each.id for each in others if each.version != version.number and each.phase in LIVE}:
+            rest = (each for each in state.replicas.values() if each.id not in old)
+            trouble.would_fit = bool(Placer(fleet, observed.surveys, rest).place(name, version.spec, role, 1)[0])
+
+
+def _worth(replica: Replica, view: View | None) -> tuple[bool, int, float]:
+    """The least goes first."""
+    own = view.replicas.get(replica.name_at_gateway) if view else None
+    return replica.phase in HEALTHY, own.in_flight if own else 0, -replica.started

@@ -1,0 +1,165 @@
+"""ADDRESS IDENTITY LOGS: a Ray driver that answers each demand on its input with a survey.
+
+Each replica is a detached actor in a detached placement group of the same name, so both outlive this process.
+"""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenmill.fleet.runtimes import CLASS_LABEL, Demand, Launch, Machine, Seen, Survey
+from tokenmill.fleet.runtimes.local import rotate
+from tokenmill.sizing.parallel import RAY_GROUP, RAY_NAMESPACE
+
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import get_placement_group, placement_group, placement_group_table
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tokenmill.fleet.runtimes.ray_actor import ReplicaActor
+
+_NAMESPACE = "tokenmill"
+_LOOK_SECONDS, _PENDING_SECONDS, _ENDING_SECONDS = 0.2, 60, 30
+
+
+@dataclass
+class _Placed:
+    group: Any
+    actor: Any
+    bundles: list[tuple[str, dict[str, float]]]
+    """Each one's node and resources."""
+    seen: Seen = field(default_factory=lambda: Seen("pending"))
+    made: float = field(default_factory=time.monotonic)
+    look: Any = None
+    unwanted_since: float | None = None
+    is_gone: bool = False
+
+
+class Agent:
+    def __init__(self, identity: str, logs: Path) -> None:
+        self._prefix, self._logs, self._placed = f"{identity}/", logs, dict[str, _Placed]()
+        self._actor: Any = ray.remote(ReplicaActor)
+        for row in placement_group_table().values():
+            if row["name"].startswith(self._prefix) and row["state"] != "REMOVED":
+                self._adopt(row)
+
+    def _adopt(self, row: dict[str, Any]) -> None:
+        bundles = [(row["bundles_to_node_id"].get(index, ""), each) for index, each in row["bundles"].items()]
+        placed = _Placed(get_placement_group(row["name"]), None, bundles)
+        try:
+            placed.actor = ray.get_actor(row["name"])
+        except ValueError:
+            placed.seen = Seen("lost", words="its actor has gone")
+        self._placed[row["name"].removeprefix(self._prefix)] = placed
+
+    def _start(self, launch: Launch) -> None:
+        name, needs = self._prefix + launch.id, launch.needs
+        amounts = {"CPU": needs.cpus, "GPU": needs.gpus, "memory": needs.memory}
+        bundle = {kind: float(amount) for kind, amount in amounts.items() if amount} or {"memory": 1.0}
+        nodes = [{"ray.io/node-id": each} for each in launch.machines]
+        group = placement_group([bundle] * len(nodes), name=name, lifetime="detached", bundle_label_selector=nodes)
+        if needs.nodes > 1:
+            own = {RAY_GROUP: name, RAY_NAMESPACE: _NAMESPACE, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+            launch = msgspec.structs.replace(launch, env=launch.env | own)
+        actor = self._actor.options(
+            name=name,
+            lifetime="detached",
+            num_cpus=0,
+            num_gpus=needs.gpus * (needs.nodes == 1),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
+        ).remote(msgspec.json.encode(launch))
+        self._placed[launch.id] = _Placed(group, actor, [(each, bundle) for each in launch.machines])
+
+    def sync(self, demand: Demand) -> Survey:
+        for launch in demand.start:
+            if launch.id not in self._placed:
+                self._start(launch)
+        self._look(demand)
+        nodes, now = [each for each in ray.nodes() if each["Alive"]], time.monotonic()  # type: ignore[no-untyped-call]
+        alive = {each["NodeID"] for each in nodes}
+        for name, placed in list(self._placed.items()):
+            if any(node and node not in alive for node, _ in placed.bundles):
+                placed.seen = Seen("lost", words="its node was lost")
+            elif placed.seen.state == "pending" and now - placed.made > _PENDING_SECONDS:
+                placed.seen = Seen("lost", words=f"Ray did not start its actor within {_PENDING_SECONDS} s")
+            if name not in demand.keep:
+                placed.unwanted_since = placed.unwanted_since or now
+                if placed.is_gone or placed.seen.state != "running" or now - placed.unwanted_since > _ENDING_SECONDS:
+                    self._remove(name)
+        return Survey(self._machines(nodes), {name: each.seen for name, each in self._placed.items()})
+
+    def _look(self, demand: Demand) -> None:
+        for name, placed in self._placed.items():
+            if not placed.look and placed.seen.state in ("pending", "running"):
+                placed.look = placed.actor.look.remote(name in demand.keep, demand.force)
+        looks = {each.look: name for name, each in self._placed.items() if each.look}
+        for look in ray.wait(list(looks), num_returns=len(looks), timeout=_LOOK_SECONDS)[0] if looks else ():
+            placed = self._placed[name := looks[look]]
+            placed.look = None
+            try:
+                data, text = ray.get(look)
+            except ray.exceptions.ActorUnavailableError:
+                continue
+            except ray.exceptions.RayError as error:
+                # One that never ran may lack Tokenmill, and would fail again at once.
+                cause = f"Ray lost its actor: {str(error).strip().splitlines()[-1][:300]}"
+                placed.seen = Seen("ended" if placed.seen.state == "pending" else "lost", words=cause)
+                continue
+            seen = msgspec.json.decode(data, type=Seen | None)
+            placed.seen, placed.is_gone = seen or placed.seen, not seen
+            if text:
+                with contextlib.suppress(OSError), (self._logs / f"{name}.log").open("ab") as log:
+                    log.write(text)
+                rotate(self._logs / f"{name}.log")
+
+    def _remove(self, name: str) -> None:
+        placed = self._placed.pop(name)
+        if placed.actor:
+            ray.kill(placed.actor)
+        ray.util.remove_placement_group(placed.group)
+
+    def _machines(self, nodes: list[dict[str, Any]]) -> list[Machine]:
+        """With what is ours to use, which is not what the cluster's other users hold."""
+        free = available_resources_per_node()  # type: ignore[no-untyped-call]
+        ours: dict[tuple[str, str], float] = defaultdict(float)
+        for own, bundle in (each for placed in self._placed.values() for each in placed.bundles):
+            for kind, amount in bundle.items():
+                ours[own, kind] += amount
+        machines = []
+        for node in nodes:
+            own, labels = node["NodeID"], node.get("Labels", {})
+            cpus, gpus, memory = (
+                min(node["Resources"].get(kind, 0), free.get(own, {}).get(kind, 0) + ours[own, kind])
+                for kind in ("CPU", "GPU", "memory")
+            )
+            names = labels.get("ray.io/accelerator-type", ""), labels.get(CLASS_LABEL, "")
+            machines.append(Machine(own, node["NodeManagerAddress"], cpus, int(gpus), int(memory), *names))
+        return machines
+
+
+def main(address: str, identity: str, logs: str) -> None:
+    # Ray may print, and the controller reads only surveys.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    try:
+        ray.init(address=address, namespace=_NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        sys.exit(f"Cannot reach Ray at {address}: {str(error).strip().splitlines()[0]}")
+    agent = Agent(identity, Path(logs))
+    for line in sys.stdin.buffer:
+        answers.write(msgspec.json.encode(agent.sync(msgspec.json.decode(line, type=Demand))) + b"\n")
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,215 @@
+"""Turns a deployment as it is declared into a version: pinned, checked, sized, and with its commands."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from tokenmill.checkpoint.base import CONFIG
+from tokenmill.checkpoint.folder import INDEX_FILE, Folder
+from tokenmill.checkpoint.source import Source
+from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.fleet.engines import Flags, Place, given_settings, other_command, our_command, our_settings
+from tokenmill.fleet.state import MAIN, Form, Needs, Spec
+from tokenmill.lab.plan import footprint
+from tokenmill.lab.plan.hardware import Gpu, load_catalogue
+from tokenmill.lab.plan.layout import Layout
+from tokenmill.lab.plan.subject import find_subject
+from tokenmill.settings import ServerSettings
+from tokenmill.settings.documents import Draft
+from tokenmill.settings.fleet import Deployment, Fleet
+from tokenmill.settings.lab import PlanSettings
+from tokenmill.settings.platform import Hardware
+
+# A change to any of these needs new replicas. All else takes effect on those that run.
+_OF_POOL = {"settings", "parallel", "selector", "resources"}
+VERSIONED = {"model", "revision", "engine", "command", "env", "secrets", "image", *_OF_POOL}
+_PLANNED = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")
+
+
+def versioned(deployment: Deployment) -> dict[str, object]:
+    values = deployment.model_dump(mode="json", include=VERSIONED, exclude_defaults=True) | {"engine": deployment.runs}
+    if deployment.prefill:
+        values["prefill"] = deployment.prefill.model_dump(mode="json", include=_OF_POOL, exclude_defaults=True)
+    return values
+
+
+@dataclass
+class Builder:
+    draft: Draft[Fleet]
+    fleet: Fleet
+    folder: Path
+    """The file's."""
+    kinds: tuple[str, ...] = ("local", "ray")
+    """Of cluster, where the replicas are to run."""
+    is_offline: bool = False
+    """Whether a Hub model that cannot be read is only a warning."""
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._gpus: dict[str, tuple[str, Gpu]] = {}
+        catalogue = load_catalogue() if any(each.gpu for each in self.fleet.classes.values()) else None
+        for name, own in self.fleet.classes.items():
+            if own.gpu and catalogue:
+                try:
+                    found = catalogue.find(own.gpu)
+                    self._gpus[name] = found, catalogue.gpus[found]
+                except (SettingsError, KeyError):
+                    where = self.draft.place("hardware", name, "gpu")
+                    self.warnings.append(f"{where}: the planner knows no {own.gpu}, so memory fit is not checked.")
+
+    def build(self, name: str, before: Spec | None = None, names: list[str] | None = None) -> Spec:
+        """`names` are those that the replicas answer to."""
+        deployment, place = self.fleet.deployments[name], partial(self.draft.place, "deployments", name)
+        source = self._source(deployment, before, place)
+        model = source.name if source else deployment.model
+        commit = source.commit if source else deployment.revision
+        forms = {
+            role: self._forms(deployment, role, _Model(model or "", commit, source), names or [name], place)
+            for role in deployment.pools
+        }
+        # Under another name for the same commit, it is the same version.
+        identity = versioned(deployment) | {"model": model, "revision": commit}
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
+        return Spec(digest, deployment, forms, str(self.folder), model, commit, _weights_of(source) if source else None)
+
+    def _source(self, deployment: Deployment, before: Spec | None, place: Place) -> Source | None:
+        if not deployment.model or (deployment.command and "weights" not in deployment.placeholders):
+            if deployment.revision:
+                raise SettingsError(f"{place('revision')}: has no effect unless the command has {{weights}}.")
+            return None
+        model, revision = deployment.model, deployment.revision
+        path = self.folder / re.sub(r"^~(?=/|$)", lambda _: str(Path.home()), model)
+        is_here = model.startswith(("/", ".", "~")) or os.access(path, os.F_OK)
+        # A branch that has moved changes nothing until the file does.
+        if before and (before.declared.model, before.declared.revision) == (model, revision):
+            revision = before.commit or revision
+        if token := deployment.secrets.get("HF_TOKEN"):
+            try:
+                os.environ["HF_TOKEN"] = token.read()
+            except ValueError:
+                self.warnings.append(f"{place('secrets', 'HF_TOKEN')}: is not at hand, so the Hub is asked without it.")
+        try:
+            source = Source(os.path.normpath(path) if is_here else model, revision, [CONFIG, INDEX_FILE])
+        except CheckpointError as error:
+            if not self.is_offline or (is_here and "kubernetes" not in self.kinds):
+                raise SettingsError(f"{place('model')}: {error}") from None
+            self.warnings.append(f"{place('model')}: is neither pinned nor sized. {error}")
+            return None
+        if deployment.runs == "llama.cpp" and not deployment.command and isinstance(source.checkpoint, Folder):
+            raise SettingsError(f"{place('model')}: llama.cpp needs a GGUF file, or ID:TYPE for one on the Hub.")
+        return source
+
+    def _forms(
+        self, deployment: Deployment, role: str, model: "_Model", names: list[str], place: Place
+    ) -> dict[str, Form]:
+        pool, own = deployment.pools[role], partial(place, *[role] * (role != MAIN))
+        clusters = {name: each for name, each in self.fleet.places.items() if each.kind in self.kinds}
+        if pool.parallel.nodes > 1 and "kubernetes" not in self.kinds:
+            if deployment.runs != "tokenmill" or deployment.command:
+                raise SettingsError(f"{own('parallel', 'nodes')}: another engine spans machines only on Kubernetes.")
+            clusters = {name: each for name, each in clusters.items() if each.kind == "ray"}
+        if not (pairs := pool.selector.matches(self.fleet.classes, clusters)):
+            need = "a Ray cluster" if pool.parallel.nodes > 1 else "a local or Ray cluster"
+            raise SettingsError(f"{own()}: `up` needs {need} for it. For Kubernetes, use `export kubernetes`.")
+        is_ours = deployment.runs == "tokenmill" and not deployment.command
+        settings = our_settings(deployment, role, place) if is_ours else None
+        command = [] if settings else other_command(deployment, model.name, model.commit, names, place)
+        forms, faults = {}, []
+        for kind in dict.fromkeys(kind for kind, _ in pairs):
+            try:
+                forms[kind] = self._form(deployment, role, kind, model, settings, command, names, place)
+            except (SettingsError, CheckpointError) as error:
+                faults.append(f"{own()}: {f'on {kind}: ' * bool(self.fleet.hardware)}{error}")
+        if not forms:
+            raise SettingsError(faults[0])
+        self.warnings += faults
+        return forms
+
+    def _form(
+        self,
+        deployment: Deployment,
+        role: str,
+        kind: str,
+        model: "_Model",
+        settings: ServerSettings | None,
+        command: list[str],
+        names: list[str],
+        place: Place,
+    ) -> Form:
+        pool, hardware = deployment.pools[role], self.fleet.classes[kind]
+        asked, nodes, ranks = pool.resources, pool.parallel.nodes, pool.parallel.ranks // pool.parallel.nodes
+        wants_gpu = deployment.runs in ("vllm", "sglang") or bool(settings and settings.device == "cuda")
+        gpus = asked.gpus
+        if gpus is None:
+            is_barred = settings and "cpu" in (settings.device, settings.backend)
+            gpus = ranks * bool(not is_barred and (hardware.gpu or (wants_gpu and not self.fleet.hardware)))
+            if wants_gpu and not gpus:
+                raise SettingsError("It needs a class with a gpu, or `resources: {gpus: 0}` for a build for CPUs.")
+        _check_gpus(gpus, ranks, hardware if self.fleet.hardware else None)
+
+        flags: Flags = {"revision": model.commit, "served_model_name": names}
+        if settings and asked.cpus and not gpus and not settings.threads:
+            settings = settings.model_copy(update={"threads": max(1, int(asked.cpus / ranks))})
+        given = given_settings(deployment, role, place)[0]
+        if not model.source:
+            size = footprint.Footprint(asked.memory or 0, "not estimated")
+        elif gpus and not (settings and settings.simulate):
+            size = self._on_gpus(model, kind, deployment, role, given)
+            flags |= {"device": "cuda"}
+        elif settings:
+            size = footprint.on_cpus(model.source, settings, asked.memory, nodes)
+            flags |= {"kv_cache_memory_bytes": size.kv, "max_memory_bytes": asked.memory if size.kv else None}
+        else:
+            size = footprint.from_files(model.source, asked.memory)
+        cpus = asked.cpus if asked.cpus is not None else ranks * ((settings and settings.threads) or 1)
+        argv = our_command(settings, model.name, flags) if settings else command
+        return Form(argv, Needs(cpus, gpus, size.memory, nodes), size.text)
+
+    def _on_gpus(
+        self, model: "_Model", kind: str, deployment: Deployment, role: str, given: Mapping[str, object]
+    ) -> footprint.Footprint:
+        pool = deployment.pools[role]
+        try:
+            name, gpu = self._gpus[kind]
+            subject = find_subject(model.name, model.commit)
+            planned = {key: given[key] for key in _PLANNED if key in given}
+            planned |= {"max_model_len": given["context_length"]} if "context_length" in given else {}
+            planned |= {"kv_cache_dtype": "fp8"} if "fp8" in str(given.get("kv_cache_dtype")) else {}
+            settings = PlanSettings.parse(planned)
+        except (KeyError, CheckpointError, SettingsError):
+            return footprint.Footprint(pool.resources.memory or 0, "not estimated")
+        precision = str(given.get("quantization"))
+        precision = precision if precision in ("fp8", "int8", "int4") else subject.stored.name
+        layout = Layout(name, precision, pool.parallel.tensor, pool.parallel.pipeline, pool.parallel.expert)
+        return footprint.on_gpus(subject, gpu, layout, settings, pool.resources.memory)
+
+
+@dataclass(frozen=True)
+class _Model:
+    name: str
+    commit: str | None
+    source: Source | None
+
+
+def _check_gpus(gpus: int, ranks: int, hardware: Hardware | None) -> None:
+    if 0 < gpus < ranks:
+        raise SettingsError(f"It has {ranks} ranks on each machine, but resources.gpus is {gpus}.")
+    if gpus and hardware and not hardware.gpu:
+        raise SettingsError(f"resources.gpus is {gpus}, but the class has no gpu.")
+    if hardware and gpus > (hardware.gpus or gpus):
+        raise SettingsError(f"It needs {gpus} GPUs in a machine, which has {hardware.gpus}. Raise parallel.nodes.")
+
+
+def weights_path(source: Source) -> Path:
+    """What another engine is given: the folder, or the first GGUF file."""
+    return source.folder if isinstance(source.checkpoint, Folder) else source.checkpoint.weight_files()[0]
+
+
+def _weights_of(source: Source) -> str:
+    path = weights_path(source)
+    return str(path.relative_to(source.folder.parents[2]) if source.commit else path)

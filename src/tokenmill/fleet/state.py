@@ -1,0 +1,190 @@
+"""What is stored of a fleet: what is wanted, which commands write, and what is so, which the controller writes."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from tokenmill.gateway.view import Sample
+from tokenmill.settings.fleet import Deployment, Fleet
+from tokenmill.settings.managed import RolloutRules
+
+FORMAT = 1
+MAIN = "main"
+
+How = Literal["update", "rollout", "undo"]
+Phase = Literal["starting", "testing", "ready", "warm", "unhealthy", "draining", "stopping"]
+Stage = Literal["rolling", "baseline", "starting", "smoke", "load", "canary", "full", "hold"]
+Outcome = Literal["rolling out", "stable", "replaced", "failed", "rolled back", "abandoned"]
+
+HEALTHY: tuple[Phase, ...] = ("ready", "warm")
+LISTED: tuple[Phase, ...] = ("testing", *HEALTHY, "unhealthy")
+LIVE: tuple[Phase, ...] = ("starting", *LISTED)
+
+
+class Needs(Struct, frozen=True):
+    """Of each machine that a replica is on."""
+
+    cpus: float = 0
+    gpus: int = 0
+    memory: int = 0
+    nodes: int = 1
+
+
+class Form(Struct, frozen=True):
+    """A replica of one role on one class of hardware."""
+
+    argv: list[str]
+    needs: Needs
+    fit: str = ""
+    """How the planner divides its memory."""
+
+
+class Spec(Struct, frozen=True):
+    """All that makes one version of a deployment what it is."""
+
+    digest: str
+    declared: Deployment
+    forms: dict[str, dict[str, Form]]
+    """By role, then class."""
+    folder: str = ""
+    """The fleet file's, from which paths in settings start."""
+    model: str | None = None
+    commit: str | None = None
+    weights: str | None = None
+    """Their path, which starts from the Hub's cache if there is a commit."""
+
+
+class Order(Struct, frozen=True):
+    serial: int
+    how: How
+    spec: Spec
+    in_file: str
+    """The digest that the file had, which differs from the spec's after an undo."""
+    rules: RolloutRules
+
+
+class Wanted(Struct, frozen=True):
+    serial: int
+    file: str
+    fleet: Fleet
+    orders: dict[str, Order]
+    down: Literal["", "drain", "force"] = ""
+    version: int = FORMAT
+
+
+class Replica(Struct):
+    id: str
+    deployment: str
+    version: int
+    role: str
+    runtime: str
+    cluster: str
+    hardware: str
+    machines: list[str]
+    needs: Needs
+    started: float
+    since: float
+    phase: Phase = "starting"
+    is_launched: bool = False
+    ready_at: float | None = None
+    address: str = ""
+    pid: int = 0
+    detail: str = ""
+
+    @property
+    def pool(self) -> str:
+        return pool_name(self.deployment, self.version, self.role)
+
+    @property
+    def name_at_gateway(self) -> str:
+        return f"{self.pool}/{self.address}"
+
+
+def pool_name(deployment: str, version: int, role: str = MAIN) -> str:
+    """What the gateway calls the replicas of one version and role."""
+    return f"{deployment}.v{version}" + f".{role}" * (role != MAIN)
+
+
+class Trouble(Struct):
+    """Why a pool is short of replicas."""
+
+    crashes: int = 0
+    crashed_at: float = 0
+    retry_at: float = 0
+    fault: str = ""
+    unplaced: str = ""
+    unplaced_since: float = 0
+    would_fit: bool = False
+    """If the other versions' replicas left."""
+
+
+class Version(Struct):
+    number: int
+    spec: Spec
+    how: How
+    made: float
+    outcome: Outcome = "rolling out"
+    reason: str = ""
+    was_ready: bool = False
+    has_served: bool = False
+    """The same, since the fleet last came up."""
+    may_serve: bool = False
+    """Whether its replicas may answer while those of the version that is wanted start."""
+    troubles: dict[str, Trouble] = {}
+
+    def trouble(self, role: str) -> Trouble:
+        return self.troubles.setdefault(role, Trouble())
+
+
+class Rollout(Struct):
+    version: int
+    rules: RolloutRules
+    stage: Stage
+    since: float
+    had: int
+    """The healthy replicas at its start. There may be no room for more."""
+    step: int = 0
+    detail: str = ""
+    excused: list[str] = []
+    """Smoke checks that the stable version fails too."""
+    baseline: list[Sample] | None = None
+    compared: str = ""
+
+
+class Deployed(Struct):
+    versions: list[Version]
+    stable: int
+    serial: int
+    """Of the latest order that has been taken."""
+    rollout: Rollout | None = None
+    scale: dict[str, int] = {}
+    scale_reasons: dict[str, str] = {}
+    cold_start: float | None = None
+    yielded: int = 0
+    """Old replicas that have left early, to make room."""
+    shares: dict[int, int] = {}
+    """Each version's requests in a thousand."""
+
+    def numbered(self, number: int) -> Version:
+        return next(each for each in self.versions if each.number == number)
+
+    @property
+    def target(self) -> Version:
+        return self.numbered(self.rollout.version if self.rollout else self.stable)
+
+
+class State(Struct):
+    serial: int = 0
+    """Of the latest `Wanted` that has been acted on."""
+    replicas: dict[str, Replica] = {}
+    deployments: dict[str, Deployed] = {}
+    made: int = 0
+    """Replicas so far, for their names."""
+    faults: dict[str, str] = {}
+    """Of the gateway and of clusters."""
+    version: int = FORMAT
+
+
+class Stamp(msgspec.Struct):
+    version: int

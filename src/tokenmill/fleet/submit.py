@@ -1,0 +1,228 @@
+"""From a fleet file to what is wanted. Everything is checked before anything is stored."""
+
+import socket
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+
+from tokenmill.errors import SettingsError, TokenmillError
+from tokenmill.fleet.folder import Folder, as_written, encode, name_from
+from tokenmill.fleet.specs import VERSIONED, Builder, versioned
+from tokenmill.fleet.state import Deployed, How, Order, Spec, State, Version, Wanted
+from tokenmill.gateway.config import read_references
+from tokenmill.gateway.shared import AT_START
+from tokenmill.lab.evals.suite import load_suite
+from tokenmill.lab.workload.file import load_workload
+from tokenmill.net.listening import Tls
+from tokenmill.settings.documents import Draft
+from tokenmill.settings.fleet import Fleet
+from tokenmill.settings.managed import RolloutRules
+from tokenmill.settings.references import Secret
+
+
+@dataclass(frozen=True)
+class FleetFile:
+    path: Path
+    draft: Draft[Fleet]
+    fleet: Fleet
+
+    @classmethod
+    def read(cls, given: Path, ray: str | None = None) -> "FleetFile":
+        draft = Draft(Fleet, path := given.expanduser().resolve(), str(given))
+        if ray:
+            if draft.check().clusters:
+                raise SettingsError(f"--ray is for a file with no clusters. Give one of {given}'s `kind: ray`.")
+            draft.set(("clusters",), {"ray": {"kind": "ray", "address": ray}}, "--ray")
+        return cls(path, draft, draft.check())
+
+    @property
+    def name(self) -> str:
+        return self.fleet.name or name_from(self.path)
+
+
+@dataclass
+class Proposal:
+    folder: Folder
+    wanted: Wanted
+    state: State
+    changes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    secrets: dict[Secret | None, str] = field(default_factory=dict, repr=False)
+
+    def commit(self) -> None:
+        self.folder.key()
+        for secret, text in self.secrets.items():
+            path = self.folder.kept(secret).file if secret and secret.env else None
+            if path and not (path.exists() and path.read_text() == text):
+                self.folder.write(path, text.encode())
+        self.folder.write(self.folder.wanted_file, encode(self.wanted))
+
+
+def propose(file: FleetFile, how: How, is_offline: bool = False) -> Proposal:
+    folder, fleet = Folder(file.name), file.fleet
+    latest, state = folder.wanted(), folder.state()
+    before = latest if latest and not latest.down else None
+    if before and before.file != str(file.path) and not fleet.name:
+        raise SettingsError(
+            f"A fleet named {file.name} is up from {before.file}. Write `name: {file.name}` in this file to take "
+            "its place, or another name to run beside it."
+        )
+    if not before and how == "rollout":
+        raise SettingsError(
+            f"The fleet {file.name} is not up, so there is nothing to compare with. Use `tokenmill up`."
+        )
+    secrets = read_references(file.draft, fleet).secrets
+    _check_gateway(file, folder, before)
+    if not is_offline and any(each.kind == "ray" for each in fleet.places.values()) and not find_spec("ray"):
+        raise SettingsError("A Ray cluster needs Ray here too: pip install 'tokenmill[ray]'.")
+
+    builder, serial = (
+        Builder(file.draft, fleet, file.path.parent, is_offline=is_offline),
+        (latest.serial if latest else 0) + 1,
+    )
+    proposal = Proposal(folder, Wanted(serial, str(file.path), fleet, {}), state, [], builder.warnings, secrets)
+    for name, declared in fleet.managed.items():
+        _check_rules(file, name, declared.rollout)
+        earlier = latest.orders.get(name) if latest else None
+        spec = builder.build(name, earlier.spec if earlier else None)
+        order = Order(serial, how, spec, spec.digest, declared.rollout)
+        if before and (standing := before.orders.get(name)):
+            order = _order(name, order, standing, state.deployments.get(name), proposal)
+        else:
+            proposal.changes.append(f"{name}: starts.")
+        proposal.wanted.orders[name] = order
+    proposal.changes += _other_changes(before.fleet, fleet) if before else ["The gateway starts."]
+    routed = {name for each in fleet.offered.values() for name, weight in each.deployments.items() if weight}
+    proposal.warnings += [f"No service sends requests to {name}." for name in fleet.managed if name not in routed]
+    return proposal
+
+
+def _order(name: str, new: Order, standing: Order, deployed: Deployed | None, proposal: Proposal) -> Order:
+    if not deployed or deployed.serial != standing.serial:
+        # The controller has not taken that one yet.
+        if standing.in_file == new.in_file:
+            return standing
+        proposal.changes.append(f"{name}: {_differences(standing.spec, new.spec)}.")
+        return new
+    stable, target = deployed.numbered(deployed.stable), deployed.target
+    if new.spec.digest == target.spec.digest:
+        is_retry = target is stable and any(each.fault for each in stable.troubles.values())
+        proposal.changes += [f"{name}: tries again at once."] * is_retry
+        return new if is_retry else msgspec.structs.replace(new, serial=standing.serial, how=standing.how)
+    if new.spec.digest == stable.spec.digest:
+        proposal.changes.append(f"{name}: v{target.number} is abandoned, and v{stable.number} stays.")
+        return new
+    tried = next((each for each in reversed(deployed.versions) if each.spec.digest == new.spec.digest), None)
+    if new.how == "update" and standing.in_file == new.in_file and not (tried and tried.outcome == "failed"):
+        what = f"was {'undone' if standing.how == 'undo' else 'rolled back'}, so v{target.number} stays"
+        proposal.warnings.append(f"{name}: what the file declares {what}. To try it again, use `tokenmill rollout`.")
+        return standing
+    way = "a rollout" if new.how == "rollout" else "a rolling update"
+    number = deployed.versions[-1].number + 1
+    proposal.changes.append(
+        f"{name}: v{number} replaces v{stable.number} by {way}: {_differences(stable.spec, new.spec)}."
+    )
+    return new
+
+
+def _differences(old: Spec, new: Spec) -> str:
+    before, after = (versioned(each.declared) | {"revision": each.commit} for each in (old, new))
+    return _changed(before, after) or "its files have moved"
+
+
+def _changed(before: dict[str, object], after: dict[str, object], prefix: str = "") -> str:
+    parts = []
+    for name in dict.fromkeys([*before, *after]):
+        old, new = before.get(name), after.get(name)
+        if old != new and isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
+            parts.append(_changed(old or {}, new or {}, f"{prefix}{name}."))  # type: ignore[arg-type]
+        elif old != new:
+            parts.append(f"{prefix}{name} {'unset' if old is None else old} to {'unset' if new is None else new}")
+    return ", ".join(filter(None, parts))
+
+
+def _other_changes(before: Fleet, after: Fleet) -> list[str]:
+    old, new = as_written(before), as_written(after)
+    changes = [f"{name}: drains and stops." for name in before.managed if name not in after.managed]
+    for written, fleet in ((old, before), (new, after)):
+        for name, declared in fleet.managed.items():
+            own = written["deployments"].pop(name)
+            if name in before.managed and name in after.managed:
+                rest = {key: value for key, value in own.items() if key not in VERSIONED}
+                if declared.prefill:
+                    rest["prefill"] = {k: v for k, v in own["prefill"].items() if k not in VERSIONED}
+                written["deployments"][name] = rest
+    return changes + ([f"With no restart: {text}."] if (text := _changed(old, new)) else [])
+
+
+def _check_gateway(file: FleetFile, folder: Folder, before: Wanted | None) -> None:
+    own, place = file.fleet.gateway, file.draft.place
+    if own.ssl_certfile:
+        try:
+            Tls(own.ssl_certfile, own.ssl_keyfile)
+        except SettingsError as error:
+            raise SettingsError(f"{place('gateway', 'ssl_certfile')}: {error}") from None
+    if before and folder.view():
+        for name in AT_START:
+            if getattr(own, name) != getattr(before.fleet.gateway, name):
+                raise SettingsError(f"{place('gateway', name)}: can change only after `tokenmill down`.")
+    elif not before and not folder.view():
+        try:
+            family = socket.getaddrinfo(own.host, own.port, type=socket.SOCK_STREAM)[0][0]
+            socket.create_server((own.host, own.port), family=family).close()
+        except (OSError, UnicodeError) as error:
+            cause = str(getattr(error, "strerror", error)).partition(" (")[0]
+            raise SettingsError(
+                f"{place('gateway', 'port')}: cannot listen on {own.host} port {own.port}: {cause}."
+            ) from None
+
+
+def _check_rules(file: FleetFile, name: str, rules: RolloutRules) -> None:
+    key = "workload"
+    try:
+        workload = load_workload(rules.workload) if rules.workload else None
+        key = "eval"
+        if workload and rules.eval:
+            load_suite(rules.eval, prove=False)
+        if workload and (rules.eval or workload.quality.under_load) and workload.quality.min_score is None:
+            raise SettingsError("needs quality.min_score in the workload, or nothing could fail it.")
+    except TokenmillError as error:
+        raise SettingsError(f"{file.draft.place('deployments', name, 'rollout', key)}: {error}") from None
+
+
+def propose_undo(folder: Folder, name: str | None, number: int | None) -> Proposal:
+    before, state = folder.wanted(), folder.state()
+    if not before or before.down:
+        raise SettingsError(f"The fleet {folder.name} is not up.")
+    name = choose_deployment(state, name)
+    deployed, standing = state.deployments[name], before.orders.get(name)
+    if not standing:
+        raise SettingsError(f"{name} is no longer in the fleet file.")
+    version = _earlier(name, deployed, number)
+    order = Order(before.serial + 1, "undo", version.spec, standing.in_file, standing.rules)
+    wanted = msgspec.structs.replace(before, serial=order.serial, orders=before.orders | {name: order})
+    change = f"{name}: goes back to v{version.number}: {_differences(deployed.target.spec, version.spec)}."
+    return Proposal(folder, wanted, state, [change])
+
+
+def choose_deployment(state: State, name: str | None) -> str:
+    if name in state.deployments or (not name and len(state.deployments) == 1):
+        return name or next(iter(state.deployments))
+    asked = f"There is no deployment {name}. " if name else ""
+    raise SettingsError(f"{asked}Give --deployment, one of: {', '.join(state.deployments) or 'there is none'}.")
+
+
+def _earlier(name: str, deployed: Deployed, number: int | None) -> Version:
+    others = [each for each in deployed.versions if each.spec.digest != deployed.target.spec.digest]
+    if number is not None:
+        if found := [each for each in others if each.number == number]:
+            return found[0]
+        known = any(each.number == number for each in deployed.versions)
+        raise SettingsError(
+            f"{name} {'is already as' if known else 'has no'} v{number}. See `tokenmill rollout history`."
+        )
+    if found := [each for each in others if each.outcome in ("stable", "replaced") and each.was_ready]:
+        return found[-1]
+    raise SettingsError(f"{name} has no earlier version that served.")

@@ -1,0 +1,63 @@
+"""Answers the control plane's questions. No request passes this way."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+
+import msgspec
+
+from tokenmill.errors import SettingsError
+from tokenmill.gateway.observe.names import STALE_SECONDS
+from tokenmill.gateway.routing.replica import Replica
+from tokenmill.gateway.shared import Shared
+from tokenmill.gateway.view import Question, ReplicaView, View, socket_address
+
+_TIMEOUT = 10
+
+
+def stamp_of(config: Path | None) -> int:
+    try:
+        return config.stat().st_mtime_ns if config else 0
+    except OSError:
+        return 0
+
+
+def _view_of(replica: Replica, listed: bool, now: float) -> ReplicaView:
+    is_fresh = replica.scrape and now - replica.scraped < STALE_SECONDS
+    signals = replica.signals if is_fresh else {}
+    return ReplicaView(
+        replica.is_healthy, listed, replica.fault, replica.in_flight, signals.get("waiting"), signals.get("kv_usage")
+    )
+
+
+class Control:
+    def __init__(self, shared: Shared, url: str, stamp: int) -> None:
+        self._shared, self._url = shared, url
+        self.stamp, self.fault = stamp, ""
+
+    async def listen(self, path: Path) -> asyncio.Server:
+        try:
+            with socket_address(path) as address:
+                server = await asyncio.start_unix_server(self._answer, address, limit=1 << 20)
+            path.chmod(0o600)
+        except OSError as error:
+            raise SettingsError(f"Cannot listen on {path}: {error.strerror}.") from None
+        return server
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+            async with asyncio.timeout(_TIMEOUT):
+                question = msgspec.json.decode(await reader.readline(), type=Question)
+                writer.write(msgspec.json.encode(self._view(question)))
+                await writer.drain()
+
+    def _view(self, question: Question) -> View:
+        members, table, samples, now = self._shared.members, self._shared.table, self._shared.samples, time.monotonic()
+        replicas = {each.name: _view_of(each, False, now) for each in members.draining}
+        for each in members.replicas:
+            # It may have been removed and put back.
+            earlier, replicas[each.name] = replicas.get(each.name), _view_of(each, True, now)
+            replicas[each.name].in_flight += earlier.in_flight if earlier else 0
+        wanted = {name: samples.since(name, start) for name, start in question.samples.items() if samples}
+        return View(self._url, self.stamp, self.fault, replicas, table.queued(), table.arrivals, wanted)

@@ -1,0 +1,92 @@
+"""The memory that one replica needs, for placing it. Each function raises SettingsError if it cannot fit."""
+
+from dataclasses import dataclass
+
+from tokenmill.checkpoint.source import Source
+from tokenmill.errors import SettingsError
+from tokenmill.lab.plan.gpu_engine import gpu_engine
+from tokenmill.lab.plan.hardware import Gpu
+from tokenmill.lab.plan.layout import Layout
+from tokenmill.lab.plan.subject import Subject
+from tokenmill.models.families import architecture_of
+from tokenmill.settings import EngineSettings
+from tokenmill.settings.lab import PlanSettings
+from tokenmill.sizing.host import Allowance
+from tokenmill.sizing.memory import MIB, MemoryPlan, format_bytes, plan_memory, weight_bytes
+from tokenmill.sizing.parallel import split_model
+
+_SIMULATED, _SLACK = 256 * MIB, 256 * MIB
+_LEAST_KV, _MOST_KV, _PLENTY = 1 << 30, 4 << 30, 1 << 50
+# For a plan whose budget is not yet known: the server would set aside this much for open requests under 4 GiB.
+_REQUESTS = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Footprint:
+    memory: int
+    """The host's, on each machine."""
+    text: str
+    kv: int | None = None
+    """What our engine should be told to take, or it would take half of all that the machine has free."""
+
+
+def on_cpus(source: Source, settings: EngineSettings, memory: int | None, nodes: int) -> Footprint:
+    """For our own engine. `memory` is what it has been given on each machine, if anything."""
+    config = source.checkpoint.config
+    model = architecture_of(config)
+    if settings.simulate:
+        return Footprint(memory or _SIMULATED, "simulated, with no weights")
+    is_packed = bool(source.checkpoint.quantization)
+    precision = settings.precision(is_packed)
+    split = split_model(model.shape, settings, is_packed or precision != "none")
+    width = 4 if "float32" in (config.values.get(key) for key in ("dtype", "torch_dtype")) else 2
+    weights = weight_bytes(model.shape, precision, width, model.tied)
+    if is_packed and precision == "none":
+        weights = source.weight_bytes() or weights
+
+    def planned(budget: int, kv: int | None) -> MemoryPlan:
+        sized = settings.model_copy(update={"kv_cache_memory_bytes": kv})
+        # A longer context than the model's own is for the server to judge, since it may stretch the model.
+        context, free = max(model.context, settings.max_model_len or 0), Allowance(budget, "resources.memory")
+        parts = split.parts if split else ()
+        return plan_memory(
+            model.shape, context, weights, sized, free, settings.threads or 8, None, model.windows, parts
+        )
+
+    kv = settings.kv_cache_memory_bytes
+    if memory:
+        plan = planned(memory * nodes, kv)
+        most = planned(_PLENTY, None).kv
+        kv = kv or max(plan.kv, min(most, int(0.9 * (memory * nodes - weights - plan.overhead))))
+        overhead = plan.overhead
+    else:
+        plan = planned(_PLENTY, kv)
+        one = plan.kv // plan.limits.max_seqs
+        kv = kv or min(plan.kv, max(_LEAST_KV, one if settings.max_model_len else min(one, _MOST_KV)))
+        overhead = plan.overhead - plan.requests + _REQUESTS
+        memory = int(1.1 * (weights + overhead + kv) / nodes) + _SLACK * (nodes > 1)
+    text = f"{format_bytes(weights)} of weights, {format_bytes(kv)} of KV and {format_bytes(overhead)} to run"
+    return Footprint(memory, text, kv if nodes == 1 else None)
+
+
+def from_files(source: Source, memory: int | None) -> Footprint:
+    """For another engine on CPUs, of whose needs only the weights are known."""
+    if not (size := source.weight_bytes()):
+        return Footprint(memory or 0, "not estimated, since the weights' size is unknown")
+    if memory and memory < size:
+        raise SettingsError(f"The weights are {format_bytes(size)}, but resources.memory is {format_bytes(memory)}.")
+    return Footprint(memory or int(1.1 * size) + _LEAST_KV, f"{format_bytes(size)} of weights; KV is not estimated")
+
+
+def on_gpus(subject: Subject, gpu: Gpu, layout: Layout, settings: PlanSettings, memory: int | None) -> Footprint:
+    context = settings.max_model_len or 1
+    engine = gpu_engine(subject, gpu, layout, settings, context)
+    own, least = engine.memory, engine.conversation_bytes(context)
+    parts = f"{format_bytes(own.weights)} of weights and {format_bytes(own.overhead)} to run"
+    if own.kv < least:
+        cache = f", and {context:,} tokens need {format_bytes(least)} of KV" * (context > 1)
+        raise SettingsError(
+            f"Each {layout.gpu} has {format_bytes(own.total)}, which is too little for {parts}{cache}. "
+            "Use more ranks, a lower quantization or a larger GPU."
+        )
+    return Footprint(memory or 0, f"on each GPU, {parts}, which leaves {format_bytes(own.kv)} of KV")

@@ -1,0 +1,203 @@
+"""The model operator's part of a fleet file: how a deployment's replicas are started, scaled and replaced."""
+
+import re
+import shlex
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, Part
+from tokenmill.settings.platform import Memory, Selector
+from tokenmill.settings.references import FileOrName, Secret
+from tokenmill.settings.units import Factor, Rate, Rise, Seconds, Share, Span
+from tokenmill.settings.values import Amount, Count, Number, Text, Words, did_you_mean
+
+PLACEHOLDERS = ("host", "port", "python", "api_key", "model", "weights")
+PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
+_MOST_REPLICAS = 10_000
+
+
+def _plain_text(value: object) -> object:
+    """Where only text can be meant, a whole number is its digits."""
+    return str(value).lower() if isinstance(value, int) else value
+
+
+def _words(value: object) -> object:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError(f"{name!r} is not a variable's name")
+    return name
+
+
+def _passable(word: str) -> str:
+    if "\0" in word:
+        raise ValueError("may not hold a zero byte")
+    return word
+
+
+Word = Annotated[Words, BeforeValidator(_plain_text), AfterValidator(_passable)]
+Variable = Annotated[Text, AfterValidator(_variable)]
+
+
+class Replicas(Part):
+    min: Amount = Field(default=1, le=_MOST_REPLICAS, description="0 lets it scale to zero.")
+    max: Count | None = Field(default=None, le=_MOST_REPLICAS, description="Unset: as min.")
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        if isinstance(value, str) and (pair := re.fullmatch(r"(\d+) ?(?:-|\.\.|to) ?(\d+)", value)):
+            return {"min": pair[1], "max": pair[2]}
+        return {"min": value} if isinstance(value, int | str | float) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.most < self.min:
+            raise KeyFault(f"is less than min, {self.min}", "max")
+        return self
+
+    @property
+    def most(self) -> int:
+        return self.max or self.min
+
+
+class Autoscale(Part):
+    """Each target is for one replica. The one that needs the most replicas decides."""
+
+    in_flight: Factor | None = Field(default=None, description="Open requests. Unset: 8, if no target is given.")
+    queue: Factor | None = Field(default=None, description="Requests waiting, in the gateway and the engines.")
+    kv: Share | None = Field(default=None, gt=0, description="The share of the KV cache in use.")
+    rate: Rate | None = Field(default=None, description="Arrivals, as in 2/s.")
+    window: Span = Field(default=60, le=3600, description="Each signal is averaged over this.")
+    scale_down_delay: Seconds = Field(
+        default=300, le=86400, description="How long fewer must have been enough. At least twice the cold start."
+    )
+
+    @property
+    def targets(self) -> dict[str, float]:
+        given = {name: value for name in ("in_flight", "queue", "kv", "rate") if (value := getattr(self, name))}
+        return given or {"in_flight": 8}
+
+
+class Parallel(Part):
+    tensor: Count = Field(default=1, le=1024, description="Ranks that share each layer.")
+    pipeline: Count = Field(default=1, le=1024, description="Stages.")
+    expert: bool = Field(default=False, description="Whole experts on each tensor-parallel rank.")
+    nodes: Count = Field(default=1, le=1024, description="Machines that one replica spans.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ranks % self.nodes:
+            raise KeyFault(f"does not divide the ranks, which are tensor x pipeline = {self.ranks}", "nodes")
+        if self.expert and self.tensor == 1:
+            raise KeyFault("needs a tensor over 1", "expert")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+
+class Resources(Part):
+    """What one replica takes of each machine that it is on."""
+
+    cpus: Number | None = Field(default=None, ge=0, le=4096, description="Unset: its threads, or one a rank.")
+    gpus: Amount | None = Field(default=None, description="Unset: one a rank, on a class with GPUs.")
+    memory: Memory | None = Field(default=None, description="Unset: the planner's estimate.")
+
+
+class Workers(Part):
+    """One pool of replicas."""
+
+    settings: Annotated[JsonObject, MayBeEmpty] = Field(default={}, description="The engine's flags, without dashes.")
+    parallel: Annotated[Parallel, MayBeEmpty] = Field(default=Parallel(), description="One replica's layout.")
+    selector: Annotated[Selector, MayBeEmpty] = Field(default=Selector(), description="Where it may run, or a class.")
+    resources: Annotated[Resources, MayBeEmpty] = Field(default=Resources(), description="What one replica takes.")
+    replicas: Replicas = Field(default=Replicas(), description="A number, or min and max.")
+    autoscale: Annotated[Autoscale, MayBeEmpty] = Field(default=Autoscale(), description="How many, between those.")
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if "autoscale" in self.model_fields_set and self.replicas.most == self.replicas.min:
+            raise KeyFault("has no effect unless replicas has a max above its min", "autoscale")
+        return self
+
+
+class Triggers(Part):
+    """How much worse than the stable version a canary may be."""
+
+    first_token: Rise = Field(default=0.5, description="The rise in the median or p90 time to the first token.")
+    time_a_token: Rise = Field(default=0.5, description="The same, for the time a token.")
+    errors: Share = Field(default=0.02, description="The rise in the share of attempts that fail.")
+    tool_failures: Share = Field(default=0.05, description="The same, for replies whose tool calls do not parse.")
+    missing_calls: Share = Field(default=0.25, description="The same, for requests with tools that get no call.")
+    length_stops: Share = Field(default=0.15, description="The same, for replies that end at their length limit.")
+
+
+def _steps(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+class RolloutRules(Part):
+    workload: FileOrName | None = Field(default=None, description="A workload whose targets the new version must meet.")
+    eval: FileOrName | None = Field(default=None, description="A suite that it must pass under that load, or starter.")
+    steps: Annotated[list[Share], BeforeValidator(_steps)] = Field(
+        default=[0.1, 0.5], min_length=1, description="The canary's shares of requests, up to 50%."
+    )
+    step: Seconds = Field(default=60, description="The least time at each share.")
+    samples: Count = Field(default=100, ge=10, le=2000, description="The least requests on each side, at each share.")
+    timeout: Span = Field(default=3600, description="A step that is undecided for this long rolls back.")
+    hold: Seconds = Field(default=300, description="How long the old version stays warm once it gets no requests.")
+    recreate: bool = Field(default=True, description="Whether old replicas may stop first if there is no room.")
+    triggers: Annotated[Triggers, MayBeEmpty] = Field(default=Triggers(), description="What rolls it back.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.eval and not self.workload:
+            raise KeyFault("needs workload, whose quality.min_score or the like is its bar", "eval")
+        if self.steps != sorted(set(self.steps)) or not 0.001 <= self.steps[0] <= self.steps[-1] <= 0.5:
+            raise KeyFault("should rise, between 0.1% and 50%, so that the stable version has samples too", "steps")
+        if self.timeout <= self.step:
+            raise KeyFault("should be longer than step", "timeout")
+        return self
+
+
+class Managed(Workers):
+    revision: Word | None = Field(default=None, description="The Hub branch, tag or commit; it is pinned to a commit.")
+    command: Annotated[list[Word], BeforeValidator(_words)] = Field(
+        default=[], description="What starts a replica, with {port}. Unset: the engine's usual command."
+    )
+    env: Annotated[dict[Variable, Word], MayBeEmpty] = Field(default={}, description="Variables for each replica.")
+    secrets: Annotated[dict[Variable, Secret], MayBeEmpty] = Field(
+        default={}, description="More, each as {env: NAME} or {file: PATH}."
+    )
+    image: Text | None = Field(default=None, description="On Kubernetes. Unset: kubernetes.image, for our engine.")
+    start_timeout: Span = Field(default=1800, description="For a replica to fetch, load and generate.")
+    restart_after: Span = Field(default=120, description="A replica that has been ejected this long is replaced.")
+    drain: Seconds = Field(default=300, description="How long a replica's open requests may delay its removal.")
+    rollout: Annotated[RolloutRules, MayBeEmpty] = Field(default=RolloutRules(), description="For `tokenmill rollout`.")
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {name for word in self.command for name in PLACEHOLDER.findall(word)}
+
+    @model_validator(mode="after")
+    def _check_command(self) -> Self:
+        for name in sorted(self.placeholders - set(PLACEHOLDERS)):
+            hint = did_you_mean(name, PLACEHOLDERS) or f" They are {', '.join(PLACEHOLDERS)}."
+            raise KeyFault(f"{{{name}}} is no placeholder.{hint}", "command")
+        if self.command and "port" not in self.placeholders:
+            raise KeyFault("needs {port} where the engine takes its port", "command")
+        for name in self.env:
+            if re.search(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$", name.upper()):
+                raise KeyFault(
+                    "looks like a secret, which is not written in this file; move it to secrets", "env", name
+                )
+            if name in self.secrets:
+                raise KeyFault("is in secrets too", "env", name)
+        return self

@@ -1,0 +1,138 @@
+"""The platform team's part of a fleet file: hardware classes, clusters, regions and Kubernetes."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, Part
+from tokenmill.settings.references import Address
+from tokenmill.settings.values import Amount, Bytes, Count, Names, Number, Text, Words
+
+
+def check_label(name: str) -> str:
+    """Such a name serves for a folder, a host and a Kubernetes object alike."""
+    if not re.fullmatch(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", name):
+        raise ValueError(f"{name!r} should be up to 30 small letters, digits and dashes, beginning with a letter")
+    return name
+
+
+def _with_unit(size: int) -> int:
+    if size < 1 << 24:
+        raise ValueError(f"{size:,} bytes is too little; write it like 16GiB")
+    return size
+
+
+Label = Annotated[Text, AfterValidator(check_label)]
+Memory = Annotated[Bytes, AfterValidator(_with_unit)]
+
+
+class Hardware(Part):
+    """A class of machine."""
+
+    gpu: Text | None = Field(default=None, description="The GPUs' name in the planner's catalogue. Unset: it has none.")
+    gpus: Count | None = Field(default=None, description="GPUs in one machine. Unset: those that are found.")
+    cpus: Number | None = Field(default=None, gt=0, description="Cores that replicas may use in one machine.")
+    memory: Memory | None = Field(default=None, description="Memory that they may use. Unset: all that it has.")
+    node_selector: dict[Text, Words] = Field(default={}, description="On Kubernetes, the labels of such nodes.")
+    tolerations: list[JsonObject] = Field(default=[], description="On Kubernetes, as a pod has them.")
+    gpu_resource: Text = Field(default="nvidia.com/gpu", description="The name of a GPU in a pod's limits.")
+    device_class: Text | None = Field(default=None, description="A DRA class, to claim GPUs instead of by a limit.")
+    device_selectors: Names = Field(default=[], description="CEL expressions that a claimed GPU must meet.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in sorted(self.model_fields_set & {"gpus", "gpu_resource", "device_class"}):
+            if not self.gpu:
+                raise KeyFault("needs gpu, the name of the card", name)
+        if self.device_selectors and not self.device_class:
+            raise KeyFault("has no effect without device_class", "device_selectors")
+        return self
+
+
+class Cluster(Part):
+    kind: Literal["local", "ray", "kubernetes"] = Field(default="local", description="What starts its replicas.")
+    address: Text = Field(default="auto", description="A Ray cluster's head, as host:port. auto is this machine's.")
+    region: Label | None = Field(default=None, description="For selectors and limits.")
+    hardware: Names = Field(default=[], description="The classes that it has. Unset: all.")
+    weights: Text | None = Field(
+        default=None, description="A folder for downloads on each node, or a shared one. Unset: the Hub's usual cache."
+    )
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        return {"kind": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "address" in self.model_fields_set and self.kind != "ray":
+            raise KeyFault("has no effect without `kind: ray`", "address")
+        if not re.fullmatch(r"auto|[\w.:\[\]-]+:\d{1,5}", self.address):
+            raise KeyFault("should be like 10.0.0.1:6379, or auto", "address")
+        if self.weights and self.kind == "kubernetes":
+            raise KeyFault("has no effect on Kubernetes; see kubernetes.volume", "weights")
+        if self.weights and not self.weights.startswith("/"):
+            raise KeyFault("should begin with /, since it is a path on every node", "weights")
+        return self
+
+    @property
+    def runtime(self) -> str:
+        """What stays the same if it is renamed."""
+        return f"ray:{self.address}" if self.kind == "ray" else self.kind
+
+
+class Region(Part):
+    max_replicas: Amount | None = Field(default=None, description="Of all deployments together.")
+    max_gpus: Amount | None = Field(default=None, description="The same, for their GPUs.")
+
+
+class Selector(Part):
+    """Where a replica may run."""
+
+    hardware: Names = Field(default=[], description="Classes, in order of preference. Unset: any.")
+    clusters: Names = Field(default=[], description="Clusters, in order of preference. Unset: any.")
+    regions: Names = Field(default=[], description="Regions that it may not leave. Unset: any.")
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        return {"hardware": value} if isinstance(value, str | list) else value
+
+    def matches(self, classes: Mapping[str, Hardware], clusters: Mapping[str, Cluster]) -> list[tuple[str, str]]:
+        """Pairs of a class and a cluster, the preferred first."""
+        return [
+            (kind, name)
+            for kind in self.hardware or classes
+            for name in self.clusters or clusters
+            if kind in classes and (cluster := clusters.get(name))
+            if kind in (cluster.hardware or classes) and (not self.regions or cluster.region in self.regions)
+        ]
+
+
+class Volume(Part):
+    size: Memory = Field(default=200 << 30, description="Of the claim that is made, which all nodes share.")
+    storage_class: Text | None = Field(default=None, description="One with ReadWriteMany. Unset: the default.")
+    claim: Text | None = Field(default=None, description="A claim that exists, to use instead.")
+    host_path: Text | None = Field(default=None, description="A folder on each node, to use instead.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model_fields_set & {"claim", "host_path"} and len(self.model_fields_set) > 1:
+            raise ValueError("give one of claim, host_path, or size and storage_class")
+        return self
+
+
+class Kubernetes(Part):
+    namespace: Text | None = Field(default=None, description="Of every object. Unset: kubectl's.")
+    image: Text = Field(default="tokenmill", description="The image that the Dockerfile builds, in your registry.")
+    secret: Text | None = Field(default=None, description="The Secret that holds keys. Unset: the fleet's name.")
+    front: Literal["gateway", "pool"] = Field(
+        default="gateway", description="Our gateway, or an InferencePool and an HTTPRoute for each service."
+    )
+    parent: Text = Field(default="inference-gateway", description="The Gateway, [namespace/]name, of those routes.")
+    volume: Annotated[Volume, MayBeEmpty] = Field(default=Volume(), description="Where weights are kept.")
+    prometheus: Address = Field(
+        default="http://prometheus-operated.monitoring.svc:9090", description="Where KEDA reads metrics."
+    )
+    monitoring_namespace: Text = Field(default="monitoring", description="Whose pods may read /metrics.")
+    spare_gpus: bool = Field(default=False, description="Whether an update may start a GPU pod before it stops one.")
