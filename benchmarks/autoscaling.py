@@ -27,7 +27,7 @@ from support.worlds import World, engine, machines
 # Assumed, for an 8B model on a small GPU: a step's seconds, and what each stream and each prompt token adds.
 STEP, STREAM, TOKEN, CHUNK, SEATS = 0.05, 0.001, 0.0004, 512, 64
 FIRST_TOKEN, TIME_A_TOKEN, GOOD = 5, 0.2, 0.95
-COLD_START, TARGETS, DAY, TROUGH = 60, (12, 16, 20, 24, 28), 86400, 0.2
+COLD_START, TARGETS, DAY, TROUGH = 60, (24, 32, 40, 48), 86400, 0.2
 
 
 class Replica:

@@ -180,7 +180,8 @@ def test_what_could_not_work_there_is_refused(exported, text, words):
 
 
 def test_a_cluster_gets_only_the_deployments_that_may_run_on_it(exported):
-    text = "clusters: {a: kubernetes, b: kubernetes}\ndeployments: {m: {model: TINY, selector: {clusters: b}}, n: {model: TINY}}"
+    text = "clusters: {a: kubernetes, b: kubernetes}\n"
+    text += "deployments: {m: {model: TINY, selector: {clusters: b}}, n: {model: TINY}}"
     assert {name for kind, name in exported(text, "a") if kind == "Deployment"} == {"fleet-n", "fleet-gateway"}
 
 

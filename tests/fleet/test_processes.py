@@ -92,7 +92,7 @@ def test_a_version_that_misses_its_load_test_or_its_evals_gets_no_request(fleet,
     workload |= {"targets": {"tpot": {"p95": "150ms"}}, "quality": {"min_score": "10%", "repeats": 5}}
     (tmp_path / "w.yaml").write_text(yaml.safe_dump(workload))
     (tmp_path / "s.yaml").write_text(
-        yaml.safe_dump({"cases": [{"id": "sum", "prompt": "2+2?", "expect": {"contains": "4"}}]})
+        yaml.safe_dump({"cases": [{"id": "sum", "prompt": "2+2?", "expect": {"exact": "4"}}]})
     )
     rules = CANARY | {"workload": "w.yaml", "eval": "s.yaml"}
     fleet.up(simulated())

@@ -39,10 +39,11 @@ def result_of(check: Check, seen: Seen, folder: Folder) -> Checked:
     failures, quality = {}, result.get("quality") or {}
     if result["failed"] or not result["succeeded"]:
         failures["requests"] = f"{result['failed']} failed and {result['succeeded']} succeeded"
-    if result.get("targets_met") is False:
-        failures["targets"] = "the workload's were missed"
     if quality and quality["met"] is not True:
         failures["evals"] = "the score is not shown to reach quality.min_score"
+    # Which counts the evals too.
+    elif result.get("targets_met") is False:
+        failures["targets"] = "the workload's were missed"
     if result["interrupted"]:
         failures["run"] = "it was interrupted"
-    return Checked({name: f"{text}, in {result['record']}" for name, text in failures.items()})
+    return Checked(failures | {"its record": result["record"]} if failures else {})
