@@ -34,7 +34,7 @@ def default_of(field: FieldInfo) -> str:
         return "on" if field.default else "off"
     if field.is_required() or field.default in (None, [], {}) or isinstance(field.default, Section):
         return ""
-    return ", ".join(field.default) if isinstance(field.default, list) else str(field.default)
+    return ", ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default)
 
 
 def choices_of(field: FieldInfo) -> tuple[str, ...]:

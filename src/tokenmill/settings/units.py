@@ -66,9 +66,10 @@ def _share(value: object) -> float:
 def _rise(value: object) -> float:
     kind = "a rise; write it like 50% or 2x"
     number, unit = _split(str(value).removeprefix("+"), kind)
-    if unit not in ("%", "x"):
+    # A bare 2 could be 2x or 200%.
+    if unit not in ("%", "x") and (unit or number >= 1):
         raise ValueError(f"{value!r} is not {kind}")
-    if (rise := number / 100 if unit == "%" else number - 1) <= 0:
+    if (rise := {"%": number / 100, "x": number - 1, "": number}[unit]) <= 0:
         raise ValueError(f"{value} is no rise")
     return rise
 
