@@ -47,12 +47,12 @@ def test_a_fault_names_its_line_and_repeats_no_secret(tmp_path, more, line, word
 
 
 def test_paths_are_beside_the_file_and_callers_inherit_the_default(tmp_path):
-    (tmp_path / "key").write_text("secret\n")
+    (tmp_path / "key").write_text("hunter2\n")
     more = "    api_key: {file: key}\ngateway: {store: a.db}\n"
     more += "callers: {default: {concurrency: 2, priority: 1}, ci: {priority: 5}}"
     config = load(tmp_path, BASE + more, port="1")
     assert (config.fleet.gateway.store.sqlite, config.fleet.gateway.port) == (tmp_path / "a.db", 1)
-    assert (list(config.secrets.values()), "secret" in repr(config.fleet).replace("Secret", "")) == (["secret"], False)
+    assert (list(config.secrets.values()), "hunter2" in repr(config.fleet)) == (["hunter2"], False)
     assert (config.fleet.allowances()["ci"].concurrency, config.fleet.allowances()["ci"].priority) == (2, 5)
 
 
