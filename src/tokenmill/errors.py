@@ -15,6 +15,10 @@ class CheckpointError(TokenmillError):
     """The model cannot be found, is damaged or is not supported."""
 
 
+class HubAwayError(CheckpointError):
+    """The Hub gave no answer, so nothing is known against the model."""
+
+
 class FileError(TokenmillError):
     """A trace or a run's record cannot be read or written."""
 

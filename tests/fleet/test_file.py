@@ -73,6 +73,10 @@ def form(proposal, role="main"):
         ("model: tiny\nrollout: {triggers: {first_token: 2}}", "", 4, "like 50% or 2x"),
         ("model: tiny\nrollout: {workload: absent.yaml}", "", 4, "no workload file"),
         ("model: tiny\nrollout: {workload: default, eval: starter}", "", 4, "needs quality.min_score"),
+        ("model: tiny\nsettings: {chat_template: absent.jinja}", "", 4, "cannot read absent.jinja"),
+        ("model: tiny\nengine: vllm\nsettings: {data_parallel_size: 2}", "", 5, "use more replicas"),
+        ("model: tiny", "kubernetes: {namespace: My_NS}", 5, "not a name that Kubernetes takes"),
+        ("model: tiny", "hardware: {a: {tolerations: [{kye: 1}]}}", 5, "no such name"),
         ("command: serve", "", 3, "needs {port}"),
         ("command: serve {prot}", "", 3, "Did you mean port?"),
         ("endpoints: http://127.0.0.1:1\nreplicas: 2", "", 4, "whose replicas run already"),
@@ -135,6 +139,19 @@ def test_a_dry_run_says_how_many_would_fit(proposed):
     assert fit("2-3")[1] == []
     assert "3 of 5 replicas would fit" in fit("2-5")[0][-1]
     assert "3 of 4 replicas would fit (local: this machine has 0 of the 1 CPUs" in fit("4")[1][0]
+
+
+def test_a_dry_run_knows_a_regions_limits_without_asking_its_clusters(proposed):
+    top = "hardware: {a: {gpu: l4}}\nclusters: {far: {kind: ray, region: eu}}\nregions: {eu: {max_gpus: 2}}"
+    assert "2 of 4 replicas would fit" in fit_blocks(proposed("model: tiny\nreplicas: 4", top).wanted)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("written", "bounds"), [("0", (0, 0)), ("{min: 0}", (0, 1)), ("2 to 5", (2, 5)), ("3", (3, 3))]
+)
+def test_replicas_are_a_number_or_bounds(proposed, written, bounds):
+    own = proposed(f"command: x {{port}}\nreplicas: {written}").wanted.fleet.deployments["m"].replicas
+    assert (own.min, own.most) == bounds
 
 
 def test_only_what_needs_new_replicas_makes_a_new_version(proposed):

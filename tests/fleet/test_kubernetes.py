@@ -179,6 +179,14 @@ def test_what_could_not_work_there_is_refused(exported, text, words):
         exported(text)
 
 
+def test_a_model_that_only_the_cluster_has_is_taken_on_trust(exported):
+    text = "hardware: {a: {gpu: l4}}\ndeployments:\n  m: {model: /weights/absent}\n"
+    objects = exported(text + "  n: {model: /weights/absent.gguf, engine: llama.cpp, image: llama}")
+    ours, theirs = (" ".join(pod(objects, name)["containers"][0]["command"]) for name in ("fleet-m", "fleet-n"))
+    assert "--device cuda" in ours
+    assert "llama-server --model /weights/absent.gguf" in theirs
+
+
 def test_a_cluster_gets_only_the_deployments_that_may_run_on_it(exported):
     text = "clusters: {a: kubernetes, b: kubernetes}\n"
     text += "deployments: {m: {model: TINY, selector: {clusters: b}}, n: {model: TINY}}"

@@ -1,5 +1,6 @@
 """Real controllers, gateways and servers, under a steady load."""
 
+import itertools
 import json
 import os
 import signal
@@ -97,9 +98,24 @@ def test_a_version_that_misses_its_load_test_or_its_evals_gets_no_request(fleet,
     rules = CANARY | {"workload": "w.yaml", "eval": "s.yaml"}
     fleet.up(simulated())
     with fleet.load(1) as replies:
-        said = fleet.up(simulated({"max_num_seqs": 8}, rollout=rules), command="rollout", status=3)
+        fleet.up(simulated({"max_num_seqs": 8}, rollout=rules), "--no-wait", command="rollout")
+        # A test that is running outlives the controller.
+        eventually(lambda: list(fleet.folder.path.glob("processes/chat-v2*smoke*")), 90)
+        os.kill(fleet.folder.controller(), signal.SIGKILL)
+        eventually(lambda: fleet.folder.controller() is None)
+        said = fleet.run("up", status=3)
     assert "it failed the load test (evals: " in said
     assert backends(replies) == {"chat.v1"}
+
+
+def test_a_canary_that_refuses_what_the_stable_version_answers_is_rolled_back(fleet, simulated):
+    fleet.up(simulated())
+    fleet.up(simulated({"max_model_len": 512}, rollout=CANARY), "--no-wait", command="rollout")
+    for number in itertools.count():
+        fleet.ask(f"{number} " + "x" * 700 * (number % 2), max_tokens=2)
+        if (latest := fleet.status().deployments[0].latest).version == 2 and latest.outcome != "rolling out":
+            break
+    assert (latest.outcome, latest.reason[:11]) == ("rolled back", "errors were")
 
 
 def test_a_burst_scales_up_and_back_to_zero_and_a_request_waits_for_the_next_replica(fleet, simulated):
@@ -128,7 +144,7 @@ def test_a_mistake_or_a_version_that_cannot_load_changes_nothing_that_runs(fleet
     assert "v2 replaces v1 by a rolling update" in fleet.up(simulated({"max_num_seqs": 2}), "--dry-run")
     assert fleet.folder.wanted_file.read_bytes() == stored
 
-    assert "Cannot read" in fleet.up(simulated({"simulate_script": "absent.yaml"}), status=3)
+    assert "should hold `replies:`" in fleet.up(simulated({"simulate_script": "/dev/null"}), status=3)
     assert "v2 failed" in fleet.run("status")
     said = fleet.up(simulated(resources={"memory": "900TiB"}), status=3)
     assert "v3 has no room for a replica: local: this machine has" in said

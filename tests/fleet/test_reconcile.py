@@ -294,3 +294,79 @@ def test_whatever_happens_it_never_overfills_a_machine_and_ends_as_the_file_says
         ),
         is_within_capacity,
     )
+
+
+@pytest.mark.parametrize("event", ["update", "larger", "crash"])
+def test_a_neighbour_that_wants_more_cannot_take_a_deployments_own_place(world, event):
+    world.machines["local"] = machines(1, gpus=3)
+    own = engine(replicas=2)
+    for count in (1, 3):
+        world.apply(deployments={"other": engine(replicas=count), "m": own}, **GPUS)
+        world.run(10)
+    if event == "crash":
+        for _ in range(3):
+            world.killed.update(each.id for each in world.replicas() if each.deployment == "m")
+            world.run(15)
+    else:
+        own = engine("two", replicas=2) if event == "update" else engine("two", resources={"gpus": 2})
+        world.apply(deployments={"other": engine(replicas=3), "m": own}, **GPUS)
+    world.run(60)
+    assert world.outcomes()[-1] == "stable"
+    assert sum(each.needs.gpus for each in world.replicas("ready") if each.deployment == "m") == 2
+
+
+def test_an_update_that_could_only_partly_fit_stops_no_old_replica(world):
+    world.machines["local"] = machines(1, gpus=4)
+    bring_up(world, 4, **GPUS)
+    world.deploy(engine("two", replicas=4, resources={"gpus": 2}), **GPUS)
+    world.run(60, ready(world, 4, 1))
+
+
+def test_a_deployment_that_grew_during_its_canary_is_not_left_to_one_new_replica(world):
+    keys = {"replicas": "1-8", "autoscale": {"window": "5s"}, "rollout": QUICK | {"steps": "10%", "step": "40s"}}
+    bring_up(world, 1)
+    world.deploy(engine("two", **keys), "rollout")
+    world.until(lambda: 2 in world.deployed.shares)
+    world.load = 64
+    world.until(lambda: len(world.replicas("ready", version=1)) == 8)
+    world.until(
+        lambda: world.outcomes()[-1] == "stable",
+        lambda: world.deployed.shares[2] <= 125 * len(world.replicas("ready", "warm", version=2)),
+    )
+
+
+def test_a_service_keeps_a_renamed_deployment_until_the_new_one_is_up(world):
+    world.deploy(engine(replicas=2), services={"chat": {"deployments": "m"}})
+    world.until(ready(world, 2))
+    for trait in ("crash", "fine"):
+        world.apply(deployments={"n": engine(trait, replicas=2)}, services={"chat": {"deployments": "n"}})
+        world.run(30, lambda: world.serving() == 2)
+    assert [each.deployment for each in world.replicas()] == ["n", "n"]
+
+
+@pytest.mark.parametrize("trait", ["slow", "crash"])
+def test_what_a_rollout_did_not_pass_is_not_started_by_up_even_after_down(world, trait):
+    bring_up(world, 1)
+    world.deploy(bad := engine(trait, rollout=QUICK), "rollout")
+    world.until(lambda: world.outcomes()[1:] in (["failed"], ["rolled back"]))
+    for _ in range(2):
+        assert "so v1 stays" in world.deploy(bad).warnings[0]
+        world.run(10)
+        assert ready(world, 1, 1)()
+        world.down()
+
+
+def test_requests_are_held_long_enough_for_a_slow_model_to_come_back(world):
+    world.load_seconds = 120
+    bring_up(world, 1)
+    assert 360 <= int(world.config()["deployments"]["m.v1"]["hold"].removesuffix("s")) < 370
+
+
+def test_another_address_of_the_same_ray_head_changes_nothing(world):
+    world.machines = {"local": machines(1)} | dict.fromkeys(("ray:auto", "ray:a:1"), machines(1, "a"))
+    world.processes["ray:auto"] = world.processes["ray:a:1"] = {}
+    bring_up(world, 2, clusters={"a": "ray"})
+    before = [each.id for each in world.replicas()]
+    world.deploy(engine(replicas=2), clusters={"a": {"kind": "ray", "address": "a:1"}})
+    world.run(20, lambda: [each.id for each in world.replicas("ready")] == before)
+    assert [each.runtime for each in world.replicas()] == ["ray:a:1"] * 2

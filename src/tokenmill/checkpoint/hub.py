@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tokenmill.errors import CheckpointError
+from tokenmill.errors import CheckpointError, HubAwayError
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +97,7 @@ class Repository:
     def _explained(self) -> Iterator[None]:
         from huggingface_hub import errors
 
+        kind = CheckpointError
         try:
             yield
             return
@@ -113,6 +114,6 @@ class Repository:
                 if self._refresh
                 else "it is not whole in the local cache, and the download failed"
             )
-            reason = f"{failure}: {cause}"
+            kind, reason = HubAwayError, f"{failure}: {cause}"
         at = f" at {self.revision}" if self.revision else ""
-        raise CheckpointError(f"Cannot load {self.name}{at}: {reason}.")
+        raise kind(f"Cannot load {self.name}{at}: {reason}.")

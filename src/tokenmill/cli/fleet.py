@@ -131,7 +131,7 @@ def status(fleet: FleetName = None, json_file: JsonFile = None) -> None:
     from tokenmill.fleet.status import read_status
 
     _report(found := read_status(Folder.find(fleet)), json_file)
-    if found.condition == "trouble":
+    if not found.is_well:
         raise typer.Exit(FAILED)
 
 

@@ -98,23 +98,23 @@ class Controller:
         """The first only looks, since what should run is not yet known."""
         state, wanted = self.state, self._wanted
         clusters = [each.runtime for each in wanted.fleet.places.values() if each.kind != "kubernetes"]
+        # Each is told of all, since two of them may turn out to be one Ray cluster.
+        keep = {each.id for each in state.replicas.values() if each.phase != "stopping"}
         demands = {
-            name: Demand([], set(), wanted.down == "force")
+            name: Demand([], set(keep), wanted.down == "force")
             for name in (LOCAL, *clusters, *(each.runtime for each in state.replicas.values()))
         }
         for replica in state.replicas.values():
-            if replica.phase != "stopping":
-                demands[replica.runtime].keep.add(replica.id)
-                if not replica.is_launched and not wanted.down:
-                    demands[replica.runtime].start.extend(self._launch(replica))
+            if replica.id in keep and not replica.is_launched and not wanted.down:
+                demands[replica.runtime].start.extend(self._launch(replica))
         if is_first:
-            demands[LOCAL].keep.update([GATEWAY] * (not wanted.down))
+            demands[LOCAL].keep.update([GATEWAY, *self._host.names])
         elif not wanted.down:
             own = [
                 checks.launch_of(each, state.deployments[each.replica.deployment], self._folder, self._key)
                 for each in self._asks.checks
             ]
-            seen, drain = self._surveys[LOCAL].seen.get(GATEWAY), wanted.fleet.gateway.timeouts.drain
+            seen, drain = self._surveys[LOCAL].seen.get(GATEWAY), self._routes.drain
             own += filter(None, [self._front.launch(seen, drain, now)])
             demands[LOCAL].start.extend(own)
             demands[LOCAL].keep.update(each.id for each in own)
@@ -189,7 +189,12 @@ def control(folder: Folder) -> bool:
         while not stopped.is_set():
             try:
                 if not controller.step(now := time.time()):
-                    log.info("The fleet is down.")
+                    left = ", ".join(controller.state.replicas)
+                    log.info(
+                        f"These could not be stopped; run `tokenmill down` again: {left}."
+                        if left
+                        else "The fleet is down."
+                    )
                     break
                 fault = ""
             except FileError as error:

@@ -22,6 +22,7 @@ _RESERVED = {
     **dict.fromkeys(("served_model_name", "alias"), "callers use the service's name"),
     **dict.fromkeys(("host", "port", "api_key", "ssl_certfile", "ssl_keyfile", "config"), _OURS_TO_SET),
     **dict.fromkeys(("kv_transfer_key", "kv_transfer_port", "kv_transfer_address"), _OURS_TO_SET),
+    **dict.fromkeys(("data_parallel_size", "dp_size", "dp"), "use more replicas, or a command"),
     "role": "give the deployment a prefill pool",
     **dict.fromkeys(
         (

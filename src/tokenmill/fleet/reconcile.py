@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from tokenmill.fleet import history
 from tokenmill.fleet.autoscale import Autoscaler, Load
 from tokenmill.fleet.lifecycle import Census, Observed, advance, retire
-from tokenmill.fleet.placement import Placer
 from tokenmill.fleet.rollout import Check, Goal, Steering
-from tokenmill.fleet.state import HEALTHY, LIVE, MAIN, Deployed, Replica, State, Version, Wanted, pool_name
+from tokenmill.fleet.starts import Lack, Starts
+from tokenmill.fleet.state import HEALTHY, MAIN, Deployed, Replica, State, Wanted, pool_name
 from tokenmill.gateway.view import View
-from tokenmill.settings.fleet import Deployment
+from tokenmill.settings.fleet import Deployment, Fleet
 
 log = logging.getLogger(__name__)
 
@@ -29,31 +29,62 @@ class Reconciler:
         self._scalers: dict[tuple[str, str], Autoscaler] = {}
         self._counted: tuple[float, dict[str, int]] | None = None
         """The gateway's arrivals, at the last pass."""
-        self._placer: Placer | None = None
 
     def step(self, wanted: Wanted, observed: Observed) -> Asks:
-        state, managed, asks = self.state, wanted.fleet.managed, Asks()
-        self._placer = None
+        state, managed, asks, lacks = self.state, wanted.fleet.managed, Asks(), list[Lack]()
         by_deployment = self._advance(wanted, observed)
+        self._follow_services(wanted.fleet, by_deployment)
         for name in [*managed, *state.deployments.keys() - managed.keys()]:
-            census = Census(by_deployment.get(name, []))
-            if name not in managed:
-                self._converge(name, census, Goal(), wanted, observed)
-                if not census.all:
-                    del state.deployments[name]
+            census, goal = Census(by_deployment.get(name, [])), Goal()
+            if order := wanted.orders.get(name):
+                deployed = state.deployments.setdefault(name, history.first_version(order, observed.now))
+                history.take(name, deployed, order, census, observed.now)
+            deployed = state.deployments[name]
+            if order or (name in state.used and name not in wanted.fleet.deployments):
+                declared = managed.get(name) or deployed.target.spec.declared
+                self._scale(name, deployed, declared, census, observed)
+                goal = Steering(
+                    name, deployed, census, observed, (order.rules if order else declared.rollout).recreate
+                ).goal()
+            elif not census.all:
+                del state.deployments[name]
                 continue
-            order = wanted.orders[name]
-            deployed = state.deployments.setdefault(name, history.first_version(order, observed.now))
-            history.take(name, deployed, order, census, observed.now)
-            self._scale(name, deployed, managed[name], census, observed)
-            goal = Steering(name, deployed, census, observed, order.rules.recreate).goal()
             deployed.shares = goal.shares
-            self._converge(name, census, goal, wanted, observed)
+            deployed.room = max(deployed.room, len(census.all))
+            # Fewer but larger replicas may need all the places of the old.
+            deployed.room = deployed.room if deployed.rollout else min(deployed.room, sum(deployed.scale.values()))
+            lacks += self._converge(name, census, goal, wanted, observed)
             asks.checks += filter(None, [goal.check])
             asks.samples |= goal.samples
+        if lacks:
+            Starts(state, wanted.fleet, observed).fill(lacks)
         self._counted = (observed.now, observed.view.arrivals) if observed.view else None
         state.serial = wanted.serial
         return asks
+
+    def _follow_services(self, fleet: Fleet, replicas: dict[str, list[Replica]]) -> None:
+        """A service keeps the deployments that it has, even removed ones, until those that replace them are up."""
+        state, services = self.state, {}
+
+        def is_up(name: str) -> bool:
+            if not (deployed := state.deployments.get(name)):
+                return not fleet.deployments[name].is_managed
+            healthy = sum(each.role == MAIN and each.phase in HEALTHY for each in replicas.get(name, ()))
+            return healthy >= deployed.scale.get(MAIN, 1) or bool(healthy and deployed.target.trouble(MAIN).unplaced)
+
+        def serves(name: str) -> bool:
+            if name in fleet.deployments and not fleet.deployments[name].is_managed:
+                return True
+            return name in state.deployments and any(each.has_served for each in state.deployments[name].versions)
+
+        for name, service in fleet.offered.items():
+            weights, before = (
+                {n: weight for n, weight in service.deployments.items() if weight},
+                state.services.get(name, {}),
+            )
+            is_early = before.keys() - weights.keys() and not all(map(is_up, weights.keys() - before.keys()))
+            services[name] = before if is_early and all(map(serves, before)) else weights
+        state.services = services
 
     def wind_down(self, observed: Observed, wanted: Wanted) -> None:
         """Once the gateway has ended, so no request is open."""
@@ -63,13 +94,18 @@ class Reconciler:
         for name, deployed in self.state.deployments.items():
             if deployed.rollout:
                 history.end(name, deployed, "abandoned", "the fleet was taken down")
-            deployed.scale, deployed.scale_reasons = {}, {}
+            deployed.scale, deployed.scale_reasons, deployed.room = {}, {}, 0
             for version in deployed.versions:
                 version.has_served, version.may_serve, version.troubles = False, False, {}
 
     def _advance(self, wanted: Wanted, observed: Observed) -> dict[str, list[Replica]]:
         state, managed, by_deployment = self.state, wanted.fleet.managed, dict[str, list[Replica]]()
+        clusters = {own.runtime: name for name, own in wanted.fleet.places.items() if own.runtime in observed.surveys}
         for replica in list(state.replicas.values()):
+            # One Ray head may have several addresses.
+            for runtime in () if replica.runtime in clusters else clusters:
+                replica.runtime = runtime if replica.id in observed.surveys[runtime].seen else replica.runtime
+            replica.cluster = clusters.get(replica.runtime, replica.cluster)
             deployed = state.deployments[replica.deployment]
             declared = managed.get(replica.deployment) or deployed.target.spec.declared
             if advance(replica, deployed, declared, observed):
@@ -110,7 +146,8 @@ class Reconciler:
         signals = {"in_flight": in_flight, "queue": queue, "kv": kv, "rate": arrived / max(now - then, 1e-3)}
         return Load(signals, bool(arrived or in_flight), frozenset(missing))
 
-    def _converge(self, name: str, census: Census, goal: Goal, wanted: Wanted, observed: Observed) -> None:
+    def _converge(self, name: str, census: Census, goal: Goal, wanted: Wanted, observed: Observed) -> list[Lack]:
+        lacks = []
         deployed, runtimes = self.state.deployments[name], {each.runtime for each in wanted.fleet.places.values()}
         # The newest first, so that room which has been made for it is not taken back.
         for number, role in sorted({*goal.counts, *census.pools}, key=lambda pool: pool[0] != deployed.target.number):
@@ -127,27 +164,9 @@ class Reconciler:
                     retire(replica, observed.now, why)
             if len(live) >= count:
                 version.trouble(role).unplaced = ""
-            elif observed.now >= version.trouble(role).retry_at:
-                self._start(name, version, role, count - len(live), wanted, observed)
-
-    def _start(self, name: str, version: Version, role: str, count: int, wanted: Wanted, observed: Observed) -> None:
-        state, now, trouble, fleet = self.state, observed.now, version.trouble(role), wanted.fleet
-        self._placer = self._placer or Placer(fleet, observed.surveys, state.replicas.values())
-        spots, reason = self._placer.place(name, version.spec, role, count)
-        for spot in spots:
-            state.made += 1
-            own = f"{pool_name(name, version.number, role).replace('.', '-')}-{state.made}"
-            where = fleet.places[spot.cluster].runtime, spot.cluster, spot.hardware, spot.machines
-            state.replicas[own] = Replica(own, name, version.number, role, *where, spot.needs, now, now)
-            log.info("%s is starting on %s.", own, spot.cluster)
-        if reason and reason != trouble.unplaced:
-            log.info("%s has no room for another replica: %s.", pool_name(name, version.number, role), reason)
-        trouble.unplaced_since = now if spots or not trouble.unplaced else trouble.unplaced_since
-        trouble.unplaced, trouble.would_fit = reason, False
-        others = [each for each in state.replicas.values() if reason and each.deployment == name]
-        if old := {each.id for each in others if each.version != version.number and each.phase in LIVE}:
-            rest = (each for each in state.replicas.values() if each.id not in old)
-            trouble.would_fit = bool(Placer(fleet, observed.surveys, rest).place(name, version.spec, role, 1)[0])
+            else:
+                lacks.append(Lack(name, version, role, count - len(live)))
+        return lacks
 
 
 def _worth(replica: Replica, view: View | None) -> tuple[bool, int, float]:

@@ -50,6 +50,7 @@ class Steering:
     def goal(self) -> Goal:
         deployed = self._deployed
         if deployed.rollout:
+            deployed.rollout.had = max(deployed.rollout.had, len(self._census.healthy(deployed.stable)))
             self._judge(deployed.rollout)
         if deployed.rollout and deployed.rollout.stage != "rolling":
             self._try_out(deployed.rollout)
@@ -105,10 +106,8 @@ class Steering:
             self._make_room(target, size - done)
         self._want(target, min(size, done + max(1, size // 4)) if others else size)
         left = max(0, size - done - deployed.yielded)
-        if deployed.rollout:
-            left = max(
-                0, min(left, self._enough(deployed.rollout) - done - deployed.yielded) if deployed.yielded else left
-            )
+        if deployed.rollout and deployed.yielded:
+            left = max(0, self._enough(deployed.rollout) - done - deployed.yielded)
         for other in others:
             count = left if other.number == deployed.stable else min(left, self._healthy(other))
             self._want(other, count)
@@ -130,7 +129,9 @@ class Steering:
         self._want(new, counts.get(stage, 1))
         if stage == "starting" or (stage == "full" and not self._is_whole(new, self._enough(rollout))):
             self._make_room(new, size)
-        self._want(old, max(0, (min(size, max(rollout.had, 1)) if deployed.yielded else size) - deployed.yielded))
+        self._want(
+            old, max(0, (self._enough(rollout) if deployed.yielded or stage == "hold" else size) - deployed.yielded)
+        )
 
         fresh, stale = self._healthy(new), min(self._healthy(old), self._goal.counts[old.number, MAIN])
         if stage == "canary":
@@ -197,12 +198,12 @@ class Steering:
     def _take_baseline(self, rollout: Rollout) -> None:
         old = self._deployed.numbered(self._deployed.stable)
         if rollout.baseline is None and (samples := self._samples(old.number)) is not None:
-            rollout.baseline = samples[-_BASELINE:]
+            rollout.baseline, rollout.baseline_replicas = samples[-_BASELINE:], max(self._healthy(old), 1)
         trouble = old.trouble(MAIN)
         is_broken = not self._healthy(old) and bool(trouble.fault or trouble.unplaced)
         failures = {} if is_broken else self._run(rollout, "smoke", old.number)
         if failures is not None:
-            rollout.excused, rollout.had = list(failures), max(rollout.had, self._healthy(old))
+            rollout.excused = list(failures)
             self._enter(rollout, "starting")
 
     def _test(self, rollout: Rollout, new: Version) -> None:
@@ -229,8 +230,8 @@ class Steering:
             self._end("rolled back", verdict.text)
         elif (verdict.finding == "pass" and lasted >= rules.step) or (verdict.finding == "sparse" and is_late):
             rollout.compared = verdict.text
-            if len(rollout.baseline or ()) < rules.samples:
-                rollout.baseline = stable[-max(_BASELINE, rules.samples) :]
+            if len(rollout.baseline or ()) < min(rules.samples, _BASELINE):
+                rollout.baseline, rollout.baseline_replicas = stable[-_BASELINE:], max(rollout.had, 1)
             is_last = rollout.step + 1 == len(rules.steps)
             rollout.step, self._deployed.target.may_serve = rollout.step + (not is_last), is_last
             self._enter(rollout, "full" if is_last else "canary")
@@ -242,7 +243,7 @@ class Steering:
         if now is None:
             return
         # A busier time is slower whatever the version.
-        times = _rate(now) / self._size() <= _BUSIER * _rate(before) / max(rollout.had, 1)
+        times = _rate(now) / self._size() <= _BUSIER * _rate(before) / rollout.baseline_replicas
         verdict: Verdict = compare(before, now, rules.triggers, min(rules.samples, _BASELINE), times)
         rollout.detail = verdict.text
         if verdict.finding == "breach":

@@ -10,10 +10,12 @@ from tokenmill.fleet.state import LISTED, MAIN, Deployed, State, Version, pool_n
 from tokenmill.gateway.config import parts_of
 from tokenmill.settings.fleet import Deployment, Fleet, Service
 from tokenmill.settings.references import Secret
+from tokenmill.settings.units import format_seconds
 
 Json = dict[str, Any]
 
-_HOLD_SECONDS = 60
+# Enough for a new version to fail, and the old one to start again.
+_HOLD_SECONDS, _HOLD_STARTS, _NO_HOLD = 60, 3, 0.001
 _GATEWAYS_OWN = {"apis", "max_in_flight", "prices", "hold"}
 _HAND_OFF = {"min_tokens", "max_cached", "timeout"}
 
@@ -38,11 +40,11 @@ def replace_references(
             parent[path[-1]] = secret(value) if isinstance(value, Secret) else file(Path(str(value)))
 
 
-def at_gateway(declared: Deployment, runs: Deployment, name: str, role: str, prefill: str, slow: bool) -> Json:
-    """One pool, but for its addresses and key. `runs` is the version's, and `slow` that a start may be waited for."""
+def at_gateway(declared: Deployment, runs: Deployment, name: str, role: str, prefill: str, hold: float) -> Json:
+    """One pool, but for its addresses and key. `runs` is the version's, and the file's own hold wins."""
     own: Json = {"engine": runs.runs} if runs.runs != "other" else {}
     own |= {} if runs.command else {"model": name}
-    own["hold"] = f"{declared.start_timeout if slow else _HOLD_SECONDS:g}s"
+    own["hold"] = format_seconds(hold if declared.replicas.most else _NO_HOLD)
     if role != MAIN:
         return own
     own |= declared.model_dump(mode="json", include=_GATEWAYS_OWN, exclude_unset=True)
@@ -58,6 +60,9 @@ class Routes:
         self._front = front_part(fleet)
         replace_references(fleet, self._front, lambda secret: as_written(folder.kept(secret)))
         self._managed, self._services = fleet.managed, fleet.offered
+        own, drains = fleet.gateway.timeouts, [each.drain for each in self._managed.values()]
+        self.drain = own.drain if "drain" in own.model_fields_set else max(drains, default=own.drain)
+        self._front.setdefault("gateway", {}).setdefault("timeouts", {})["drain"] = format_seconds(self.drain)
 
     def config(self, state: State) -> tuple[Json, set[str]]:
         """And the pools that it sends requests to."""
@@ -66,30 +71,30 @@ class Routes:
             if replica.phase in LISTED:
                 addresses.setdefault(replica.pool, []).append(f"http://{replica.address}")
         deployments = dict(self._front["deployments"])
-        for name in self._managed:
-            deployed = state.deployments[name]
+        for name, deployed in state.deployments.items():
             for version in deployed.versions:
                 pools = {role: pool_name(name, version.number, role) for role in version.spec.forms}
                 if version.number in deployed.shares or any(each in addresses for each in pools.values()):
                     for role, pool in pools.items():
                         own = self._pool(name, deployed, version, role)
                         deployments[pool] = own | {"endpoints": addresses.get(pool, []), "api_key": self._key}
-        services = {name: self._service(each, state) for name, each in self._services.items()}
+        services = {name: self._service(name, each, state) for name, each in self._services.items()}
         routed = {pool for each in services.values() for pool, weight in each["deployments"].items() if weight}
         routed |= {f"{pool}.prefill" for pool in routed}
         return self._front | {"deployments": deployments, "services": services}, routed
 
     def _pool(self, name: str, deployed: Deployed, version: Version, role: str) -> Json:
-        declared, prefill = self._managed[name], pool_name(name, version.number, "prefill")
-        is_slow = not declared.replicas.min or bool(deployed.yielded)
-        return at_gateway(declared, version.spec.declared, name, role, prefill, is_slow)
+        declared = self._managed.get(name) or version.spec.declared
+        hold: float = max(_HOLD_SECONDS, round(_HOLD_STARTS * (deployed.cold_start or 0)))
+        hold = declared.start_timeout if deployed.yielded or not declared.replicas.min else hold
+        return at_gateway(declared, version.spec.declared, name, role, pool_name(name, version.number, "prefill"), hold)
 
-    def _service(self, service: Service, state: State) -> Json:
+    def _service(self, service: str, declared: Service, state: State) -> Json:
         weights: dict[str, int] = {}
-        for name, weight in service.deployments.items():
-            if name in self._managed:
+        for name, weight in state.services[service].items():
+            if name in self._front["deployments"]:
+                weights[name] = weight * WHOLE
+            else:
                 shares = state.deployments[name].shares.items()
                 weights |= {pool_name(name, version): weight * share for version, share in shares}
-            else:
-                weights[name] = weight * WHOLE
-        return as_written(service) | {"deployments": weights}
+        return as_written(declared) | {"deployments": weights}

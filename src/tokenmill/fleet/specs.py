@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenmill.checkpoint.base import CONFIG
 from tokenmill.checkpoint.folder import INDEX_FILE, Folder
 from tokenmill.checkpoint.source import Source
-from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.errors import CheckpointError, HubAwayError, SettingsError
 from tokenmill.fleet.engines import Flags, Place, given_settings, other_command, our_command, our_settings
 from tokenmill.fleet.state import MAIN, Form, Needs, Spec
 from tokenmill.lab.plan import footprint
@@ -72,10 +72,11 @@ class Builder:
             role: self._forms(deployment, role, _Model(model or "", commit, source), names or [name], place)
             for role in deployment.pools
         }
+        weights = _weights_of(source) if source else model if model and model.startswith("/") else None
         # Under another name for the same commit, it is the same version.
         identity = versioned(deployment) | {"model": model, "revision": commit}
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
-        return Spec(digest, deployment, forms, str(self.folder), model, commit, _weights_of(source) if source else None)
+        return Spec(digest, deployment, forms, str(self.folder), model, commit, weights)
 
     def _source(self, deployment: Deployment, before: Spec | None, place: Place) -> Source | None:
         if not deployment.model or (deployment.command and "weights" not in deployment.placeholders):
@@ -96,7 +97,8 @@ class Builder:
         try:
             source = Source(os.path.normpath(path) if is_here else model, revision, [CONFIG, INDEX_FILE])
         except CheckpointError as error:
-            if not self.is_offline or (is_here and "kubernetes" not in self.kinds):
+            is_elsewhere = model.startswith("/") and "kubernetes" in self.kinds and not os.access(path, os.F_OK)
+            if not is_elsewhere and not (self.is_offline and isinstance(error, HubAwayError)):
                 raise SettingsError(f"{place('model')}: {error}") from None
             self.warnings.append(f"{place('model')}: is neither pinned nor sized. {error}")
             return None
@@ -119,6 +121,10 @@ class Builder:
         is_ours = deployment.runs == "tokenmill" and not deployment.command
         settings = our_settings(deployment, role, place) if is_ours else None
         command = [] if settings else other_command(deployment, model.name, model.commit, names, place)
+        if settings and all(clusters[name].kind == "local" for _, name in pairs):
+            for key in ("chat_template", "simulate_script"):
+                if (path := getattr(settings, key)) and not os.access(self.folder / path, os.R_OK):
+                    raise SettingsError(f"{given_settings(deployment, role, place)[1][key]}: cannot read {path}.")
         forms, faults = {}, []
         for kind in dict.fromkeys(kind for kind, _ in pairs):
             try:
@@ -156,14 +162,17 @@ class Builder:
         if settings and asked.cpus and not gpus and not settings.threads:
             settings = settings.model_copy(update={"threads": max(1, int(asked.cpus / ranks))})
         given = given_settings(deployment, role, place)[0]
+        flags |= {"device": "cuda"} if gpus and not (settings and settings.simulate) else {}
         if not model.source:
             size = footprint.Footprint(asked.memory or 0, "not estimated")
         elif gpus and not (settings and settings.simulate):
             size = self._on_gpus(model, kind, deployment, role, given)
-            flags |= {"device": "cuda"}
         elif settings:
             size = footprint.on_cpus(model.source, settings, asked.memory, nodes)
-            flags |= {"kv_cache_memory_bytes": size.kv, "max_memory_bytes": asked.memory if size.kv else None}
+            flags |= {
+                "kv_cache_memory_bytes": size.kv,
+                "max_memory_bytes": asked.memory if size.kv and nodes == 1 else None,
+            }
         else:
             size = footprint.from_files(model.source, asked.memory)
         cpus = asked.cpus if asked.cpus is not None else ranks * ((settings and settings.threads) or 1)
@@ -180,6 +189,9 @@ class Builder:
             planned = {key: given[key] for key in _PLANNED if key in given}
             planned |= {"max_model_len": given["context_length"]} if "context_length" in given else {}
             planned |= {"kv_cache_dtype": "fp8"} if "fp8" in str(given.get("kv_cache_dtype")) else {}
+            # The others shorten the context to what fits, but vLLM refuses to start.
+            if deployment.runs == "vllm" and subject.anatomy.context:
+                planned.setdefault("max_model_len", subject.anatomy.context)
             settings = PlanSettings.parse(planned)
         except (KeyError, CheckpointError, SettingsError):
             return footprint.Footprint(pool.resources.memory or 0, "not estimated")

@@ -143,12 +143,13 @@ class Rollout(Struct):
     stage: Stage
     since: float
     had: int
-    """The healthy replicas at its start. There may be no room for more."""
+    """The most healthy replicas that the old version has had. There may be no room for more."""
     step: int = 0
     detail: str = ""
     excused: list[str] = []
     """Smoke checks that the stable version fails too."""
     baseline: list[Sample] | None = None
+    baseline_replicas: int = 1
     compared: str = ""
 
 
@@ -163,6 +164,8 @@ class Deployed(Struct):
     cold_start: float | None = None
     yielded: int = 0
     """Old replicas that have left early, to make room."""
+    room: int = 0
+    """Places that it has held, and still wants."""
     shares: dict[int, int] = {}
     """Each version's requests in a thousand."""
 
@@ -179,11 +182,18 @@ class State(Struct):
     """Of the latest `Wanted` that has been acted on."""
     replicas: dict[str, Replica] = {}
     deployments: dict[str, Deployed] = {}
+    services: dict[str, dict[str, int]] = {}
+    """Each one's weights. They lag behind the file's while a deployment that is new to it starts."""
     made: int = 0
     """Replicas so far, for their names."""
     faults: dict[str, str] = {}
     """Of the gateway and of clusters."""
     version: int = FORMAT
+
+    @property
+    def used(self) -> set[str]:
+        """The deployments that get requests."""
+        return {name for weights in self.services.values() for name in weights}
 
 
 class Stamp(msgspec.Struct):

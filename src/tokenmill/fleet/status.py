@@ -72,6 +72,12 @@ class Status(Struct):
     replicas: list[ReplicaStatus]
     version: int = 1
 
+    @property
+    def is_well(self) -> bool:
+        """A change is no fault while every deployment can answer."""
+        can_answer = self.gateway and all(each.ready[MAIN] or not each.wanted[MAIN] for each in self.deployments)
+        return self.condition in ("ready", "down") or (self.condition == "changing" and bool(can_answer))
+
 
 def _replica(replica: Replica, view: View | None, now: float) -> ReplicaStatus:
     own, detail = view.replicas.get(replica.name_at_gateway) if view else None, replica.detail
@@ -92,6 +98,7 @@ def _deployment(
     ready = {role: sum(each.role == role and each.state in good for each in replicas) for role in wanted}
     own = [each for each in replicas if each.version == target.number]
     is_leaving = any(each.state in ("draining", "stopping") for each in replicas)
+    rollout_goes_on = bool(rollout and rollout.stage not in ("rolling", "starting", "full"))
     for role, trouble in target.troubles.items():
         is_short = rollout or sum(each.role == role and each.state in good for each in own) < wanted.get(role, 0)
         if trouble.fault and is_short:
@@ -103,7 +110,10 @@ def _deployment(
             is_passing = (
                 is_leaving or now - trouble.unplaced_since < _UNPLACED_SECONDS or CONNECTING in trouble.unplaced
             )
-            is_passing |= bool(rollout) and any(each.state in LIVE for each in own)
+            is_passing |= trouble.would_fit and (not rollout or rollout.rules.recreate)
+            is_passing |= bool(rollout) and (
+                rollout_goes_on or any(each.state in ("starting", "testing") for each in own)
+            )
             text = f"v{target.number} has no room for {f'a {role} replica' if role != MAIN else 'a replica'}"
             (notes if is_passing else troubles).append(f"{text}: {trouble.unplaced}")
     notes += [f"v{target.number}, {rollout.stage}: {rollout.detail}"] if rollout and rollout.detail else []
@@ -113,6 +123,7 @@ def _deployment(
         notes.append(f"v{latest.number} {latest.outcome}: {latest.reason}")
     is_settled = not rollout and ready == wanted and all(each.state in good for each in own if each.state in LIVE)
     is_settled &= all(each.version == target.number for each in replicas if each.state in LIVE)
+    is_settled &= not any(each.unplaced for each in target.troubles.values())
     return DeploymentStatus(
         name,
         "trouble" if troubles else "ready" if is_settled else "changing",
@@ -150,17 +161,21 @@ def read_status(folder: Folder) -> Status:
         condition: Condition = "changing" if state.serial < wanted.serial else "trouble" if replicas else "down"
         left = [f"{name}: {fault}" for name, fault in state.faults.items() if replicas]
         return Status(folder.name, condition, controller, url, left, [], replicas)
-    used = {name for each in wanted.fleet.offered.values() for name, weight in each.deployments.items() if weight}
+    used = {name for own in wanted.fleet.offered.values() for name, weight in own.deployments.items() if weight}
     deployments = [
-        _deployment(name, deployed, [each for each in replicas if each.deployment == name], name in used, now)
+        _deployment(
+            name, deployed, [each for each in replicas if each.deployment == name], name in used & state.used, now
+        )
         for name, deployed in state.deployments.items()
-        if name in wanted.orders
+        if name in wanted.orders or name in state.used
     ]
     troubles = [f"{name}: {fault}" for name, fault in state.faults.items() if fault != CONNECTING]
     if controller is None:
         troubles.append("The controller is not running, so nothing is restarted or scaled. Run `tokenmill up`.")
     conditions = {each.condition for each in deployments}
-    is_settled = conditions <= {"ready"} and _is_current(state, wanted, view, folder)
+    is_settled = (
+        conditions <= {"ready"} and used == state.used and not state.faults and _is_current(state, wanted, view, folder)
+    )
     condition = "trouble" if troubles or "trouble" in conditions else "ready" if is_settled else "changing"
     if controller is not None and state.serial < wanted.serial:
         condition = "changing"

@@ -69,6 +69,8 @@ def propose(file: FleetFile, how: How, is_offline: bool = False) -> Proposal:
             f"A fleet named {file.name} is up from {before.file}. Write `name: {file.name}` in this file to take "
             "its place, or another name to run beside it."
         )
+    if latest and latest.down and state.serial < latest.serial and folder.controller() is not None:
+        raise SettingsError(f"The fleet {file.name} is still going down. Wait, or use `tokenmill down --force`.")
     if not before and how == "rollout":
         raise SettingsError(
             f"The fleet {file.name} is not up, so there is nothing to compare with. Use `tokenmill up`."
@@ -78,10 +80,8 @@ def propose(file: FleetFile, how: How, is_offline: bool = False) -> Proposal:
     if not is_offline and any(each.kind == "ray" for each in fleet.places.values()) and not find_spec("ray"):
         raise SettingsError("A Ray cluster needs Ray here too: pip install 'tokenmill[ray]'.")
 
-    builder, serial = (
-        Builder(file.draft, fleet, file.path.parent, is_offline=is_offline),
-        (latest.serial if latest else 0) + 1,
-    )
+    builder = Builder(file.draft, fleet, file.path.parent, is_offline=is_offline)
+    serial = (latest.serial if latest else 0) + 1
     proposal = Proposal(folder, Wanted(serial, str(file.path), fleet, {}), state, [], builder.warnings, secrets)
     for name, declared in fleet.managed.items():
         _check_rules(file, name, declared.rollout)
@@ -92,10 +92,17 @@ def propose(file: FleetFile, how: How, is_offline: bool = False) -> Proposal:
             order = _order(name, order, standing, state.deployments.get(name), proposal)
         else:
             proposal.changes.append(f"{name}: starts.")
+            deployed = state.deployments.get(name)
+            if deployed and earlier and _is_held_back(name, order, earlier, deployed, proposal):
+                order = msgspec.structs.replace(order, spec=deployed.target.spec)
         proposal.wanted.orders[name] = order
     proposal.changes += _other_changes(before.fleet, fleet) if before else ["The gateway starts."]
     routed = {name for each in fleet.offered.values() for name, weight in each.deployments.items() if weight}
     proposal.warnings += [f"No service sends requests to {name}." for name in fleet.managed if name not in routed]
+    paused = [name for name, own in fleet.managed.items() if not own.replicas.most]
+    proposal.warnings += [
+        f"{name} is paused, so its requests fail. For scale to zero, give min and max." for name in paused
+    ]
     return proposal
 
 
@@ -114,10 +121,7 @@ def _order(name: str, new: Order, standing: Order, deployed: Deployed | None, pr
     if new.spec.digest == stable.spec.digest:
         proposal.changes.append(f"{name}: v{target.number} is abandoned, and v{stable.number} stays.")
         return new
-    tried = next((each for each in reversed(deployed.versions) if each.spec.digest == new.spec.digest), None)
-    if new.how == "update" and standing.in_file == new.in_file and not (tried and tried.outcome == "failed"):
-        what = f"was {'undone' if standing.how == 'undo' else 'rolled back'}, so v{target.number} stays"
-        proposal.warnings.append(f"{name}: what the file declares {what}. To try it again, use `tokenmill rollout`.")
+    if _is_held_back(name, new, standing, deployed, proposal):
         return standing
     way = "a rollout" if new.how == "rollout" else "a rolling update"
     number = deployed.versions[-1].number + 1
@@ -125,6 +129,21 @@ def _order(name: str, new: Order, standing: Order, deployed: Deployed | None, pr
         f"{name}: v{number} replaces v{stable.number} by {way}: {_differences(stable.spec, new.spec)}."
     )
     return new
+
+
+def _is_held_back(name: str, new: Order, standing: Order, deployed: Deployed, proposal: Proposal) -> bool:
+    """`up` is also how a controller is restarted, so by itself it must not push what has been judged, or is yet to be."""
+    tried = next((each for each in reversed(deployed.versions) if each.spec.digest == new.spec.digest), None)
+    if not tried or new.how != "update" or standing.in_file != new.in_file or tried is deployed.target:
+        return False
+    if tried.how == "update" and tried.outcome in ("failed", "abandoned") and standing.how != "undo":
+        return False
+    what = {"failed": "could not be rolled out", "replaced": "was undone"}.get(tried.outcome, f"was {tried.outcome}")
+    proposal.warnings.append(
+        f"{name}: what the file declares {'was undone' if standing.how == 'undo' else what}, so "
+        f"v{deployed.target.number} stays. To try it again, use `tokenmill rollout`."
+    )
+    return True
 
 
 def _differences(old: Spec, new: Spec) -> str:
@@ -146,6 +165,10 @@ def _changed(before: dict[str, object], after: dict[str, object], prefix: str = 
 def _other_changes(before: Fleet, after: Fleet) -> list[str]:
     old, new = as_written(before), as_written(after)
     changes = [f"{name}: drains and stops." for name in before.managed if name not in after.managed]
+    if gone := [n for n, own in before.places.items() if own.runtime not in {e.runtime for e in after.places.values()}]:
+        changes.append(f"Any replicas on {', '.join(gone)} move to {', '.join(after.places)}, unless it is the same.")
+        old.pop("clusters", None)
+        new.pop("clusters", None)
     for written, fleet in ((old, before), (new, after)):
         for name, declared in fleet.managed.items():
             own = written["deployments"].pop(name)

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from tokenmill.fleet.placement import Placer
-from tokenmill.fleet.runtimes import Survey
+from tokenmill.fleet.runtimes import Machine, Survey
 from tokenmill.fleet.runtimes.local import this_machine
 from tokenmill.fleet.state import MAIN, Wanted
 from tokenmill.fleet.status import DeploymentStatus, Status, VersionStatus
@@ -62,15 +62,16 @@ def history_table(history: dict[str, list[VersionStatus]]) -> Table:
 
 
 def fit_blocks(wanted: Wanted) -> tuple[list[Block], list[str]]:
-    """What each replica needs, and which pools would be short. No cluster is asked, so only this machine can tell."""
+    """What each replica needs, and which pools would be short. No cluster is asked: each is taken to have machines enough."""
     fleet, rows, faults, notes = wanted.fleet, list[list[str]](), list[str](), list[str]()
-    placer = Placer(fleet, {"local": Survey([this_machine()])}, [])
     pools = [(name, role, pool) for name, own in fleet.managed.items() for role, pool in own.pools.items()]
-    here = [
-        (name, role, pool)
-        for name, role, pool in pools
-        if all(fleet.places[each].kind == "local" for _, each in pool.selector.matches(fleet.classes, fleet.places))
-    ]
+    surveys = {"local": Survey([this_machine()])}
+    most = sum(max(pool.replicas.most, 1) * pool.parallel.nodes for _, _, pool in pools)
+    for runtime in (each.runtime for each in fleet.places.values() if each.kind == "ray"):
+        surveys[runtime] = Survey(
+            [Machine(f"{runtime}/{n}", "each machine", None, 1 << 20, 1 << 60) for n in range(most)]
+        )
+    placer = Placer(fleet, surveys, [])
     for name, role, pool in pools:
         for kind, form in wanted.orders[name].spec.forms.get(role, {}).items():
             needs, bounds = form.needs, dict.fromkeys((pool.replicas.min, pool.replicas.most))
@@ -81,7 +82,7 @@ def fit_blocks(wanted: Wanted) -> tuple[list[Block], list[str]]:
     # Every pool's least comes before any pool's most.
     short = set()
     for is_least in (True, False):
-        for name, role, pool in here:
+        for name, role, pool in pools:
             least, spec = min(max(pool.replicas.min, 1), pool.replicas.most), wanted.orders[name].spec
             count = least if is_least else pool.replicas.most - least
             if count and role in spec.forms and (name, role) not in short:
@@ -90,6 +91,6 @@ def fit_blocks(wanted: Wanted) -> tuple[list[Block], list[str]]:
                     short.add((name, role))
                     fits, asked = (len(spots), least) if is_least else (least + len(spots), pool.replicas.most)
                     (faults if is_least else notes).append(f"{name}: {fits} of {asked} replicas would fit ({reason}).")
-    notes += ["The room in other clusters was not asked for."] * (len(here) < len(pools))
+    notes += ["The room in other clusters was not asked for."] * (len(surveys) > 1)
     table = Table(["Deployment", "Replicas", "Class", "Each takes", "Memory, as planned"], rows)
     return [table] * bool(rows) + ["\n".join(faults + notes)], faults

@@ -49,7 +49,8 @@ class Control:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             async with asyncio.timeout(_TIMEOUT):
                 question = msgspec.json.decode(await reader.readline(), type=Question)
-                writer.write(msgspec.json.encode(self._view(question)))
+                # One that is shutting down routes to nothing.
+                writer.write(b"" if self._shared.is_draining else msgspec.json.encode(self._view(question)))
                 await writer.drain()
 
     def _view(self, question: Question) -> View:

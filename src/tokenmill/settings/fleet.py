@@ -85,7 +85,7 @@ class Deployment(Managed):
     hold: Span | None = Field(
         default=None,
         description="How long a request waits while no replica is healthy. "
-        "Unset: not at all with endpoints or dns, start_timeout with scale to zero, and else 60s.",
+        "Unset: not at all with endpoints or dns, start_timeout with scale to zero, and else 60s or three cold starts.",
     )
 
     @property
@@ -242,7 +242,9 @@ class Timeouts(Part):
     whole: Span | None = Field(default=None, description="For a whole reply, retries included. Unset: no limit.")
     keep_alive: Span = Field(default=10, description="Silence after which a client's stream gets a keep-alive.")
     client: Span = Field(default=30, description="For a client that pauses in sending or reading.")
-    drain: Seconds = Field(default=30, description="For open requests to finish after SIGTERM.")
+    drain: Seconds = Field(
+        default=30, description="For open requests to finish after SIGTERM. Under `up`, the deployments' longest."
+    )
 
 
 class Queue(Part):

@@ -47,13 +47,13 @@ Variable = Annotated[Text, AfterValidator(_variable)]
 
 class Replicas(Part):
     min: Amount = Field(default=1, le=_MOST_REPLICAS, description="0 lets it scale to zero.")
-    max: Count | None = Field(default=None, le=_MOST_REPLICAS, description="Unset: as min.")
+    max: Amount | None = Field(default=None, le=_MOST_REPLICAS, description="Unset: as min, and at least 1.")
 
     @classmethod
     def expand(cls, value: object) -> object:
         if isinstance(value, str) and (pair := re.fullmatch(r"(\d+) ?(?:-|\.\.|to) ?(\d+)", value)):
             return {"min": pair[1], "max": pair[2]}
-        return {"min": value} if isinstance(value, int | str | float) else value
+        return {"min": value, "max": value} if isinstance(value, int | str | float) else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -63,7 +63,7 @@ class Replicas(Part):
 
     @property
     def most(self) -> int:
-        return self.max or self.min
+        return max(self.min, 1) if self.max is None else self.max
 
 
 class Autoscale(Part):
@@ -118,7 +118,7 @@ class Workers(Part):
     parallel: Annotated[Parallel, MayBeEmpty] = Field(default=Parallel(), description="One replica's layout.")
     selector: Annotated[Selector, MayBeEmpty] = Field(default=Selector(), description="Where it may run, or a class.")
     resources: Annotated[Resources, MayBeEmpty] = Field(default=Resources(), description="What one replica takes.")
-    replicas: Replicas = Field(default=Replicas(), description="A number, or min and max.")
+    replicas: Replicas = Field(default=Replicas(), description="A number, or min and max. 0 pauses it.")
     autoscale: Annotated[Autoscale, MayBeEmpty] = Field(default=Autoscale(), description="How many, between those.")
 
     @model_validator(mode="after")
@@ -133,7 +133,7 @@ class Triggers(Part):
 
     first_token: Rise = Field(default=0.5, description="The rise in the median or p90 time to the first token.")
     time_a_token: Rise = Field(default=0.5, description="The same, for the time a token.")
-    errors: Share = Field(default=0.02, description="The rise in the share of attempts that fail.")
+    errors: Share = Field(default=0.02, description="The rise in the share of attempts that fail or are refused.")
     tool_failures: Share = Field(default=0.05, description="The same, for replies whose tool calls do not parse.")
     missing_calls: Share = Field(default=0.25, description="The same, for requests with tools that get no call.")
     length_stops: Share = Field(default=0.15, description="The same, for replies that end at their length limit.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, Part
 from tokenmill.settings.references import Address
@@ -24,6 +24,27 @@ def _with_unit(size: int) -> int:
     return size
 
 
+def _object_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", name):
+        raise ValueError(f"{name!r} is not a name that Kubernetes takes; use small letters, digits and dashes")
+    return name
+
+
+def _on_nodes(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError("should begin with /, since it is a path on every node")
+    return path
+
+
+def _toleration(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for key in sorted(value.keys() - set(_TOLERATION)):
+        raise KeyFault(f"there is no such name. The names here are {', '.join(_TOLERATION)}.", key)
+    return value
+
+
+_TOLERATION = ("key", "operator", "value", "effect", "tolerationSeconds")
+ObjectName = Annotated[Text, AfterValidator(_object_name)]
+NodePath = Annotated[Text, AfterValidator(_on_nodes)]
 Label = Annotated[Text, AfterValidator(check_label)]
 Memory = Annotated[Bytes, AfterValidator(_with_unit)]
 
@@ -36,9 +57,13 @@ class Hardware(Part):
     cpus: Number | None = Field(default=None, gt=0, description="Cores that replicas may use in one machine.")
     memory: Memory | None = Field(default=None, description="Memory that they may use. Unset: all that it has.")
     node_selector: dict[Text, Words] = Field(default={}, description="On Kubernetes, the labels of such nodes.")
-    tolerations: list[JsonObject] = Field(default=[], description="On Kubernetes, as a pod has them.")
+    tolerations: list[Annotated[JsonObject, AfterValidator(_toleration)]] = Field(
+        default=[], description="On Kubernetes, as a pod has them."
+    )
     gpu_resource: Text = Field(default="nvidia.com/gpu", description="The name of a GPU in a pod's limits.")
-    device_class: Text | None = Field(default=None, description="A DRA class, to claim GPUs instead of by a limit.")
+    device_class: ObjectName | None = Field(
+        default=None, description="A DRA class, to claim GPUs instead of by a limit."
+    )
     device_selectors: Names = Field(default=[], description="CEL expressions that a claimed GPU must meet.")
 
     @model_validator(mode="after")
@@ -56,7 +81,7 @@ class Cluster(Part):
     address: Text = Field(default="auto", description="A Ray cluster's head, as host:port. auto is this machine's.")
     region: Label | None = Field(default=None, description="For selectors and limits.")
     hardware: Names = Field(default=[], description="The classes that it has. Unset: all.")
-    weights: Text | None = Field(
+    weights: NodePath | None = Field(
         default=None, description="A folder for downloads on each node, or a shared one. Unset: the Hub's usual cache."
     )
 
@@ -72,8 +97,6 @@ class Cluster(Part):
             raise KeyFault("should be like 10.0.0.1:6379, or auto", "address")
         if self.weights and self.kind == "kubernetes":
             raise KeyFault("has no effect on Kubernetes; see kubernetes.volume", "weights")
-        if self.weights and not self.weights.startswith("/"):
-            raise KeyFault("should begin with /, since it is a path on every node", "weights")
         return self
 
     @property
@@ -111,9 +134,9 @@ class Selector(Part):
 
 class Volume(Part):
     size: Memory = Field(default=200 << 30, description="Of the claim that is made, which all nodes share.")
-    storage_class: Text | None = Field(default=None, description="One with ReadWriteMany. Unset: the default.")
-    claim: Text | None = Field(default=None, description="A claim that exists, to use instead.")
-    host_path: Text | None = Field(default=None, description="A folder on each node, to use instead.")
+    storage_class: ObjectName | None = Field(default=None, description="One with ReadWriteMany. Unset: the default.")
+    claim: ObjectName | None = Field(default=None, description="A claim that exists, to use instead.")
+    host_path: NodePath | None = Field(default=None, description="A folder on each node, to use instead.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -123,9 +146,9 @@ class Volume(Part):
 
 
 class Kubernetes(Part):
-    namespace: Text | None = Field(default=None, description="Of every object. Unset: kubectl's.")
+    namespace: ObjectName | None = Field(default=None, description="Of every object. Unset: kubectl's.")
     image: Text = Field(default="tokenmill", description="The image that the Dockerfile builds, in your registry.")
-    secret: Text | None = Field(default=None, description="The Secret that holds keys. Unset: the fleet's name.")
+    secret: ObjectName | None = Field(default=None, description="The Secret that holds keys. Unset: the fleet's name.")
     front: Literal["gateway", "pool"] = Field(
         default="gateway", description="Our gateway, or an InferencePool and an HTTPRoute for each service."
     )
@@ -134,5 +157,7 @@ class Kubernetes(Part):
     prometheus: Address = Field(
         default="http://prometheus-operated.monitoring.svc:9090", description="Where KEDA reads metrics."
     )
-    monitoring_namespace: Text = Field(default="monitoring", description="Whose pods may read /metrics.")
+    monitoring_namespace: ObjectName = Field(
+        default="monitoring", description="With `front: pool`, whose pods may read the replicas' metrics."
+    )
     spare_gpus: bool = Field(default=False, description="Whether an update may start a GPU pod before it stops one.")

@@ -66,7 +66,8 @@ def _for_cluster(file: FleetFile, name: str | None, warnings: list[str]) -> Flee
 def _needs_gateway(fleet: Fleet) -> Iterator[tuple[str, ...]]:
     """What only our gateway can do."""
     yield from [("callers",)] * bool(fleet.callers)
-    yield from [("gateway", "identity")] * ("identity" in fleet.gateway.model_fields_set)
+    yield from (("gateway", key) for key in sorted(fleet.gateway.model_fields_set - {"host", "port", "timeouts"}))
+    yield from (("gateway", "timeouts", key) for key in sorted(fleet.gateway.timeouts.model_fields_set - {"whole"}))
     for name, service in fleet.services.items():
         yield from [("services", name, "fallback")] * bool(service.fallback)
         yield from [("services", name, "aliases")] * any("*" in each for each in service.aliases)

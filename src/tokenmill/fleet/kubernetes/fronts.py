@@ -40,7 +40,7 @@ def gateway_config(site: Site, pools: list[Pool]) -> tuple[Json, Json]:
     )
     for pool in pools:
         declared, name = pool.declared, pool.deployment
-        own = at_gateway(declared, declared, name, pool.role, f"{name}-prefill", slow=True)
+        own = at_gateway(declared, declared, name, pool.role, f"{name}-prefill", declared.start_timeout)
         own["dns"] = f"http://{site.name}-{service_name(pool)}:{ENGINE_PORT}"
         config["deployments"][pool.component] = own | {"api_key": {"file": f"{_SECRETS}/{site.replica_key()['key']}"}}
     config["services"] = {name: as_written(each) for name, each in fleet.offered.items()}

@@ -49,6 +49,11 @@ def files_of(pool: Pool) -> dict[str, str]:
     return files
 
 
+def _is_fetched(pool: Pool) -> bool:
+    """By our image, before the engine starts."""
+    return bool(pool.spec.commit) and any("{weights}" in word for word in pool.form.argv)
+
+
 def _command(site: Site, pool: Pool) -> list[str]:
     argv, spec = list(pool.form.argv), pool.spec
     for name in files_of(pool):
@@ -58,6 +63,9 @@ def _command(site: Site, pool: Pool) -> list[str]:
         argv += [] if site.has_gateway else ["--allow-unauthenticated"]
     elif not site.has_gateway and not pool.declared.command and "{api_key}" in argv:
         del argv[argv.index("{api_key}") - 1 : argv.index("{api_key}") + 1]
+    # Its own image has it outside PATH.
+    if pool.declared.runs == "llama.cpp" and not pool.declared.command:
+        argv = ["sh", "-c", 'export PATH="$PATH:/app" LD_LIBRARY_PATH="/app:$LD_LIBRARY_PATH"; exec "$@"', "sh", *argv]
     values = {"host": "0.0.0.0", "port": str(ENGINE_PORT), "python": "python3", "api_key": f"$({_KEY})"}
     values["weights"] = f"{_WEIGHTS}/{spec.weights}" if spec.commit else spec.weights or spec.model or ""
     return [PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in argv]
@@ -76,7 +84,13 @@ def _across_machines(pool: Pool, command: list[str], is_leader: bool) -> list[st
 
 def _environment(site: Site, pool: Pool) -> list[Json]:
     declared, spans = pool.declared, pool.is_ours and pool.form.needs.nodes > 1
-    plain = {"HF_HUB_CACHE": _WEIGHTS} | ({"RAY_AUTH_MODE": "token"} if spans else {}) | declared.env
+    # Another engine runs as another user, whose folders ours could not write in.
+    is_our_user = pool.is_ours or _is_fetched(pool)
+    plain = (
+        {"HF_HUB_CACHE": _WEIGHTS if is_our_user else f"{_WEIGHTS}/{declared.runs}"}
+        | ({"RAY_AUTH_MODE": "token"} if spans else {})
+        | declared.env
+    )
     keyed = [variable for engine, variable in KEY_VARIABLES.items() if engine == declared.runs and site.has_gateway]
     keyed += [_KEY] * any(f"$({_KEY})" in word for word in _command(site, pool))
     keyed += [TRANSFER_KEY] * bool(declared.prefill) + ["RAY_AUTH_TOKEN"] * spans
@@ -146,7 +160,7 @@ def pod_template(site: Site, pool: Pool, is_leader: bool = True) -> Json:
         "securityContext": UNPRIVILEGED | (NON_ROOT if pool.is_ours else {}),
     }
     spec: Json = {"containers": [container]}
-    if pool.spec.commit and any("{weights}" in word for word in pool.form.argv):
+    if _is_fetched(pool):
         fetch = ["python3", "-P", "-m", "tokenmill.fleet.fetch", pool.spec.model, pool.spec.commit]
         security = {"securityContext": UNPRIVILEGED | NON_ROOT}
         spec["initContainers"] = [{"name": "fetch", "image": ours, "command": fetch, **shared, **security}]

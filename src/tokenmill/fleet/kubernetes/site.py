@@ -14,7 +14,7 @@ from tokenmill.settings.references import Secret
 Json = dict[str, Any]
 
 ENGINE_PORT, USER = 8000, 10001
-REPLICA_KEY = "replica-key"
+REPLICA_KEY, _COMPONENT = "replica-key", "app.kubernetes.io/component"
 # For every gateway to have seen that a pod is leaving, before it is told to.
 LEAVING_SECONDS = 15
 UNPRIVILEGED: Json = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -61,7 +61,7 @@ class Site:
 
     def labels(self, component: str | None = None) -> dict[str, str]:
         own = {"app.kubernetes.io/name": "tokenmill", "app.kubernetes.io/instance": self.name}
-        return own | ({"app.kubernetes.io/component": component} if component else {})
+        return own | ({_COMPONENT: component} if component else {})
 
     def make(self, api: str, kind: str, component: str, **body: Any) -> Json:
         namespace = {"namespace": own} if (own := self.fleet.kubernetes.namespace) else {}
@@ -69,8 +69,11 @@ class Site:
         return {"apiVersion": api, "kind": kind, "metadata": metadata, **body}
 
     def budget(self, component: str) -> Json:
+        """With its workers, since evicting one ends its whole group."""
+        either = {"key": _COMPONENT, "operator": "In", "values": [component, f"{component}-worker"]}
+        selector = {"matchLabels": self.labels(), "matchExpressions": [either]}
         spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
-        return self.make("policy/v1", "PodDisruptionBudget", component, spec=spec | self.selector(component))
+        return self.make("policy/v1", "PodDisruptionBudget", component, spec=spec | {"selector": selector})
 
     def selector(self, component: str) -> Json:
         return {"selector": {"matchLabels": self.labels(component)}}

@@ -77,6 +77,10 @@ class Host:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._ended: dict[str, Seen] = {}
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._records)
+
     def sync(self, demand: Demand) -> Survey:
         for launch in demand.start:
             if launch.id not in self._records and launch.id not in self._ended:

@@ -207,9 +207,10 @@ class Failover:
     def _goes_on(self, option: Option, replica: Replica, error: AttemptError) -> bool:
         call, trouble = self._call, error.trouble
         self._shared.metrics.attempt_failed(replica, trouble)
+        # Refusals too: a caller's own mistakes fall on every version alike, but a shorter context does not.
+        if self._shared.samples and trouble != "mismatched":
+            self._shared.samples.failed(replica.deployment)
         if trouble in ("lost", "failed"):
-            if self._shared.samples:
-                self._shared.samples.failed(replica.deployment)
             replica.failed(error.fault.message.partition(": ")[2] or error.fault.message, error.is_certain)
         elif trouble == "busy":
             wait = error.fault.headers.get("Retry-After")

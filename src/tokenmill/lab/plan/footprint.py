@@ -66,7 +66,8 @@ def on_cpus(source: Source, settings: EngineSettings, memory: int | None, nodes:
         overhead = plan.overhead - plan.requests + _REQUESTS
         memory = int(1.1 * (weights + overhead + kv) / nodes) + _SLACK * (nodes > 1)
     text = f"{format_bytes(weights)} of weights, {format_bytes(kv)} of KV and {format_bytes(overhead)} to run"
-    return Footprint(memory, text, kv if nodes == 1 else None)
+    # On Ray, each rank is sized by itself.
+    return Footprint(memory, text, kv if nodes == 1 else kv // settings.ranks)
 
 
 def from_files(source: Source, memory: int | None) -> Footprint:
@@ -87,6 +88,6 @@ def on_gpus(subject: Subject, gpu: Gpu, layout: Layout, settings: PlanSettings, 
         cache = f", and {context:,} tokens need {format_bytes(least)} of KV" * (context > 1)
         raise SettingsError(
             f"Each {layout.gpu} has {format_bytes(own.total)}, which is too little for {parts}{cache}. "
-            "Use more ranks, a lower quantization or a larger GPU."
+            "Use more ranks, a shorter max_model_len, a lower quantization or a larger GPU."
         )
     return Footprint(memory or 0, f"on each GPU, {parts}, which leaves {format_bytes(own.kv)} of KV")
