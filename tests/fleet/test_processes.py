@@ -110,9 +110,9 @@ def test_a_version_that_misses_its_load_test_or_its_evals_gets_no_request(fleet,
 
 def test_a_canary_that_refuses_what_the_stable_version_answers_is_rolled_back(fleet, simulated):
     fleet.up(simulated())
-    fleet.up(simulated({"max_model_len": 512}, rollout=CANARY), "--no-wait", command="rollout")
+    fleet.up(simulated({"max_model_len": 900}, rollout=CANARY), "--no-wait", command="rollout")
     for number in itertools.count():
-        fleet.ask(f"{number} " + "x" * 700 * (number % 2), max_tokens=2)
+        fleet.ask(f"{number} " + "x" * 920 * (number % 2), max_tokens=2)
         if (latest := fleet.status().deployments[0].latest).version == 2 and latest.outcome != "rolling out":
             break
     assert (latest.outcome, latest.reason[:11]) == ("rolled back", "errors were")

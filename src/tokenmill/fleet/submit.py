@@ -132,7 +132,7 @@ def _order(name: str, new: Order, standing: Order, deployed: Deployed | None, pr
 
 
 def _is_held_back(name: str, new: Order, standing: Order, deployed: Deployed, proposal: Proposal) -> bool:
-    """`up` is also how a controller is restarted, so by itself it must not push what has been judged, or is yet to be."""
+    """`up` also restarts a controller, so it must not by itself push what a rollout has not passed."""
     tried = next((each for each in reversed(deployed.versions) if each.spec.digest == new.spec.digest), None)
     if not tried or new.how != "update" or standing.in_file != new.in_file or tried is deployed.target:
         return False

@@ -62,7 +62,7 @@ def history_table(history: dict[str, list[VersionStatus]]) -> Table:
 
 
 def fit_blocks(wanted: Wanted) -> tuple[list[Block], list[str]]:
-    """What each replica needs, and which pools would be short. No cluster is asked: each is taken to have machines enough."""
+    """What each replica needs, and which pools would be short. A Ray cluster is taken to have machines enough."""
     fleet, rows, faults, notes = wanted.fleet, list[list[str]](), list[str](), list[str]()
     pools = [(name, role, pool) for name, own in fleet.managed.items() for role, pool in own.pools.items()]
     surveys = {"local": Survey([this_machine()])}
