@@ -89,7 +89,10 @@ def test_granite_moe_matches_transformers_and_calls_a_tool():
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         expected = model(torch.tensor([prompt + choice.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
     assert expected.argmax(1).tolist() == choice.token_ids
-    assert [each.logprob for each in choice.logprobs] == pytest.approx(expected.max(1).values.tolist(), abs=0.05)
+    # Some routers' scores tie to 1e-5, so rounding may swap an expert, and differently on each processor.
+    errors = (torch.tensor([each.logprob for each in choice.logprobs]) - expected.max(1).values).abs()
+    assert errors.mean() < 0.01
+    assert errors.max() < 0.15
 
     weather = function("get_weather", description="Get the current weather in a city.", city={"type": "string"})
     [called] = LLM(name, weight_cache=False).chat([user("What is the weather in Oslo?")], greedy, tools=[weather])
