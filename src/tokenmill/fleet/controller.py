@@ -106,7 +106,7 @@ class Controller:
         }
         for replica in state.replicas.values():
             if replica.id in keep and not replica.is_launched and not wanted.down:
-                demands[replica.runtime].start.extend(self._launch(replica))
+                demands[replica.runtime].start.append(self._launch(replica))
         if is_first:
             demands[LOCAL].keep.update([GATEWAY, *self._host.names])
         elif not wanted.down:
@@ -123,7 +123,7 @@ class Controller:
         self._runtimes = {name: self._runtimes.get(name) or self._runtime_for(name) for name in demands}
         self._surveys = {name: self._runtimes[name].sync(demand) for name, demand in demands.items()}
 
-    def _launch(self, replica: Replica) -> list[Launch]:
+    def _launch(self, replica: Replica) -> Launch:
         version = self.state.deployments[replica.deployment].numbered(replica.version)
         spec, declared = version.spec, version.spec.declared
         try:
@@ -139,7 +139,7 @@ class Controller:
         env |= {TRANSFER_KEY: self._key} if declared.prefill else {}
         if (cluster := self._wanted.fleet.places.get(replica.cluster)) and cluster.weights:
             env["HF_HUB_CACHE"] = cluster.weights
-        return [Launch(replica.id, argv, declared.env | secrets | env, spec.folder, replica.needs, replica.machines)]
+        return Launch(replica.id, argv, declared.env | secrets | env, spec.folder, replica.needs, replica.machines)
 
     def _wind_down(self, now: float) -> bool:
         """The gateway goes first, since it lets open requests finish."""

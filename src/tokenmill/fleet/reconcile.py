@@ -78,10 +78,8 @@ class Reconciler:
             return name in state.deployments and any(each.has_served for each in state.deployments[name].versions)
 
         for name, service in fleet.offered.items():
-            weights, before = (
-                {n: weight for n, weight in service.deployments.items() if weight},
-                state.services.get(name, {}),
-            )
+            weights = {each: weight for each, weight in service.deployments.items() if weight}
+            before = state.services.get(name, {})
             is_early = before.keys() - weights.keys() and not all(map(is_up, weights.keys() - before.keys()))
             services[name] = before if is_early and all(map(serves, before)) else weights
         state.services = services
@@ -117,8 +115,7 @@ class Reconciler:
     def _scale(self, name: str, deployed: Deployed, declared: Deployment, census: Census, observed: Observed) -> None:
         stable = deployed.numbered(deployed.stable).spec.declared
         for role, pool in (stable.pools | deployed.target.spec.declared.pools | declared.pools).items():
-            # A new deployment starts one replica even if it may have none, which proves it and times its start.
-            current = deployed.scale.get(role, min(max(pool.replicas.min, 1), pool.replicas.most))
+            current = deployed.scale.get(role, pool.replicas.first)
             load = self._load(name, role, deployed, census, observed.view, observed.now) if observed.view else None
             scaler = self._scalers.setdefault((name, role), Autoscaler())
             # Idle time counts from when there has been something to use.

@@ -23,7 +23,7 @@ _HAND_OFF = {"min_tokens", "max_cached", "timeout"}
 def front_part(fleet: Fleet) -> Json:
     """All that the gateway takes from the file as it is."""
     written = as_written(fleet)
-    external = {name: each for name, each in written["deployments"].items() if name not in fleet.managed}
+    external = {name: each for name, each in written["deployments"].items() if not fleet.deployments[name].is_managed}
     return {name: written[name] for name in ("callers", "gateway") if name in written} | {"deployments": external}
 
 
@@ -56,7 +56,7 @@ def at_gateway(declared: Deployment, runs: Deployment, name: str, role: str, pre
 
 class Routes:
     def __init__(self, fleet: Fleet, folder: Folder) -> None:
-        self._fleet, self._key = fleet, {"file": str(folder.key_file)}
+        self._key = {"file": str(folder.key_file)}
         self._front = front_part(fleet)
         replace_references(fleet, self._front, lambda secret: as_written(folder.kept(secret)))
         self._managed, self._services = fleet.managed, fleet.offered

@@ -112,14 +112,13 @@ class Builder:
         pool, own = deployment.pools[role], partial(place, *[role] * (role != MAIN))
         clusters = {name: each for name, each in self.fleet.places.items() if each.kind in self.kinds}
         if pool.parallel.nodes > 1 and "kubernetes" not in self.kinds:
-            if deployment.runs != "tokenmill" or deployment.command:
+            if not deployment.is_ours:
                 raise SettingsError(f"{own('parallel', 'nodes')}: another engine spans machines only on Kubernetes.")
             clusters = {name: each for name, each in clusters.items() if each.kind == "ray"}
         if not (pairs := pool.selector.matches(self.fleet.classes, clusters)):
             need = "a Ray cluster" if pool.parallel.nodes > 1 else "a local or Ray cluster"
             raise SettingsError(f"{own()}: `up` needs {need} for it. For Kubernetes, use `export kubernetes`.")
-        is_ours = deployment.runs == "tokenmill" and not deployment.command
-        settings = our_settings(deployment, role, place) if is_ours else None
+        settings = our_settings(deployment, role, place) if deployment.is_ours else None
         command = [] if settings else other_command(deployment, model.name, model.commit, names, place)
         if settings and all(clusters[name].kind == "local" for _, name in pairs):
             for key in ("chat_template", "simulate_script"):

@@ -161,7 +161,7 @@ def read_status(folder: Folder) -> Status:
         condition: Condition = "changing" if state.serial < wanted.serial else "trouble" if replicas else "down"
         left = [f"{name}: {fault}" for name, fault in state.faults.items() if replicas]
         return Status(folder.name, condition, controller, url, left, [], replicas)
-    used = {name for own in wanted.fleet.offered.values() for name, weight in own.deployments.items() if weight}
+    used = wanted.fleet.used
     deployments = [
         _deployment(
             name, deployed, [each for each in replicas if each.deployment == name], name in used & state.used, now

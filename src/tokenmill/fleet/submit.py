@@ -97,8 +97,7 @@ def propose(file: FleetFile, how: How, is_offline: bool = False) -> Proposal:
                 order = msgspec.structs.replace(order, spec=deployed.target.spec)
         proposal.wanted.orders[name] = order
     proposal.changes += _other_changes(before.fleet, fleet) if before else ["The gateway starts."]
-    routed = {name for each in fleet.offered.values() for name, weight in each.deployments.items() if weight}
-    proposal.warnings += [f"No service sends requests to {name}." for name in fleet.managed if name not in routed]
+    proposal.warnings += [f"No service sends requests to {name}." for name in fleet.managed if name not in fleet.used]
     paused = [name for name, own in fleet.managed.items() if not own.replicas.most]
     proposal.warnings += [
         f"{name} is paused, so its requests fail. For scale to zero, give min and max." for name in paused

@@ -83,7 +83,7 @@ def fit_blocks(wanted: Wanted) -> tuple[list[Block], list[str]]:
     short = set()
     for is_least in (True, False):
         for name, role, pool in pools:
-            least, spec = min(max(pool.replicas.min, 1), pool.replicas.most), wanted.orders[name].spec
+            least, spec = pool.replicas.first, wanted.orders[name].spec
             count = least if is_least else pool.replicas.most - least
             if count and role in spec.forms and (name, role) not in short:
                 spots, reason = placer.place(name, spec, role, count)

@@ -21,10 +21,8 @@ def ensure_controller(folder: Folder) -> None:
     """In the background. Returns once there is one, or it has had nothing to do."""
     if folder.controller() is not None:
         return
-    command, path = (
-        [sys.executable, "-P", "-m", "tokenmill.fleet.controller", folder.name],
-        folder.logs / "controller.log",
-    )
+    command = [sys.executable, "-P", "-m", "tokenmill.fleet.controller", folder.name]
+    path = folder.logs / "controller.log"
     with path.open("ab") as log:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder.path, start_new_session=True

@@ -41,6 +41,7 @@ def _sure(value: Any, *path: str | int) -> Any:
 # Passed on as it is, so nothing else can tell what a bare word in it means.
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _sure(value))]
 Version = Annotated[Whole, AfterValidator(_first_version)]
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 # Left out of a file or left empty, a part has its defaults.
 MayBeEmpty = BeforeValidator(lambda value: {} if value is None else value)
 

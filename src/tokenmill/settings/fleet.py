@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings import Collector, Origins
 from tokenmill.settings.addresses import names_loopback, parse_url
-from tokenmill.settings.documents import KeyFault, MayBeEmpty, Part, Version
+from tokenmill.settings.documents import KeyFault, MayBeEmpty, OneOrMore, Part, Version
 from tokenmill.settings.managed import Managed, Word, Workers
 from tokenmill.settings.platform import Cluster, Hardware, Kubernetes, Label, Region, check_label
 from tokenmill.settings.references import Address, File, Secret, check_address
@@ -19,10 +19,6 @@ from tokenmill.settings.values import Bytes, Count, Names, Text, Whole, did_you_
 Engine = Literal["tokenmill", "vllm", "sglang", "llama.cpp", "openai", "anthropic", "other"]
 Api = Literal["chat", "completions", "responses", "messages"]
 DEFAULT_CALLER = "default"
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list) else [value]
 
 
 def _trusted_address(text: str) -> str:
@@ -62,7 +58,7 @@ class Prefill(Workers):
 class Deployment(Managed):
     """Replicas that are alike. With neither endpoints nor dns, they are ours to start."""
 
-    endpoints: Annotated[list[Address], BeforeValidator(_listed)] = Field(
+    endpoints: Annotated[list[Address], OneOrMore] = Field(
         default=[], description="Each replica's URL, with or without /v1."
     )
     dns: Address | None = Field(default=None, description="A URL whose name has one address for each replica.")
@@ -72,7 +68,7 @@ class Deployment(Managed):
         "know it by (unset: the service's, or their first).",
     )
     engine: Engine | None = Field(default=None, description="What they run. Unset: ours, or found from their models.")
-    apis: Annotated[list[Api], BeforeValidator(_listed)] | None = Field(
+    apis: Annotated[list[Api], OneOrMore] | None = Field(
         default=None, min_length=1, description="The APIs that they speak; others are translated. Unset: found out."
     )
     api_key: Secret | None = Field(default=None, description="Their key, as {env: NAME} or {file: PATH}.")
@@ -98,6 +94,11 @@ class Deployment(Managed):
         return self.engine or ("other" if self.command else "tokenmill")
 
     @property
+    def is_ours(self) -> bool:
+        """Whether `tokenmill serve` is started, by a command that we write."""
+        return self.runs == "tokenmill" and not self.command
+
+    @property
     def pools(self) -> dict[str, Workers]:
         """By role."""
         return {"main": self, **({"prefill": self.prefill} if self.prefill else {})}
@@ -117,7 +118,7 @@ class Deployment(Managed):
             raise KeyFault("is for replicas that run already; those that are started get a key of their own", name)
         if self.prefill and self.prefill.deployment:
             raise KeyFault("is for replicas that run already; give the pool's own replicas and settings", "prefill")
-        if self.prefill and (self.runs != "tokenmill" or self.command):
+        if self.prefill and not self.is_ours:
             raise KeyFault("needs Tokenmill's engine, with no command", "prefill")
         if self.prefill and not self.prefill.replicas.min:
             raise KeyFault("cannot be 0, since no request waits for a prefill replica", "prefill", "replicas")
@@ -154,7 +155,7 @@ class Targets(Part):
 def _weights(value: object) -> object:
     if isinstance(value, dict):
         return {name: each.removesuffix("%").strip() if isinstance(each, str) else each for name, each in value.items()}
-    names: Any = _listed(value)
+    names = value if isinstance(value, list) else [value]
     if not all(isinstance(name, str) for name in names):
         raise ValueError("should be a name, a list of names, or `name: weight` lines")
     return dict.fromkeys(names, 1)
@@ -445,6 +446,11 @@ class Fleet(Part):
             )
             for name, model in zip(self.managed, models, strict=True)
         }
+
+    @property
+    def used(self) -> set[str]:
+        """The deployments that a service sends requests to."""
+        return {name for each in self.offered.values() for name, weight in each.deployments.items() if weight}
 
     def allowances(self) -> dict[str, Allowance]:
         """Each entry with the default's values filled in."""

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, Part
+from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, OneOrMore, Part
 from tokenmill.settings.platform import Memory, Selector
 from tokenmill.settings.references import FileOrName, Secret
 from tokenmill.settings.units import Factor, Rate, Rise, Seconds, Share, Span
@@ -64,6 +64,11 @@ class Replicas(Part):
     @property
     def most(self) -> int:
         return max(self.min, 1) if self.max is None else self.max
+
+    @property
+    def first(self) -> int:
+        """One even if it may have none, which proves a new deployment and times its start."""
+        return min(max(self.min, 1), self.most)
 
 
 class Autoscale(Part):
@@ -139,14 +144,10 @@ class Triggers(Part):
     length_stops: Share = Field(default=0.15, description="The same, for replies that end at their length limit.")
 
 
-def _steps(value: object) -> object:
-    return value if isinstance(value, list) else [value]
-
-
 class RolloutRules(Part):
     workload: FileOrName | None = Field(default=None, description="A workload whose targets the new version must meet.")
     eval: FileOrName | None = Field(default=None, description="A suite that it must pass under that load, or starter.")
-    steps: Annotated[list[Share], BeforeValidator(_steps)] = Field(
+    steps: Annotated[list[Share], OneOrMore] = Field(
         default=[0.1, 0.5], min_length=1, description="The canary's shares of requests, up to 50%."
     )
     step: Seconds = Field(default=60, description="The least time at each share.")

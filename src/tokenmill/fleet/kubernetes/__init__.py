@@ -82,7 +82,7 @@ def _pools(file: FleetFile, site: Site) -> Iterator[Pool]:
     builder = Builder(file.draft, fleet, file.path.parent, ("local", "ray", "kubernetes"), True, site.warnings)
     for name, declared in fleet.managed.items():
         place = file.draft.place("deployments", name)
-        if not declared.image and (declared.runs != "tokenmill" or declared.command):
+        if not declared.image and not declared.is_ours:
             raise SettingsError(f"{place}: needs image, since the engine is not ours.")
         # With no gateway of ours to change it, a request has the name that its caller wrote.
         served = [n for each, own in fleet.offered.items() if name in own.deployments for n in names_of(each, own)]

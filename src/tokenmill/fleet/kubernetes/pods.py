@@ -42,7 +42,7 @@ def files_of(pool: Pool) -> dict[str, str]:
         path = Path(pool.spec.folder) / value
         try:
             # Another engine may take a template's text, or know a name.
-            if flag in _FILE_FLAGS and (pool.is_ours or (len(value) < 256 and path.is_file())):
+            if flag in _FILE_FLAGS and (pool.declared.is_ours or (len(value) < 256 and path.is_file())):
                 files[flag[2:]] = path.read_text()
         except (OSError, UnicodeError) as error:
             raise FileError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
@@ -58,7 +58,7 @@ def _command(site: Site, pool: Pool) -> list[str]:
     argv, spec = list(pool.form.argv), pool.spec
     for name in files_of(pool):
         argv[argv.index(f"--{name}") + 1] = f"{_FILES}/{name}"
-    if pool.is_ours:
+    if pool.declared.is_ours:
         argv += [] if "--drain-timeout" in argv else ["--drain-timeout", f"{pool.declared.drain:g}"]
         argv += [] if site.has_gateway else ["--allow-unauthenticated"]
     elif not site.has_gateway and not pool.declared.command and "{api_key}" in argv:
@@ -83,9 +83,9 @@ def _across_machines(pool: Pool, command: list[str], is_leader: bool) -> list[st
 
 
 def _environment(site: Site, pool: Pool) -> list[Json]:
-    declared, spans = pool.declared, pool.is_ours and pool.form.needs.nodes > 1
+    declared, spans = pool.declared, pool.declared.is_ours and pool.form.needs.nodes > 1
     # Another engine runs as another user, whose folders ours could not write in.
-    is_our_user = pool.is_ours or _is_fetched(pool)
+    is_our_user = pool.declared.is_ours or _is_fetched(pool)
     plain = (
         {"HF_HUB_CACHE": _WEIGHTS if is_our_user else f"{_WEIGHTS}/{declared.runs}"}
         | ({"RAY_AUTH_MODE": "token"} if spans else {})
@@ -148,7 +148,7 @@ def pod_template(site: Site, pool: Pool, is_leader: bool = True) -> Json:
         "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
     }
     # Another engine may drop its requests on SIGTERM, so it gets that only once they have had their time.
-    pause = LEAVING_SECONDS + drain * (not (pool.is_ours and is_leader))
+    pause = LEAVING_SECONDS + drain * (not (pool.declared.is_ours and is_leader))
     container: Json = {
         "name": "engine",
         "image": declared.image or ours,
@@ -157,7 +157,7 @@ def pod_template(site: Site, pool: Pool, is_leader: bool = True) -> Json:
         **(_probes(pool) if is_leader else {}),
         "resources": _resources(pool),
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(pause)]}}},
-        "securityContext": UNPRIVILEGED | (NON_ROOT if pool.is_ours else {}),
+        "securityContext": UNPRIVILEGED | (NON_ROOT if pool.declared.is_ours else {}),
     }
     spec: Json = {"containers": [container]}
     if _is_fetched(pool):

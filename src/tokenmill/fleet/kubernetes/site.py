@@ -106,10 +106,6 @@ class Pool:
         return self.declared.pools[self.role]
 
     @property
-    def is_ours(self) -> bool:
-        return self.declared.runs == "tokenmill" and not self.declared.command
-
-    @property
     def kind(self) -> tuple[str, str]:
         is_group = self.form.needs.nodes > 1
         return ("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet") if is_group else ("apps/v1", "Deployment")

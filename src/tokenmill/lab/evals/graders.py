@@ -17,7 +17,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from tokenmill.settings.documents import JsonObject, KeyFault, Part
+from tokenmill.settings.documents import JsonObject, KeyFault, OneOrMore, Part
 from tokenmill.settings.values import Number, Text, Words, closest
 
 _NUMBER = re.compile(r"(?:(?<![\w.])[-\u2212])?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?")
@@ -31,7 +31,6 @@ _FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 
 # YAML reads `exact: 42` as a number, and a whole one has only one spelling.
 Said = Annotated[Words, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
-OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ import xxhash
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from tokenmill.errors import SettingsError
-from tokenmill.lab.evals.graders import Expect, OneOrMore, Response, Said, Schema, ToolCall, load_function
+from tokenmill.lab.evals.graders import Expect, Response, Said, Schema, ToolCall, load_function
 from tokenmill.lab.workload.file import STARTER
 from tokenmill.lab.workload.schema import BodyFields, Length
-from tokenmill.settings.documents import Draft, KeyFault, Part, Version
+from tokenmill.settings.documents import Draft, KeyFault, OneOrMore, Part, Version
 from tokenmill.settings.values import Text
 
 FILLER = re.compile(r"<filler ([^<>]*)>")

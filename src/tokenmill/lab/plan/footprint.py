@@ -7,7 +7,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.lab.plan.gpu_engine import gpu_engine
 from tokenmill.lab.plan.hardware import Gpu
 from tokenmill.lab.plan.layout import Layout
-from tokenmill.lab.plan.subject import Subject
+from tokenmill.lab.plan.subject import Subject, stored_width_of
 from tokenmill.models.families import architecture_of
 from tokenmill.settings import EngineSettings
 from tokenmill.settings.lab import PlanSettings
@@ -39,8 +39,7 @@ def on_cpus(source: Source, settings: EngineSettings, memory: int | None, nodes:
     is_packed = bool(source.checkpoint.quantization)
     precision = settings.precision(is_packed)
     split = split_model(model.shape, settings, is_packed or precision != "none")
-    width = 4 if "float32" in (config.values.get(key) for key in ("dtype", "torch_dtype")) else 2
-    weights = weight_bytes(model.shape, precision, width, model.tied)
+    weights = weight_bytes(model.shape, precision, stored_width_of(config), model.tied)
     if is_packed and precision == "none":
         weights = source.weight_bytes() or weights
 

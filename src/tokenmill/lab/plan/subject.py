@@ -20,6 +20,11 @@ _CONFIG = "config.json"
 _LEAST_OF_EXPECTED = 0.8
 
 
+def stored_width_of(config: Config) -> int:
+    """The bytes of one unquantized weight in the files."""
+    return 4 if "float32" in (config.values.get(key) for key in ("dtype", "torch_dtype")) else 2
+
+
 @dataclass(frozen=True)
 class Subject:
     name: str
@@ -48,8 +53,7 @@ class Subject:
 
     @property
     def stored_width(self) -> int:
-        """The bytes of one unquantized weight in the files."""
-        return 4 if "float32" in (self.config.values.get(key) for key in ("dtype", "torch_dtype")) else 2
+        return stored_width_of(self.config)
 
     def precision(self, quantization: str) -> Precision:
         return self.stored if quantization == self.stored.name else Precision.of(quantization)
