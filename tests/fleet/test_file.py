@@ -192,3 +192,8 @@ def test_the_documented_files_are_valid(tmp_path, page):
     text = (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
     (tmp_path / "f.yaml").write_text(text.split("```yaml")[1].split("```")[0])
     assert FleetFile.read(tmp_path / "f.yaml").fleet.managed
+
+
+def test_the_example_needs_no_cluster_and_no_gpu():
+    fleet = FleetFile.read(Path(__file__).parents[2] / "examples/fleet.yaml").fleet
+    assert (list(fleet.managed), list(fleet.services), fleet.clusters, fleet.hardware) == (["smol"], ["chat"], {}, {})

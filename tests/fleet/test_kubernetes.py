@@ -187,6 +187,15 @@ def test_a_model_that_only_the_cluster_has_is_taken_on_trust(exported):
     assert "llama-server --model /weights/absent.gguf" in theirs
 
 
+def test_engines_of_two_users_share_no_cache_and_a_budget_covers_a_groups_workers(exported):
+    objects = exported(FLEET)
+    caches = [pod(objects, name)["containers"][0]["env"][0]["value"] for name in ("prod-small", "prod-other")]
+    assert caches == ["/weights", "/weights/vllm"]
+    [wanted] = objects["PodDisruptionBudget", "prod-wide"]["spec"]["selector"]["matchExpressions"]
+    worker = objects["LeaderWorkerSet", "prod-wide"]["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+    assert worker["metadata"]["labels"][wanted["key"]] in wanted["values"]
+
+
 def test_a_cluster_gets_only_the_deployments_that_may_run_on_it(exported):
     text = "clusters: {a: kubernetes, b: kubernetes}\n"
     text += "deployments: {m: {model: TINY, selector: {clusters: b}}, n: {model: TINY}}"

@@ -4,11 +4,13 @@ import itertools
 import json
 import os
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import yaml
+from support.endpoints import TOKENMILL
 from support.fleets import backends
 from support.hub import Hub
 from support.servers import eventually, write_script
@@ -191,3 +193,31 @@ def test_a_revision_is_pinned_and_replicas_share_one_download(fleet, tiny, tmp_p
     assert fleet.ask(address=fleet.replicas()[0].address).status == 401
     assert "got s3cret" in fleet.run("logs", "chat")
     assert not any(b"s3cret" in path.read_bytes() for path in fleet.folder.path.glob("*.json"))
+
+
+def test_each_replica_has_its_own_gpu_and_with_none_spare_an_update_loses_no_request(fleet, simulated, monkeypatch):
+    def gpus():
+        return sorted(psutil.Process(each.pid).environ()["CUDA_VISIBLE_DEVICES"] for each in fleet.replicas("ready"))
+
+    # Ids that no machine has. A simulated server never opens one.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "70,71")
+    fleet.up(simulated(replicas=2), hardware={"big": {"gpu": "h100", "gpus": 2}})
+    assert gpus() == ["70", "71"]
+    one = {"big": {"gpu": "h100", "gpus": 1}}
+    fleet.up(simulated(), hardware=one)
+    fleet.settled(1)
+    with fleet.load() as replies:
+        assert "an old replica stops first" in fleet.up(simulated({"max_num_seqs": 8}), hardware=one)
+        eventually(lambda: "chat.v2" in backends(replies))
+    assert gpus() == ["70"]
+
+
+def test_in_the_foreground_up_is_the_controller_and_a_signal_ends_only_that(fleet, simulated):
+    fleet.write(deployments={"chat": simulated()})
+    with subprocess.Popen([*TOKENMILL, "up", fleet.file, "--foreground"], stderr=subprocess.DEVNULL) as process:
+        try:
+            eventually(fleet.folder.wanted_file.exists)
+            assert fleet.settled(1).controller == process.pid
+        finally:
+            process.terminate()
+    assert (process.returncode, fleet.ask().status) == (0, 200)
