@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import nanobind
@@ -19,7 +20,8 @@ from tokenmill.backends.cpu import instruction_sets
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "emulation"
 ARM_COMPILER = "aarch64-linux-gnu-g++"
-ARM_WHEELS = ["msgspec", "numpy", "pydantic", "pytest", "pytest-timeout", "pyyaml", "safetensors"]
+DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+ARM_WHEELS = [*DEPENDENCIES, "pytest", "pytest-timeout"]
 
 
 def run(*command: object, **environment: object) -> None:
