@@ -179,7 +179,7 @@ Attention::Attention(int max_tokens, int query_heads, int head_size, int threads
       merged_(max_tokens, query_heads * head_size, false),
       partials_(allocate(partial_bytes(threads))) {}
 
-void Attention::plan(const Step& step, int kv_heads, int threads) {
+void Attention::plan(const Step& step, int kv_heads, int threads, bool causal) {
   int item_tokens = std::max(1, kItemRows / (query_heads_ / kv_heads)), whole_items = 0;
   for (const Chunk& chunk : step.chunks) whole_items += ceil_div(chunk.count, item_tokens) * kv_heads;
   // With several items for each thread the load evens out by itself.
@@ -190,7 +190,7 @@ void Attention::plan(const Step& step, int kv_heads, int threads) {
   first_partial_.assign(step.rows.size(), -1);
   for (const Chunk& chunk : step.chunks) {
     int spans = ceil_div(chunk.start + chunk.count, kSpan);
-    bool split = too_few && spans > 1 && used + int64_t(chunk.count) * query_heads_ * spans <= room;
+    bool split = causal && too_few && spans > 1 && used + int64_t(chunk.count) * query_heads_ * spans <= room;
     for (int t = 0; split && t < chunk.count; t++, used += query_heads_ * spans)
       first_partial_[chunk.first_row + t] = used;
     // With its spans together, a chunk fills the threads by giving each item fewer tokens.
@@ -215,7 +215,8 @@ void Attention::attend(const Item& item, const Step& step, const KvCache& cache,
                        const Buffer& qkv) {
   const Row& first = step.rows[item.first_row];
   const Chunk& chunk = step.chunks[first.chunk];
-  int group = query_heads_ / cache.heads, rows = item.tokens * group, length = first.position + item.tokens;
+  int group = query_heads_ / cache.heads, rows = item.tokens * group;
+  int length = layer.end_seen(step, step.rows[item.first_row + item.tokens - 1]);
   auto row_of = [&](int r) { return item.first_row + r / group; };
   auto head_of = [&](int r) { return item.kv_head * group + r % group; };
   auto output_of = [&](int r) { return merged_.row(row_of(r)) + head_of(r) * head_size_; };
@@ -238,9 +239,9 @@ void Attention::attend(const Item& item, const Step& step, const KvCache& cache,
       int count = ceil_div(rows - done, tiles), begin[kAttentionRows], end[kAttentionRows];
       const float* queries[kAttentionRows];
       for (int r = 0; r < count; r++) {
-        int position = step.rows[row_of(done + r)].position;
-        begin[r] = std::clamp(layer.first_seen(position) - index * kSpan, 0, kSpan);
-        end[r] = std::clamp(position + 1 - index * kSpan, 0, kSpan);
+        const Row& row = step.rows[row_of(done + r)];
+        begin[r] = std::clamp(layer.first_seen(row.position) - index * kSpan, 0, kSpan);
+        end[r] = std::clamp(layer.end_seen(step, row) - index * kSpan, 0, kSpan);
         queries[r] = qkv.row(row_of(done + r)) + head_of(done + r) * head_size_;
       }
       Softmax parts[kAttentionRows];

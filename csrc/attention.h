@@ -1,4 +1,4 @@
-// Causal attention over the paged cache.
+// Attention over the paged cache.
 #pragma once
 #include <optional>
 
@@ -16,7 +16,11 @@ struct AttentionLayer {
   float scale;
   std::optional<Norm> query_norm, key_norm;
   std::vector<float> sinks;  // For each head, a score that takes a share of the softmax and adds nothing. Or empty.
+  bool causal;               // If not, a token sees the whole of its chunk.
 
+  int end_seen(const Step& step, const Row& row) const {
+    return causal ? row.position + 1 : step.chunks[row.chunk].start + step.chunks[row.chunk].count;
+  }
   int first_seen(int position) const { return window ? std::max(0, position + 1 - window) : 0; }
 };
 
@@ -31,7 +35,7 @@ class Attention {
   Attention(int max_tokens, int query_heads, int head_size, int threads);
 
   // Divides the step into items, once for all layers.
-  void plan(const Step& step, int kv_heads, int threads);
+  void plan(const Step& step, int kv_heads, int threads, bool causal);
   void run(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv,
            Buffer& out);
 

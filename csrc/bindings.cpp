@@ -108,6 +108,13 @@ nb::list run(Program& program, nb::list chunks, nb::ndarray<float, nb::c_contig,
     int first_row = int(step.rows.size());
     for (int position = start; position < end; position++)
       step.rows.push_back({nb::cast<int>(tokens[position]), position, int(step.chunks.size())});
+    for (nb::handle pair : get<nb::object, "embeddings">(chunk)) {
+      auto [position, bytes] = nb::cast<std::pair<int, nb::bytes>>(pair);
+      require(position >= start && position < end, "given embeddings lie outside their chunk");
+      auto& given = step.given.emplace_back(Given{first_row + position - start, {}});
+      given.values.resize(bytes.size() / sizeof(float));
+      std::copy_n(bytes.c_str(), given.values.size() * sizeof(float), reinterpret_cast<char*>(given.values.data()));
+    }
     for (int position = end - logit_rows; position < end; position++) {
       step.logit_rows.push_back(first_row + position - start);
       step.requests.push_back(read_request(chunk, position + 1));
@@ -232,19 +239,23 @@ void bind(nb::module_& module) {
   }));
   nb::class_<Basis>(module, "Basis").def(nb::init<std::vector<float>, bool, bool>());
   nb::class_<Activation>(module, "Activation").def(nb::init<float, float, float, float>());
+  nb::class_<Curve>(module, "Curve").def(nb::init<float, float, float>());
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix)
       .def("attach", attach, nb::arg(), nb::arg().none())
       .def("pack", pack)
       .def_rw("name", &Matrix::name)
       .def_rw("activation", &Matrix::activation)
+      .def_rw("curve", &Matrix::curve)
       .def_prop_ro("column_scales",
                    [](const Matrix& matrix) { return matrix.basis ? matrix.basis->scales : std::vector<float>(); })
       .def_prop_ro("quantized", &Matrix::quantized)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("columns", &Matrix::columns)
       .def_ro("bytes", &Matrix::bytes);
-  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>()).def_ro("width", &Norm::width);
+  nb::class_<Norm>(module, "Norm")
+      .def(nb::init<std::vector<float>, float, std::vector<float>>())
+      .def_ro("width", &Norm::width);
   nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>()).def("input_of", input_of);
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<int, int, int, int, bool>())
@@ -253,14 +264,16 @@ void bind(nb::module_& module) {
       .def_ro("block_bytes", &KvCache::block_bytes)
       .def_ro("bytes", &KvCache::bytes);
   nb::class_<AttentionLayer>(module, "AttentionLayer")
-      .def(nb::init<int, int, int, int, float, std::optional<Norm>, std::optional<Norm>, std::vector<float>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
+      .def(nb::init<int, int, int, int, float, std::optional<Norm>, std::optional<Norm>, std::vector<float>, bool>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
+           nb::arg());
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<KvCache>, int, int, int, int>())
       .def("embed", &Program::embed)
       .def("zeros", &Program::zeros)
       .def("rope_angles", &Program::rope_angles)
       .def("add_norm", &Program::add_norm, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("post_norm", &Program::post_norm)
       .def("linear", &Program::linear)
       .def("experts", &Program::experts)
       .def("attention", &Program::attention)

@@ -29,6 +29,18 @@ void activate(const GateAndUp* both, const Activation& a, int first, int tokens,
   }
 }
 
+void bend(GateAndUp* sums, const Curve& c, int first, int tokens, int band, Buffer& out) {
+  F32 slope = splat(c.slope * -kLog2E), cubic = splat(c.cubic * -kLog2E), quintic = splat(c.quintic * -kLog2E);
+  for (int t = 0; t < tokens; t++) {
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      F32 x = load(sums[t] + i), square = min(x * x, splat(49.f));
+      F32 exponent = x * fma(fma(quintic, square, cubic), square, slope);
+      store(sums[t] + i, x / (1.f + exp2(min(exponent, splat(126.f)))));
+    }
+  }
+  for (int t = 0; t < tokens; t++) out.put(first + t, band, 1, sums[t]);
+}
+
 struct Task : Product {
   void (*run)(const Task&, int item, const Buffer& x, Buffer& out);
   int items, end;  // Its items end at `end` among those of the stage.
@@ -83,23 +95,29 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
   int band = item % weights.bands, skipped = item / weights.bands * task.block_tokens;
   int first = task.first + skipped, tokens = std::min(task.block_tokens, task.tokens - skipped);
   alignas(kCacheLine) GateAndUp both[round_up(kBlockTokens, kTileTokens)];
-  float* to = weights.gated ? both[0] : out.row(first) + task.column + band * kGroup;
-  size_t stride = (weights.gated ? 2 : out.groups) * kGroup;
+  float* to = weights.activated() ? both[0] : out.row(first) + task.column + band * kGroup;
+  size_t stride = (weights.activated() ? 2 : out.groups) * kGroup;
   for (int p = 0, panels = weights.band_panels(); p < panels; p++)
     multiply_panel<Block>(weights, task.first_panel() + band * panels + p, x, first, tokens, to + p * kPanelRows,
                           stride);
-  if (weights.gated) activate(both, weights.activation, first, tokens, band, out);
+  if (weights.gated) {
+    activate(both, weights.activation, first, tokens, band, out);
+  } else if (weights.curve) {
+    bend(both, *weights.curve, first, tokens, band, out);
+  }
 }
 
 // `least` items keep the threads busy.
 Task divide(const Product& product, int least, Reading reading) {
   Task task{product, nullptr, 0, 0, 0, reading};
+  // Only encoders have a curve, and they never run one token at a time.
+  bool few = product.tokens <= kTileTokens && !product.weights->curve;
   with_block_type(product.weights->format, [&]<class Block>() {
     task.run = multiply_many<Block>;
-    with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T, Block>; });
+    if (few) with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T, Block>; });
   });
   int units = task.units(), bands = product.weights->bands;
-  if (product.tokens <= kTileTokens) {
+  if (few) {
     // Many threads need many items more than they need streams.
     task.items = reading != Reading::streams ? units : ceil_div(units, std::clamp(units / least, 1, kStreams));
   } else {

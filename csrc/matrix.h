@@ -1,5 +1,6 @@
 // Weights, packed at load into the one layout that serves 1 token or 500.
 #pragma once
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,6 +25,11 @@ struct Activation {
   float slope = 1, cubic = 0, limit = kInfinity, shift = 0;
 };
 
+// For a matrix with no gate: x sigmoid(x (slope + cubic s + quintic s^2)), where s is x^2 up to 49.
+struct Curve {
+  float slope, cubic, quintic;
+};
+
 // One or more `copies` of one shape, such as experts. In a gated matrix, each panel has a vector of rows from the
 // gate and one from the up matrix. A band is the panels that give one group of outputs.
 struct Matrix {
@@ -42,6 +48,7 @@ struct Matrix {
     return reinterpret_cast<Block*>(memory.get()) + size_t(index) * (groups / Block::kGroups);
   }
   bool quantized() const { return is_quantized(format); }
+  bool activated() const { return gated || curve; }
   bool ready() const { return memory && quantized() == bool(basis); }
   int band_panels() const { return kGroup * (gated ? 2 : 1) / kPanelRows; }
 
@@ -52,6 +59,7 @@ struct Matrix {
   const size_t bytes;
   std::string name;  // For the profile.
   Activation activation;
+  std::optional<Curve> curve;
   Memory memory;
   std::shared_ptr<const Basis> basis;  // Null unless quantized.
   std::vector<float> bias;             // In stored row order; empty if there is none.
@@ -63,7 +71,7 @@ struct Product {
   int copy, first, tokens, column;
 };
 
-// out = x W^T + bias, or the activation of that for a gated matrix. All the products share one stage.
+// out = x W^T + bias, or the activation of that if it has one. All the products share one stage.
 void matmul(Pool& pool, const Buffer& x, std::span<const Product> products, Buffer& out, Reading reading);
 
 }  // namespace TOKENMILL

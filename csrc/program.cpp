@@ -16,7 +16,7 @@ bool holds_floats(const Buffer& buffer, int rows, int width) {
 void check_product(const Buffer& x, const Matrix& weights, const Buffer& out) {
   require(weights.ready() && x.width == weights.columns && x.quantized == weights.quantized() &&
               x.basis == weights.basis && is_writable(out) && out.capacity >= x.capacity &&
-              (weights.gated || !out.quantized),
+              (weights.activated() || !out.quantized),
           "a matmul's shapes differ");
 }
 
@@ -69,6 +69,8 @@ Program::Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int
 
 void Program::embed(Weights table, Tensor out) {
   require(table->ready() && !table->gated && holds_floats(*out, max_tokens_, table->columns), "embed: shapes differ");
+  embedded_width_ = embedded_width_ ? embedded_width_ : out->width;
+  require(embedded_width_ == out->width, "embed: the tables' widths differ");
   embedded_tokens_ = std::min(embedded_tokens_, table->outputs);
   operations_.push_back({"embed", [=, this](const Step& step) { TOKENMILL::embed(*pool_, step, *table, *out); }});
 }
@@ -93,12 +95,21 @@ void Program::add_norm(Tensor x, std::optional<Norm> first, float scale, Tensor 
                          }});
 }
 
+void Program::post_norm(Tensor x, Tensor residual, Norm norm, Tensor out) {
+  require(holds_floats(*x, 0, norm.width) && holds_floats(*residual, x->capacity, norm.width) && is_writable(*out) &&
+              out->width == norm.width && out->capacity >= x->capacity,
+          "post_norm: shapes differ");
+  operations_.push_back(
+      {"add and norm", [=, this](const Step&) { TOKENMILL::post_norm(*pool_, *x, *residual, norm, *out); }});
+}
+
 void Program::linear(Tensor x, std::vector<Weights> stack, Tensor out) {
   std::vector<Product> products;
   int width = 0;
   for (const Weights& weights : stack) {
     check_product(*x, *weights, *out);
-    require(width % kGroup == 0 && (!weights->gated || stack.size() == 1), "linear: the matrices cannot be stacked");
+    require(width % kGroup == 0 && (!weights->activated() || stack.size() == 1),
+            "linear: the matrices cannot be stacked");
     products.push_back({weights.get(), 0, 0, 0, width});
     width += weights->outputs;
   }
@@ -150,6 +161,7 @@ void Program::attention(Tensor qkv, Tensor angles, Layer layer, Tensor out) {
           "attention: shapes differ");
   for (auto* norm : {&layer->query_norm, &layer->key_norm})
     require(!*norm || (*norm)->width == size, "attention: a norm is not as wide as a head");
+  causal_ &= layer->causal;
   reach_[layer->table] =
       std::max(reach_[layer->table], layer->window ? layer->window : std::numeric_limits<int>::max());
   operations_.push_back(
@@ -216,6 +228,11 @@ void Program::check(const Step& step) const {
   require(int(step.rows.size()) <= max_tokens_, "the step has too many tokens");
   require(int(step.logit_rows.size()) <= max_logit_rows_, "the step has too many logit rows");
   for (const Row& row : step.rows) require(within(row.token, embedded_tokens_), "a token is outside the vocabulary");
+  // Only a pipeline's first stage embeds.
+  for (const Given& given : step.given)
+    require(!embedded_width_ || (given.first_row >= 0 && given.values.size() % embedded_width_ == 0 &&
+                                 given.first_row + given.values.size() / embedded_width_ <= step.rows.size()),
+            "given embeddings do not fit the step");
   for (const Chunk& chunk : step.chunks) {
     int end = ceil_div(chunk.start + chunk.count, kBlockSize);
     require(chunk.blocks.size() >= size_t(end) * tables(), "a chunk has too few blocks");
@@ -231,7 +248,7 @@ void Program::check(const Step& step) const {
 
 const std::vector<Draw>& Program::run(const Step& step) {
   check(step);
-  attention_.plan(step, cache_->heads, pool_->threads());
+  attention_.plan(step, cache_->heads, pool_->threads(), causal_);
   // A larger step reads this way only for its few logit rows, which its time says nothing about.
   bool few = step.rows.size() <= kTileTokens;
   ReadingTrial& trial = trials_[few ? step.rows.size() : 1];

@@ -42,6 +42,7 @@ class Program {
   void zeros(Tensor out);
   void rope_angles(std::vector<float> frequencies, float scale, Tensor out);
   void add_norm(Tensor x, std::optional<Norm> first, float scale, Tensor residual, Norm norm, Tensor out);
+  void post_norm(Tensor x, Tensor residual, Norm norm, Tensor out);
   // The outputs of several matrices lie side by side.
   void linear(Tensor x, std::vector<Weights> stack, Tensor out);
   // The three tensors before `out` are scratch, with `active` rows for each of x's.
@@ -74,9 +75,10 @@ class Program {
   std::shared_ptr<Pool> pool_;
   std::shared_ptr<KvCache> cache_;
   int query_heads_, max_tokens_, max_logit_rows_;
-  int passed_width_ = 0;
+  int passed_width_ = 0, embedded_width_ = 0;
   int embedded_tokens_ = std::numeric_limits<int>::max();
   std::vector<int> reach_;  // For each table, the most tokens that any of its layers sees.
+  bool causal_ = true;
   Attention attention_;
   Routing routing_;
   std::vector<Sampler> samplers_;

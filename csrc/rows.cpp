@@ -4,21 +4,34 @@
 
 namespace TOKENMILL {
 
-Norm::Norm(std::vector<float> values, float epsilon)
-    : width(int(values.size())), weight(std::move(values)), epsilon(epsilon) {
+Norm::Norm(std::vector<float> values, float epsilon, std::vector<float> shifts)
+    : width(int(values.size())), weight(std::move(values)), bias(std::move(shifts)), epsilon(epsilon) {
+  // Padding would count towards the variance.
+  require(bias.empty() || (bias.size() == weight.size() && width % 16 == 0), "a LayerNorm's width is unsupported");
   weight.resize(round_up(width, kGroup));
 }
 
 void Norm::apply(const float* from, float* to) const {
+  if (!bias.empty()) {
+    F32 sum{};
+    for (int i = 0; i < width; i += kLanes) sum += load(from + i);
+    float mean = reduce_sum(sum) / width;
+    for (int i = 0; i < width; i += kLanes) store(to + i, load(from + i) - mean);
+    from = to;
+  }
   F32 squares{};
   for (int i = 0; i < width; i += kLanes) squares = fma(load(from + i), load(from + i), squares);
   float scale = 1 / std::sqrt(reduce_sum(squares) / width + epsilon);
   for (int i = 0; i < width; i += kLanes) store(to + i, load(from + i) * scale * load(&weight[i]));
+  for (size_t i = 0; i < bias.size(); i += kLanes) store(to + i, load(to + i) + load(&bias[i]));
 }
 
 void embed(Pool& pool, const Step& step, const Matrix& table, Buffer& out) {
   out.rows = int(step.rows.size());
   for_each_row(pool, out.rows, [&](int row, int) { table.unpack_row(step.rows[row].token, out.row(row)); });
+  for (const Given& given : step.given)
+    for (int row = 0; row < int(given.values.size()) / out.width; row++)
+      std::memcpy(out.row(given.first_row + row), &given.values[size_t(row) * out.width], out.width * sizeof(float));
 }
 
 void zeros(const Step& step, Buffer& out) {
@@ -35,6 +48,16 @@ void add_norm(Pool& pool, Buffer& x, const std::optional<Norm>& first, float sca
     for (int i = 0; i < x.width; i += kLanes) store(sum + i, fma(load(update + i), splat(scale), load(sum + i)));
     norm.apply(sum, update);
     out.put(row, 0, out.groups, update);
+  });
+}
+
+void post_norm(Pool& pool, const Buffer& x, Buffer& residual, const Norm& norm, Buffer& out) {
+  out.rows = x.rows;
+  for_each_row(pool, x.rows, [&](int row, int) {
+    float* sum = residual.row(row);
+    for (int i = 0; i < x.width; i += kLanes) store(sum + i, load(x.row(row) + i) + load(sum + i));
+    norm.apply(sum, sum);
+    out.put(row, 0, out.groups, sum);
   });
 }
 

@@ -8,13 +8,14 @@
 namespace TOKENMILL {
 
 struct Norm {
-  Norm(std::vector<float> weight, float epsilon);
+  // RMS norm, or with a bias LayerNorm.
+  Norm(std::vector<float> weight, float epsilon, std::vector<float> bias);
 
-  // RMS norm. Both rows hold `width` values and then zeros up to a whole vector.
+  // Both rows hold `width` values and then zeros up to a whole vector.
   void apply(const float* from, float* to) const;
 
   int width;
-  std::vector<float> weight;
+  std::vector<float> weight, bias;
   float epsilon;
 };
 
@@ -23,6 +24,8 @@ void zeros(const Step& step, Buffer& out);
 // residual += scale x first(x); out = norm(residual). Spoils x.
 void add_norm(Pool& pool, Buffer& x, const std::optional<Norm>& first, float scale, Buffer& residual, const Norm& norm,
               Buffer& out);
+// residual = out = norm(residual + x).
+void post_norm(Pool& pool, const Buffer& x, Buffer& residual, const Norm& norm, Buffer& out);
 // Each row holds the cosines and then the sines of position x frequency, times `scale`.
 void rope_angles(Pool& pool, const Step& step, const std::vector<float>& frequencies, float scale, Buffer& out);
 void select_logit_rows(const Step& step, const Buffer& x, Buffer& out);

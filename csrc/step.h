@@ -24,9 +24,16 @@ struct Row {
   int token, position, chunk;
 };
 
+// Embeddings that replace those of some rows' tokens.
+struct Given {
+  int first_row;
+  std::vector<float> values;
+};
+
 struct Step {
   std::vector<Chunk> chunks;
   std::vector<Row> rows;
+  std::vector<Given> given;
   std::vector<int> logit_rows;
   std::vector<SampleRequest> requests;  // One for each logit row.
   std::span<float> passed;              // Between stages: [slot][row][column], read and then overwritten.

@@ -15,6 +15,7 @@ from tokenmill.settings import (
     gateway,
     lab,
     managed,
+    media,
     platform,
 )
 from tokenmill.settings.values import Section
@@ -40,7 +41,8 @@ def own(settings: type[Section], *bases: type[Section]) -> list[str]:
 def settings_tables() -> list[str]:
     return [
         table("Engine", EngineSettings, own(EngineSettings)),
-        table("Server", ServerSettings, own(ServerSettings, EngineSettings)),
+        table("Server", ServerSettings, own(ServerSettings, EngineSettings, media.MediaSettings)),
+        table("Server, for more than text", ServerSettings, own(media.MediaSettings)),
         table("Quality", QualitySettings, own(QualitySettings, EngineSettings)),
         *(
             table(title, settings, own(settings, *bases), option_of)

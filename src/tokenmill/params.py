@@ -131,6 +131,16 @@ class ToolUse:
 
 
 @dataclass(frozen=True)
+class Shown:
+    """An image or a video, as a prompt has it."""
+
+    text: str
+    """With a run of the model's image token for each tile."""
+    digests: Sequence[bytes]
+    """Of each tile's pixels."""
+
+
+@dataclass(frozen=True)
 class Conversation:
     """Messages for the model's chat template."""
 
@@ -145,6 +155,8 @@ class Conversation:
     """Whether messages are fragments of turns, as in the Anthropic and Responses APIs, rather than whole turns."""
     now: datetime | None = None
     """The time that the template sees. None is the present."""
+    pictures: Sequence[Shown] = ()
+    """One for each image or video in the messages."""
 
 
 Prompt = RawPrompt | Conversation

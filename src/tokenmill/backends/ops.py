@@ -34,6 +34,8 @@ class AttentionLayer:
     key_norm: Norm | None = None
     sinks: NDArray[np.float32] | None = None
     """For each head, a score that takes its share of the softmax and adds nothing."""
+    causal: bool = True
+    """If not, a token sees the whole of its chunk. Only for `EncoderOps`."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,19 @@ class Activation:
 
 SILU = Activation()
 GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An activation with no gate: x * sigmoid(x * (slope + cubic * s + quintic * s^2)), where s is x^2 up to 49."""
+
+    slope: float = 1
+    cubic: float = 0
+    quintic: float = 0
+
+
+# Fitted to the exact GELU, from which it differs by less than 3e-5.
+GELU = Curve(1.5950158, 0.0740113, -0.00070303)
 
 
 @dataclass(frozen=True)
@@ -116,6 +131,13 @@ class StageOps(Ops, Protocol):
     def send(self, slot: int, x: Tensor) -> None: ...
 
 
+class EncoderOps(StageOps, Protocol):
+    """For a model that reads whole texts. It receives embeddings and sends hidden states, both in slot 0."""
+
+    def post_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        """Replaces `residual` by the norm of its sum with `x`, and returns that for `linear`."""
+
+
 class TeamOps(StageOps, Protocol):
     """For ranks that share a layer. Each must make the same calls."""
 
@@ -170,3 +192,10 @@ class Backend(Protocol):
         """For a `Mixture`. The router is never rounded."""
 
     def norm(self, weight: Array, epsilon: float) -> Norm: ...
+
+
+class EncoderBackend(Backend, Protocol):
+    def curved_matrix(self, weights: Linear, curve: Curve, name: str = "") -> Matrix:
+        """`linear` applies the curve to its outputs."""
+
+    def layer_norm(self, weight: Array, bias: Array, epsilon: float) -> Norm: ...

@@ -48,6 +48,8 @@ class Chunk(msgspec.Struct):
     """For each drawn row, a bit for each token that it may draw, lowest first. None allows all."""
     borrowed: int = -1
     """If not negative, the last token is not known yet: it is this row's draw in the step before."""
+    embeddings: Sequence[tuple[int, bytes]] = ()
+    """Positions, each with rows of 32-bit floats that replace the tokens' embeddings from there on."""
 
     def mask(self, position: int) -> bytes | None:
         return self.masks[position - len(self.tokens) + self.drafted] if self.masks else None

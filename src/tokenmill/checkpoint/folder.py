@@ -15,9 +15,9 @@ from tokenmill.sizing.config import Config
 from tokenmill.stored import Stored
 
 INDEX_FILE, CARD = "model.safetensors.index.json", "README.md"
-# Rotary frequencies follow from the config. Images are not served, and we choose our own scales for activations.
+# Rotary frequencies follow from the config, vision towers are read apart, and we scale activations ourselves.
 _SPARE = re.compile(
-    r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*"
+    r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector|vision_model|connector)\..*"
     r"|.*\.(input|output|k|v|q|kv|prob)_(scale|zero_point)(_ub)?"
 )
 
@@ -77,8 +77,9 @@ class _Safetensors(Weights):
         return quantized or super().matrix(module, rows, columns)
 
     def _own_name(self, name: str) -> str:
-        """A model with a vision tower keeps its language model under one of two prefixes."""
-        names = name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+        """A model with a vision tower keeps its language model under a prefix, and one with no head has none."""
+        inner = (name.replace("model.", prefix, 1) for prefix in ("model.language_model.", "model.text_model.", ""))
+        names = name, f"language_model.{name}", *inner
         return next((each for each in names if each in self._entries), name)
 
     def _is_spare(self, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The names by which GGUF models on the Hub are known."""
+"""The names by which GGUF models and voices on the Hub are known."""
 
 import re
 
@@ -8,7 +8,9 @@ _TAG = re.compile(r"(?i)(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|MXFP4\w*))$"
 
 
 def tag_of(file: str) -> str:
-    """The quantization at the end of a GGUF file's name, or else the name."""
+    """The quantization at the end of a GGUF file's name, a voice's name, or else the name."""
+    if file.lower().endswith((".onnx", ".onnx.json")):
+        return re.sub(r"(?i)\.onnx(\.json)?$", "", file.rpartition("/")[2])
     return match[1] if (match := _TAG.search(SPLIT.sub("", file).removesuffix(".gguf"))) else file
 
 

@@ -1,4 +1,4 @@
-"""Turns a Hub id, a folder or a GGUF file into local files."""
+"""Turns a Hub id, a folder, a GGUF file or a voice into local files."""
 
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
 from tokenmill.checkpoint.hub import Repository
 from tokenmill.checkpoint.names import tag_of
 from tokenmill.checkpoint.pins import pinned
+from tokenmill.checkpoint.tasks import MODEL_INDEX, MODULES, Diffusion, Voice, companions
 from tokenmill.errors import CheckpointError
+from tokenmill.settings.values import did_you_mean
 
 SMALL_FILES = [
     CONFIG,
@@ -18,7 +20,11 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     INDEX_FILE,
+    MODULES,
+    MODEL_INDEX,
 ]
+_FILES = (".gguf", ".onnx")
+_SHOWN = 40
 
 
 class Source:
@@ -36,18 +42,17 @@ class Source:
         if path.exists():
             self.name = str(path.absolute())
             self.folder = path.absolute() if path.is_dir() else path.absolute().parent
-            self.checkpoint = Folder(self.folder) if path.is_dir() else Gguf.open(path.absolute())
-        elif model.startswith(("/", ".", "~")) or (path.suffix == ".gguf" and ":" not in model):
-            raise CheckpointError(f"There is no {'file' if path.suffix == '.gguf' else 'folder'} {model}.")
+            opened = Folder if path.is_dir() else Voice if path.suffix == ".onnx" else Gguf.open
+            self.checkpoint = opened(path.absolute())
+        elif model.startswith(("/", ".", "~")) or (path.suffix in _FILES and ":" not in model):
+            raise CheckpointError(f"There is no {'file' if path.suffix in _FILES else 'folder'} {model}.")
         else:
             name, colon, tag = model.partition(":")
             self._hub = Repository(name, revision or (None if refresh else pinned(model)), refresh)
             self.folder = self._hub.snapshot([CARD] if colon else small_files)
-            self.checkpoint = Gguf(self.folder / self._choose(tag), self._read) if colon else Folder(self.folder)
-        if isinstance(self.checkpoint, Folder) and not (self.folder / CONFIG).exists() and (files := self._ggufs()):
-            example = f"{model}:{tag_of(files[0])}" if self._hub else self.folder / files[0]
-            choices = ", ".join(map(tag_of, files) if self._hub else files)
-            raise CheckpointError(f"{model} holds GGUF files: {choices}. Name one, as in {example}.")
+            self.checkpoint = self._tagged(tag) if colon else Folder(self.folder)
+        if type(self.checkpoint) is Folder:
+            self._settle_folder(model, self.checkpoint)
 
     @property
     def commit(self) -> str | None:
@@ -68,10 +73,45 @@ class Source:
     def _weight_names(self) -> list[str]:
         return [path.relative_to(self.folder).as_posix() for path in self.checkpoint.weight_files()]
 
+    def _settle_folder(self, model: str, folder: Folder) -> None:
+        if (self.folder / MODEL_INDEX).exists():
+            self.checkpoint = folder = Diffusion(self.folder, self._listed())
+        elif not (self.folder / CONFIG).exists():
+            files, voices = self._ggufs(), self._voices()
+            if found := files or voices:
+                names = [tag_of(name) if self._hub else name for name in found]
+                example = f"{model}:{names[0]}" if self._hub else self.folder / names[0]
+                choices = ", ".join(names[:_SHOWN]) + " and more" * (len(names) > _SHOWN)
+                kind = "GGUF files" if files else "voices"
+                raise CheckpointError(f"{model} holds {kind}: {choices}. Name one, as in {example}.")
+            return
+        if self._hub and (wanted := companions(folder)):
+            self._hub.snapshot(wanted)
+
+    def _tagged(self, tag: str) -> Checkpoint:
+        assert self._hub is not None
+        if not (voices := self._voices()) or self._ggufs():
+            return Gguf(self.folder / self._choose(tag), self._read)
+        by_tag = {tag_of(name): name for name in voices}
+        if not (file := by_tag.get(tag_of(tag))):
+            raise CheckpointError(f"There is no voice {tag!r} in {self._hub.name}.{did_you_mean(tag, by_tag)}")
+        self._hub.snapshot([f"{file}.json"])
+        return Voice(self.folder / file)
+
+    def _listed(self) -> list[str] | None:
+        return list(files) if self._hub and (files := self._hub.files()) else None
+
+    def _names(self, pattern: str) -> list[str]:
+        return self._listed() or [path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern)]
+
+    def _voices(self) -> list[str]:
+        return sorted(
+            name.removesuffix(".json") for name in self._names("**/*.onnx.json") if name.endswith(".onnx.json")
+        )
+
     def _ggufs(self) -> list[str]:
         """The first file of each model. Projectors for images lie beside them."""
-        listed = self._hub.files() if self._hub else None
-        names = listed or [path.relative_to(self.folder).as_posix() for path in self.folder.glob("**/*.gguf")]
+        names = self._names("**/*.gguf")
         firsts = (name for name in names if not (match := SPLIT.search(name)) or int(match[1]) == 1)
         return sorted(name for name in firsts if name.endswith(".gguf") and "mmproj" not in name.lower())
 

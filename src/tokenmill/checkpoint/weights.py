@@ -1,6 +1,7 @@
 """Tensors in mapped files, by their names in transformers."""
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,10 +82,10 @@ class Weights:
         """From one tensor of three dimensions."""
         return self._stored(name, copies, rows, columns).split(*[rows] * copies)
 
-    def check_all_read(self) -> None:
-        """A tensor that nothing asked for means that we would run a different model from the one stored."""
-        if self._unread:
-            raise self._entries[min(self._unread)].fault("has no place in the model that its config describes")
+    def check_all_read(self, spare: str = "") -> None:
+        """A tensor that nothing asked for, unless it matches `spare`, means that we would run a different model."""
+        if unread := [name for name in self._unread if not re.fullmatch(spare, name)]:
+            raise self._entries[min(unread)].fault("has no place in the model that its config describes")
 
     def _stored(self, name: str, *shape: int) -> Stored:
         entry, count = self.entry(name, FLOATS, *shape), math.prod(shape[:-1])

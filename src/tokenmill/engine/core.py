@@ -21,7 +21,7 @@ from tokenmill.errors import EngineError
 from tokenmill.scheduler.blocks import Outlook, root_key
 from tokenmill.scheduler.plan import Events, Plan, Slice
 from tokenmill.scheduler.scheduler import Scheduler
-from tokenmill.scheduler.sequence import Rank, Sequence
+from tokenmill.scheduler.sequence import Rank, Sequence, extras_by_block
 from tokenmill.scheduler.targets import TIGHTEST_GAP
 from tokenmill.sizing.cost_fit import CostFit
 from tokenmill.telemetry.timeline import Transfer
@@ -58,6 +58,10 @@ class _Flight:
     drafted: int = 0
     foreseen: bool = False
     """Whether its sequences have been advanced by unknown tokens, so that the next step could be planned."""
+
+
+def _extras(job: Job) -> dict[int, bytes]:
+    return extras_by_block((tile.start, tile.digest) for tile in job.tiles)
 
 
 class Core:
@@ -228,7 +232,9 @@ class Core:
         if not (job.source and self._pulls):
             return self._add(job, guides)
         # Every choice has its first token, so all of the prompt's full blocks can be skipped.
-        keys = self._scheduler.cache.keys_to_skip(Sequence(0, [*job.tokens, 0], self._root_key(job)))
+        keys = self._scheduler.cache.keys_to_skip(
+            Sequence(0, [*job.tokens, 0], self._root_key(job), extras=_extras(job))
+        )
         wanted = {number: guide for number, guide in guides.items() if number - job.first_sequence not in job.ended}
         return self._pulls.add(job, wanted, keys)
 
@@ -249,6 +255,7 @@ class Core:
                 rank=Rank.BATCH if job.outlook is Outlook.BATCH else Rank.ON_TIME,
                 outlook=job.outlook,
                 sheddable=job.leads and not choice and not job.said,
+                extras=_extras(job),
             )
             sampling = msgspec.structs.replace(job.sampling, seed=job.seeds[choice])
             self._tasks[number] = _Task(job, sequence, sampling, guide)
@@ -278,6 +285,8 @@ class Core:
         chunk = Chunk(
             sequence.id, sequence.tokens, prompt_length, start, end, logit_rows, sequence.blocks, task.sampling, banned
         )
+        if task.job.tiles:
+            chunk.embeddings = task.job.embeddings(start, end)
         if sequence.unknown and end == len(sequence.tokens):
             chunk.borrowed = lenders[sequence.id]
         if task.guide and end == len(sequence.tokens):

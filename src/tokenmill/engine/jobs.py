@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.backends.step import Sampling
 from tokenmill.engine.guidance import Guidance
-from tokenmill.engine.messages import Job
+from tokenmill.engine.messages import Job, Tile
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError, TooLongError
 from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
@@ -53,6 +53,8 @@ class Order:
         job, n = self.job, self.params.n
         prompt = len(job.tokens) * (n if self.params.echo else 1 + n // 8)
         size = request_bytes(prompt + len(job.sampling.logit_bias) + n * job.max_tokens, self.logprobs)
+        # Both processes hold an image's embeddings.
+        size += 2 * sum(len(tile.rows) for tile in job.tiles)
         return size + (grammar_bytes(len(job.rules.grammar.source), n) if job.rules and job.rules.grammar else 0)
 
 
@@ -68,7 +70,7 @@ def make_order(
     check_token_ids(params.logit_bias, setup.vocabulary, "logit_bias")
     check_token_ids(params.stop_token_ids, setup.vocabulary, "stop_token_ids")
     scope = text_scope(owner, params.cache_salt)
-    tokens = setup.encoder.encode(prompt, scope)
+    tokens, tiles = setup.encoder.encode_showing(prompt, scope)
     if not tokens:
         raise InvalidRequestError("is empty", "prompt")
     end_tokens = setup.defaults.end_tokens
@@ -97,6 +99,7 @@ def make_order(
         caller=(tenant, params.user or ""),
         outlook=_outlook(prompt, params),
         rules=guidance.rules(scope, may_wait),
+        tiles=[Tile(*each) for each in tiles],
     )
     content = prompt.content if isinstance(prompt, RawPrompt) else None
     echo_text = content if params.echo and isinstance(content, str) else None

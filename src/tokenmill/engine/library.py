@@ -11,9 +11,12 @@ from tokenmill.checkpoint.names import canonical, tag_of
 from tokenmill.checkpoint.packed import packed_files
 from tokenmill.checkpoint.pins import pin, pinned, pinned_models, unpin
 from tokenmill.checkpoint.source import SMALL_FILES, Source
+from tokenmill.checkpoint.tasks import task_of
 from tokenmill.engine.loading import Model, measure
 from tokenmill.errors import CheckpointError
 from tokenmill.models.families import read_architecture
+from tokenmill.models.pooled import read_pooled
+from tokenmill.settings.tasks import POOLED
 from tokenmill.text.tokenizer import Tokenizer
 
 LEFTOVERS = "leftovers"
@@ -26,8 +29,12 @@ class Pull:
         if Path(model).expanduser().exists():
             raise CheckpointError(f"{model} is on this machine already. `pull` takes a Hub id.")
         self._source = source = Source(model, revision, [*SMALL_FILES, CARD], refresh=True)
-        self._architecture = read_architecture(source.checkpoint)
-        Tokenizer(source.checkpoint)
+        self._architecture = None
+        if (task := task_of(source.checkpoint)) == "generate":
+            self._architecture = read_architecture(source.checkpoint)
+            Tokenizer(source.checkpoint)
+        elif task in POOLED:
+            read_pooled(source.checkpoint, task)
         self.commit, self.size = str(source.commit), source.weight_bytes()
         self.licence = licence_in(source.folder / CARD) or source.checkpoint.licence
 
@@ -35,7 +42,8 @@ class Pull:
         """The earlier pin stands unless the new files are whole."""
         source = self._source
         source.fetch_weights()
-        measure(Model.of(source, "none"), source.checkpoint, self._architecture, choose_instruction_set("auto"))
+        if self._architecture:
+            measure(Model.of(source, "none"), source.checkpoint, self._architecture, choose_instruction_set("auto"))
         pin(source.name, self.commit)
 
 
@@ -114,12 +122,13 @@ def _hub_models() -> list[Any]:
 
 
 def _files_by_model(repository: Any) -> dict[str, list[Any]]:
-    """Each GGUF model counts apart, and the card that comes with one counts for none."""
+    """Each GGUF model and each voice counts apart, and the card that comes with one counts for none."""
     found: dict[str, list[Any]] = {}
     for revision in repository.revisions:
         for file in revision.files:
             name = file.file_path.relative_to(revision.snapshot_path).as_posix()
-            found.setdefault(repository.repo_id + f":{tag_of(name)}" * name.endswith(".gguf"), []).append(file)
+            is_apart = name.endswith((".gguf", ".onnx.json")) or file.file_path.with_suffix(".onnx.json").exists()
+            found.setdefault(repository.repo_id + f":{tag_of(name)}" * is_apart, []).append(file)
     if len(found) > 1 and all(file.file_name == CARD for file in found.get(repository.repo_id, ())):
         found.pop(repository.repo_id, None)
     return found

@@ -85,17 +85,27 @@ def load(
     checkpoint = open_checkpoint(Path(model.path))
     architecture = read_architecture(checkpoint).at(limits.max_model_len)
     size = measure(model, checkpoint, architecture, instruction_set, part).size
-    with contextlib.ExitStack() as stack:
-        if model.cached:
-            form, stamp = f"{model.form} {instruction_set}", _stamp(checkpoint, instruction_set)
-            form += f" layers {part.layers[0]}-{part.layers[-1]}" if part else ""
-            label = packed.Label(model.name, model.commit, form, stamp, size)
-            region = stack.enter_context(packed.cached(label, threads, on_progress))
-        else:
-            region = packed.private(size, on_progress)
+    layers = f" layers {part.layers[0]}-{part.layers[-1]}" if part else ""
+    with region_for(model, checkpoint, size, threads, instruction_set, on_progress, layers) as region:
         backend = CpuBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region)
         forward = build(architecture, checkpoint.weights(), backend, part)
     return architecture, backend.compile(forward, *own_sizes(architecture.shape, limits, part))
+
+
+def region_for(
+    model: Model,
+    checkpoint: Checkpoint,
+    size: int,
+    threads: int,
+    instruction_set: str,
+    on_progress: Callable[[float], None],
+    which: str,
+) -> contextlib.AbstractContextManager[packed.Region]:
+    """`which` tells apart the parts or uses of a model that are packed differently."""
+    if not model.cached:
+        return contextlib.nullcontext(packed.private(size, on_progress))
+    form, stamp = f"{model.form} {instruction_set}{which}", _stamp(checkpoint, instruction_set)
+    return packed.cached(packed.Label(model.name, model.commit, form, stamp, size), threads, on_progress)
 
 
 def own_sizes(shape: Shape, limits: Limits, part: Part | None) -> tuple[Shape, Limits]:

@@ -91,6 +91,16 @@ class Spec(msgspec.Struct, frozen=True, tag=True):
 Address = tuple[str, int]
 
 
+class Tile(msgspec.Struct, array_like=True):
+    """Part of an image, whose embeddings replace those of some tokens."""
+
+    start: int
+    digest: bytes
+    rows: bytes = b""
+    """32-bit floats."""
+    count: int = 0
+
+
 class Job(msgspec.Struct, tag=True):
     """One prompt, run once for each seed as the sequences numbered from `first_sequence`."""
 
@@ -117,6 +127,24 @@ class Job(msgspec.Struct, tag=True):
     """The choices that those have finished, which are not run."""
     source: Address | None = None
     """An engine that has computed the prompt."""
+    tiles: list[Tile] = []
+
+    @property
+    def marked(self) -> list[int]:
+        """For saying where prompts differ: each tile's first token gives way to some of its digest."""
+        tokens = list(self.tokens) if self.tiles else self.tokens
+        for tile in self.tiles:
+            tokens[tile.start] = int.from_bytes(tile.digest[:4])
+        return tokens
+
+    def embeddings(self, start: int, end: int) -> list[tuple[int, bytes]]:
+        """For a chunk."""
+        found = []
+        for tile in self.tiles:
+            if (first := max(start, tile.start)) < (stop := min(end, tile.start + tile.count)):
+                size = len(tile.rows) // tile.count
+                found.append((first, tile.rows[(first - tile.start) * size : (stop - tile.start) * size]))
+        return found
 
     @property
     def sequences(self) -> range:
@@ -210,7 +238,7 @@ _encode = msgspec.msgpack.Encoder().encode
 Message = TypeVar("Message")
 
 
-def frame(message: Spec | Command | AskProfile | Notice) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     body = _encode(message)
     return _LENGTH.pack(len(body)) + body
 

@@ -82,7 +82,7 @@ def place(settings: EngineSettings) -> Placement:
 
 def check_cpu_precisions(settings: ModelSettings) -> None:
     if flag := _asking_for(settings, "fp8"):
-        raise SettingsError(f"{flag} needs the torch backend, and this command runs on the cpu backend.")
+        raise SettingsError(f"{flag} needs the torch backend, and this runs on the cpu backend.")
 
 
 def _first(needs: dict[str, object]) -> str | None:

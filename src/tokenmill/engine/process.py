@@ -9,7 +9,7 @@ import sys
 
 
 class EngineProcess:
-    def __init__(self) -> None:
+    def __init__(self, module: str = "tokenmill.engine.worker") -> None:
         self.link, theirs = socket.socketpair()
         self.has_spec = False
         # The engine inherits this mask, or a Ctrl-C during its imports would print a traceback.
@@ -18,7 +18,7 @@ class EngineProcess:
             after.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
             # -P keeps the working folder, which may be a downloaded model, off the import path.
             self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenmill.engine.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},

@@ -17,8 +17,11 @@ from tokenmill.engine.script import read_simulation
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.families import read_architecture
+from tokenmill.models.vision import IMAGE, MARKERS, Vision, read_vision
 from tokenmill.scheduler.targets import Targets
 from tokenmill.settings import EngineSettings, ServerSettings
+from tokenmill.settings.media import MediaSettings
+from tokenmill.settings.tasks import SEEING, missing_extra, refuse_unused
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
 from tokenmill.sizing.memory import (
     MemoryPlan,
@@ -30,6 +33,7 @@ from tokenmill.sizing.memory import (
     weight_bytes,
 )
 from tokenmill.sizing.parallel import Part, split_model
+from tokenmill.sizing.pipelines import borrowed_bytes
 from tokenmill.text.grammar.checker import Checker
 from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
@@ -40,23 +44,28 @@ from tokenmill.text.tokenizer import Tokenizer
 class Setup:
     """A model's text side, its memory plan, and the spec from which its engine starts."""
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, source: Source | None = None) -> None:
         self._placement = placement = place(settings)
         self.settings = settings = placement.settings
         instruction_set = "" if placement.torch else choose_instruction_set(settings.instruction_set)
         self._threads = Allowance(settings.threads, "set by --threads") if settings.threads else usable_threads()
-        source = Source(settings.model, settings.revision)
+        source = source or Source(settings.model, settings.revision)
         self.commit = source.commit
         self._architecture = read_architecture(checkpoint := source.checkpoint)
         self._stored_as = checkpoint.quantization
         self.vocabulary = self._architecture.shape.vocabulary
         self.tokenizer = Tokenizer(checkpoint)
+        vision = read_vision(checkpoint)
+        if vision:
+            self.tokenizer.protect(MARKERS)
+        self.vision, self._blind = _sight(settings, vision)
         self.template = ChatTemplate(
             checkpoint.path,
             self.tokenizer,
             settings.chat_template,
             settings.tool_call_parser,
             settings.reasoning_parser,
+            IMAGE if vision else "",
         )
         self.checker = Checker()
         self.defaults = read_defaults(checkpoint, self.template.end_tokens, self.vocabulary)
@@ -185,10 +194,15 @@ class Setup:
                     f"--kv-host-bytes is {format_bytes(pinned)}, more than is allowed or {free.reason}."
                 )
             free = Allowance(free.amount - pinned, f"{free.reason}, less --kv-host-bytes")
+        beside = 0
+        if self.vision and isinstance(settings, ServerSettings):
+            beside = borrowed_bytes("generate", self.vision.tower_bytes) + settings.image_cache_bytes
         if gpu := self._placement.gpu:
             shapes = [model.shape, *([draft] if draft else [])]
             return plan_gpu_memory(shapes, model.context, model.windows, weights, settings, gpu, free, *parts)
-        return plan_memory(model.shape, model.context, weights, settings, free, threads, draft, model.windows, parts)
+        return plan_memory(
+            model.shape, model.context, weights, settings, free, threads, draft, model.windows, parts, beside
+        )
 
     @property
     def is_measured(self) -> bool:
@@ -228,6 +242,7 @@ class Setup:
             f"out of {format_bytes(plan.budget.amount)} ({plan.budget.reason})",
             *([] if self.is_measured else [self.describe_cache(plan.limits.blocks)]),
             *self.template.describe(),
+            *self._blind,
             *([f"Drafts: {settings.draft_model}, included in the memory above"] if settings.draft_model else []),
             *([f"Disk cache: up to {format_bytes(settings.kv_disk_bytes)} in {self.disk.path}"] if self.disk else []),
         ]
@@ -238,6 +253,20 @@ class Setup:
         where, weights = "on Ray" if parallel.on_ray else "on this machine", ", ".join(map(format_bytes, self._weights))
         apart = "; the memory below is the fullest one's" * bool(parallel.on_ray or self._placement.gpu)
         return [f"Ranks: {len(self._parts)} {where}, with {parallel.split}; their weights take {weights}{apart}"]
+
+
+def _sight(settings: EngineSettings, vision: Vision | None) -> tuple[Vision | None, list[str]]:
+    """How the server will see, or else what to say about a vision model that it serves blind."""
+    if not isinstance(settings, ServerSettings):
+        return None, []
+    lacking = missing_extra("generate") if vision else None
+    sees = vision and not lacking and not settings.simulate
+    if not settings.simulate:
+        unused = MediaSettings.model_fields.keys() - (SEEING if sees else set())
+        refuse_unused(settings, unused, f"a language model{'' if sees else ' that reads only text'}")
+    if vision and sees:
+        return vision.within(settings.max_image_edge), []
+    return None, [f"Images: refused, as they need {lacking}"] if lacking else []
 
 
 def _role(settings: ServerSettings) -> Role | None:

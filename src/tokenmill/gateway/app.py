@@ -13,7 +13,7 @@ from tokenmill.gateway.shared import Shared
 from tokenmill.net import incoming
 from tokenmill.net.connections import Silent
 from tokenmill.telemetry.access_log import Record
-from tokenmill.telemetry.metrics import CLIENT_LEFT
+from tokenmill.telemetry.serving import CLIENT_LEFT
 
 _SLICE = 1 << 16
 

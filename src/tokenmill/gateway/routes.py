@@ -23,7 +23,7 @@ from tokenmill.protocol.cards import model_card, model_list
 from tokenmill.protocol.request import REPLY_PREFIXES
 from tokenmill.telemetry.engine_names import GATEWAY
 from tokenmill.telemetry.engines import Scrape, parse_samples
-from tokenmill.telemetry.metrics import CONTENT_TYPE
+from tokenmill.telemetry.serving import CONTENT_TYPE
 
 Handler = Callable[[Shared, Call], Awaitable[web.StreamResponse]]
 KINDS = {path: kind for kind, path in PATHS.items()}

@@ -1,6 +1,6 @@
 """The pre-norm decoder that the families share."""
 
-from tokenmill.backends.ops import AttentionLayer, Backend, Ops, Tensor, Update
+from tokenmill.backends.ops import AttentionLayer, Backend, Matrix, Ops, StageOps, Tensor, Update
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.experts import Experts
@@ -56,29 +56,56 @@ class Layer:
         return self.mlp(ops, ops.add_norm(x, residual, self.mlp_norm, self.attended))
 
 
-class Decoder:
-    trims_early = True
-    """Once the last layer has stored its keys and values, only rows that give logits matter."""
+class Trunk:
+    """A decoder without its head."""
 
-    def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
-        load, update = Loader(architecture, weights, backend), Update(scale=architecture.embedding_scale)
-        self.architecture = architecture
-        # The tables are the largest tensors, so reading them first keeps the peak of memory low.
-        self.embedding, self.head = load.tables()
+    embedding: Matrix
+
+    def __init__(self, load: Loader, norm_scale: float = 1) -> None:
+        self.architecture = architecture = load.architecture
         self.layers: list[Layer] = []
+        update = Update(scale=architecture.embedding_scale)
         for index in range(architecture.shape.layers):
             self.layers.append(Layer(load, index, update))
             update = self.layers[-1].update
-        self.norm = load.norm("model.norm", architecture.shape.hidden, architecture.logit_scale)
-        weights.check_all_read()
+        self.norm = load.norm("model.norm", architecture.shape.hidden, norm_scale)
 
-    def __call__(self, ops: Ops) -> Tensor:
+    def attend_last(self, ops: Ops) -> tuple[Tensor, Tensor]:
+        """The last attention's output, and the residual."""
         x, residual = ops.embed(self.embedding), ops.zeros(self.architecture.shape.hidden)
         angles = {rope: ops.rope_angles(rope) for rope in dict.fromkeys(layer.rope for layer in self.layers)}
         *layers, last = self.layers
         for layer in layers:
             x = layer.feed_forward(ops, layer.attend(ops, x, residual, angles[layer.rope]), residual)
-        x = last.attend(ops, x, residual, angles[last.rope])
+        return last.attend(ops, x, residual, angles[last.rope]), residual
+
+
+class Headless(Trunk):
+    """Sends every token's hidden state, as an encoder does."""
+
+    def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
+        load = Loader(architecture, weights, backend)
+        self.embedding = load.embedding()
+        super().__init__(load)
+
+    def __call__(self, ops: StageOps) -> None:
+        (x, residual), last = self.attend_last(ops), self.layers[-1]
+        ops.send(0, ops.add_norm(last.feed_forward(ops, x, residual), residual, self.norm, last.update))
+
+
+class Decoder(Trunk):
+    trims_early = True
+    """Once the last layer has stored its keys and values, only rows that give logits matter."""
+
+    def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
+        load = Loader(architecture, weights, backend)
+        # The tables are the largest tensors, so reading them first keeps the peak of memory low.
+        self.embedding, self.head = load.tables()
+        super().__init__(load, architecture.logit_scale)
+        weights.check_all_read()
+
+    def __call__(self, ops: Ops) -> Tensor:
+        (x, residual), last = self.attend_last(ops), self.layers[-1]
         if not self.trims_early:
             x = last.feed_forward(ops, x, residual)
         x, residual = ops.select_logit_rows(x), ops.select_logit_rows(residual)

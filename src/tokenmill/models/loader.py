@@ -46,6 +46,11 @@ class Loader:
         with blaming([linear]):
             return self.backend.gated_matrix(linear, self.architecture.activation, name)
 
+    def embedding(self) -> Matrix:
+        shape = self.architecture.shape
+        table = known_as(self.weights.matrix(_EMBEDDING, shape.vocabulary, shape.hidden), _EMBEDDING)
+        return self.matrix(Linear([table]), "embedding", sensitive=True)
+
     def tables(self) -> tuple[Matrix, Matrix]:
         """The embedding and the head. A stored head that differs is a real one, whatever the config says."""
         shape, tied = self.architecture.shape, self.architecture.tied

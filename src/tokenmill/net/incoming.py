@@ -16,7 +16,7 @@ _FIXED_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNOREC
 _SLOWEST_BYTES_A_SECOND = 1 << 16
 _EXPOSED = (
     "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Tokenmill-Ignored-Fields, X-Tokenmill-Model, "
-    "X-Tokenmill-Backend, X-Tokenmill-Fallback, X-Tokenmill-Attempts, X-Tokenmill-Caller"
+    "X-Tokenmill-Backend, X-Tokenmill-Fallback, X-Tokenmill-Attempts, X-Tokenmill-Caller, Server-Timing"
 )
 
 
@@ -60,7 +60,7 @@ def cors_headers(origin: str) -> dict[str, str]:
 def preflight_headers(request: web.BaseRequest) -> dict[str, str]:
     asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
     return {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": asked if asked.isascii() else "",
         "Access-Control-Max-Age": "600",
     }

@@ -7,7 +7,9 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Tool, ToolUse
 from tokenmill.protocol.anthropic_replies import hidden_thought
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.request import UNSEEN
+from tokenmill.protocol.request import UNSEEN, Sight
+from tokenmill.text.messages import BLIND
+from tokenmill.text.pictures import Translated, content_of
 from tokenmill.text.tools.calls import spell_json
 from tokenmill.text.tools.definitions import choose, make_tool
 
@@ -20,7 +22,8 @@ _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
 class Transcript:
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, sight: Sight) -> None:
+        self._sight = sight
         self.ignored: list[str] = []
         self.messages: list[Message] = []
         self._tools = [_tool(each) for each in body.objects("tools")]
@@ -48,17 +51,20 @@ class Transcript:
         results, texts = [], []
         for block in blocks:
             if block.peek("type") == "tool_result":
-                text = "\n".join(self._text(part, from_tool=True) for part in block.parts("content", "text"))
-                text = f"Error: {text}" if block.flag("is_error") else text
-                results.append({"role": "tool", "content": text, "tool_call_id": block.required("tool_use_id", str)})
+                pieces = [self._piece(part, from_tool=True) for part in block.parts("content", "text")]
+                if block.flag("is_error"):
+                    first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+                    pieces.insert(0, f"Error: {first}")
+                call = block.required("tool_use_id", str)
+                results.append({"role": "tool", "content": content_of(pieces), "tool_call_id": call})
             else:
-                texts.append(self._text(block))
+                texts.append(self._piece(block))
         self.messages += results
         # As a user's turn, a reminder would make templates drop the thoughts before it, and the cache with them.
-        if results and texts and all(text.lstrip().startswith(_REMINDER) for text in texts):
+        if results and texts and all(isinstance(text, str) and text.lstrip().startswith(_REMINDER) for text in texts):
             role = "system"
         if texts or not results:
-            self.messages.append({"role": role, "content": "\n".join(texts)})
+            self.messages.append({"role": role, "content": content_of(texts)})
 
     def _add_assistant(self, role: str, blocks: list[Body]) -> None:
         if not self.messages or self.messages[-1]["role"] != role:
@@ -77,6 +83,15 @@ class Transcript:
                 case _:
                     message["content"] += self._text(block)
 
+    def _piece(self, block: Body, from_tool: bool = False) -> str | Translated:
+        if block.peek("type") != "image" or self._sight <= from_tool:
+            return self._text(block, from_tool)
+        source = block.section("source")
+        if (source.choice("type", ("base64", "url")) or source.required("type", str)) == "url":
+            return Translated(source.required("url", str), None, source.path("url"))
+        url = f"data:{source.optional('media_type', str) or ''};base64,{source.required('data', str)}"
+        return Translated(url, None, source.path("data"))
+
     def _text(self, block: Body, from_tool: bool = False) -> str:
         match kind := block.required("type", str):
             case "text":
@@ -94,7 +109,9 @@ class Transcript:
             case "image" | "document" if from_tool:
                 self.ignored.append(block.path("source"))
                 return UNSEEN
-        reason = f"a block of type {kind:.50} is not supported here, where the model reads only text"
+        reason = f"a block of type {kind:.50} is not supported here" + f": {BLIND}" * (
+            kind == "image" and not self._sight
+        )
         raise InvalidRequestError(reason, block.path("type"), "unsupported_parameter")
 
     def _change_tools(self, change: Body, adds: bool) -> str:

@@ -7,17 +7,17 @@ from tokenmill.params import Conversation
 from tokenmill.protocol.anthropic_messages import Transcript
 from tokenmill.protocol.anthropic_replies import MessageWriter
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.request import Request
+from tokenmill.protocol.request import Request, Sight
 from tokenmill.protocol.sampling import ONE_PLAIN_CHOICE, Fields, read_effort
 
 _UNSUPPORTED = {**ONE_PLAIN_CHOICE, "container": (), "mcp_servers": ([],), "response_format": ()}
 _NAMES = {"prompt": "messages", "reasoning_effort": "output_config.effort"}
 
 
-def read_message(body: Body, counting: bool = False) -> Request:
+def read_message(body: Body, counting: bool = False, sight: Sight = Sight.NONE) -> Request:
     """A request that is only `counting` tokens needs no limit on its reply."""
     body.refuse(_UNSUPPORTED)
-    transcript = Transcript(body)
+    transcript = Transcript(body, sight)
     if not counting and "max_tokens" not in body:
         raise InvalidRequestError("is required", "max_tokens")
     if body.peek("service_tier") == "standard_only":

@@ -1,5 +1,6 @@
 """Reads a JSON request body, field by field."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from tokenmill.errors import InvalidRequestError
 MAX_NESTING = 64
 MAX_VALUES = 500_000
 
-_KINDS = {bool: "true or false", str: "text", int: "a whole number", list: "a list", dict: "an object"}
+_KINDS = {bool: "true or false", str: "text", int: "a whole number", list: "a list", dict: "an object", bytes: "a file"}
 Value = TypeVar("Value")
 
 
@@ -66,6 +67,19 @@ class Body:
         value = self.optional(name, kind)
         if value is None:
             raise InvalidRequestError("is required", self._prefix + name)
+        return value
+
+    def number(self, name: str, least: float, most: float, whole: bool = False) -> Any:
+        """None if it is absent. A form's numbers are text."""
+        if (value := self.take(name)) is None:
+            return None
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                value = int(value) if whole else float(value)
+        if type(value) not in ((int,) if whole else (int, float)) or not least <= value <= most:
+            raise InvalidRequestError(
+                f"should be a {'whole ' * whole}number from {least:,} to {most:,}", self.path(name)
+            )
         return value
 
     def flag(self, name: str, default: bool = False) -> bool:

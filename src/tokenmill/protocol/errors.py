@@ -11,10 +11,12 @@ _STATUS_OF_CODE = {
     "permission_denied": 403,
     "model_not_found": 404,
     "request_not_found": 404,
+    "video_not_found": 404,
     "route_not_found": 404,
     "method_not_allowed": 405,
     "body_timeout": 408,
     "cannot_resume": 409,
+    "video_not_ready": 409,
     "body_too_large": 413,
 }
 _ANTHROPIC_TYPES = {

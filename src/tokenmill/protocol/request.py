@@ -1,8 +1,10 @@
 """What every wire format is translated into, and what it must write back."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Protocol
 
 from tokenmill.errors import InvalidRequestError, TokenmillError
@@ -14,6 +16,14 @@ from tokenmill.results import Delta, Timings, Usage
 UNSEEN = "[The tool returned an image or a file, which this model cannot read.]"
 # What a reply's id may have in front of its request's.
 REPLY_PREFIXES = ("", "chatcmpl-", "cmpl-", "msg_", "resp_")
+
+
+class Sight(IntEnum):
+    """Whose images are kept in a conversation."""
+
+    NONE = 0
+    USERS = 1
+    ALL = 2
 
 
 @dataclass(frozen=True)
@@ -85,3 +95,11 @@ def renamed(error: InvalidRequestError, field_names: Mapping[str, str]) -> Inval
     if starts:
         error.param = field_names[ours := max(starts, key=len)] + param.removeprefix(ours)
     return error
+
+
+@contextlib.contextmanager
+def renaming(field_names: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise renamed(error, field_names) from None

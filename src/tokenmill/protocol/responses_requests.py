@@ -6,10 +6,12 @@ from typing import Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Conversation
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.request import UNSEEN, Request
+from tokenmill.protocol.request import UNSEEN, Request, Sight
 from tokenmill.protocol.responses_replies import ResponseWriter
 from tokenmill.protocol.responses_tools import Toolbox, flat_name
 from tokenmill.protocol.sampling import ONE_PLAIN_CHOICE, Fields, read_effort
+from tokenmill.text.messages import BLIND
+from tokenmill.text.pictures import Translated, content_of
 
 Message = dict[str, Any]
 
@@ -20,7 +22,7 @@ _NAMES = {"prompt": "input", "messages": "input", "reasoning_effort": "reasoning
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p", "user")
 
 
-def read_response(body: Body) -> Request:
+def read_response(body: Body, sight: Sight = Sight.NONE) -> Request:
     body.refuse(_UNSUPPORTED)
     for name in _STORED:
         if name in body:
@@ -33,7 +35,7 @@ def read_response(body: Body) -> Request:
         if body.peek(name) == harmless:
             body.take(name)
 
-    items, toolbox = _Items(body), Toolbox(body)
+    items, toolbox = _Items(body, sight), Toolbox(body)
     choice, parallel = body.take("tool_choice") or "auto", body.flag("parallel_tool_calls", True)
     echo |= {"tools": toolbox.served, "tool_choice": choice, "parallel_tool_calls": parallel}
     fields = Fields(body, _NAMES)
@@ -55,7 +57,8 @@ def read_response(body: Body) -> Request:
 
 
 class _Items:
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, sight: Sight) -> None:
+        self._sight = sight
         self.messages: list[Message] = []
         self.ignored: list[str] = []
         if instructions := body.optional("instructions", str):
@@ -77,7 +80,7 @@ class _Items:
                 if role == "assistant":
                     self._turn()["content"] += self._text(item, "content", "")
                 else:
-                    self.messages.append({"role": role, "content": self._text(item, "content")})
+                    self.messages.append({"role": role, "content": self._content(item, "content")})
             case "reasoning":
                 self._turn()["reasoning_content"] += self._text(item, "content") or self._text(item, "summary")
             case "function_call" | "custom_tool_call":
@@ -87,7 +90,7 @@ class _Items:
                 function = {"name": flat_name(item), "arguments": arguments}
                 self._turn()["tool_calls"].append({"id": item.required("call_id", str), "function": function})
             case "function_call_output" | "custom_tool_call_output":
-                text = self._text(item, "output", from_tool=True)
+                text = self._content(item, "output", from_tool=True)
                 self.messages.append({"role": "tool", "content": text, "tool_call_id": item.required("call_id", str)})
             case _:
                 reason = f"an item of type {kind:.50} is not supported" + f": {_STATELESS}" * (kind == "item_reference")
@@ -99,18 +102,28 @@ class _Items:
             self.messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
         return self.messages[-1]
 
-    def _text(self, item: Body, name: str, gap: str = "\n", from_tool: bool = False) -> str:
-        texts = []
+    def _content(self, item: Body, name: str, from_tool: bool = False) -> object:
+        pieces: list[str | Translated] = []
         for part in item.parts(name, "input_text"):
-            match kind := part.required("type", str):
-                case "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text":
-                    texts.append(part.required("text", str))
-                case "refusal":
-                    texts.append(part.required("refusal", str))
-                case "input_image" | "input_file" if from_tool:
-                    self.ignored.append(part.field)
-                    texts.append(UNSEEN)
-                case _:
-                    reason = f"a part of type {kind:.50} is not supported here, where the model reads only text"
-                    raise InvalidRequestError(reason, part.path("type"), "unsupported_parameter")
-        return gap.join(texts)
+            if part.peek("type") == "input_image" and self._sight > from_tool and "file_id" not in part:
+                url, detail = part.required("image_url", str), part.optional("detail", str)
+                pieces.append(Translated(url, detail, part.path("image_url")))
+            else:
+                pieces.append(self._piece(part, from_tool))
+        return content_of(pieces)
+
+    def _text(self, item: Body, name: str, gap: str = "\n") -> str:
+        return gap.join(map(self._piece, item.parts(name, "input_text")))
+
+    def _piece(self, part: Body, from_tool: bool = False) -> str:
+        match kind := part.required("type", str):
+            case "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text":
+                return part.required("text", str)
+            case "refusal":
+                return part.required("refusal", str)
+            case "input_image" | "input_file" if from_tool:
+                self.ignored.append(part.field)
+                return UNSEEN
+        why = "" if kind != "input_image" else f": {_STATELESS if self._sight else BLIND}"
+        reason = f"a part of type {kind:.50} is not supported here{why}"
+        raise InvalidRequestError(reason, part.path("type"), "unsupported_parameter")

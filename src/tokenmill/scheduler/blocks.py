@@ -27,9 +27,9 @@ def root_key(fingerprint: str, key_digest: str | None, salt: str | None) -> byte
     return hashlib.sha256(repr((fingerprint, key_digest, salt)).encode()).digest()
 
 
-def child_key(parent: bytes, tokens: list[int]) -> bytes:
+def child_key(parent: bytes, tokens: list[int], extra: bytes = b"") -> bytes:
     """A full block's key, which stands for its tokens and everything before them."""
-    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + array("I", tokens).tobytes() + extra).digest()
 
 
 class BlockPool:

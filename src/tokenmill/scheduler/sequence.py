@@ -1,5 +1,6 @@
 """One choice of one request, as the scheduler sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -15,6 +16,14 @@ class Rank(IntEnum):
     LATE = 1
     """Interactive, but unable to meet the target for the first token."""
     BATCH = 2
+
+
+def extras_by_block(digests: Iterable[tuple[int, bytes]]) -> dict[int, bytes]:
+    """Each digest comes with the first position that depends on it."""
+    extras: dict[int, bytes] = {}
+    for position, digest in digests:
+        extras[position // BLOCK_SIZE] = extras.get(position // BLOCK_SIZE, b"") + position.to_bytes(4) + digest
+    return extras
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +42,8 @@ class Sequence:
     rank: Rank = Rank.ON_TIME
     outlook: Outlook = Outlook.ONE_OFF
     sheddable: bool = True
+    extras: dict[int, bytes] = field(default_factory=dict)
+    """By block, digests of what its tokens leave unsaid, such as the image that they stand for."""
 
     first_step: int = 0
     due: float = 0
@@ -89,6 +100,7 @@ class Sequence:
         assert self.root_key is not None
         for block in range(len(self._keys), index + 1):
             parent = self._keys[-1] if self._keys else self.root_key
-            self._keys.append(child_key(parent, self.tokens[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]))
+            tokens = self.tokens[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]
+            self._keys.append(child_key(parent, tokens, self.extras.get(block, b"")))
         key = self._keys[index]
         return key[:-1] + bytes([key[-1] ^ table]) if table else key

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from tokenmill.engine.generation import Generation
 from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.sizing.memory import format_bytes
 
 
 class Account(NamedTuple):
@@ -21,7 +22,10 @@ class Account(NamedTuple):
 
 class Admission:
     def __init__(
-        self, max_sequences: int, max_bytes: int, close: Callable[[Generation, UnavailableError], None]
+        self,
+        max_sequences: int,
+        max_bytes: int,
+        close: Callable[[Generation, UnavailableError], None] = lambda *_: None,
     ) -> None:
         self.max_sequences = max_sequences
         self.max_bytes = max_bytes
@@ -83,6 +87,12 @@ class Claim:
     @property
     def is_waiting(self) -> bool:
         return self.generation is not None and bool(self.generation.sequences) and not self.generation.started
+
+    def check_size(self, size: int) -> None:
+        """Refuses what would not fit even if no other request were open."""
+        if size > (room := self._admission.max_bytes):
+            reason = f"The request needs {format_bytes(size)}, but all requests share {format_bytes(room)}."
+            raise InvalidRequestError(reason, code="body_too_large")
 
     def resize(self, size: int, sequences: int = 0) -> None:
         admission = self._admission

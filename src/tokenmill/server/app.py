@@ -11,12 +11,13 @@ from tokenmill.errors import InvalidRequestError, TokenmillError
 from tokenmill.net.connections import Silent
 from tokenmill.net.page import FILES, STATS
 from tokenmill.protocol.errors import Fault, describe
+from tokenmill.server import about
+from tokenmill.server.base import BaseService, Handler, Route
 from tokenmill.server.exchange import ClientStalled, Exchange
 from tokenmill.server.guard import Guard
-from tokenmill.server.routes import ROUTES, Handler
-from tokenmill.server.service import Service
+from tokenmill.settings.tasks import NOUNS
 from tokenmill.telemetry.access_log import AccessLog
-from tokenmill.telemetry.metrics import CLIENT_LEFT
+from tokenmill.telemetry.serving import CLIENT_LEFT
 
 log = logging.getLogger(__name__)
 
@@ -25,30 +26,28 @@ _UNLOGGED = ("/health", "/metrics", STATS)
 
 
 class App:
-    def __init__(self, service: Service, access_log: AccessLog) -> None:
-        self.idle = asyncio.Event()
-        self.idle.set()
+    def __init__(self, service: BaseService, routes: list[Route], access_log: AccessLog) -> None:
         self.silent = Silent()
-        self._open = 0
         self._service = service
         self._access_log = access_log
         self._guard = Guard(service.settings)
+        self._paths: dict[str, dict[str, Handler]] = {}
+        for method, path, handler in [*routes, *about.ROUTES]:
+            self._paths.setdefault(path, {})[method] = handler
         self.application = web.Application()
-        for method, path, handler in ROUTES:
-            self.application.router.add_route("*", path, self._wrap(method, handler))
-        self.application.router.add_route("*", "/{unknown:(?s:.*)}", self._wrap(None, _not_found))
+        for path, handlers in [*self._paths.items(), ("/{unknown:(?s:.*)}", {})]:
+            self.application.router.add_route("*", path, self._wrap(handlers))
 
-    def _wrap(self, method: str | None, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    def _wrap(self, handlers: dict[str, Handler]) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def handle(request: web.Request) -> web.StreamResponse:
             exchange = Exchange(
                 request, self._service.settings, self._guard.cors_headers(request), self._guard.owner(request)
             )
             record = exchange.record
             self.silent.heard(request)
-            self._open += 1
-            self.idle.clear()
+            self._service.opened(1)
             try:
-                await self._answer(method, handler, exchange)
+                await self._answer(handlers, exchange)
             except (asyncio.CancelledError, ConnectionError) as error:
                 record.status = record.status or CLIENT_LEFT
                 record.error = "client_stalled" if isinstance(error, ClientStalled) else "client_left"
@@ -59,24 +58,24 @@ class App:
                     record.ended = time.monotonic()
                     self._service.metrics.answered(record.route, record.status, record.error)
                     self._access_log.write(record)
-                self._open -= 1
-                if not self._open:
-                    self.idle.set()
+                self._service.opened(-1)
             return exchange.response
 
         return handle
 
-    async def _answer(self, method: str | None, handler: Handler, exchange: Exchange) -> None:
+    async def _answer(self, handlers: dict[str, Handler], exchange: Exchange) -> None:
         request, response = exchange.request, exchange.response
         try:
             if preflight := self._guard.check(request):
                 response.headers.update(preflight)
                 await exchange.begin(None, 204)
-            elif method is None or method == request.method.replace("HEAD", "GET"):
+            elif handler := handlers.get(request.method.replace("HEAD", "GET")):
                 await handler(self._service, exchange)
+            elif handlers:
+                response.headers["Allow"] = ", ".join(handlers)
+                raise InvalidRequestError(f"This route takes {' or '.join(handlers)}.", code="method_not_allowed")
             else:
-                response.headers["Allow"] = method
-                raise InvalidRequestError(f"This route takes {method}.", code="method_not_allowed")
+                raise self._no_route()
             return
         except ConnectionError:
             raise
@@ -94,7 +93,7 @@ class App:
             # Too late for a status, and a clean end would look like success.
             request.transport.abort()
 
-
-async def _not_found(service: Service, exchange: Exchange) -> None:
-    routes = ", ".join(path for _, path, _ in ROUTES if "{" not in path and path not in (*FILES, STATS, "/auth"))
-    raise InvalidRequestError(f"There is no such route. This server has {routes}.", code="route_not_found")
+    def _no_route(self) -> InvalidRequestError:
+        routes = ", ".join(path for path in self._paths if "{" not in path and path not in (*FILES, STATS, "/auth"))
+        reason = f"There is no such route. {self._service.names[0]} is {NOUNS[self._service.task]}, with {routes}."
+        return InvalidRequestError(reason, code="route_not_found")

@@ -1,12 +1,15 @@
 """One request's bytes in and out, with a limit on how long a client may keep us waiting."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import msgspec
 from aiohttp import web
 
+from tokenmill.errors import DeadlineError
 from tokenmill.net import incoming
 from tokenmill.server.admission import Claim
 from tokenmill.settings import ServerSettings
@@ -20,6 +23,19 @@ class ClientStalled(ConnectionError):
     """The client stopped reading, and has been cut off."""
 
 
+def late(limit: float | None) -> DeadlineError:
+    return DeadlineError(f"The request did not finish within its limit of {limit:g} s.")
+
+
+@contextlib.asynccontextmanager
+async def deadline(limit: float | None, arrived: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(limit and arrived + limit - time.monotonic()):
+            yield
+    except TimeoutError:
+        raise late(limit) from None
+
+
 class Exchange:
     def __init__(
         self, request: web.Request, settings: ServerSettings, headers: Mapping[str, str], owner: str | None
@@ -27,6 +43,8 @@ class Exchange:
         self.request = request
         self.owner = owner
         self.tenant = owner or request.remote or ""
+        # A gateway has one key for all its callers, and names them here so that each gets a fair share.
+        self.caller = ascii(named[:256]) if (named := request.headers.get("X-Tokenmill-Caller")) else ""
         self.response = web.StreamResponse(headers=headers)
         self._settings = settings
         self._transport = request.transport

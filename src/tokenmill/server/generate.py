@@ -11,14 +11,14 @@ from functools import partial
 import msgspec
 
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.jobs import Order, make_order
-from tokenmill.errors import DeadlineError, InvalidRequestError
+from tokenmill.engine.jobs import Order, make_order, text_scope
+from tokenmill.params import Conversation
 from tokenmill.protocol import handoff
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.errors import describe
-from tokenmill.protocol.request import ReplyContext, Request, renamed
+from tokenmill.protocol.request import ReplyContext, Request, renaming
 from tokenmill.server.admission import Account, Claim
-from tokenmill.server.exchange import Exchange
+from tokenmill.server.exchange import Exchange, deadline, late
 from tokenmill.server.handing import Handing
 from tokenmill.server.service import Service
 from tokenmill.server.sitting import Sitting
@@ -28,20 +28,20 @@ from tokenmill.telemetry.explanation import Trace
 from tokenmill.telemetry.timeline import milliseconds
 from tokenmill.telemetry.tracing import Tracing, request_attributes, span_name, usage_attributes
 from tokenmill.text.grammar.checker import NotBuilt
+from tokenmill.text.pictures import Picture
 
 _PARSED_BYTES = 8
+# The body, and its text once parsed.
+_PICTURE_BYTES = 2
 
 
 async def generate(read: Callable[[Body], Request], service: Service, exchange: Exchange) -> None:
     service.check_ready()
     with contextlib.ExitStack() as stack:
         claim = stack.enter_context(Claim(service.admission, exchange.tenant))
-        try:
-            async with asyncio.timeout(service.settings.request_timeout):
-                request, orders, sitting = await _prepare(read, service, claim, exchange, await exchange.read(claim))
-                size = exchange.request.content.total_bytes
-        except TimeoutError:
-            raise _late(service.settings.request_timeout) from None
+        async with deadline(service.settings.request_timeout, exchange.record.arrived):
+            request, orders, sitting = await _prepare(read, service, claim, exchange, await exchange.read(claim))
+            size = exchange.request.content.total_bytes
         exchange.report_ignored(request.ignored)
         if sitting.handing.declines:
             await exchange.send_json({handoff.FIELD: None})
@@ -53,6 +53,8 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         service.check_ready(admitted=True)
         changed = asyncio.Event()
         generation = claim.generation = Generation(orders, exchange.record.arrived, changed.set)
+        for timeline in generation.timelines if orders[0].job.tiles else ():
+            timeline.looking = time.monotonic() - timeline.arrived
         sitting.handing.take_over(generation)
         service.engine.tracker.open(generation)
         service.history.add(trace := _trace(service, exchange, generation))
@@ -60,7 +62,7 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         stack.callback(service.engine.tracker.close, generation)
         if limit := min(filter(None, [request.params.timeout, service.settings.request_timeout]), default=None):
             left = exchange.record.arrived + limit - time.monotonic()
-            timer = asyncio.get_running_loop().call_later(left, service.engine.tracker.close, generation, _late(limit))
+            timer = asyncio.get_running_loop().call_later(left, service.engine.tracker.close, generation, late(limit))
             stack.callback(timer.cancel)
 
         setup = service.setup
@@ -86,44 +88,50 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
         await exchange.send(body, "application/json")
 
 
-def _late(limit: float | None) -> DeadlineError:
-    return DeadlineError(f"The request did not finish within its limit of {limit:g} s.")
-
-
 async def _prepare(
     read: Callable[[Body], Request], service: Service, claim: Claim, exchange: Exchange, data: bytes
 ) -> tuple[Request, list[Order], Sitting]:
     owner, headers = exchange.owner, exchange.request.headers
     sitting = Sitting(headers, Handing(service, headers))
 
-    def parse() -> tuple[Request, list[Order] | None]:
+    def parse() -> tuple[Request, list[Picture], list[Order] | None]:
         request = sitting.read(read, Body.parse(data))
-        # A gateway has one key for all its callers, and names them here so that each gets a fair share.
-        if caller := headers.get("X-Tokenmill-Caller"):
-            request = replace(request, params=request.params.model_copy(update={"user": ascii(caller[:256])}))
+        if exchange.caller:
+            request = replace(request, params=request.params.model_copy(update={"user": exchange.caller}))
         service.check_model(request.model)
         service.admission.check_size(len(request.prompts), request.params.n)
         claim.account = Account(request.params.is_batch, claim.account.tenant, request.params.user or "")
         # Before the tokenizer runs, so that a flood costs little to refuse.
         service.admission.check_room(claim, 0, len(request.prompts) * request.params.n)
+        with renaming(request.field_names):
+            pictures = service.pictures_in(request.prompts[0])
         try:
-            return request, order(request, may_wait=False)
+            return request, pictures, None if pictures else order(request, may_wait=False)
         except NotBuilt:
-            return request, None
+            return request, pictures, None
 
     def order(request: Request, may_wait: bool = True) -> list[Order]:
-        try:
+        with renaming(request.field_names):
             orders, size = [], 0
             for prompt in request.prompts:
                 orders.append(make_order(service.setup, prompt, request.params, owner, claim.account.tenant, may_wait))
                 size += orders[-1].bytes
                 check_request_bytes(size, service.admission.max_bytes, bool(orders[-1].logprobs))
             return sitting.settle(service.setup, request, orders)
-        except InvalidRequestError as error:
-            raise renamed(error, request.field_names) from None
 
-    request, orders = await service.compute(len(data), parse)
-    if orders is None:
+    request, pictures, orders = await service.compute(len(data), parse)
+    if service.eyes and pictures:
+        [prompt], params = request.prompts, request.params
+        assert isinstance(prompt, Conversation)
+        # It has its place in the queue while its pictures are encoded.
+        claim.resize(min(_PICTURE_BYTES * len(data), service.admission.max_bytes // 2), params.n)
+        async with deadline(params.timeout, exchange.record.arrived):
+            with renaming(request.field_names):
+                look = await service.eyes.look(prompt, pictures, text_scope(owner, params.cache_salt), claim)
+            orders = await service.compile(partial(order, replace(request, prompts=[look.conversation])))
+            await service.eyes.encode(look, orders[0], claim)
+        exchange.record.details |= look.details()
+    elif orders is None:
         # It may wait for others' grammars, as objects that are larger than its bytes.
         claim.resize(min(_PARSED_BYTES * len(data), service.admission.max_bytes))
         orders = await service.compile(partial(order, request))
@@ -143,7 +151,7 @@ def _trace(service: Service, exchange: Exchange, generation: Generation) -> Trac
         engine_life=service.engine.life,
         choices=len(job.seeds),
         timelines=generation.timelines,
-        prompt=array("I", job.tokens),
+        prompt=array("I", job.marked),
         reply=generation.reply,
     )
 
@@ -152,7 +160,7 @@ def _record(service: Service, exchange: Exchange, request: Request, generation: 
     record, usage = exchange.record, generation.usage
     if generation.error:
         trace.error, trace.error_message = describe(generation.error).code, str(generation.error)
-    record.prompts = [order.job.tokens for order in generation.orders]
+    record.prompts = [order.job.marked for order in generation.orders]
     record.cache_salt = request.params.cache_salt
     record.details |= {
         "model": service.names[0],

@@ -40,7 +40,7 @@ class Handing:
             and not (params.echo or params.is_batch)
         ):
             engine = self._service.setup.spec.fingerprint + self._service.engine.started.identity
-            facts = job.tokens, job.sampling, job.seeds, job.min_tokens, sorted(job.stop_tokens), job.rules
+            facts = job.tokens, job.tiles, job.sampling, job.seeds, job.min_tokens, sorted(job.stop_tokens), job.rules
             self._digest = hashlib.sha256(msgspec.json.encode((engine, job.owner, job.cache_salt, facts))).hexdigest()
         if self.gives:
             # Its blocks must outlast those of prompts that were pulled long ago.

@@ -1,42 +1,42 @@
-"""What all requests share."""
+"""What all requests to a language model share."""
 
 import asyncio
-import time
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.engine.client import EngineClient
+from tokenmill.engine.process import EngineProcess
 from tokenmill.engine.setup import Setup
-from tokenmill.errors import SettingsError, UnavailableError
-from tokenmill.protocol.request import check_model
+from tokenmill.engine.supervisor import Progress, Supervisor
+from tokenmill.params import Conversation, Prompt
+from tokenmill.pipelines.client import PipelineClient
+from tokenmill.pipelines.messages import Spec
+from tokenmill.protocol.request import Sight
 from tokenmill.server.admission import Admission
+from tokenmill.server.base import BaseService, Result
 from tokenmill.server.history import History
 from tokenmill.settings import ServerSettings
 from tokenmill.sizing.limits import BLOCK_SIZE
-from tokenmill.sizing.memory import format_bytes
 from tokenmill.telemetry.metrics import Metrics
-from tokenmill.telemetry.tracing import Tracing
+from tokenmill.telemetry.profile import write_trace
+from tokenmill.text.messages import check_messages
+from tokenmill.text.pictures import Picture
 
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from tokenmill.server.eyes import Eyes
 
-# Work on less than this many bytes takes a few milliseconds at most.
-_LIGHT_BYTES = 16 << 10
-_HEAVY_BYTES = 512 << 10
-
-_UNAVAILABLE = {
-    "loading": "The model is still loading.",
-    "restarting": "The engine is restarting.",
-    "draining": "The server is shutting down.",
-}
+log = logging.getLogger(__name__)
 
 
-class Service:
+class Service(BaseService):
+    task = "generate"
+    metrics: Metrics
+    engine: EngineClient
+
     def __init__(self, settings: ServerSettings, setup: Setup) -> None:
-        self.settings = settings
-        self.setup = setup
-        self.names = settings.names
-        self.created = int(time.time())
+        self.setup, self.context, self.commit = setup, setup.context, setup.commit
         blocks = setup.plan.limits.blocks
         cache_config = {
             "block_size": str(BLOCK_SIZE),
@@ -44,50 +44,65 @@ class Service:
             "cache_dtype": setup.spec.torch.kv_dtype if setup.spec.torch else settings.kv_dtype,
             "enable_prefix_caching": str(settings.enable_prefix_caching),
         }
-        self.metrics = Metrics(self.names[0], setup.context, blocks, cache_config, settings.role == "decode")
+        self.metrics = Metrics(settings.names[0], setup.context, blocks, cache_config, settings.role == "decode")
         self.engine = EngineClient(setup.spec, setup.tokenizer, settings.stall_timeout, self.metrics)
-        self.admission = Admission(settings.max_num_queued_reqs, setup.plan.requests, self.engine.tracker.close)
-        if settings.max_body_bytes > setup.plan.requests:
-            raise SettingsError(
-                f"--max-body-bytes is {format_bytes(settings.max_body_bytes)}, but the memory budget leaves "
-                f"{format_bytes(setup.plan.requests)} for all open requests."
-            )
+        admission = Admission(settings.max_num_queued_reqs, setup.plan.requests, self.engine.tracker.close)
+        super().__init__(settings, admission, reads_media=bool(setup.vision))
         self.history = History()
-        endpoint = settings.otlp_traces_endpoint
-        self.tracing = Tracing(endpoint, "tokenmill") if endpoint else None
-        self.draining = False
-        # One thread each, so that few bodies at a time are blown up into objects and huge ones delay no others.
-        self._medium, self._heavy = ThreadPoolExecutor(1, "medium"), ThreadPoolExecutor(1, "heavy")
         self._grammars = ThreadPoolExecutor(2, "grammar")
+        self.sight = Sight.NONE
+        self.eyes: Eyes | None = None
+        if setup.vision:
+            # It needs the media extra.
+            from tokenmill.server import eyes
+
+            device = setup.spec.torch.device if setup.spec.torch else "cpu"
+            spec = Spec("generate", setup.spec.model, setup.spec.threads, device=device)
+            self.sight = Sight.ALL
+            self.eyes = eyes.Eyes(self, setup.vision, PipelineClient(spec, settings.stall_timeout, self.metrics))
 
     @property
-    def state(self) -> str:
-        return "draining" if self.draining else self.engine.state
+    def workers(self) -> list[Supervisor]:
+        return [self.engine, self.eyes.encoder] if self.eyes else [self.engine]
 
-    def check_ready(self, admitted: bool = False) -> None:
-        """A request that was `admitted` before draining began may still finish."""
-        state = self.engine.state if admitted else self.state
-        if state != "ready":
-            raise UnavailableError(_UNAVAILABLE[state], state)
+    async def start(self, on_progress: Progress, process: EngineProcess) -> None:
+        """One after the other, since the engine times its first steps."""
+        await self.engine.start(on_progress, process)
+        if self.eyes:
+            await self.eyes.encoder.start()
 
-    def check_model(self, name: str | None) -> None:
-        check_model(name, self.names)
+    def pictures_in(self, prompt: Prompt) -> list[Picture]:
+        found: list[Picture] = []
+        if self.eyes and isinstance(prompt, Conversation):
+            check_messages(prompt.messages, found)
+        return found
 
-    async def compute(self, size: int, work: Callable[[], Result]) -> Result:
-        """Runs work on `size` bytes, off the event loop if it would hold up other streams."""
-        if size < _LIGHT_BYTES:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(
-            self._medium if size < _HEAVY_BYTES else self._heavy, work
-        )
+    def metrics_text(self) -> bytes:
+        load, looking = self.engine.load(), sum(self.eyes.encoder.load()) if self.eyes else 0
+        return self.metrics.render(load.running, load.waiting + looking, load.blocks)
+
+    def chosen(self) -> dict[str, Any]:
+        return {"threads": self.setup.spec.threads, "instruction_set": self.setup.spec.instruction_set}
+
+    def describe_ready(self) -> list[str]:
+        lines = [self.setup.describe_cache(self.engine.blocks)] if self.setup.is_measured else []
+        return lines + ([f"Images: encoded with {self.eyes.encoder.started.device}"] if self.eyes else [])
+
+    async def report(self) -> None:
+        if not self.settings.profile:
+            return
+        if (profile := await self.engine.profile()) is None:
+            log.error("The profile was lost with the engine.")
+            return
+        log.info("%s", profile.table())
+        write_trace(self.settings.profile_trace, "wb", profile.chrome_trace())
+        log.info("The trace is in %s; open it in Perfetto or chrome://tracing.", self.settings.profile_trace)
 
     async def compile(self, work: Callable[[], Result]) -> Result:
         """Runs work that builds a grammar, which can be slow however short the request."""
         return await asyncio.get_running_loop().run_in_executor(self._grammars, work)
 
     def close(self) -> None:
-        for executor in (self._medium, self._heavy, self._grammars):
-            executor.shutdown(wait=False, cancel_futures=True)
+        self._grammars.shutdown(wait=False, cancel_futures=True)
         self.setup.checker.close()
-        if self.tracing:
-            self.tracing.close()
+        super().close()

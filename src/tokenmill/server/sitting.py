@@ -49,7 +49,7 @@ class Sitting:
         if not self.is_resumable:
             return orders
         engine = f"{setup.spec.fingerprint} {setup.commit} {setup.weight_bytes} {setup.defaults.sampling}"
-        own = digest(engine, (order.job.tokens for order in orders))
+        own = digest(engine, (order.job.marked for order in orders))
         if self.resume and own != self.ticket.digest:
             reason = "this replica's model, kernels or template differ from those that began the reply"
             raise InvalidRequestError(reason, FIELD, "cannot_resume")

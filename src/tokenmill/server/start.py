@@ -2,11 +2,17 @@
 
 import contextlib
 import logging
+from typing import TYPE_CHECKING
 
 from tokenmill.engine.process import EngineProcess
 from tokenmill.errors import SettingsError
 from tokenmill.net.loopback import is_loopback
 from tokenmill.settings import ServerSettings
+from tokenmill.settings.tasks import Task
+
+if TYPE_CHECKING:
+    from tokenmill.checkpoint.source import Source
+    from tokenmill.net.listening import Tls
 
 log = logging.getLogger(__name__)
 
@@ -23,20 +29,51 @@ def serve(settings: ServerSettings) -> None:
 
         # Tried now, so that no run is profiled in vain.
         write_trace(settings.profile_trace, "ab", b"")
+    # Most models are language models, whose engine has the most to import.
     with contextlib.closing(EngineProcess()) as process:
-        from tokenmill.engine.messages import frame
-        from tokenmill.engine.setup import Setup
+        from tokenmill.checkpoint.source import Source
+        from tokenmill.checkpoint.tasks import task_of
 
-        setup = Setup(settings)
+        source = Source(settings.model, settings.revision)
+        if (task := task_of(source.checkpoint, settings.convert)) == "generate":
+            return _serve_text(settings, source, tls, process)
+    return _serve_pipeline(settings, source, task, tls)
+
+
+def _serve_text(settings: ServerSettings, source: "Source", tls: "Tls | None", process: EngineProcess) -> None:
+    from tokenmill.engine.messages import frame
+    from tokenmill.engine.setup import Setup
+
+    setup = Setup(settings, source)
+    for line in setup.describe():
+        log.info("%s", line)
+    if setup.context_warning:
+        log.warning("%s", setup.context_warning)
+    process.send_spec(frame(setup.spec))
+
+    from tokenmill.server.routes import ROUTES
+    from tokenmill.server.run import run
+    from tokenmill.server.service import Service
+
+    run(lambda: Service(settings, setup), ROUTES, tls, process)
+
+
+def _serve_pipeline(settings: ServerSettings, source: "Source", task: Task, tls: "Tls | None") -> None:
+    from tokenmill.engine.messages import frame
+    from tokenmill.pipelines.messages import WORKER
+    from tokenmill.pipelines.setup import PipelineSetup
+
+    with contextlib.closing(EngineProcess(WORKER)) as process:
+        setup = PipelineSetup(settings, source, task)
         for line in setup.describe():
             log.info("%s", line)
-        if setup.context_warning:
-            log.warning("%s", setup.context_warning)
         process.send_spec(frame(setup.spec))
 
         from tokenmill.server.run import run
+        from tokenmill.server.work import routes_for
+        from tokenmill.server.work.service import PipelineService
 
-        run(settings, setup, tls, process)
+        run(lambda: PipelineService(setup), routes_for(setup), tls, process)
 
 
 def check_exposure(settings: ServerSettings) -> None:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings.addresses import is_host
+from tokenmill.settings.media import MediaSettings
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens, Whole
 
 Quantization = Literal["int8", "int4", "fp8", "none"]
@@ -250,7 +251,7 @@ def _check_collector(text: str) -> str:
 Collector = Annotated[Text, AfterValidator(_check_collector)]
 
 
-class ServerSettings(BatchSettings):
+class ServerSettings(MediaSettings, BatchSettings):
     host: Text = Field(default="127.0.0.1", description="The address to listen on.")
     port: Whole = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
     api_key: Names = Field(
@@ -274,7 +275,10 @@ class ServerSettings(BatchSettings):
         ge=1,
         description="The time to the first token to stay within, by shedding requests. Unset: all wait their turn.",
     )
-    max_body_bytes: Bytes = Field(default=8 << 20, description="The largest request body.")
+    max_body_bytes: Bytes = Field(
+        default=8 << 20,
+        description="The largest request body. With images or audio, 32MiB unless set.",
+    )
     request_timeout: Number | None = Field(
         default=None, gt=0, description="Seconds that any generation may take. Unset: no limit."
     )

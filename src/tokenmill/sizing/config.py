@@ -8,6 +8,15 @@ from typing import Any, Self
 from tokenmill.errors import CheckpointError
 
 
+def _load(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from None
+
+
 class Config:
     """A JSON object whose errors name the file and the key. Null counts as absent."""
 
@@ -17,15 +26,15 @@ class Config:
 
     @classmethod
     def read(cls, path: Path, required: bool = True) -> Self:
-        try:
-            values = json.loads(path.read_bytes()) if required or path.exists() else {}
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-        except ValueError as error:
-            raise CheckpointError(f"{path} is not valid JSON: {error}.") from None
-        if not isinstance(values, dict):
+        if not isinstance(values := _load(path) if required or path.exists() else {}, dict):
             raise CheckpointError(f"{path} should hold a JSON object.")
         return cls(values, f"{path}: ")
+
+    @classmethod
+    def read_list(cls, path: Path) -> list[Self]:
+        if not isinstance(entries := _load(path), list) or not all(isinstance(entry, dict) for entry in entries):
+            raise CheckpointError(f"{path} should hold a list of JSON objects.")
+        return [cls(entry, f"{path}: [{index}].") for index, entry in enumerate(entries)]
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None

@@ -14,7 +14,7 @@ from tokenmill.sizing.shape import Shape
 MIB = 1 << 20
 
 # Two interpreters with their libraries, attention's scratch, recent requests, and one large body being parsed.
-_PROCESS_BYTES = 256 * MIB
+PROCESS_BYTES = 256 * MIB
 # What the two interpreters were measured to hold under load.
 _USUAL_PROCESS_BYTES = 120 * MIB
 # One more interpreter, for each rank of a parallel engine.
@@ -95,7 +95,7 @@ def weight_bytes(shape: Shape, quantization: Quantization, stored_bytes: int, ti
     return layers * group_bytes[quantization] + scales + routers + tables * table_bytes
 
 
-def _working_bytes(shape: Shape, step_tokens: int, logit_rows: int, threads: int) -> int:
+def working_bytes(shape: Shape, step_tokens: int, logit_rows: int, threads: int) -> int:
     floats_per_token = 4 * shape.hidden + 3 * shape.query_width + 2 * shape.kv_width + shape.intermediate
     floats_per_token += shape.experts + shape.active_experts * (2 * shape.hidden + shape.expert_width)
     per_token = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
@@ -107,19 +107,19 @@ def _logit_rows(settings: EngineSettings) -> int:
     return min(settings.max_num_batched_tokens, max(settings.max_num_seqs, 64))
 
 
-def _requests_bytes(budget: int) -> int:
+def requests_bytes(budget: int) -> int:
     return min(budget // 16, 2048 * MIB)
 
 
 def overhead_bytes(shapes: list[Shape], settings: EngineSettings, budget: int, threads: int) -> int:
     """What is set aside beside weights and KV, for the worst that requests may ask."""
     sizes = settings.max_num_batched_tokens, _logit_rows(settings), threads
-    return _PROCESS_BYTES + sum(_working_bytes(shape, *sizes) for shape in shapes) + _requests_bytes(budget)
+    return PROCESS_BYTES + sum(working_bytes(shape, *sizes) for shape in shapes) + requests_bytes(budget)
 
 
 def usual_overhead_bytes(shape: Shape, settings: EngineSettings, sequences: int, threads: int) -> int:
     """The part of that which ordinary requests really touch."""
-    return _USUAL_PROCESS_BYTES + _working_bytes(shape, settings.max_num_batched_tokens, sequences, threads)
+    return _USUAL_PROCESS_BYTES + working_bytes(shape, settings.max_num_batched_tokens, sequences, threads)
 
 
 def block_bytes_of(shape: Shape, paging: Paging, settings: EngineSettings) -> int:
@@ -129,8 +129,14 @@ def block_bytes_of(shape: Shape, paging: Paging, settings: EngineSettings) -> in
 def rank_bytes(shape: Shape, part: Part, paging: Paging, settings: EngineSettings, threads: int) -> tuple[int, int]:
     """What one rank on a CPU needs to run, and for each block."""
     own = part.shape(shape)
-    working = _working_bytes(own, settings.max_num_batched_tokens, _logit_rows(settings) * part.is_last, threads)
+    working = working_bytes(own, settings.max_num_batched_tokens, _logit_rows(settings) * part.is_last, threads)
     return _RANK_BYTES + working, block_bytes_of(own, part.paging(paging), settings)
+
+
+def memory_budget(settings: EngineSettings, free: Allowance) -> Allowance:
+    if settings.max_memory_bytes and settings.max_memory_bytes <= free.amount:
+        return Allowance(settings.max_memory_bytes, "set by --max-memory-bytes")
+    return free
 
 
 def plan_memory(
@@ -143,19 +149,18 @@ def plan_memory(
     draft: Shape | None = None,
     windows: tuple[int | None, ...] = (),
     parts: Sequence[Part] = (),
+    beside: int = 0,
 ) -> MemoryPlan:
     """Divides memory between weights, overhead and KV, or says which setting to change.
 
     A `draft` model has its own part in every block, so none is freed behind a window. `weights` includes it.
-    `parts` are those of a parallel engine that are in this memory.
+    `parts` are those of a parallel engine that are in this memory. `beside` is for a vision encoder.
     """
-    budget = free
-    if settings.max_memory_bytes and settings.max_memory_bytes <= free.amount:
-        budget = Allowance(settings.max_memory_bytes, "set by --max-memory-bytes")
+    budget = memory_budget(settings, free)
     context = _context(settings, model_len)
     step_tokens, max_seqs = settings.max_num_batched_tokens, _max_seqs(settings)
     shapes = [shape, draft] if draft else [shape]
-    overhead, requests = overhead_bytes(shapes, settings, budget.amount, threads), _requests_bytes(budget.amount)
+    overhead, requests = overhead_bytes(shapes, settings, budget.amount, threads), requests_bytes(budget.amount)
     paging = Paging() if draft else Paging.of(windows, context)
     block_bytes = sum(block_bytes_of(each, paging, settings) for each in shapes)
     if ranks := [rank_bytes(shape, part, paging, settings, threads) for part in parts]:
@@ -163,6 +168,7 @@ def plan_memory(
         overhead = overhead_bytes([], settings, budget.amount, threads) + running
     if settings.kv_disk_path:
         overhead += settings.kv_disk_bytes // block_bytes_of(shape, paging, settings) * _BYTES_PER_DISK_BLOCK
+    overhead += beside
     longest = paging.held(context, step_tokens)
     left = budget.amount - overhead - weights
     if left < block_bytes * paging.tables:
@@ -223,7 +229,7 @@ def plan_gpu_memory(
         )
     blocks = (settings.kv_cache_memory_bytes or left) // block_bytes
     limits = fit_limits(settings, context, paging, blocks, block_bytes, "fp8")
-    requests = _requests_bytes(min(host.amount, settings.max_memory_bytes or host.amount))
+    requests = requests_bytes(min(host.amount, settings.max_memory_bytes or host.amount))
     return MemoryPlan(limits, budget, weights, blocks * block_bytes, overhead, requests)
 
 

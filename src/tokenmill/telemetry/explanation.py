@@ -66,7 +66,8 @@ def _phases(timeline: Timeline, now: float) -> dict[str, float]:
     transfer = min(decode, timeline.transfer.seconds if timeline.transfer else 0)
     behind = min(decode - transfer, timeline.behind_prompts)
     return {
-        "queue": scheduled - timeline.arrived,
+        **({"images": timeline.looking} if timeline.looking else {}),
+        "queue": scheduled - timeline.arrived - timeline.looking,
         "prefill": first - scheduled - timeline.preempted_in_prefill,
         "decode": decode - transfer - behind,
         "other_prompts": behind,
@@ -80,6 +81,7 @@ def _reason(phase: str, timeline: Timeline) -> str:
     shared = f", in steps shared with {others:,} tokens of other sequences" if others else ""
     return {
         "queue": f"went to waiting for a first step, with {timeline.ahead:,} other sequences open at its arrival",
+        "images": "went to fetching, decoding and encoding its images",
         "prefill": f"went to the prompt, of which {computed:,} tokens needed computing{shared}",
         "decode": f"went to generating {timeline.output_tokens:,} tokens",
         "other_prompts": "went to other requests' prompts, between its own tokens",

@@ -1,23 +1,16 @@
 """Prometheus metrics under vLLM's names, labels and buckets, so that its dashboards and routers work."""
 
-from collections.abc import Sequence
 from typing import get_args
 
-import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge
 
 from tokenmill.telemetry.ranks import RankMetrics
+from tokenmill.telemetry.serving import REQUEST, ServerMetrics
 from tokenmill.telemetry.timeline import Observer, Outcome, Timeline, Transfer
-
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# nginx's status for a client that left before it had an answer.
-CLIENT_LEFT = 499
-_SHED_REASONS = ("queue_full", "overloaded")
 
 # fmt: off
 FIRST_TOKEN = (.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
 GAP = (.01, .025, .05, .075, .1, .15, .2, .3, .4, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
-REQUEST = (.3, .5, .8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 # fmt: on
 _STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
 
@@ -26,32 +19,19 @@ def _one_two_five(limit: int) -> list[int]:
     return [step * 10**power for power in range(10) for step in (1, 2, 5) if step * 10**power <= limit]
 
 
-class Metrics(Observer):
+class Metrics(ServerMetrics, Observer):
     def __init__(
         self, model: str, context: int, blocks: int, cache_config: dict[str, str], pulls: bool = False
     ) -> None:
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
-        self._labels = labels = {"model_name": model, "engine": "0"}
-
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(name, text, labels, registry=registry).labels(**labels)
-
-        def counter(name: str, text: str) -> Counter:
-            return Counter(name, text, labels, registry=registry).labels(**labels)
-
-        def histogram(name: str, text: str, buckets: Sequence[float]) -> Histogram:
-            return Histogram(name, text, labels, buckets=buckets, registry=registry).labels(**labels)
-
-        self._running = gauge("vllm:num_requests_running", "Sequences that hold KV blocks.")
-        self._waiting = gauge("vllm:num_requests_waiting", "Sequences that wait to run.")
+        super().__init__(model)
+        registry, labels = self.registry, self.labels
+        gauge, counter, histogram = self.gauge, self.counter, self.histogram
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.")
         self._config = config = {**cache_config, "engine": "0"}
         self._config_info = Gauge("vllm:cache_config_info", "The KV cache's settings.", config, registry=registry)
         self.sized(blocks)
         self._gpu: tuple[Gauge, Gauge, Counter] | None = None
 
-        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
         self._cached_tokens = counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.")
         self._output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self._cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
@@ -62,22 +42,17 @@ class Metrics(Observer):
         self._drafts = counter("vllm:spec_decode_num_drafts", "Times that a sequence had drafts checked.")
         self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.")
         self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
-        self._accepted_at = Counter(
-            "vllm:spec_decode_num_accepted_tokens_per_pos",
-            "Draft tokens accepted, by depth.",
-            [*labels, "position"],
-            registry=registry,
+        self._accepted_at = self.counters(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by depth.", "position"
         )
         self._preemptions = counter("vllm:num_preemptions", "Times that a sequence gave up its blocks.")
-        ends = Counter("vllm:request_success", "Sequences ended.", [*labels, "finished_reason"], registry=registry)
+        ends = self.counters("vllm:request_success", "Sequences ended.", "finished_reason")
         self._ends = {end: ends.labels(**labels, finished_reason=end) for end in ("stop", "length", "abort", "error")}
         self._ends["tool_calls"] = self._ends["stop"]
 
         self._first_token = histogram("vllm:time_to_first_token_seconds", "Arrival to first token.", FIRST_TOKEN)
         self._gap = histogram("vllm:inter_token_latency_seconds", "Each gap between tokens.", GAP)
         self._mean_gap = histogram("vllm:request_time_per_output_token_seconds", "A sequence's mean gap.", GAP)
-        self._total = histogram("vllm:e2e_request_latency_seconds", "Arrival to end.", REQUEST)
-        self._queue = histogram("vllm:request_queue_time_seconds", "Arrival to first step.", REQUEST)
         self._prefill = histogram("vllm:request_prefill_time_seconds", "First step to first token.", REQUEST)
         self._decode = histogram("vllm:request_decode_time_seconds", "First token to last.", REQUEST)
         self._inference = histogram("vllm:request_inference_time_seconds", "First step to last token.", REQUEST)
@@ -95,15 +70,7 @@ class Metrics(Observer):
         self._unrecorded_busy = self._unrecorded_host = 0.0
         self._busy_since: float | None = None
 
-        self._busy = counter("tokenmill:engine_busy_seconds", "Time in which the engine had work.")
         self._host = counter("tokenmill:engine_host_seconds", "The part of that in which no model was computing.")
-        self._restarts = counter("tokenmill:engine_restarts", "Times that the engine died or stalled.")
-        self.log_lines_lost = counter("tokenmill:access_log_lost", "Access-log lines that could not be written.")
-        self._refusals = Counter(
-            "tokenmill:requests_shed", "Requests turned away.", [*labels, "reason"], registry=registry
-        )
-        for reason in _SHED_REASONS:
-            self._refusals.labels(**labels, reason=reason)
         self._visible = histogram(
             "tokenmill:time_to_first_visible_token_seconds", "Arrival to first text or tool call.", FIRST_TOKEN
         )
@@ -112,30 +79,18 @@ class Metrics(Observer):
         self._length_stops = counter("tokenmill:length_stops", "Replies that max_tokens or the context cut short.")
         self._empty = counter("tokenmill:empty_replies", "Replies with no text and no tool call.")
         self._reasoning = counter("tokenmill:reasoning_tokens", "Generated tokens that were thought, not answer.")
-        self._invalid = Counter(
-            "tokenmill:requests_refused", "Requests refused as invalid.", [*labels, "code"], registry=registry
-        )
-        for code in ("invalid_value", "context_length_exceeded", "unsupported_parameter", "unsupported_schema"):
-            self._invalid.labels(**labels, code=code)
-        self._responses = Counter(
-            "tokenmill:http_requests", "Requests answered.", [*labels, "route", "status"], registry=registry
-        )
         self.ranks = RankMetrics(labels)
         registry.register(self.ranks)
         if pulls:
-            transfers = Counter(
-                "tokenmill:kv_transfers", "Hand-offs, by how they ended.", [*labels, "outcome"], registry=registry
-            )
+            transfers = self.counters("tokenmill:kv_transfers", "Hand-offs, by how they ended.", "outcome")
             self._transfers = {outcome: transfers.labels(**labels, outcome=outcome) for outcome in get_args(Outcome)}
             self._pulled_bytes = counter("tokenmill:kv_transfer_bytes", "KV that came from prefill engines.")
             self._pull_seconds = histogram("tokenmill:kv_transfer_seconds", "Time that a prompt's KV took.", GAP)
 
     def render(self, running: int, waiting: int, blocks: int) -> bytes:
         self._record()
-        self._running.set(running)
-        self._waiting.set(waiting)
         self._kv_usage.set(blocks / self._blocks)
-        return prometheus_client.generate_latest(self._registry)
+        return self.text(running, waiting)
 
     def sized(self, blocks: int) -> None:
         """On a GPU, the number is known only once the engine is ready."""
@@ -145,23 +100,14 @@ class Metrics(Observer):
 
     def used_gpu(self, used_bytes: int, total_bytes: int, busy_seconds: float) -> None:
         if not self._gpu:
-            labels, registry = self._labels, self._registry
-            used = Gauge(
-                "tokenmill:gpu_memory_used_bytes", "GPU memory in use, by any process.", labels, registry=registry
+            self._gpu = (
+                self.gauge("tokenmill:gpu_memory_used_bytes", "GPU memory in use, by any process."),
+                self.gauge("tokenmill:gpu_memory_total_bytes", "The GPU's memory."),
+                self.counter("tokenmill:gpu_busy_seconds", "Time that the GPU spent in steps."),
             )
-            total = Gauge("tokenmill:gpu_memory_total_bytes", "The GPU's memory.", labels, registry=registry)
-            busy = Counter("tokenmill:gpu_busy_seconds", "Time that the GPU spent in steps.", labels, registry=registry)
-            self._gpu = used.labels(**labels), total.labels(**labels), busy.labels(**labels)
         self._gpu[0].set(used_bytes)
         self._gpu[1].set(total_bytes)
         self._gpu[2].inc(busy_seconds)
-
-    def answered(self, route: str, status: int, error: str | None) -> None:
-        if error in _SHED_REASONS:
-            self._refusals.labels(**self._labels, reason=error).inc()
-        elif error and 400 <= status < CLIENT_LEFT:
-            self._invalid.labels(**self._labels, code=error).inc()
-        self._responses.labels(**self._labels, route=route, status=status).inc()
 
     def stepped(self, tokens: int, preemptions: int) -> None:
         if tokens:
@@ -179,11 +125,11 @@ class Metrics(Observer):
         self._busy_since = ended if goes_on else None
 
     def restarted(self) -> None:
-        self._restarts.inc()
+        super().restarted()
         self._busy_since = None
 
     def _record(self) -> None:
-        self._busy.inc(self._unrecorded_busy)
+        self.busy.inc(self._unrecorded_busy)
         self._host.inc(self._unrecorded_host)
         self._unrecorded_busy = self._unrecorded_host = 0
         for gap in self._unrecorded_gaps:
@@ -195,15 +141,15 @@ class Metrics(Observer):
             self._draft_tokens.inc(sum(checked for checked, _ in drafts))
             self._accepted.inc(sum(accepted for _, accepted in drafts))
             for depth in range(max(accepted for _, accepted in drafts)):
-                self._accepted_at.labels(**self._labels, position=depth).inc(sum(a > depth for _, a in drafts))
+                self._accepted_at.labels(**self.labels, position=depth).inc(sum(a > depth for _, a in drafts))
             drafts.clear()
         self._output_tokens.inc(self._unrecorded_tokens)
         self._unrecorded_gaps, self._unrecorded_steps, self._unrecorded_tokens = [], [], 0
 
     def scheduled(self, timeline: Timeline) -> None:
         assert timeline.scheduled is not None
-        self._queue.observe(timeline.scheduled - timeline.arrived)
-        for counter in (self._prompt_tokens, self._cache_queries):
+        self.queue.observe(timeline.scheduled - timeline.arrived)
+        for counter in (self.prompt_tokens, self._cache_queries):
             counter.inc(timeline.prompt_tokens)
 
     def reused(self, from_memory: int, from_disk: int) -> None:
@@ -244,7 +190,7 @@ class Metrics(Observer):
         if timeline.max_tokens and not timeline.hands_off:
             self._length_stops.inc(timeline.outcome == "length")
             self._empty.inc(not quality.visible)
-        self._total.observe(timeline.ended - timeline.arrived)
+        self.total.observe(timeline.ended - timeline.arrived)
         self._prompt_length.observe(timeline.prompt_tokens)
         self._output_length.observe(timeline.output_tokens)
         self._max_tokens.observe(timeline.max_tokens)

@@ -67,6 +67,8 @@ class Timeline:
     was_handed: bool = False
     """Whether its first token, and its count of cached tokens, are another engine's."""
     transfer: Transfer | None = None
+    looking: float = 0
+    """Seconds that its images took, before it joined the queue."""
     quality: Quality = field(default_factory=Quality)
 
     def add_tokens(self, count: int, now: float) -> None:

@@ -6,12 +6,17 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Literal
 
 from tokenmill.errors import SettingsError
+from tokenmill.settings.tasks import EMBEDDINGS, ROUTES
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 Attributes = Mapping[str, str | int | float | bool | None]
-OPERATIONS = {"/v1/completions": "text_completion"}
+OPERATIONS = {
+    "/v1/completions": "text_completion",
+    **{routes[0]: task for task, routes in ROUTES.items() if task != "generate"},
+    EMBEDDINGS: "embeddings",
+}
 _FLUSH_SECONDS = 2
 
 

@@ -15,7 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.sizing.config import Config
 from tokenmill.text.messages import Message
+from tokenmill.text.pictures import as_parts
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -62,7 +64,8 @@ def _environment() -> jinja2.Environment:
 
 
 class Template:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, override: Path | None) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, override: Path | None, takes_parts: bool = False) -> None:
+        self._takes_parts = takes_parts
         self._named_tokens = tokenizer.named_tokens
         self._plain = _compile(*_find(folder, tokenizer, override, "default"))
         # Some models have a second template, for requests with tools.
@@ -79,6 +82,8 @@ class Template:
         if template is None:
             reason = "this model has no chat template; use a raw prompt, or start with --chat-template FILE"
             raise InvalidRequestError(reason, "messages")
+        if self._takes_parts:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
         fixed: Mapping[str, object] = {
             "messages": messages,
             "add_generation_prompt": prompt,
@@ -108,7 +113,9 @@ def _find(folder: Path, tokenizer: Tokenizer, override: Path | None, name: str) 
             return path.read_text(encoding="utf-8-sig"), path
         except (OSError, UnicodeError) as error:
             raise CheckpointError(f"Cannot read the chat template {path}: {error}.") from None
-    source = None if main.exists() else tokenizer.config.values.get("chat_template")
+    # A vision model's processor may have a template of its own.
+    config = Config.read(folder / "chat_template.json", required=False).over(tokenizer.config.values)
+    source = None if main.exists() else config.values.get("chat_template")
     if isinstance(source, list):
         named = [entry for entry in source if isinstance(entry, dict) and entry.get("name") == name]
         source = named[0].get("template") if named else None

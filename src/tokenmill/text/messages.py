@@ -5,21 +5,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.text import pictures
+from tokenmill.text.pictures import Picture
 from tokenmill.text.scanner import Malformed
 from tokenmill.text.tools.calls import parse_json
 
 Message = dict[str, Any]
 
+BLIND = "only text is read here. Images need a vision model, under `tokenmill serve` with the media extra"
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def check_messages(messages: object) -> list[Message]:
+def check_messages(messages: object, found: list[Picture] | None = None) -> list[Message]:
+    """Pictures are added to `found`, and leave their marks in the text. Without it they are refused."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("should be a list of at least one message", "messages")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_message(message, f"messages[{index}]", found) for index, message in enumerate(messages)]
 
 
-def _message(message: object, field: str) -> Message:
+def _message(message: object, field: str, found: list[Picture] | None) -> Message:
     if not isinstance(message, Mapping):
         raise InvalidRequestError("should be an object with a role and content", field)
     role, content = message.get("role"), message.get("content")
@@ -30,7 +35,7 @@ def _message(message: object, field: str) -> Message:
             raise InvalidRequestError("is not supported", f"{field}.{name}")
     # Few templates know OpenAI's newer name for the system role, and some would drop the message.
     checked: Message = {"role": "system" if role == "developer" else role}
-    checked["content"] = "" if role == "assistant" and content is None else _content(content, f"{field}.content")
+    checked["content"] = _content("" if role == "assistant" and content is None else content, f"{field}.content", found)
     for name in ("name", "tool_call_id", "reasoning_content", "reasoning"):
         if (value := message.get(name)) is not None and not isinstance(value, str):
             raise InvalidRequestError("should be text", f"{field}.{name}")
@@ -43,7 +48,7 @@ def _message(message: object, field: str) -> Message:
     return checked
 
 
-def _content(content: object, field: str) -> str:
+def _content(content: object, field: str, found: list[Picture] | None) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -53,11 +58,15 @@ def _content(content: object, field: str) -> str:
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": str(kind)} if kind in pictures.KINDS:
+                if found is None:
+                    raise InvalidRequestError(BLIND, f"{field}[{index}]", "unsupported_parameter")
+                texts.append(pictures.mark(len(found)))
+                found.append(pictures.read_picture(part, f"{field}[{index}]"))
             case _:
-                raise InvalidRequestError(
-                    "only parts of type text, with a text field, are supported", f"{field}[{index}]"
-                )
-    return "\n".join(texts)
+                kinds = "text, with a text field," if found is None else "text, image_url and video_url"
+                raise InvalidRequestError(f"only parts of type {kinds} are supported", f"{field}[{index}]")
+    return pictures.join(texts)
 
 
 def _call(call: Any, field: str) -> Message:

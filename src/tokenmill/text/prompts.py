@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable
 
 from tokenmill.errors import InvalidRequestError, TooLongError
-from tokenmill.params import Conversation, Prompt
+from tokenmill.params import Conversation, Prompt, Shown
 from tokenmill.text.infill import Infill
 from tokenmill.text.memo import Memo
 from tokenmill.text.template import ChatTemplate
@@ -32,10 +32,15 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt, scope: bytes = b"") -> list[int]:
         """Turns that were encoded before in the same `scope` are not encoded again."""
+        return self.encode_showing(prompt, scope)[0]
+
+    def encode_showing(self, prompt: Prompt, scope: bytes) -> tuple[list[int], list[tuple[int, bytes]]]:
+        """Also returns where each tile of a picture starts, with its digest."""
+        pictures: list[Shown] = []
         if isinstance(prompt, Conversation):
             if isinstance(prompt.messages, list | tuple) and len(prompt.messages) > self._context:
                 raise TooLongError(len(prompt.messages), self._context, exact=False)
-            armed = self._template.render(prompt, self._context)
+            armed, pictures = self._template.render_showing(prompt, self._context)
             tokens = self._encode(armed, str, True) if prompt.add_special_tokens else self._encode_turns(armed, scope)
         elif prompt.suffix:
             tokens = self._encode(self.infill.render(prompt.content, prompt.suffix), str, prompt.add_special_tokens)
@@ -44,7 +49,11 @@ class PromptEncoder:
         else:
             check_token_ids(tokens := list(prompt.content), self._vocabulary, "prompt")
         check_token_ids([max(tokens, default=0)], self._vocabulary, "prompt")
-        return tokens
+        if not pictures:
+            return tokens, []
+        image = self._tokenizer.added_id(self._template.image_token)
+        starts = [at for at, token in enumerate(tokens) if token == image and tokens[at - 1] != image]
+        return tokens, list(zip(starts, (digest for each in pictures for digest in each.digests), strict=True))
 
     def _encode(self, text: str, arm: Callable[[str], str], add_special_tokens: bool) -> list[int]:
         self._refuse_if_far_too_long(text, arm)

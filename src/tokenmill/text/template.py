@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.params import EFFORTS, Conversation
+from tokenmill.params import EFFORTS, Conversation, Shown
 from tokenmill.settings import ReasoningParser, ToolParser
 from tokenmill.text import harmony
 from tokenmill.text.dialect import learn
 from tokenmill.text.history import arrange, tool_prompt
 from tokenmill.text.jinja import Template
 from tokenmill.text.messages import Message, check_messages
+from tokenmill.text.pictures import numbers_in
 from tokenmill.text.shield import Shield, find_openings
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools.formats import HARMONY
@@ -25,9 +26,12 @@ class ChatTemplate:
         override: Path | None = None,
         tool_parser: ToolParser = "auto",
         reasoning_parser: ReasoningParser = "auto",
+        image_token: str = "",
     ) -> None:
+        """`image_token` is what a vision model's template writes for an image."""
+        self.image_token = image_token
         self._tokenizer = tokenizer
-        self._template = Template(folder, tokenizer, override)
+        self._template = Template(folder, tokenizer, override, takes_parts=bool(image_token))
         self._tool_parser = tool_parser
         self.dialect = learn(self._template, tokenizer, tool_parser, reasoning_parser)
         self.call_token = tokenizer.added_id(self.dialect.format.openers[0]) if self.dialect.format.first else None
@@ -54,6 +58,10 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, context: int) -> str:
         """Text for `Tokenizer.encode`, in which only the template's own control tokens are armed."""
+        return self.render_showing(conversation, context)[0]
+
+    def render_showing(self, conversation: Conversation, context: int) -> tuple[str, list[Shown]]:
+        """Also returns the pictures, in the order in which the text has them."""
         dialect, use = self.dialect, conversation.tool_use
         if conversation.continue_final_message and conversation.add_generation_prompt:
             raise InvalidRequestError("needs add_generation_prompt to be false", "continue_final_message")
@@ -61,7 +69,8 @@ class ChatTemplate:
         shown = [tool for tool in use.tools if tool.listed] if use.allowed or self.call_token is not None else []
         shield = Shield(self._tokenizer, self._openings, context)
         try:
-            messages = [self._cover(message, shield) for message in check_messages(conversation.messages)]
+            checked = check_messages(conversation.messages, [] if conversation.pictures else None)
+            messages = [self._cover(message, shield) for message in checked]
             tools = shield.cover([tool.definition for tool in shown])
             tools = harmony.renderable(tools) if dialect.format is HARMONY else tools
             variables = self._effort(conversation) | shield.cover(conversation.template_kwargs)
@@ -81,7 +90,16 @@ class ChatTemplate:
             text, found, _ = text.partition(end_mark)
             if not found:
                 raise InvalidRequestError("the chat template drops the final message", "continue_final_message")
-        return shield.uncover(self._tokenizer.arm(text))
+        numbers = (
+            [number for each in messages for number in numbers_in(each["content"])] if conversation.pictures else []
+        )
+        pictures = [conversation.pictures[number] for number in numbers]
+        if conversation.pictures:
+            first, *rest = text.split(self.image_token)
+            if not len(rest) == len(pictures) == len(conversation.pictures):
+                raise InvalidRequestError("the model's chat template does not show each image once", "messages")
+            text = first + "".join(picture.text + after for picture, after in zip(pictures, rest, strict=True))
+        return shield.uncover(self._tokenizer.arm(text)), pictures
 
     def _cover(self, message: Message, shield: Shield) -> Message:
         # Templates look for a thought in the assistant's own text, where some clients leave it.

@@ -2,12 +2,13 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import astuple
 from types import ModuleType
 
 from tokenmill.arrays import Array, to_float32
 from tokenmill.backends.cpu.packing import Memory, Packer, Scattered, Stack
 from tokenmill.backends.cpu.program import CpuProgram
-from tokenmill.backends.ops import SILU, Activation, Forward, Linear, Norm
+from tokenmill.backends.ops import SILU, Activation, Curve, Forward, Linear, Norm
 from tokenmill.backends.precision import Patterns, Precision, Precisions, unrounded
 from tokenmill.errors import SettingsError
 from tokenmill.settings import KvDtype
@@ -70,7 +71,15 @@ class CpuBackend:
         return scores, self._alike(gate_ups, "experts' gate and up", activation), self._alike(downs, "experts' down")
 
     def norm(self, weight: Array, epsilon: float) -> Norm:
-        return self._kernels.Norm(to_float32(weight).tolist(), epsilon)
+        return self._kernels.Norm(to_float32(weight).tolist(), epsilon, [])
+
+    def curved_matrix(self, weights: Linear, curve: Curve, name: str = "") -> Stack:
+        stack = self._alike([weights], name)
+        stack.first.curve = self._kernels.Curve(*astuple(curve))
+        return stack
+
+    def layer_norm(self, weight: Array, bias: Array, epsilon: float) -> Norm:
+        return self._kernels.Norm(to_float32(weight).tolist(), epsilon, to_float32(bias).tolist())
 
     def compile(self, forward: Forward, shape: Shape, limits: Limits) -> CpuProgram:
         sizes = limits.blocks, limits.paging.depth(shape.layers), shape.kv_heads, shape.head_size

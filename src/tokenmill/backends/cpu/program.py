@@ -52,6 +52,9 @@ class _Recorder:
     def add_norm(self, x: _Tensor, residual: _Tensor, norm: Norm, update: Update = UNCHANGED) -> _Tensor:
         return self._record("add_norm", x, update.norm, update.scale, residual, norm, out=_Tensor(x.rows, x.width))
 
+    def post_norm(self, x: _Tensor, residual: _Tensor, norm: Norm) -> _Tensor:
+        return self._record("post_norm", x, residual, norm, out=_Tensor(x.rows, x.width))
+
     def linear(self, x: _Tensor, weights: Stack) -> _Tensor:
         x.consumer = weights.first
         return self._record("linear", x, weights.segments, out=_Tensor(x.rows, weights.outputs))
@@ -74,6 +77,7 @@ class _Recorder:
             layer.query_norm,
             layer.key_norm,
             [] if layer.sinks is None else layer.sinks.tolist(),
+            layer.causal,
         )
         return self._record("attention", qkv, angles, native, out=_Tensor(qkv.rows, self._shape.query_width))
 

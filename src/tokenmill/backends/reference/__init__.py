@@ -1,13 +1,24 @@
 """The plainest NumPy that computes a model. It is the oracle for every kernel, and far too slow to serve."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Array, to_float32
-from tokenmill.backends.ops import SILU, UNCHANGED, Activation, AttentionLayer, Forward, Linear, Mixture, Rope, Update
+from tokenmill.backends.ops import (
+    SILU,
+    UNCHANGED,
+    Activation,
+    AttentionLayer,
+    Curve,
+    Forward,
+    Linear,
+    Mixture,
+    Rope,
+    Update,
+)
 from tokenmill.backends.reference.sampling import draw
 from tokenmill.backends.step import Draw, Step
 from tokenmill.sizing.limits import BLOCK_SIZE, Limits
@@ -19,15 +30,19 @@ class _Matrix:
     weight: Array
     bias: Array | float
     activation: Activation = SILU
+    curve: Curve | None = None
 
 
 @dataclass(frozen=True)
 class _Norm:
     weight: Array
     epsilon: float
+    bias: Array | None = None
 
     def __call__(self, x: Array) -> Array:
-        return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.weight)
+        x = x if self.bias is None else x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.weight
+        return np.asarray(x if self.bias is None else x + self.bias)
 
 
 class ReferenceBackend:
@@ -47,6 +62,12 @@ class ReferenceBackend:
     def norm(self, weight: Array, epsilon: float) -> _Norm:
         return _Norm(to_float32(weight), epsilon)
 
+    def curved_matrix(self, weights: Linear, curve: Curve, name: str = "") -> _Matrix:
+        return replace(self.matrix(weights), curve=curve)
+
+    def layer_norm(self, weight: Array, bias: Array, epsilon: float) -> _Norm:
+        return _Norm(to_float32(weight), epsilon, to_float32(bias))
+
     def compile(self, forward: Forward, shape: Shape, limits: Limits) -> "ReferenceProgram":
         return ReferenceProgram(forward, shape, limits)
 
@@ -65,9 +86,9 @@ class ReferenceProgram:
         self._step: Step = []
         self._logits = np.zeros((0, shape.vocabulary), np.float32)
 
-    def run(self, step: Step) -> list[Draw]:
-        self._step = step
-        self._logits = self._forward(self)
+    def run(self, step: Step, passed: NDArray[np.float32] | None = None) -> list[Draw]:
+        self._step, self._passed = step, np.zeros(0) if passed is None else passed
+        self._logits = self._logits[:0] if (logits := self._forward(self)) is None else logits
         rows = [(chunk, at + 1) for chunk in step for at in range(chunk.end - chunk.logit_rows, chunk.end)]
         return [draw(logits, *row) for logits, row in zip(self._logits, rows, strict=True)]
 
@@ -75,7 +96,18 @@ class ReferenceProgram:
         return self._logits
 
     def embed(self, table: _Matrix) -> Array:
-        return table.weight[[token for chunk in self._step for token in chunk.tokens[chunk.start : chunk.end]]]
+        pieces = [table.weight[chunk.tokens[chunk.start : chunk.end]] for chunk in self._step]
+        for piece, chunk in zip(pieces, self._step, strict=True):
+            for position, data in chunk.embeddings:
+                given = np.frombuffer(data, np.float32).reshape(-1, piece.shape[1])
+                piece[position - chunk.start :][: len(given)] = given
+        return np.concatenate(pieces)
+
+    def receive(self, slot: int, width: int) -> Array:
+        return np.array(self._passed[slot])
+
+    def send(self, slot: int, x: Array) -> None:
+        self._passed[slot] = x
 
     def zeros(self, width: int) -> Array:
         return np.zeros((sum(chunk.end - chunk.start for chunk in self._step), width), np.float32)
@@ -89,8 +121,16 @@ class ReferenceProgram:
         residual += (update.norm(x) if update.norm else x) * update.scale
         return norm(residual)
 
+    def post_norm(self, x: Array, residual: Array, norm: _Norm) -> Array:
+        residual[:] = norm(residual + x)
+        return residual.copy()
+
     def linear(self, x: Array, weights: _Matrix) -> Array:
-        return np.asarray(x @ weights.weight.T + weights.bias)
+        x = x @ weights.weight.T + weights.bias
+        if curve := weights.curve:
+            square = np.minimum(x * x, 49)
+            x = x * np.exp(-np.logaddexp(0, -x * (curve.slope + curve.cubic * square + curve.quintic * square**2)))
+        return np.asarray(x)
 
     def gated_mlp(self, x: Array, gate_up: _Matrix, down: _Matrix) -> Array:
         gate, up = np.split(self.linear(x, gate_up), 2, axis=1)
@@ -124,7 +164,7 @@ class ReferenceProgram:
         self._keys[place, written], self._values[place, written] = keys, values
 
         contexts = [
-            own[max(0, end - (layer.window or end)) : end]
+            own[max(0, end - (layer.window or end)) : end if layer.causal else None]
             for chunk, own in zip(self._step, slots, strict=True)
             for end in range(chunk.start + 1, chunk.end + 1)
         ]

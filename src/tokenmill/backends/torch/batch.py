@@ -1,6 +1,7 @@
 """A step's tokens, positions and block tables, sent to the device in one copy."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,8 @@ class Batch:
 
     decodes: bool
     """Whether each row is a sequence of its own, and gives logits."""
+    given: Sequence[tuple[int, bytes]]
+    """First rows, each with the 32-bit embeddings that replace its tokens'. Never in a graph's step."""
     tokens: Tensor
     borrowed: Tensor
     """For each token, the row of the last step's draws that replaces it, or `NOWHERE`."""
@@ -87,7 +90,12 @@ class Staging:
         parts = tokens, lenders, positions, stores, items[counts == 1], tiles, logit_rows or [0], blocks
         views = self._send([np.asarray(part, np.int32).ravel() for part in parts])
         views[4], views[5], views[7] = views[4].view(-1, 4), views[5].view(-1, 4), self._device[self._starts[7] :]
-        return Batch(decodes, *views)
+        given = [
+            (own[0] + at - chunk.start, data)
+            for chunk, own in zip(step, chunks, strict=False)
+            for at, data in chunk.embeddings
+        ]
+        return Batch(decodes, given, *views)
 
     def _send(self, parts: list[Array]) -> list[Tensor]:
         self._hosts.reverse()
@@ -108,7 +116,7 @@ class Staging:
 
 
 def is_decode(step: Step) -> bool:
-    return all(chunk.end - chunk.start == chunk.logit_rows == 1 for chunk in step)
+    return all(chunk.end - chunk.start == chunk.logit_rows == 1 and not chunk.embeddings for chunk in step)
 
 
 def buckets(most: int) -> list[int]:

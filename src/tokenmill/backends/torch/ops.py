@@ -26,7 +26,13 @@ class TorchOps:
     def embed(self, table: Matrix) -> Tensor:
         borrowed = self.batch.borrowed
         tokens = torch.where(borrowed >= 0, self._drawn[borrowed], self.batch.tokens)
-        return torch.nn.functional.embedding(tokens, table.values[0])
+        return self._with_given(torch.nn.functional.embedding(tokens, table.values[0]))
+
+    def _with_given(self, x: Tensor) -> Tensor:
+        for row, data in self.batch.given:
+            given = torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, x.shape[1])
+            x[row : row + len(given)].copy_(given, non_blocking=True)
+        return x
 
     def zeros(self, width: int) -> Tensor:
         return self.batch.tokens.new_zeros(len(self.batch.tokens), width, dtype=torch.float32)

@@ -92,7 +92,9 @@ class TorchTeamOps(TorchOps):
     def embed_share(self, table: Matrix, first: int) -> Tensor:
         tokens = self.batch.tokens - first
         own = tokens.clamp(0, table.outputs - 1)
-        return self.add_up(torch.nn.functional.embedding(own, table.values[0]) * (own == tokens)[:, None])
+        return self._with_given(
+            self.add_up(torch.nn.functional.embedding(own, table.values[0]) * (own == tokens)[:, None])
+        )
 
     def join_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         parts = self._team.all_gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1]))[None])

@@ -14,7 +14,8 @@ from tokenmill.gateway.routing.table import Route, Table
 from tokenmill.gateway.store.threads import StoreThreads
 from tokenmill.protocol.errors import Fault
 from tokenmill.telemetry.engine_names import BACKEND_PREFIX, KNOWN, Names, Series
-from tokenmill.telemetry.metrics import FIRST_TOKEN, GAP, REQUEST
+from tokenmill.telemetry.metrics import FIRST_TOKEN, GAP
+from tokenmill.telemetry.serving import REQUEST
 
 _CALLERS_OWN = {401: "unauthorized", 403: "unauthorized", 429: "limited"}
 _FAILURES = {"stream_cut": "cut", "queue_full": "overloaded", "overloaded": "overloaded"}

@@ -56,7 +56,7 @@ class _MadeUp(Weights):
     def numbers(self, name: str, *shape: int) -> Array:
         return np.full(shape, not name.endswith("bias"), np.float32)
 
-    def check_all_read(self) -> None:
+    def check_all_read(self, spare: str = "") -> None:
         """There is nothing but what was asked for."""
 
     def _stored(self, name: str, *shape: int) -> Stored:

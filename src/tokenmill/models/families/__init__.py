@@ -3,8 +3,11 @@
 from collections.abc import Callable
 
 from tokenmill.checkpoint import Checkpoint
+from tokenmill.checkpoint.tasks import task_of
+from tokenmill.errors import CheckpointError
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.families import gemma, gpt_oss, granite, llama, phi, qwen, smollm
+from tokenmill.settings.tasks import NOUNS
 from tokenmill.sizing.config import Config
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -13,6 +16,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,
+    "idefics3": llama.idefics3,
     "llama": llama.llama,
     "mistral": llama.mistral,
     "mixtral": llama.mixtral,
@@ -21,11 +25,14 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
     "smollm3": smollm.smollm3,
+    "smolvlm": llama.idefics3,
 }
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
     """Refuses whatever can be refused without the weights."""
+    if (task := task_of(checkpoint)) != "generate":
+        raise CheckpointError(f"{checkpoint.path} is {NOUNS[task]}, not a language model. `tokenmill serve` runs it.")
     architecture = architecture_of(checkpoint.config)
     checkpoint.check_format()
     return architecture

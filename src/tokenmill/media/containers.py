@@ -1,0 +1,59 @@
+"""Opens an audio or video file from memory, with only the formats that cannot refer to other files or hosts."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+import av
+from av.container import InputContainer
+from av.stream import Stream
+
+from tokenmill.errors import InvalidRequestError
+
+_OPTIONS = {
+    "format_whitelist": "aac,aiff,amr,avi,caf,flac,gif,matroska,mov,mp3,mpegts,ogg,wav",
+    "protocol_whitelist": "none",
+}
+
+
+@contextlib.contextmanager
+def opened(data: bytes, field: str, kinds: str, most_seconds: float, most_pixels: int = 0) -> Iterator[InputContainer]:
+    """`kinds` names the usual formats, for the error. A fault while the file is read is the file's too."""
+    # Opening decodes a few frames, to learn their size.
+    options = _OPTIONS | decoder_options(most_pixels or 1 << 24)
+    try:
+        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
+            check_seconds((container.duration or 0) / av.time_base, most_seconds, field)
+            yield container
+    except (av.FFmpegError, EOFError) as error:
+        raise damaged(field, f"is damaged, or is not {kinds} ({getattr(error, 'strerror', 'it ends early')})") from None
+
+
+def decoder_options(most_pixels: int) -> dict[str, str]:
+    """For a stream that grows beyond its header. The decoder counts its own padding too."""
+    return {"max_pixels": str(min(2 * most_pixels + (1 << 16), 2**31 - 1))}
+
+
+def stated_seconds(container: InputContainer, stream: Stream) -> float:
+    """Zero where FFmpeg may only be guessing."""
+    kind = container.format.name
+    if kind.startswith("matroska") and len(container.streams) == 1:
+        return (container.duration or 0) / av.time_base
+    is_exact = kind.startswith(("mov", "flac", "avi")) or (kind == "mp3" and "encoder" in stream.metadata)
+    return float(stream.duration * stream.time_base) if is_exact and stream.duration and stream.time_base else 0
+
+
+def damaged(field: str, reason: str) -> InvalidRequestError:
+    return InvalidRequestError(reason, field, "invalid_media")
+
+
+def check_seconds(seconds: float, most: float, field: str) -> None:
+    if seconds > most:
+        reason = f"lasts {seconds:,.1f} s or more, but the limit is {most:g} s (--max-media-seconds)"
+        raise InvalidRequestError(reason, field, "media_too_large")
+
+
+def check_whole(stated: float, found: float, field: str) -> None:
+    """FFmpeg takes a file that was cut short for a short one."""
+    if found < 0.95 * stated - 0.5:
+        raise damaged(field, f"is cut short: it should last {stated:.1f} s, but only {found:.1f} s can be read")

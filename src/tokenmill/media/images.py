@@ -1,0 +1,58 @@
+"""Decodes an ordinary image to what a person would see, and encodes those that are made."""
+
+import io
+import warnings
+
+from PIL import Image, ImageOps
+
+from tokenmill.errors import InvalidRequestError
+
+# Others are rare, and one of them would start Ghostscript.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+# Our own limit stands in for it.
+Image.MAX_IMAGE_PIXELS = None
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+def check_pixels(width: int, height: int, most: int, field: str) -> None:
+    if width * height > most:
+        reason = f"has {width:,} x {height:,} pixels, but the limit is {most:,} in all (--max-image-pixels)"
+        raise InvalidRequestError(reason, field, "media_too_large")
+
+
+def decode(data: bytes, field: str, most_pixels: int) -> Image.Image:
+    """In RGB, upright, and on white where it is transparent."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        check_pixels(*image.size, most_pixels, field)
+        image.load()
+    except (InvalidRequestError, MemoryError):
+        raise
+    except Exception:  # Each of Pillow's readers has errors of its own.
+        reason = "is damaged, or is not a PNG, JPEG, WebP, GIF or BMP image"
+        raise InvalidRequestError(reason, field, "invalid_media") from None
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except Exception:  # Viewers also show an image whose notes are broken.
+        image.info.clear()
+    if image.mode.startswith("I"):
+        # Converting would clip 16 bits, not scale them.
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def encode(pixels: bytes, width: int, height: int, form: str, quality: int) -> bytes:
+    Image.frombytes("RGB", (width, height), pixels).save(file := io.BytesIO(), form, quality=quality)
+    return file.getvalue()
+
+
+def tiles(image: Image.Image, sizes: list[tuple[int, int]], edge: int, resample: int) -> list[bytes]:
+    """Scaled to each size in turn, and cut row by row. If there are several, the whole image follows as one more."""
+    for size in sizes:
+        image = image.resize(size, resample)
+    corners = [(left, top) for top in range(0, image.height, edge) for left in range(0, image.width, edge)]
+    pieces = [image.crop((left, top, left + edge, top + edge)) for left, top in corners]
+    return [piece.tobytes() for piece in pieces + [image.resize((edge, edge), resample)] * (len(pieces) > 1)]

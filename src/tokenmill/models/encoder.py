@@ -1,0 +1,166 @@
+"""The post-norm encoder of BERT and its kin."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.backends.ops import (
+    GELU,
+    GELU_TANH,
+    AttentionLayer,
+    Curve,
+    EncoderBackend,
+    EncoderOps,
+    Linear,
+    Matrix,
+    Norm,
+    Rope,
+    Tensor,
+)
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.models.loader import blaming, known_as
+from tokenmill.sizing.config import Config
+from tokenmill.sizing.shape import Shape
+
+_CURVES = {
+    "gelu": GELU,
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), Curve(GELU_TANH.slope, GELU_TANH.cubic)),
+    **dict.fromkeys(("silu", "swish"), Curve()),
+}
+# A layer's prefix; its query, key, value and output matrices and their norm; its MLP's two matrices and their norm.
+_BERT = (
+    "encoder.layer attention.self.query attention.self.key attention.self.value attention.output.dense "
+    "attention.output.LayerNorm intermediate.dense output.dense output.LayerNorm"
+)
+_DISTILBERT = (
+    "transformer.layer attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm "
+    "ffn.lin1 ffn.lin2 output_layer_norm"
+)
+_DISTILBERT_KEYS = {
+    "hidden_size": "dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "intermediate_size": "hidden_dim",
+    "hidden_act": "activation",
+}
+_NO_ROTATION = Rope(np.zeros(0, np.float32))
+
+
+@dataclass(frozen=True)
+class EncoderArchitecture:
+    family: str
+    shape: Shape
+    positions: int
+    first_position: int
+    """RoBERTa's count from after its padding token's id."""
+    types: int
+    curve: Curve
+    norm_epsilon: float
+
+    @property
+    def context(self) -> int:
+        return self.positions - self.first_position
+
+    def prefix(self, weights: Weights) -> str:
+        """A checkpoint with a head has the encoder under its family's name."""
+        prefixes = (f"{name}." for name in ("bert", "distilbert", "roberta"))
+        return next((each for each in prefixes if f"{each}embeddings.word_embeddings.weight" in weights), "")
+
+
+def read_encoder(config: Config) -> EncoderArchitecture:
+    if (family := config.text("model_type")) == "distilbert":
+        config = config.over({ours: config.values.get(theirs) for ours, theirs in _DISTILBERT_KEYS.items()})
+    if (kind := config.text("position_embedding_type", "absolute")) != "absolute":
+        raise config.unsupported("position_embedding_type", f"is {kind!r}; supported: absolute")
+    if (curve := config.text("hidden_act", "gelu")) not in _CURVES:
+        raise config.unsupported("hidden_act", f"is {curve!r}; supported: {', '.join(_CURVES)}")
+    if config.flag("is_decoder"):
+        raise config.unsupported("is_decoder", f"is true; only the encoder of {family} is supported")
+    shape = Shape.from_config(config)
+    if shape.head_size % 16 or shape.head_size > 512 or shape.query_width != shape.hidden:
+        raise config.unsupported("num_attention_heads", "must give heads whose size is a multiple of 16, up to 512")
+    return EncoderArchitecture(
+        family=family,
+        shape=shape,
+        positions=config.count("max_position_embeddings"),
+        first_position=0 if family in ("bert", "distilbert") else config.count("pad_token_id", 1, least=0) + 1,
+        types=0 if family == "distilbert" else config.count("type_vocab_size", 2),
+        curve=_CURVES[curve],
+        norm_epsilon=config.number("layer_norm_eps", 1e-12),
+    )
+
+
+class Embeddings:
+    """Looked up outside the backend, so that a large vocabulary stays on disk but for the rows in use."""
+
+    def __init__(self, model: EncoderArchitecture, weights: Weights) -> None:
+        prefix, width = f"{model.prefix(weights)}embeddings", model.shape.hidden
+        self._words = weights.matrix(f"{prefix}.word_embeddings", model.shape.vocabulary, width)
+        self._places = weights.numbers(f"{prefix}.position_embeddings.weight", model.positions, width)
+        self._places = self._places[model.first_position :]
+        self._types = np.zeros((1, width), np.float32)
+        if model.types:
+            self._types = weights.numbers(f"{prefix}.token_type_embeddings.weight", model.types, width)
+
+    def __call__(self, tokens: list[int], lengths: list[int], seconds: list[int], out: Array) -> None:
+        """For texts end to end. `seconds` has where the second of each one's two segments starts."""
+        out[:], start = self._words.floats(np.array(tokens)), 0
+        for length, second in zip(lengths, seconds, strict=True):
+            own = out[start : (start := start + length)]
+            own += self._places[:length]
+            own[:second] += self._types[0]
+            own[second:] += self._types[min(1, len(self._types) - 1)]
+
+
+@dataclass(frozen=True)
+class _Loader:
+    model: EncoderArchitecture
+    weights: Weights
+    backend: EncoderBackend
+
+    def matrix(self, name: str, modules: list[str], rows: int, columns: int, curve: Curve | None = None) -> Matrix:
+        parts = [known_as(self.weights.matrix(module, rows, columns), module) for module in modules]
+        linear = Linear(parts, [self.weights.numbers(f"{module}.bias", rows) for module in modules])
+        with blaming([linear]):
+            return self.backend.curved_matrix(linear, curve, name) if curve else self.backend.matrix(linear, name)
+
+    def norm(self, module: str) -> Norm:
+        # The first checkpoints have TensorFlow's names.
+        names = ("gamma", "beta") if f"{module}.gamma" in self.weights else ("weight", "bias")
+        weight, bias = (self.weights.numbers(f"{module}.{name}", self.model.shape.hidden) for name in names)
+        return self.backend.layer_norm(weight, bias, self.model.norm_epsilon)
+
+
+class _Layer:
+    def __init__(self, load: _Loader, index: int) -> None:
+        model, hidden, inner = load.model, load.model.shape.hidden, load.model.shape.intermediate
+        stem, *names = (_DISTILBERT if model.family == "distilbert" else _BERT).split()
+        *qkv, output, attention_norm, up, down, mlp_norm = (
+            f"{model.prefix(load.weights)}{stem}.{index}.{name}" for name in names
+        )
+        self.qkv, self.output = load.matrix("qkv", qkv, hidden, hidden), load.matrix("output", [output], hidden, hidden)
+        self.up = load.matrix("up", [up], inner, hidden, model.curve)
+        self.down = load.matrix("down", [down], hidden, inner)
+        self.attention_norm, self.mlp_norm = load.norm(attention_norm), load.norm(mlp_norm)
+        self.attention = AttentionLayer(index, model.shape.head_size**-0.5, causal=False)
+
+    def __call__(self, ops: EncoderOps, x: Tensor, residual: Tensor, angles: Tensor) -> Tensor:
+        x = ops.linear(ops.attention(ops.linear(x, self.qkv), angles, self.attention), self.output)
+        x = ops.linear(ops.linear(ops.post_norm(x, residual, self.attention_norm), self.up), self.down)
+        return ops.post_norm(x, residual, self.mlp_norm)
+
+
+class Encoder:
+    def __init__(self, model: EncoderArchitecture, weights: Weights, backend: EncoderBackend) -> None:
+        load = _Loader(model, weights, backend)
+        self._width = model.shape.hidden
+        self._norm = load.norm(f"{model.prefix(weights)}embeddings.LayerNorm")
+        self._layers = [_Layer(load, index) for index in range(model.shape.layers)]
+
+    def __call__(self, ops: EncoderOps) -> None:
+        residual, angles = ops.zeros(self._width), ops.rope_angles(_NO_ROTATION)
+        x = ops.post_norm(ops.receive(0, self._width), residual, self._norm)
+        for layer in self._layers:
+            x = layer(ops, x, residual, angles)
+        ops.send(0, x)

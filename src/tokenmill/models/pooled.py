@@ -1,0 +1,91 @@
+"""A model that gives one vector for each text: an embedder or a classifier, on an encoder or a decoder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokenmill.backends.ops import EncoderBackend
+from tokenmill.checkpoint import Checkpoint
+from tokenmill.checkpoint.tasks import ENCODERS, labels_of
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.models.architecture import Architecture
+from tokenmill.models.decoder import Headless
+from tokenmill.models.encoder import Embeddings, Encoder, EncoderArchitecture, read_encoder
+from tokenmill.models.families import FAMILIES, architecture_of
+from tokenmill.models.pooling import Dense, Pooler, Pooling, read_pooling
+from tokenmill.settings.tasks import Task
+from tokenmill.sizing.config import Config
+
+# Heads for other work, and tables that follow from the config.
+_SPARE = (
+    r"(\w+\.)?(pooler\..*|embeddings\.(position|token_type)_ids)"
+    r"|(cls|lm_head|vocab_\w+|classifier|pre_classifier|score)\..*"
+)
+
+
+@dataclass(frozen=True)
+class Built:
+    forward: Callable[[Any], None]
+    embeddings: Embeddings | None
+    """None if the backend looks tokens up itself."""
+    pooler: Pooler
+
+
+@dataclass(frozen=True)
+class Pooled:
+    architecture: Architecture | EncoderArchitecture
+    pooling: Pooling
+    labels: list[str]
+    exclusive: bool
+    """Whether exactly one label applies to a text."""
+
+    @property
+    def width(self) -> int:
+        return self.pooling.width(self.architecture.shape.hidden)
+
+    def build(self, weights: Weights, backend: EncoderBackend, context: int) -> Built:
+        model, pooling = self.architecture, self.pooling
+        if isinstance(model, Architecture):
+            built = Built(
+                Headless(model.at(context), weights, backend), None, Pooler(pooling, weights, model.shape.hidden)
+            )
+        else:
+            layers = (replace(each, module=each.module.format(model.prefix(weights))) for each in pooling.layers)
+            pooler = Pooler(replace(pooling, layers=tuple(layers)), weights, model.shape.hidden)
+            built = Built(Encoder(model, weights, backend), Embeddings(model, weights), pooler)
+        weights.check_all_read(_SPARE)
+        return built
+
+
+def read_pooled(checkpoint: Checkpoint, task: Task) -> Pooled:
+    """Refuses whatever can be refused without the weights."""
+    config, family = checkpoint.config, checkpoint.config.text("model_type")
+    if family not in (*ENCODERS, *FAMILIES):
+        raise config.unsupported("model_type", f"is {family!r}; supported: {', '.join([*ENCODERS, *FAMILIES])}")
+    if "auto_map" in config:
+        raise config.unsupported("auto_map", "names code of the model's own, which is never run")
+    model = read_encoder(config) if family in ENCODERS else _decoder(config)
+    checkpoint.check_format()
+    if task == "embed":
+        usual = Pooling(("mean",)) if family in ENCODERS else Pooling(("lasttoken",), normalized=True)
+        return Pooled(model, read_pooling(checkpoint, usual), [], False)
+    labels = labels_of(config)
+    exclusive = len(labels) > 1 and config.text("problem_type", "") != "multi_label_classification"
+    return Pooled(model, _head(family, model.shape.hidden, len(labels)), labels, exclusive)
+
+
+def _decoder(config: Config) -> Architecture:
+    for key, causal in (("use_bidirectional_attention", False), ("is_causal", True)):
+        if config.flag(key, causal) != causal:
+            raise config.unsupported(key, "asks for a decoder that looks ahead, which is not supported")
+    return architecture_of(config.under({"architectures": []}))
+
+
+def _head(family: str, hidden: int, labels: int) -> Pooling:
+    if family not in ENCODERS:
+        return Pooling(("lasttoken",), (Dense("score", labels, bias=False),))
+    first, activation, last = {
+        "bert": ("{}pooler.dense", "Tanh", "classifier"),
+        "distilbert": ("pre_classifier", "ReLU", "classifier"),
+    }.get(family, ("classifier.dense", "Tanh", "classifier.out_proj"))
+    return Pooling(("cls",), (Dense(first, hidden, activation), Dense(last, labels)))

@@ -1,0 +1,105 @@
+"""From a text's hidden states to its one vector, as sentence-transformers or a classifier's head says."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.checkpoint import Checkpoint
+from tokenmill.checkpoint.folder import Folder
+from tokenmill.checkpoint.tasks import MODULES, modules_of
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.errors import CheckpointError
+from tokenmill.sizing.config import Config
+
+Function = Callable[[Array], Array]
+
+# In the order in which several are joined, and with the flags that older files have.
+_MODES: dict[str, tuple[str, Function]] = {
+    "cls": ("cls_token", lambda x: x[0]),
+    "max": ("max_tokens", lambda x: x.max(0)),
+    "mean": ("mean_tokens", lambda x: x.mean(0)),
+    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda x: x.sum(0) / len(x) ** 0.5),
+    "weightedmean": ("weightedmean_tokens", lambda x: np.average(x, 0, np.arange(1, len(x) + 1, dtype=np.float32))),
+    "lasttoken": ("lasttoken", lambda x: x[-1]),
+}
+_ACTIVATIONS: dict[str, Function] = {"Identity": lambda x: x, "Tanh": np.tanh, "ReLU": lambda x: np.maximum(x, 0)}
+
+
+@dataclass(frozen=True)
+class Dense:
+    module: str
+    outputs: int
+    activation: str = "Identity"
+    bias: bool = True
+    folder: Path | None = None
+    """Where its weights are, unless with the model's."""
+
+
+@dataclass(frozen=True)
+class Pooling:
+    modes: tuple[str, ...]
+    layers: tuple[Dense, ...] = ()
+    normalized: bool = False
+
+    def width(self, hidden: int) -> int:
+        return self.layers[-1].outputs if self.layers else hidden * len(self.modes)
+
+
+class Pooler:
+    """Leaves normalizing to whoever may first cut the vector short."""
+
+    def __init__(self, pooling: Pooling, weights: Weights, hidden: int) -> None:
+        self._modes = [_MODES[mode][1] for mode in pooling.modes]
+        self._layers: list[tuple[Array, Array | float, Function]] = []
+        inputs = hidden * len(pooling.modes)
+        for layer in pooling.layers:
+            own = Folder(layer.folder).weights() if layer.folder else weights
+            matrix = own.matrix(layer.module, layer.outputs, inputs).floats()
+            bias = own.numbers(f"{layer.module}.bias", layer.outputs) if layer.bias else 0.0
+            self._layers.append((matrix, bias, _ACTIVATIONS[layer.activation]))
+            inputs = layer.outputs
+
+    def __call__(self, states: Array) -> Array:
+        """One text at a time, so that its bits do not depend on its batch."""
+        x = np.concatenate([mode(states) for mode in self._modes])
+        for matrix, bias, activation in self._layers:
+            x = activation(matrix @ x + bias)
+        return x
+
+
+def read_pooling(checkpoint: Checkpoint, usual: Pooling) -> Pooling:
+    """`usual` is for a model that sentence-transformers did not save."""
+    if not (modules := modules_of(checkpoint)):
+        return usual
+    kinds = [kind for kind, _ in modules]
+    dense = [checkpoint.path / folder for kind, folder in modules if kind == "Dense"]
+    normalized = kinds[-1] == "Normalize"
+    if modules[0][1] or kinds != ["Transformer", "Pooling", *["Dense"] * len(dense), *["Normalize"] * normalized]:
+        raise CheckpointError(
+            f"{checkpoint.path / MODULES} has the modules {', '.join(kinds)}; supported: "
+            "a Transformer in the same folder, Pooling, any Dense layers, and Normalize."
+        )
+    return Pooling(_modes(checkpoint.document(f"{modules[1][1]}/config.json")), tuple(map(_dense, dense)), normalized)
+
+
+def _modes(config: Config) -> tuple[str, ...]:
+    if not config.flag("include_prompt", True):
+        raise config.unsupported("include_prompt", "is false; supported: true")
+    flagged = [mode for mode, (flag, _) in _MODES.items() if config.flag(f"pooling_mode_{flag}")]
+    named = config.values.get("pooling_mode") or flagged or "mean"
+    modes = tuple(map(str, named)) if isinstance(named, list) else (str(named),)
+    if not set(modes) <= _MODES.keys():
+        raise config.unsupported("pooling_mode", f"is {named!r}; supported: {', '.join(_MODES)}")
+    return modes
+
+
+def _dense(folder: Path) -> Dense:
+    config = Config.read(folder / "config.json")
+    if (activation := config.text("activation_function", "Tanh").rpartition(".")[2]) not in _ACTIVATIONS:
+        raise config.unsupported("activation_function", f"is {activation}; supported: {', '.join(_ACTIVATIONS)}")
+    if config.flag("use_residual"):
+        raise config.unsupported("use_residual", "is true; supported: false")
+    return Dense("linear", config.count("out_features"), activation, config.flag("bias", True), folder)

@@ -1,0 +1,77 @@
+"""How Idefics3 and SmolVLM divide an image into tiles, and spell those in a prompt."""
+
+from dataclasses import dataclass, replace
+
+from tokenmill.checkpoint import Checkpoint
+from tokenmill.checkpoint.tasks import SEEING
+from tokenmill.errors import SettingsError
+
+IMAGE = "<image>"
+_AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
+# The model has tokens for so many rows and columns.
+_MOST_TILES = 6
+MARKERS = (IMAGE, _AROUND, _WHOLE, *(f"<row_{1 + at // 6}_col_{1 + at % 6}>" for at in range(_MOST_TILES**2)))
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Vision:
+    edge: int
+    """Of a tile."""
+    longest: int
+    tile_tokens: int
+    splits: bool
+    resample: int
+    tower_bytes: int
+
+    def sizes(self, width: int, height: int, splits: bool = True) -> list[Size]:
+        """The sizes to which an image is scaled, one after the other. The last is whole tiles."""
+        ratio, is_wide = width / height, width >= height
+        short = int(self.longest / ratio if is_wide else self.longest * ratio)
+        short = max(1, short + short % 2)
+        first = (self.longest, short) if is_wide else (short, self.longest)
+        if not (self.splits and splits):
+            return [first, (self.edge, self.edge)]
+        long, ratio = self._whole(self.longest), first[0] / first[1]
+        short = self._whole(int(long / ratio if is_wide else long * ratio))
+        return [first, (long, short) if is_wide else (short, long)]
+
+    def spell(self, size: Size) -> str:
+        """The tiles row by row, if there are several, and then the whole image in one."""
+        columns, rows, tile = size[0] // self.edge, size[1] // self.edge, IMAGE * self.tile_tokens
+        lines = (
+            "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) + "\n"
+            for row in range(rows)
+        )
+        return ("".join(lines) + "\n") * (rows * columns > 1) + f"{_AROUND}{_WHOLE}{tile}{_AROUND}"
+
+    def within(self, longest: int | None) -> "Vision":
+        if longest and not self.edge <= longest <= _MOST_TILES * self.edge:
+            raise SettingsError(
+                f"--max-image-edge should be from {self.edge} to {_MOST_TILES * self.edge} for this model."
+            )
+        return replace(self, longest=longest or self.longest)
+
+    def _whole(self, pixels: int) -> int:
+        return max(1, -(-pixels // self.edge)) * self.edge
+
+
+def read_vision(checkpoint: Checkpoint) -> Vision | None:
+    if (config := checkpoint.config).values.get("model_type") not in SEEING:
+        return None
+    tower, processor = config.section("vision_config"), checkpoint.document("preprocessor_config.json")
+    edge, width = tower.count("image_size", 224), tower.count("hidden_size", 1152)
+    if processor.section("max_image_size").count("longest_edge", edge) != edge:
+        raise processor.fault("max_image_size", f"should be {edge}, as in config.json")
+    if not processor.flag("do_resize", True):
+        raise processor.unsupported("do_resize", "is false; supported: true")
+    layer = 4 * width * width + 2 * width * tower.count("intermediate_size", 3072)
+    return Vision(
+        edge=edge,
+        longest=processor.section("size").count("longest_edge", 4 * edge),
+        tile_tokens=(edge // tower.count("patch_size", 32)) ** 2 // config.count("scale_factor", 2) ** 2,
+        splits=processor.flag("do_image_splitting", True),
+        resample=processor.count("resample", 1, least=0),
+        tower_bytes=4 * layer * tower.count("num_hidden_layers", 12),
+    )

@@ -1,0 +1,1 @@
+"""Models that are not run token by token. Each has a process of its own, and takes its work in batches."""

@@ -1,0 +1,1 @@
+"""Pipelines that transformers, diffusers and Piper run. Only a pipeline's own process imports them."""

@@ -1,0 +1,31 @@
+"""Where PyTorch runs a pipeline, and whether all its weights were found."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.pipelines.messages import Spec
+
+
+class Device:
+    def __init__(self, spec: Spec) -> None:
+        torch.set_num_threads(spec.threads)
+        torch.set_grad_enabled(False)
+        if spec.device == "cuda" and not torch.cuda.is_available():
+            raise SettingsError("--device cuda needs a GPU, but PyTorch finds none.")
+        self.name = "cuda" if spec.device != "cpu" and torch.cuda.is_available() else "cpu"
+        # Most processors emulate 16-bit floats, at a fraction of the speed.
+        usual = "float32" if self.name == "cpu" else "bfloat16" if torch.cuda.is_bf16_supported() else "float16"
+        self._dtype = usual if spec.dtype == "auto" else spec.dtype
+        self.dtype: torch.dtype = getattr(torch, self._dtype)
+
+    def __str__(self) -> str:
+        return f"PyTorch on {'the CPU' if self.name == 'cpu' else torch.cuda.get_device_name()}, in {self._dtype}"
+
+
+def check_loaded(report: Mapping[str, Any], place: str) -> None:
+    """The libraries would fill a missing tensor with random numbers."""
+    if missing := sorted(report["missing_keys"]):
+        raise CheckpointError(f"Tensor {missing[0]} is missing from the weights in {place}.")

@@ -1,0 +1,74 @@
+"""Makes images and video with a diffusers pipeline."""
+
+import inspect
+import math
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import msgspec
+import numpy as np
+import torch
+
+from tokenmill.checkpoint.tasks import Diffusion
+from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.pipelines.borrowed.device import Device
+from tokenmill.pipelines.messages import Paint, Painted, Ready, Spec, Tick
+
+
+class Painter:
+    def __init__(self, spec: Spec) -> None:
+        device, files = Device(spec), Diffusion(Path(spec.model.path), None)
+        self._pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            spec.model.path, use_safetensors=True, variant=files.variant, torch_dtype=device.dtype
+        ).to(device.name)
+        self._pipeline.set_progress_bar_config(disable=True)
+        self._taken = taken = inspect.signature(self._pipeline.__call__).parameters
+        needed = [
+            name for name, each in taken.items() if each.default is each.empty and each.kind is not each.VAR_KEYWORD
+        ]
+        if "prompt" not in taken or set(needed) - {"prompt"} or ("num_frames" in taken) != (spec.task == "video"):
+            raise CheckpointError(f"{type(self._pipeline).__name__} does not make images or video from a prompt alone.")
+        self.ready = Ready(str(device), [name for name in Paint.__struct_fields__ if name in taken])
+
+    def run(self, items: list[Paint], tick: Tick) -> list[Painted]:
+        return [self._paint(item, tick) for item in items]
+
+    def _paint(self, item: Paint, tick: Tick) -> Painted:
+        options = {name: value for name, value in msgspec.structs.asdict(item).items() if value is not None}
+        options["generator"] = torch.Generator().manual_seed(options.pop("seed"))
+        self._check_prompts(item)
+
+        def on_step(pipeline: Any, step: int, _: Any, tensors: Any) -> Any:
+            tick((step + 1) / (getattr(pipeline, "num_timesteps", 0) or math.inf))
+            return tensors
+
+        if "callback_on_step_end" in self._taken:
+            options["callback_on_step_end"] = on_step
+        elif "callback" in self._taken:
+            options["callback"] = lambda *_: tick(0)
+        try:
+            output = self._pipeline(**options, output_type="np")
+        except ValueError as error:
+            raise InvalidRequestError(f"The model refused the request: {str(error)[:300]}") from None
+        if any(getattr(output, "nsfw_content_detected", None) or ()):
+            raise InvalidRequestError("The model's safety checker withheld the image.")
+        frames: Any = np.asarray(output.frames[0] if hasattr(output, "frames") else output.images)
+        if not np.isfinite(frames).all():
+            raise FloatingPointError("the pipeline gave pixels that are not finite; try another --dtype")
+        pixels = [(frame.clip(0, 1) * 255).round().astype(np.uint8).tobytes() for frame in frames]
+        return Painted(frames.shape[2], frames.shape[1], pixels)
+
+    def _check_prompts(self, item: Paint) -> None:
+        """The pipeline would cut a long one in silence."""
+        tokenizers = [each for name, each in self._pipeline.components.items() if name.startswith("tokenizer") and each]
+        if not tokenizers:
+            return
+        own = self._taken.get("max_sequence_length")
+        most = own.default if own and isinstance(own.default, int) else tokenizers[-1].model_max_length
+        for name, text in (("prompt", item.prompt), ("negative_prompt", item.negative_prompt)):
+            if text and (count := len(tokenizers[-1](text).input_ids)) > most:
+                raise InvalidRequestError(f"{name}: has {count} tokens, but this model reads at most {most}")
+
+
+load = Painter

@@ -1,0 +1,50 @@
+"""Turns tiles into embeddings with the vision tower of Idefics3 or SmolVLM. The language model is never loaded."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors import safe_open
+
+from tokenmill.checkpoint.folder import Folder
+from tokenmill.pipelines.borrowed.device import Device, check_loaded
+from tokenmill.pipelines.messages import Ready, Spec, Tick, Tile
+
+_CLASSES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
+
+
+class Tower:
+    def __init__(self, spec: Spec) -> None:
+        self._device = device = Device(spec)
+        folder, config = Folder(Path(spec.model.path)), transformers.AutoConfig.from_pretrained(spec.model.path)
+        family = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
+        stem = _CLASSES[config.model_type]
+        with torch.device("meta"):
+            parts = {
+                "vision_model": getattr(family, f"{stem}VisionTransformer")._from_config(config.vision_config),
+                "connector": getattr(family, f"{stem}Connector")(config),
+            }
+        model, tensors = torch.nn.ModuleDict(parts), dict[str, torch.Tensor]()
+        wanted = {f"model.{name}" for name in model.state_dict()}
+        for path in folder.weight_files():
+            with safe_open(path, "pt") as file:
+                tensors |= {name.removeprefix("model."): file.get_tensor(name) for name in wanted & set(file.keys())}
+        check_loaded(model.load_state_dict(tensors, strict=False, assign=True)._asdict(), spec.model.path)
+        self._model = model.to(device.name, device.dtype).eval()
+        self._edge = config.vision_config.image_size
+        settings = folder.document("preprocessor_config.json").values
+        self._mean, self._spread = (
+            np.array(settings.get(name, 0.5), np.float32) for name in ("image_mean", "image_std")
+        )
+        self.ready = Ready(str(device))
+
+    def run(self, items: list[Tile], tick: Tick) -> list[bytes]:
+        tiles = np.stack([np.frombuffer(item.pixels, np.uint8).reshape(self._edge, self._edge, 3) for item in items])
+        pixels = torch.from_numpy((tiles / np.float32(255) - self._mean) / self._spread).permute(0, 3, 1, 2)
+        states = self._model["vision_model"](pixel_values=pixels.to(self._device.name, self._device.dtype))
+        return [each.float().cpu().numpy().tobytes() for each in self._model["connector"](states.last_hidden_state)]
+
+
+load = Tower

@@ -1,0 +1,147 @@
+"""The plain data that passes between a server and its pipeline."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import msgspec
+
+from tokenmill.engine.loading import Model
+from tokenmill.engine.messages import Failed, Loading
+from tokenmill.settings.tasks import Task
+
+WORKER = "tokenmill.pipelines.worker"
+
+
+class Spec(msgspec.Struct, frozen=True, tag=True):
+    task: Task
+    """`generate` stands for a language model's vision encoder."""
+    model: Model
+    threads: int
+    batch_items: int = 1
+    batch_cost: int = 1 << 30
+    batch_wait: float = 0
+    context: int = 0
+    instruction_set: str = ""
+    device: str = "auto"
+    dtype: str = "auto"
+
+
+class _Item(msgspec.Struct, array_like=True, tag=True):
+    @property
+    def cost(self) -> int:
+        return 1
+
+    @property
+    def group(self) -> Hashable:
+        """A batch has items of one group."""
+        return type(self)
+
+
+class Text(_Item):
+    """Gives its vector, as 32-bit floats."""
+
+    tokens: list[int]
+    second: int
+
+    @property
+    def cost(self) -> int:
+        return len(self.tokens)
+
+
+class Tile(_Item):
+    """A square of RGB bytes. Gives its embeddings, as 32-bit floats."""
+
+    pixels: bytes
+
+
+class Clip(_Item):
+    """Up to 30 s of 16-bit samples. Gives `Heard`."""
+
+    samples: bytes
+    language: str | None
+    prompt: str
+    temperature: float
+
+    @property
+    def group(self) -> Hashable:
+        return self.prompt, self.temperature, self.language is None
+
+
+class Spell(_Item):
+    """Gives each sentence's phonemes."""
+
+    text: str
+
+
+class Say(_Item):
+    """Gives 16-bit samples."""
+
+    phonemes: list[int]
+    speaker: int | None
+    speed: float
+
+
+class Paint(_Item):
+    """None is the pipeline's own default. Gives `Painted`."""
+
+    prompt: str
+    seed: int
+    negative_prompt: str | None = None
+    width: int | None = None
+    height: int | None = None
+    num_frames: int | None = None
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+
+
+Item = Text | Tile | Clip | Spell | Say | Paint
+
+
+class Heard(msgspec.Struct):
+    language: str
+    segments: list[tuple[float, float, str]]
+
+
+class Painted(msgspec.Struct):
+    width: int
+    height: int
+    frames: list[bytes]
+    """RGB."""
+
+
+class Batch(msgspec.Struct, tag=True):
+    items: list[Item]
+
+
+class Cancel(msgspec.Struct, tag=True):
+    """Nobody waits for the batch any longer."""
+
+
+class Ready(msgspec.Struct, array_like=True, tag=True):
+    device: str
+    options: list[str] = []
+    """The fields of `Paint` that the pipeline takes."""
+
+
+class Working(msgspec.Struct, array_like=True, tag=True):
+    share: float
+
+
+class Done(msgspec.Struct, array_like=True, tag=True):
+    seconds: float
+    results: list[Any]
+    refusal: str = ""
+    """Why the items can never be served."""
+    fault: str = ""
+
+
+Notice = Loading | Ready | Working | Done | Failed
+Tick = Callable[[float], None]
+"""Reports the share that is done. Raises if the batch has been cancelled."""
+
+
+class Pipeline(Protocol):
+    ready: Ready
+
+    def run(self, items: list[Any], tick: Tick) -> list[Any]:
+        """A result for each item. `InvalidRequestError` refuses them all."""

@@ -1,0 +1,76 @@
+"""Runs an embedder or a classifier on our own kernels. A batch's texts lie end to end, with no padding."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Array
+from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.step import Chunk, Sampling, Step
+from tokenmill.checkpoint import Checkpoint, open_checkpoint, packed
+from tokenmill.engine.loading import Measure, region_for
+from tokenmill.errors import CheckpointError
+from tokenmill.models.pooled import Built, Pooled, read_pooled
+from tokenmill.pipelines.messages import Ready, Spec, Text, Tick
+from tokenmill.sizing.limits import Limits, Paging, blocks_for
+from tokenmill.sizing.shape import Shape
+
+_UNUSED = Sampling()
+
+
+class _Stage(Protocol):
+    def run(self, step: Step, passed: NDArray[np.float32] | None = None) -> object: ...
+
+
+def limits_for(shape: Shape, context: int, tokens: int, texts: int) -> Limits:
+    """Every text is computed whole in one step, so all layers use one layer's KV in turn."""
+    tokens = max(tokens, context)
+    return Limits(context, texts, tokens, 1, blocks_for(tokens) + texts, Paging(places=((0, 0),) * shape.layers))
+
+
+def compute(program: _Stage, built: Built, width: int, texts: list[Text]) -> list[Array]:
+    lengths, blocks = [len(text.tokens) for text in texts], itertools.count()
+    step = [
+        Chunk(0, text.tokens, length, 0, length, 0, list(itertools.islice(blocks, blocks_for(length))), _UNUSED)
+        for text, length in zip(texts, lengths, strict=True)
+    ]
+    passed = np.empty((2, sum(lengths), width), np.float32)
+    if built.embeddings:
+        tokens = [token for text in texts for token in text.tokens]
+        built.embeddings(tokens, lengths, [text.second for text in texts], passed[0])
+    program.run(step, passed)
+    ends = itertools.pairwise([0, *itertools.accumulate(lengths)])
+    return [built.pooler(passed[0, start:end]) for start, end in ends]
+
+
+def measure(spec: Spec, checkpoint: Checkpoint, model: Pooled) -> Measure:
+    """A rehearsal of loading, which checks every tensor's name and shape but packs nothing."""
+    tally = packed.Tally()
+    backend = CpuBackend(spec.model.precision, 1, spec.instruction_set, patterns=spec.model.patterns, memory=tally)
+    model.build(checkpoint.weights(), backend, spec.context)
+    backend.precisions.check_patterns()
+    return Measure(tally.used, backend.precisions.notices())
+
+
+class PooledPipeline:
+    def __init__(self, spec: Spec, on_progress: Callable[[float], None]) -> None:
+        checkpoint = open_checkpoint(Path(spec.model.path))
+        model, where = read_pooled(checkpoint, spec.task), (spec.threads, spec.instruction_set)
+        size, shape = measure(spec, checkpoint, model).size, model.architecture.shape
+        with region_for(spec.model, checkpoint, size, *where, on_progress, " pooled") as region:
+            backend = CpuBackend(spec.model.precision, *where, patterns=spec.model.patterns, memory=region)
+            self._built = model.build(checkpoint.weights(), backend, spec.context)
+        limits = limits_for(shape, spec.context, spec.batch_cost, spec.batch_items)
+        self._program, self._width = backend.compile(self._built.forward, shape, limits), shape.hidden
+        self.ready = Ready(f"our own {spec.instruction_set} kernels")
+        if not np.isfinite(compute(self._program, self._built, self._width, [Text([0, 0], 2)])).all():
+            raise CheckpointError(f"The model in {spec.model.path} gives numbers that are not finite.")
+
+    def run(self, items: list[Text], tick: Tick) -> list[bytes]:
+        return [
+            vector.astype(np.float32).tobytes() for vector in compute(self._program, self._built, self._width, items)
+        ]

@@ -1,0 +1,102 @@
+"""Settles everything about a pipeline that can be settled before its weights are read."""
+
+import msgspec
+
+from tokenmill.backends.cpu import choose_instruction_set
+from tokenmill.checkpoint.source import Source
+from tokenmill.engine.loading import Model
+from tokenmill.engine.placement import check_cpu_precisions
+from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.models.pooled import Pooled, read_pooled
+from tokenmill.pipelines.messages import Spec
+from tokenmill.pipelines.pooled import measure
+from tokenmill.settings import ServerSettings
+from tokenmill.settings.tasks import NOUNS, POOLED, ROUTES, SETTINGS, Task, missing_extra, refuse_unused
+from tokenmill.sizing.host import Allowance, free_memory, usable_threads
+from tokenmill.sizing.memory import format_bytes, memory_budget, requests_bytes
+from tokenmill.sizing.pipelines import borrowed_bytes, pooled_bytes
+from tokenmill.text.passages import Passages
+
+# A text is computed in one step, whose activations grow with its length.
+_USUAL_CONTEXT = 8192
+_CLIPS_A_BATCH = 8
+
+
+def _check_settings(settings: ServerSettings, task: Task) -> None:
+    refuse_unused(settings, settings.model_fields_set - SETTINGS[task], f"{NOUNS[task]}, which {settings.model} is")
+    if task in (*POOLED, "speak") and (settings.device == "cuda" or settings.backend == "torch"):
+        flag = "--device cuda" if settings.device == "cuda" else "--backend torch"
+        raise SettingsError(f"{flag} cannot be honoured: {NOUNS[task]} runs on the CPU only.")
+    check_cpu_precisions(settings)
+    if missing := missing_extra(task):
+        raise SettingsError(f"{settings.model} is {NOUNS[task]}, which needs {missing}.")
+
+
+class PipelineSetup:
+    pooled: Pooled
+    passages: Passages
+    """Both only for a task that pools."""
+
+    def __init__(self, settings: ServerSettings, source: Source, task: Task) -> None:
+        _check_settings(settings, task)
+        self.settings, self.task, self.checkpoint, self.commit = settings, task, source.checkpoint, source.commit
+        self._threads = Allowance(settings.threads, "set by --threads") if settings.threads else usable_threads()
+        self._budget = memory_budget(settings, free_memory())
+        self.requests = requests_bytes(self._budget.amount)
+        self._notices: list[str] = []
+        spec = Spec(task, Model.of(source, "none"), self._threads.amount, device=settings.device, dtype=settings.dtype)
+        if task in POOLED:
+            self.spec = self._pooling(spec, source)
+            return
+        if task == "transcribe":
+            clips = settings.max_num_seqs if "max_num_seqs" in settings.model_fields_set else _CLIPS_A_BATCH
+            spec = msgspec.structs.replace(spec, batch_items=clips, batch_wait=settings.max_batch_wait_ms / 1000)
+        self.spec = spec
+        self._check_room(borrowed_bytes(task, source.weight_bytes() or 0))
+        source.fetch_weights()
+
+    def describe(self) -> list[str]:
+        spec, budget, own = self.spec, self._budget, ""
+        if self.task in POOLED:
+            own = f", quantization {spec.model.form}, up to {spec.context:,} tokens a text"
+        return [
+            f"Model: {self.settings.model}, {NOUNS[self.task]}{own}",
+            *self._notices,
+            f"Threads: {self._threads.amount} ({self._threads.reason})",
+            f"Memory: about {format_bytes(self._needed)}, of {format_bytes(budget.amount)} ({budget.reason})",
+            f"Routes: {', '.join(ROUTES[self.task])}",
+        ]
+
+    def _pooling(self, spec: Spec, source: Source) -> Spec:
+        settings = self.settings
+        self.pooled, self.passages = read_pooled(self.checkpoint, self.task), Passages(self.checkpoint)
+        shape, most = self.pooled.architecture.shape, self.pooled.architecture.context
+        if self.passages.size > shape.vocabulary:
+            raise CheckpointError(
+                f"The tokenizer has {self.passages.size:,} tokens, and the model {shape.vocabulary:,}."
+            )
+        if (context := settings.max_model_len or min(most, self.passages.longest or most, _USUAL_CONTEXT)) > most:
+            raise SettingsError(f"--max-model-len is {context:,}, but the model supports {most:,} tokens.")
+        model = Model.of(source, settings.precision(bool(self.checkpoint.quantization)))
+        spec = msgspec.structs.replace(
+            spec,
+            model=msgspec.structs.replace(model, patterns=settings.patterns, cached=settings.weight_cache),
+            batch_items=settings.max_num_seqs,
+            batch_cost=settings.max_num_batched_tokens,
+            batch_wait=settings.max_batch_wait_ms / 1000,
+            context=context,
+            instruction_set=choose_instruction_set(settings.instruction_set),
+        )
+        source.fetch_weights()
+        found = measure(spec, self.checkpoint, self.pooled)
+        self._notices = found.notices
+        self._check_room(pooled_bytes(shape, found.size, max(context, spec.batch_cost), spec.threads))
+        return spec
+
+    def _check_room(self, needed: int) -> None:
+        self._needed = needed + self.requests
+        if self._needed > self._budget.amount:
+            raise SettingsError(
+                f"The model needs about {format_bytes(self._needed)}, but there is {format_bytes(self._budget.amount)} "
+                f"({self._budget.reason}). Use a smaller model or more memory."
+            )

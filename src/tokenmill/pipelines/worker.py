@@ -1,0 +1,88 @@
+"""A pipeline's own process. It serves one socket, and ends when that closes."""
+
+import contextlib
+import gc
+import importlib
+import logging
+import socket
+import time
+from collections.abc import Callable
+
+from tokenmill.engine.child import Channel, run_child
+from tokenmill.engine.messages import Loading, frame
+from tokenmill.errors import InvalidRequestError
+from tokenmill.pipelines.messages import Batch, Cancel, Done, Pipeline, Spec, Tick, Working
+
+log = logging.getLogger(__name__)
+
+_Message = Spec | Batch | Cancel
+_BORROWED = {
+    "generate": "vision",
+    "transcribe": "whisper",
+    "speak": "piper",
+    "image": "diffusion",
+    "video": "diffusion",
+}
+_TICK_SECONDS = 0.05
+
+
+class _Cancelled(BaseException):
+    """Not an `Exception`, so that no library handles it."""
+
+
+def _load(spec: Spec, on_progress: Callable[[float], None]) -> Pipeline:
+    if spec.task in _BORROWED:
+        from tokenmill.pipelines.borrowed.loading import explained
+
+        with explained(spec):
+            pipeline: Pipeline = importlib.import_module(f"{__package__}.borrowed.{_BORROWED[spec.task]}").load(spec)
+        return pipeline
+    from tokenmill.pipelines.pooled import PooledPipeline
+
+    return PooledPipeline(spec, on_progress)
+
+
+def _run(pipeline: Pipeline, batch: Batch, tick: Tick) -> Done:
+    began, done = time.monotonic(), Done(0, [])
+    try:
+        done.results = pipeline.run(batch.items, tick)
+    except _Cancelled:
+        pass
+    except InvalidRequestError as error:
+        done.refusal = error.reason
+    except ConnectionError:
+        raise
+    except Exception as error:  # A library can fail in any way, and the next batch may well succeed.
+        log.exception("A batch failed.")
+        done.fault = type(error).__name__
+    done.seconds = time.monotonic() - began
+    return done
+
+
+def _serve(link: socket.socket, _: contextlib.ExitStack) -> None:
+    channel, ticked = Channel[_Message](link, _Message), 0.0
+    [spec] = channel.receive(wait=True)
+    assert isinstance(spec, Spec)
+
+    def tick(share: float) -> None:
+        nonlocal ticked
+        # No other batch is sent before this one is done.
+        if channel.receive(wait=False):
+            raise _Cancelled
+        if time.monotonic() > ticked + _TICK_SECONDS:
+            ticked = time.monotonic()
+            link.sendall(frame(Working(share)))
+
+    pipeline = _load(spec, lambda share: link.sendall(frame(Loading(share))))
+    gc.freeze()
+    link.sendall(frame(pipeline.ready))
+    while True:
+        messages = channel.receive(wait=True)
+        if isinstance(batch := messages[-1], Batch):
+            link.sendall(frame(_run(pipeline, batch, tick)))
+        elif any(isinstance(message, Batch) for message in messages):
+            link.sendall(frame(Done(0, [])))
+
+
+if __name__ == "__main__":
+    run_child(_serve)

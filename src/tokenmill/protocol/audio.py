@@ -1,0 +1,135 @@
+"""OpenAI's transcriptions and speech: their requests, and a transcript in each format."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.protocol.body import Body
+
+LONGEST_SPEECH = 4096
+SPEECH_TYPES = {
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+    "flac": "audio/flac",
+    "wav": "audio/wav",
+    "pcm": "audio/pcm",
+}
+# Clients must name a voice, and many can name only these.
+_OPENAI_VOICES = [
+    "alloy",
+    "ash",
+    "ballad",
+    "cedar",
+    "coral",
+    "echo",
+    "fable",
+    "marin",
+    "nova",
+    "onyx",
+    "sage",
+    "shimmer",
+    "verse",
+]
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "stream": ("false", "False"),
+    "timestamp_granularities": (["segment"],),
+    "chunking_strategy": ("auto",),
+    **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references", "to_language", "hotwords"), ()),
+}
+
+
+@dataclass(frozen=True)
+class Transcription:
+    file: bytes
+    language: str | None
+    prompt: str
+    temperature: float
+    form: str
+
+
+class Segment(NamedTuple):
+    start: float
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Speech:
+    text: str
+    speaker: int | None
+    speed: float
+    form: str
+    ignored: list[str]
+
+
+def read_transcription(body: Body, languages: Collection[str]) -> Transcription:
+    body.refuse(_UNSUPPORTED)
+    # Whisper knows no regions.
+    if (language := body.optional("language", str)) and (language := language.lower().split("-")[0]) not in languages:
+        raise InvalidRequestError(f"should be one of {', '.join(sorted(languages))}", "language")
+    return Transcription(
+        body.required("file", bytes),
+        language,
+        body.optional("prompt", str) or "",
+        body.number("temperature", 0, 1) or 0.0,
+        body.choice("response_format", ("json", "text", "srt", "vtt", "verbose_json")) or "json",
+    )
+
+
+def transcript(form: str, segments: list[Segment], language: str, seconds: float) -> tuple[bytes, str]:
+    """The body and its type."""
+    text = "".join(segment.text for segment in segments).strip()
+    if form in ("json", "verbose_json"):
+        reply: dict[str, object] = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+        if form == "verbose_json":
+            listed = [{"id": index, **segment._asdict()} for index, segment in enumerate(segments)]
+            reply |= {"task": "transcribe", "language": language, "duration": seconds, "segments": listed}
+        return msgspec.json.encode(reply), "application/json"
+    if form == "text":
+        return f"{text}\n".encode(), "text/plain; charset=utf-8"
+    cues = [_cue(segment, number, form) for number, segment in enumerate(segments, 1)]
+    if form == "srt":
+        return "".join(cues).encode(), "text/plain; charset=utf-8"
+    return "".join(["WEBVTT\n\n", *cues]).encode(), "text/vtt; charset=utf-8"
+
+
+def _cue(segment: Segment, number: int, form: str) -> str:
+    def clock(seconds: float) -> str:
+        ms = round(1000 * seconds)
+        point = "," if form == "srt" else "."
+        return f"{ms // 3600000:02}:{ms // 60000 % 60:02}:{ms // 1000 % 60:02}{point}{ms % 1000:03}"
+
+    # A blank line or an arrow would end the cue.
+    text = " ".join(segment.text.split()).replace("-->", "->")
+    if form == "vtt":
+        text = text.replace("&", "&amp;").replace("<", "&lt;")
+    return f"{number}\n" * (form == "srt") + f"{clock(segment.start)} --> {clock(segment.end)}\n{text}\n\n"
+
+
+def read_speech(body: Body, name: str, speakers: Mapping[str, int]) -> Speech:
+    """`name` is the voice's own."""
+    body.refuse({"instructions": ("",), "stream_format": ("audio",)})
+    if not (text := body.required("input", str)).strip() or len(text) > LONGEST_SPEECH:
+        raise InvalidRequestError(
+            f"should have from 1 to {LONGEST_SPEECH:,} characters, not {len(text.strip() and text):,}", "input"
+        )
+    voice = (
+        body.section("voice").required("id", str)
+        if isinstance(body.peek("voice"), dict)
+        else body.optional("voice", str)
+    )
+    if voice not in (None, "default", name, *speakers, *_OPENAI_VOICES):
+        known = ", ".join([name, *speakers][:50])
+        raise InvalidRequestError(f"should be one of {known}{' and more' * (len(speakers) >= 50)}", "voice")
+    return Speech(
+        text,
+        speakers.get(voice or ""),
+        body.number("speed", 0.25, 4) or 1.0,
+        body.choice("response_format", tuple(SPEECH_TYPES)) or "mp3",
+        ["voice"] * (voice in _OPENAI_VOICES and voice not in speakers),
+    )

@@ -1,0 +1,93 @@
+"""OpenAI's requests for images and video, with diffusers' names for what those lack."""
+
+import re
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.protocol.body import Body
+
+MOST_IMAGES = 10
+MOST_STEPS = 200
+_LONGEST_PROMPT = 32_000
+_USUAL_RATE = 8
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "response_format": ("b64_json",),
+    "quality": ("auto", "standard"),
+    "background": ("auto", "opaque"),
+    "moderation": ("auto",),
+    "stream": (False,),
+    "partial_images": (0,),
+    **dict.fromkeys(("style", "input_reference", "input_reference[image_url]", "input_reference[file_id]"), ()),
+    **dict.fromkeys(("image", "mask", "width", "height", "frame_count", "frame_duration_ms", "complexity", "svg"), ()),
+}
+
+
+@dataclass(frozen=True)
+class Images:
+    options: dict[str, Any]
+    count: int
+    form: str
+    quality: int
+
+
+@dataclass(frozen=True)
+class Video:
+    options: dict[str, Any]
+    rate: int
+
+
+def read_images(body: Body, taken: Collection[str], most_pixels: int) -> Images:
+    """`taken` has the options that the pipeline takes."""
+    body.refuse({"num_frames": (), "seconds": ()})
+    count, form = body.number("n", 1, MOST_IMAGES, whole=True), body.choice("output_format", ("png", "jpeg", "webp"))
+    quality = body.number("output_compression", 0, 100, whole=True)
+    return Images(_options(body, taken, most_pixels), count or 1, form or "png", 100 if quality is None else quality)
+
+
+def read_video(body: Body, taken: Collection[str], most_pixels: int, most_frames: int) -> Video:
+    body.refuse({"n": (1, "1")})
+    rate, seconds = body.number("fps", 1, 120, whole=True) or _USUAL_RATE, body.number("seconds", 0.01, 3600)
+    frames = body.number("num_frames", 1, 1 << 20, whole=True)
+    if frames and seconds:
+        raise InvalidRequestError("cannot be combined with seconds", "num_frames")
+    if (frames := max(1, round(seconds * rate)) if seconds else frames) and frames > most_frames:
+        reason = f"asks for {frames:,} frames, but the limit is {most_frames:,} (--max-output-frames)"
+        raise InvalidRequestError(reason, "seconds" if seconds else "num_frames", "media_too_large")
+    return Video(_options(body, taken, most_pixels) | {"num_frames": frames}, rate)
+
+
+def _options(body: Body, taken: Collection[str], most_pixels: int) -> dict[str, Any]:
+    body.refuse(_UNSUPPORTED)
+    body.optional("user", str)
+    options = {
+        "prompt": body.required("prompt", str),
+        "negative_prompt": body.optional("negative_prompt", str),
+        "num_inference_steps": body.number("num_inference_steps", 1, MOST_STEPS, whole=True),
+        "guidance_scale": body.number("guidance_scale", 0, 100),
+        **_size(body.optional("size", str) or "auto", most_pixels),
+    }
+    for name, value in options.items():
+        if value is not None and name not in taken:
+            field = "size" if name in ("width", "height") else name
+            raise InvalidRequestError("is not supported by this model", field, "unsupported_parameter")
+        if isinstance(value, str) and len(value) > _LONGEST_PROMPT:
+            raise InvalidRequestError(f"has more than {_LONGEST_PROMPT:,} characters", name)
+    if not options["prompt"].strip():
+        raise InvalidRequestError("is empty", "prompt")
+    seed = body.number("seed", 0, 2**62, whole=True)
+    return options | {"seed": secrets.randbits(32) if seed is None else seed}
+
+
+def _size(text: str, most_pixels: int) -> dict[str, Any]:
+    if text == "auto":
+        return {}
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,5})x([1-9][0-9]{0,5})", text)):
+        raise InvalidRequestError("should be auto, or a width and a height such as 512x512", "size")
+    width, height = map(int, match.groups())
+    if width * height > most_pixels:
+        reason = f"has {width * height:,} pixels, but the limit is {most_pixels:,} (--max-output-pixels)"
+        raise InvalidRequestError(reason, "size", "media_too_large")
+    return {"width": width, "height": height}

@@ -1,0 +1,80 @@
+"""The routes that every server has, which say what it is and how it is doing."""
+
+from importlib.metadata import version
+from typing import Any
+
+from tokenmill.net import page
+from tokenmill.protocol.cards import model_card, model_list
+from tokenmill.server.base import BaseService, Route
+from tokenmill.server.exchange import Exchange
+from tokenmill.settings import EngineSettings, tasks
+from tokenmill.sizing.host import describe_machine
+from tokenmill.telemetry.engines import Scrape, parse_samples
+from tokenmill.telemetry.serving import CONTENT_TYPE
+
+# Only the settings that shape speed or output, so no key and no address.
+_SHOWN = {*EngineSettings.model_fields, "target_ttft_ms", "max_num_queued_reqs", "profile", "role"} - {
+    "model",
+    "revision",
+}
+
+
+async def health(service: BaseService, exchange: Exchange) -> None:
+    await exchange.send_json({"status": service.state}, 200 if service.state == "ready" else 503)
+
+
+async def metrics(service: BaseService, exchange: Exchange) -> None:
+    await exchange.send(service.metrics_text(), CONTENT_TYPE)
+
+
+async def page_file(service: BaseService, exchange: Exchange) -> None:
+    exchange.response.headers.update(page.HEADERS)
+    await exchange.send(*page.read(exchange.request.path))
+
+
+async def ways_in(service: BaseService, exchange: Exchange) -> None:
+    await exchange.send_json({"required": bool(service.settings.api_key), "login": False})
+
+
+async def page_stats(service: BaseService, exchange: Exchange) -> None:
+    await exchange.send_json(page.stats(Scrape(parse_samples(service.metrics_text().decode()))))
+
+
+def _card(service: BaseService, name: str) -> dict[str, Any]:
+    return model_card(name, service.created, service.context, "tokenmill") | {"task": service.task}
+
+
+async def models(service: BaseService, exchange: Exchange) -> None:
+    await exchange.send_json(model_list([_card(service, name) for name in service.names]))
+
+
+async def model(service: BaseService, exchange: Exchange) -> None:
+    name = exchange.request.match_info["name"]
+    service.check_model(name)
+    await exchange.send_json(_card(service, name))
+
+
+async def server_info(service: BaseService, exchange: Exchange) -> None:
+    names = _SHOWN if service.task == "generate" else (_SHOWN | {"max_batch_wait_ms"}) & tasks.SETTINGS[service.task]
+    await exchange.send_json(
+        {
+            "engine": "tokenmill",
+            "version": version("tokenmill"),
+            "model": service.settings.model,
+            "revision": service.commit,
+            "settings": service.settings.model_dump(mode="json", include=names, exclude_none=True) | service.chosen(),
+            "hardware": describe_machine(),
+        }
+    )
+
+
+ROUTES: list[Route] = [
+    ("GET", "/v1/models", models),
+    ("GET", "/v1/models/{name:.+}", model),
+    ("GET", "/server_info", server_info),
+    ("GET", "/health", health),
+    ("GET", "/metrics", metrics),
+    ("GET", "/auth", ways_in),
+    ("GET", page.STATS, page_stats),
+    *(("GET", path, page_file) for path in page.FILES),
+]

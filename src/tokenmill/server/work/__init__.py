@@ -1,0 +1,32 @@
+"""HTTP for models that are not language models."""
+
+from functools import partial
+
+from tokenmill.pipelines.setup import PipelineSetup
+from tokenmill.server.base import Route
+from tokenmill.server.work.service import answer
+from tokenmill.settings import tasks
+
+
+def routes_for(setup: PipelineSetup) -> list[Route]:
+    """Each kind's module is imported only for its own models, since it may need an extra."""
+    if setup.task in tasks.POOLED:
+        from tokenmill.server.work import pooling
+
+        handlers = {tasks.EMBEDDINGS: pooling.embed, tasks.RERANK: pooling.rerank, tasks.CLASSIFY: pooling.classify}
+        return [("POST", path, partial(answer, handlers[path])) for path in tasks.ROUTES[setup.task]]
+    if setup.task == "transcribe":
+        from tokenmill.server.work.transcription import Transcriber
+
+        return [("POST", tasks.TRANSCRIPTIONS, partial(answer, Transcriber(setup.checkpoint)))]
+    if setup.task == "speak":
+        from tokenmill.server.work.speech import Speaker
+
+        return [("POST", tasks.SPEECH, partial(answer, Speaker(setup.checkpoint)))]
+    if setup.task == "image":
+        from tokenmill.server.work.images import paint
+
+        return [("POST", tasks.IMAGES, partial(answer, paint))]
+    from tokenmill.server.work.videos import Jobs
+
+    return Jobs().routes()

@@ -1,0 +1,121 @@
+"""What all requests to a pipeline share, and the path that each takes through it."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from tokenmill.engine.supervisor import Progress
+from tokenmill.pipelines.client import PipelineClient
+from tokenmill.pipelines.messages import Item
+from tokenmill.pipelines.setup import PipelineSetup
+from tokenmill.protocol import form
+from tokenmill.protocol.body import Body
+from tokenmill.server.admission import Account, Admission, Claim
+from tokenmill.server.base import BaseService, Result
+from tokenmill.server.exchange import Exchange, deadline
+from tokenmill.telemetry.serving import ServerMetrics
+from tokenmill.telemetry.stages import Stage, Stages
+from tokenmill.telemetry.tracing import request_attributes, span_name
+
+
+class PipelineService(BaseService):
+    engine: PipelineClient
+
+    def __init__(self, setup: PipelineSetup) -> None:
+        settings = setup.settings
+        self.setup, self.task, self.context, self.commit = setup, setup.task, setup.spec.context or None, setup.commit
+        self.metrics = ServerMetrics(settings.names[0])
+        self.engine = PipelineClient(setup.spec, settings.stall_timeout, self.metrics)
+        super().__init__(settings, Admission(settings.max_num_queued_reqs, setup.requests), self.task == "transcribe")
+
+    def metrics_text(self) -> bytes:
+        return self.metrics.text(*self.engine.load())
+
+    def chosen(self) -> dict[str, Any]:
+        spec = self.setup.spec
+        return {"threads": spec.threads} | ({"instruction_set": spec.instruction_set} if spec.instruction_set else {})
+
+    def describe_ready(self) -> list[str]:
+        return [f"Running with {self.engine.started.device}"]
+
+
+class Work:
+    """One request or job. It holds a place in the queue, and its stages are timed apart."""
+
+    def __init__(self, service: PipelineService, exchange: Exchange) -> None:
+        self.service, self.exchange, self.settings = service, exchange, service.settings
+        self.stages = Stages()
+        self.claim = Claim(service.admission, exchange.tenant)
+        self.claim.account = Account(False, exchange.tenant, exchange.caller)
+        self.ignored: list[str] = []
+        self.size = 0
+        """Of its body."""
+
+    async def read(self, read: Callable[[Body], Result], is_form: bool = False) -> Result:
+        """Parses the body, and reports the fields that `read` leaves."""
+        data = await self.exchange.read(self.claim)
+        self.size, kind = len(data), self.exchange.request.headers.get("Content-Type", "")
+        self.hold(self.size)
+
+        def parse() -> tuple[Result, list[str]]:
+            body = Body(form.fields(data, kind)) if is_form else Body.parse(data)
+            self.service.check_model(body.optional("model", str))
+            return read(body), body.unread()
+
+        request, self.ignored = await self.compute("preprocess", self.size, parse)
+        self.exchange.report_ignored(self.ignored)
+        return request
+
+    def hold(self, size: int) -> None:
+        self.claim.check_size(size)
+        self.claim.resize(size, 1)
+
+    async def compute(self, stage: Stage, size: int, work: Callable[[], Result]) -> Result:
+        """Waiting for a thread counts as queueing."""
+
+        def timed() -> Result:
+            with self.stages.timing(stage):
+                return work()
+
+        began, before = time.monotonic(), self.stages.seconds[stage]
+        result = await self.service.compute(size, timed)
+        self.stages.seconds["queue"] += max(0, time.monotonic() - began - (self.stages.seconds[stage] - before))
+        return result
+
+    async def run(
+        self, items: Sequence[Item], stage: Stage = "model", on_progress: Progress = lambda _: None
+    ) -> list[Any]:
+        return await self.service.engine.run(items, self.claim.account, self.stages, stage, on_progress)
+
+    def count(self, inputs: int, tokens: int = 0, audio_seconds: float = 0, images: int = 0) -> None:
+        """Once the work has succeeded."""
+        metrics, record = self.service.metrics, self.exchange.record
+        self.service.engine.metrics.answered(self.stages, inputs, audio_seconds, images)
+        metrics.prompt_tokens.inc(tokens)
+        metrics.total.observe(time.monotonic() - record.arrived)
+        metrics.queue.observe(self.stages.seconds["queue"])
+        units = {"inputs": inputs, "input_tokens": tokens, "audio_seconds": round(audio_seconds, 3), "images": images}
+        record.details |= {name: value for name, value in units.items() if value}
+
+    async def send(self, data: bytes, content_type: str = "application/json") -> None:
+        self.exchange.response.headers["Server-Timing"] = self.stages.header()
+        await self.exchange.send(data, content_type)
+
+
+async def answer(handler: Callable[[Work], Awaitable[None]], service: PipelineService, exchange: Exchange) -> None:
+    service.check_ready()
+    work, error = Work(service, exchange), None
+    try:
+        with work.claim:
+            async with deadline(service.settings.request_timeout, exchange.record.arrived):
+                await handler(work)
+    except BaseException as raised:
+        error = getattr(raised, "code", None) or type(raised).__name__
+        raise
+    finally:
+        record, name = exchange.record, service.names[0]
+        record.details |= {"model": name, **work.stages.details()}
+        if tracing := service.tracing:
+            span = tracing.start(span_name(record.route, name), exchange.request.headers, record.arrived, "SERVER")
+            own = {f"tokenmill.{key}": value for key, value in record.details.items() if isinstance(value, int | float)}
+            tracing.end(span, time.monotonic(), {**request_attributes(record.route, name, exchange.id), **own}, error)

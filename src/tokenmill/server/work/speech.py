@@ -1,0 +1,43 @@
+"""Speaks a text, and sends each sentence as soon as it is made."""
+
+import time
+from functools import partial
+
+from tokenmill.checkpoint import Checkpoint
+from tokenmill.errors import InvalidRequestError
+from tokenmill.media.audio import Encoder
+from tokenmill.pipelines.messages import Say, Spell
+from tokenmill.protocol.audio import SPEECH_TYPES, read_speech
+from tokenmill.server.base import LIGHT_BYTES
+from tokenmill.server.work.service import Work
+
+# A voice leaves almost none between sentences.
+_PAUSE_SECONDS = 0.2
+
+
+class Speaker:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, self._name = checkpoint.config, checkpoint.path.stem
+        self._rate, speakers = config.section("audio").count("sample_rate"), config.section("speaker_id_map")
+        self._speakers = {name: speakers.count(name, least=0) for name in speakers.values}
+
+    async def __call__(self, work: Work) -> None:
+        asked, exchange = await work.read(lambda body: read_speech(body, self._name, self._speakers)), work.exchange
+        exchange.report_ignored(asked.ignored + work.ignored)
+        [sentences] = await work.run([Spell(asked.text)], "preprocess")
+        if not sentences:
+            raise InvalidRequestError("has nothing that this voice can say", "input")
+        encoder, size = Encoder(asked.form, self._rate), 0
+        pause = bytes(2 * round(_PAUSE_SECONDS / asked.speed * self._rate))
+        for number, phonemes in enumerate(sentences, 1):
+            [samples] = await work.run([Say(phonemes, asked.speaker, asked.speed)])
+            samples += b"" if (is_last := number == len(sentences)) else pause
+            size += len(samples)
+            data = await work.compute("postprocess", LIGHT_BYTES, partial(encoder.add, samples, is_last))
+            if number == 1:
+                waited = time.monotonic() - exchange.record.arrived
+                work.service.engine.metrics.first_audio.observe(waited)
+                exchange.record.details["first_audio_ms"] = round(1000 * waited, 1)
+                await exchange.begin(SPEECH_TYPES[asked.form])
+            await exchange.write(data)
+        work.count(1, audio_seconds=size / 2 / self._rate)

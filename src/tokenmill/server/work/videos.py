@@ -1,0 +1,154 @@
+"""Makes videos, as jobs that are polled. They are held in memory, and only their owners can see them."""
+
+import asyncio
+import logging
+import secrets
+import time
+from functools import partial
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError, TokenmillError
+from tokenmill.media import video
+from tokenmill.pipelines.messages import Paint
+from tokenmill.protocol import form
+from tokenmill.protocol.errors import describe
+from tokenmill.protocol.pictures import read_video
+from tokenmill.server.base import LIGHT_BYTES, Route
+from tokenmill.server.exchange import Exchange, deadline
+from tokenmill.server.work.images import painted
+from tokenmill.server.work.service import PipelineService, Work, answer
+from tokenmill.settings.tasks import VIDEOS
+
+log = logging.getLogger(__name__)
+
+KEPT_SECONDS = 3600
+# Beside its prompt and its file.
+_JOB_BYTES = 64 << 10
+
+
+class _Job:
+    def __init__(self, work: Work, item: Paint, rate: int) -> None:
+        self.owner, self.file = _owner(work.exchange), b""
+        self.shown: dict[str, Any] = {
+            "id": f"video_{secrets.token_hex(16)}",
+            "object": "video",
+            "model": work.service.names[0],
+            "status": "queued",
+            "progress": 0,
+            "created_at": int(time.time()),
+            **dict.fromkeys(("completed_at", "expires_at", "error")),
+            "prompt": item.prompt,
+            "seed": item.seed,
+            "seconds": f"{item.num_frames / rate:g}" if item.num_frames else "auto",
+            "size": f"{item.width}x{item.height}" if item.width else "auto",
+        }
+        self._work, self._item, self._rate = work, item, rate
+        self.task = asyncio.create_task(self._live())
+
+    async def _live(self) -> None:
+        """Ends when the job expires. Cancelling it frees all that it holds."""
+        work, timeout = self._work, self._work.settings.request_timeout
+        work.service.opened(1)
+        with work.claim:
+            try:
+                work.hold(work.size + _JOB_BYTES)
+                async with deadline(timeout, work.exchange.record.arrived):
+                    await self._make()
+                work.claim.resize(work.size + _JOB_BYTES + len(self.file))
+                self.shown |= {"status": "completed", "progress": 100}
+            except Exception as error:
+                if not isinstance(error, TokenmillError):
+                    log.exception("Job %s failed.", self.shown["id"])
+                fault = describe(_ours(error))
+                self.shown |= {"status": "failed", "error": {"code": fault.code, "message": fault.message}}
+                self.file = b""
+                work.claim.resize(work.claim.bytes)
+            finally:
+                work.service.opened(-1)
+            self.shown |= {"completed_at": int(time.time()), "expires_at": int(time.time()) + KEPT_SECONDS}
+            await asyncio.sleep(KEPT_SECONDS)
+
+    async def _make(self) -> None:
+        work = self._work
+        [result] = await work.run([self._item], on_progress=self._advance)
+        made = painted(result, self._item)
+        encode = partial(video.encode, made.frames, made.width, made.height, self._rate)
+        self.file = await work.compute("postprocess", LIGHT_BYTES + sum(map(len, made.frames)), encode)
+        self.shown |= {"seconds": f"{len(made.frames) / self._rate:g}", "size": f"{made.width}x{made.height}"}
+        work.count(1, images=len(made.frames))
+
+    def _advance(self, share: float) -> None:
+        self.shown |= {"status": "in_progress", "progress": min(99, int(100 * share))}
+
+    @property
+    def timing(self) -> str:
+        return self._work.stages.header()
+
+
+def _ours(error: Exception) -> TokenmillError:
+    return error if isinstance(error, TokenmillError) else TokenmillError("The server failed; its log has more.")
+
+
+def _owner(exchange: Exchange) -> tuple[str | None, str]:
+    return exchange.owner, exchange.caller
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._jobs: dict[str, _Job] = {}
+
+    def routes(self) -> list[Route]:
+        return [
+            ("POST", VIDEOS, partial(answer, self._create)),
+            ("GET", VIDEOS, self._list),
+            ("GET", f"{VIDEOS}/{{id}}", self._show),
+            ("DELETE", f"{VIDEOS}/{{id}}", self._delete),
+            ("GET", f"{VIDEOS}/{{id}}/content", self._content),
+        ]
+
+    async def _create(self, work: Work) -> None:
+        settings, exchange = work.settings, work.exchange
+        limits = work.service.engine.started.options, settings.max_output_pixels, settings.max_output_frames
+        is_form = form.is_form(exchange.request.headers.get("Content-Type", ""))
+        asked = await work.read(lambda body: read_video(body, *limits), is_form)
+        # The request shows that there is room, and then leaves its place to the job.
+        work.hold(work.size + _JOB_BYTES)
+        work.claim.resize(0)
+        own = Work(work.service, exchange)
+        own.size = work.size
+        job = _Job(own, Paint(**asked.options), asked.rate)
+        self._jobs[name := job.shown["id"]] = job
+        job.task.add_done_callback(lambda _: self._jobs.pop(name, None))
+        exchange.record.details["video_id"] = name
+        await asyncio.sleep(0)
+        await exchange.send_json(job.shown)
+
+    def _find(self, exchange: Exchange) -> _Job:
+        name = exchange.request.match_info["id"]
+        if (job := self._jobs.get(name)) is None or job.owner != _owner(exchange):
+            reason = f"No video of yours has the id {name[:100]!r}. One is kept for an hour after it ends."
+            raise InvalidRequestError(reason, code="video_not_found")
+        return job
+
+    async def _list(self, _: PipelineService, exchange: Exchange) -> None:
+        own = [job.shown for job in reversed(self._jobs.values()) if job.owner == _owner(exchange)]
+        exchange.report_ignored(list(exchange.request.query))
+        ends = {"first_id": own[0]["id"], "last_id": own[-1]["id"]} if own else {}
+        await exchange.send_json({"object": "list", "data": own, "has_more": False} | ends)
+
+    async def _show(self, _: PipelineService, exchange: Exchange) -> None:
+        await exchange.send_json(self._find(exchange).shown)
+
+    async def _delete(self, _: PipelineService, exchange: Exchange) -> None:
+        job = self._jobs.pop(self._find(exchange).shown["id"])
+        job.task.cancel()
+        await exchange.send_json({"id": job.shown["id"], "object": "video.deleted", "deleted": True})
+
+    async def _content(self, _: PipelineService, exchange: Exchange) -> None:
+        job = self._find(exchange)
+        if exchange.request.query.get("variant", "video") != "video":
+            raise InvalidRequestError("should be video", "variant", "unsupported_parameter")
+        if (status := job.shown["status"]) != "completed":
+            raise InvalidRequestError(f"The video has no content, as its status is {status}.", code="video_not_ready")
+        exchange.response.headers["Server-Timing"] = job.timing
+        await exchange.send(job.file, "video/mp4")

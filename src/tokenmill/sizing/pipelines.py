@@ -1,0 +1,18 @@
+"""Estimates of the memory that a pipeline and its server need, apart from open requests."""
+
+from tokenmill.settings.tasks import Task
+from tokenmill.sizing.memory import MIB, PROCESS_BYTES, working_bytes
+from tokenmill.sizing.shape import Shape
+
+# The libraries, one batch's activations, and one file being decoded.
+_RUNNING: dict[Task, int] = {"speak": 512 * MIB, "generate": 1024 * MIB, "transcribe": 1536 * MIB}
+_DIFFUSING = 2048 * MIB
+
+
+def pooled_bytes(shape: Shape, weights: int, step_tokens: int, threads: int) -> int:
+    return PROCESS_BYTES + weights + working_bytes(shape, step_tokens, 0, threads) + 8 * shape.hidden * step_tokens
+
+
+def borrowed_bytes(task: Task, file_bytes: int) -> int:
+    """Another library allocates as it goes, so this is no bound."""
+    return _RUNNING.get(task, _DIFFUSING) + file_bytes

@@ -1,0 +1,135 @@
+"""Tokenizes the texts, and pairs of texts, that an embedder or a classifier reads whole."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
+
+from tokenmill.checkpoint import Checkpoint
+from tokenmill.errors import CheckpointError, InvalidRequestError
+
+# Tokenizing takes a hundred times its text in memory, so only this much of a text is read for each token that fits.
+_CHARACTERS_A_TOKEN = 64
+_BATCH_CHARACTERS = 1 << 16
+# Where a text is cut, its last tokens may differ from the whole text's.
+_MARGIN = 32
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    second: int
+    """Where the second segment starts, or the length if there is none."""
+
+
+class _Frame:
+    """The special tokens around one or two texts. The library would also frame every piece that it cut off."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, texts: int) -> None:
+        probe = tokenizer.encode("a", "a" if texts == 2 else None)
+        self.around: list[list[int]] = [[] for _ in range(texts + 1)]
+        self._typed, passed = 0, 0
+        for token, text, kind in zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True):
+            if text is None:
+                self.around[passed].append(token)
+                self._typed += bool(kind) and passed < texts
+            else:
+                passed = text + 1
+        self._has_types = any(probe.type_ids)
+
+    def fill(self, parts: list[list[int]]) -> Passage:
+        tokens = list(self.around[0])
+        for part, after in zip(parts, self.around[1:], strict=True):
+            start = len(tokens)
+            tokens += part + after
+        return Passage(tokens, start - self._typed if self._has_types else len(tokens))
+
+
+class Passages:
+    """A special token that a text spells is that token, as in sentence-transformers."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._inner = _load(checkpoint)
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._single, self._pair = _Frame(self._inner, 1), _Frame(self._inner, 2)
+        self.size = self._inner.get_vocab_size()
+        saved = checkpoint.document("sentence_bert_config.json", required=False)
+        self._lower = saved.flag("do_lower_case")
+        stated = saved.values.get("max_seq_length")
+        stated = stated or checkpoint.document("tokenizer_config.json", required=False).values.get("model_max_length")
+        self.longest = int(stated) if isinstance(stated, int | float) and 1 < stated < 2**31 else None
+        """The most tokens that the model was meant for, if it says."""
+        prompts = checkpoint.document("config_sentence_transformers.json", required=False)
+        self._prompts = {name: prompts.section("prompts").text(name, "") for name in prompts.section("prompts").values}
+        self._usual_prompt = self._prompts.get(prompts.text("default_prompt_name", ""), "")
+
+    def prompt(self, name: str | None) -> str:
+        if name is not None and name not in self._prompts:
+            known = f"it has {', '.join(self._prompts)}" if self._prompts else "it has none"
+            raise InvalidRequestError(f"is not one of this model's prompts; {known}", "prompt_name")
+        return self._usual_prompt if name is None else self._prompts[name]
+
+    def encode(
+        self, texts: Sequence[str], field: str, limit: int, truncates: bool, prompt: str = "", query: str | None = None
+    ) -> list[Passage]:
+        """With a `query`, each text is the second of a pair, and the longer of the two is cut first."""
+        frame = self._single if query is None else self._pair
+        if (room := limit - sum(map(len, frame.around))) < len(frame.around) - 1:
+            raise InvalidRequestError("leaves no room for any text", "truncate_prompt_tokens")
+        first = [] if query is None else list(self._plain([query], limit, "query", prompt))
+        passages = []
+        for index, own in enumerate(self._plain(texts, limit, field, "" if first else prompt)):
+            parts = [*first, own]
+            if (length := sum(map(len, parts))) > room:
+                if not truncates:
+                    raise too_long(length + limit - room, limit, f"{field}[{index}]", bool(first))
+                parts = [part[:kept] for part, kept in zip(parts, _shares(list(map(len, parts)), room), strict=True)]
+            passages.append(frame.fill(parts))
+            if not passages[-1].tokens:
+                raise InvalidRequestError("has no tokens", f"{field}[{index}]")
+        return passages
+
+    def _plain(self, texts: Sequence[str], limit: int, field: str, prompt: str) -> Iterator[list[int]]:
+        most = (limit + _MARGIN) * _CHARACTERS_A_TOKEN
+        ends = itertools.accumulate(min(len(text), most) for text in texts)
+        for _, run in itertools.groupby(enumerate(ends), lambda each: each[1] // _BATCH_CHARACTERS):
+            indexes = [index for index, _ in run]
+            batch = [prompt + texts[index][:most] for index in indexes]
+            batch = [text.lower() for text in batch] if self._lower else batch
+            for index, own in zip(indexes, self._inner.encode_batch_fast(batch, add_special_tokens=False), strict=True):
+                if len(texts[index]) > most and len(own) < limit + _MARGIN:
+                    reason = f"has {len(texts[index]):,} characters, and its first {most:,} hold almost no tokens"
+                    raise InvalidRequestError(reason, f"{field}[{index}]", "context_length_exceeded")
+                yield own.ids
+
+
+def too_long(tokens: int, limit: int, field: str, paired: bool = False) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"this model's maximum context length is {limit} tokens, but this {'and the query have' if paired else 'has'} "
+        f"{tokens} or more. Shorten it, or set truncate_prompt_tokens to -1",
+        field,
+        "context_length_exceeded",
+    )
+
+
+def _shares(lengths: list[int], room: int) -> list[int]:
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
+
+
+def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    words = checkpoint.path / "vocab.txt"
+    is_plain = words.is_file() and not (checkpoint.path / "tokenizer.json").exists()
+    text, path = ("", words) if is_plain else checkpoint.tokenizer()
+    config = checkpoint.document("tokenizer_config.json", required=False)
+    lower, strips = config.flag("do_lower_case", True), config.values.get("strip_accents")
+    try:
+        if is_plain:
+            text = BertWordPieceTokenizer(str(words), lowercase=lower, strip_accents=strips).to_str()
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"{path} is truncated or damaged: {error}.") from None

@@ -1,0 +1,72 @@
+"""Images and videos in chat messages. While a conversation is rearranged as text, each is a mark with its number."""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+
+KINDS = ("image_url", "video_url")
+
+# Digits survive trimming, case changes and JSON quoting.
+_SECRET = str(10**29 + secrets.randbelow(10**29))
+_MARK = re.compile(f"{_SECRET}(\\d+?){_SECRET}")
+
+
+class Translated(dict[str, Any]):
+    """A part in the chat API's form, which another API's request has at `field`."""
+
+    def __init__(self, url: str, detail: str | None, field: str) -> None:
+        super().__init__(type="image_url", image_url={"url": url} | ({"detail": detail} if detail else {}))
+        self.field = field
+
+
+@dataclass(frozen=True)
+class Picture:
+    url: str
+    is_video: bool
+    is_coarse: bool
+    field: str
+
+
+def content_of(pieces: Sequence[str | Translated], gap: str = "\n") -> str | list[Mapping[str, Any]]:
+    """For a message in the chat API's form."""
+    if all(isinstance(piece, str) for piece in pieces):
+        return gap.join(map(str, pieces))
+    return [{"type": "text", "text": piece} if isinstance(piece, str) else piece for piece in pieces]
+
+
+def read_picture(part: Mapping[str, Any], field: str) -> Picture:
+    kind, given = part["type"], part.get(part["type"])
+    field = part.field if isinstance(part, Translated) else f"{field}.{kind}"
+    url, detail = (given.get("url"), given.get("detail")) if isinstance(given, Mapping) else (given, None)
+    if not isinstance(url, str):
+        raise InvalidRequestError("should be an object with a url", field)
+    if detail not in (None, "auto", "low", "high", "original"):
+        raise InvalidRequestError("has a detail that is not auto, low, high or original", field)
+    return Picture(url, kind == "video_url", detail == "low", field)
+
+
+def mark(number: int) -> str:
+    return f"{_SECRET}{number}{_SECRET}"
+
+
+def join(pieces: Iterable[str]) -> str:
+    """A line's end comes between two texts, and nothing beside a picture."""
+    joined: list[str] = []
+    for piece in pieces:
+        joined += ["\n"] * bool(joined and not _MARK.fullmatch(joined[-1]) and not _MARK.fullmatch(piece)) + [piece]
+    return "".join(joined)
+
+
+def numbers_in(content: str) -> list[int]:
+    return list(map(int, _MARK.findall(content)))
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """As a vision model's template takes them."""
+    pieces = enumerate(_MARK.split(content))
+    parts = [{"type": "image"} if at % 2 else {"type": "text", "text": text} for at, text in pieces if text]
+    return parts or [{"type": "text", "text": ""}]

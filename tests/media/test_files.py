@@ -1,0 +1,200 @@
+"""Ordinary and damaged images, audio, video and forms."""
+
+import contextlib
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from support import media
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.media import audio, images, sources, video
+from tokenmill.media.clips import RATE, clips
+from tokenmill.models.vision import Vision
+from tokenmill.protocol import form
+from tokenmill.protocol.audio import SPEECH_TYPES, Segment, transcript
+
+RED, WHITE = (200, 0, 0), (255, 255, 255)
+TONE = 8000 * np.sin(np.arange(3 * RATE) * 2 * np.pi * 440 / RATE)
+SOUNDS = {
+    "wav": {},
+    "wav, 8 kHz": {"to_rate": 8000},
+    "wav, floats in stereo": {"codec": "pcm_f32le", "to_rate": 96000, "layout": "stereo"},
+    "mp3": {"kind": "mp3", "codec": "mp3", "to_rate": 44100, "layout": "stereo"},
+    "m4a": {"kind": "ipod", "codec": "aac", "to_rate": 48000},
+    "flac": {"kind": "flac", "codec": "flac"},
+    "webm": {"kind": "webm", "codec": "libopus", "to_rate": 48000},
+}
+
+
+def seen(data, most=10**6):
+    return images.decode(data, "image", most)
+
+
+def pitch(samples, rate=RATE):
+    return np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples)
+
+
+def greys(count):
+    return [Image.new("RGB", (32, 16), (level * 4,) * 3) for level in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "kind", "options", "expected"),
+    [
+        ("RGB", RED, "JPEG", {"progressive": True}, RED),
+        ("RGB", RED, "WEBP", {}, RED),
+        ("RGB", RED, "GIF", {}, RED),
+        ("CMYK", (55, 255, 255, 0), "JPEG", {}, RED),
+        ("RGBA", (*RED, 0), "PNG", {}, WHITE),
+        ("RGBA", (0, 0, 0, 128), "WEBP", {}, (127, 127, 127)),
+        ("LA", (0, 0), "PNG", {}, WHITE),
+        ("P", 0, "PNG", {"transparency": 0}, WHITE),
+        ("L", 90, "JPEG", {}, (90, 90, 90)),
+        ("I;16", 90 * 257, "PNG", {}, (90, 90, 90)),
+        ("1", 1, "PNG", {}, WHITE),
+    ],
+)
+def test_an_image_is_what_a_person_would_see(mode, colour, kind, options, expected):
+    image = seen(media.image_file(Image.new(mode, (9, 7), colour), kind, **options))
+    assert (image.mode, image.size) == ("RGB", (9, 7))
+    np.testing.assert_allclose(image.getpixel((4, 3)), expected, atol=4)
+
+
+def test_a_photo_is_turned_upright():
+    (photo := Image.new("RGB", (32, 16), WHITE)).paste(RED, (0, 0, 16, 16))
+    (exif := Image.Exif())[0x0112] = 6
+    image = seen(media.image_file(photo, "JPEG", exif=exif))
+    assert image.size == (16, 32)
+    np.testing.assert_allclose([image.getpixel((8, 4)), image.getpixel((8, 28))], [RED, WHITE], atol=6)
+
+
+def test_the_size_is_refused_from_the_header_alone():
+    data = media.image_file(media.noise(0))
+    header = b"IHDR" + struct.pack(">II", 90_000, 90_000) + data[24:29]
+    with pytest.raises(InvalidRequestError, match=r"90,000 x 90,000 pixels.*--max-image-pixels"):
+        seen(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF"])
+def test_a_damaged_or_rare_image_is_refused(kind):
+    data = media.image_file(media.noise(0), kind)
+    for bad in (b"", data if kind == "TIFF" else data[: len(data) // 2]):
+        with pytest.raises(InvalidRequestError, match="image: is damaged, or is not a PNG"):
+            seen(bad)
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 400), st.integers(1, 400), st.sampled_from([32, 70, 96]), st.booleans())
+def test_tiles_are_those_of_transformers(width, height, longest, splits):
+    image, vision = media.noise(0, width, height), Vision(32, longest, 4, True, 1, 0)
+    theirs = transformers.Idefics3ImageProcessorPil(size={"longest_edge": longest}, max_image_size={"longest_edge": 32})
+    plain = {"do_rescale": False, "do_normalize": False, "do_image_splitting": splits}
+    expected = theirs([[image]], **plain).pixel_values[0].transpose(0, 2, 3, 1).astype(np.uint8)
+    assert b"".join(images.tiles(image, vision.sizes(width, height, splits), 32, 1)) == expected.tobytes()
+
+
+@pytest.mark.parametrize("name", SOUNDS)
+def test_any_ordinary_audio_becomes_one_channel_at_one_rate_and_half_a_file_is_refused(name):
+    samples = audio.decode(data := media.audio_file(TONE, RATE, **SOUNDS[name]), "file", 4)
+    assert len(samples) == pytest.approx(len(TONE), abs=RATE / 10)
+    assert pitch(samples) == pytest.approx(440, abs=2)
+    with pytest.raises(InvalidRequestError, match="--max-media-seconds"):
+        audio.decode(data, "file", 2)
+    with pytest.raises(InvalidRequestError, match=r"file: is (cut short|damaged)"):
+        audio.decode(data[: len(data) // 2], "file", 4)
+
+
+@pytest.mark.parametrize("kind", SPEECH_TYPES)
+def test_speech_is_encoded_as_it_comes_in_each_format(kind):
+    encoder, second = audio.Encoder(kind, RATE), TONE[:RATE].astype(np.int16).tobytes()
+    pieces = [encoder.add(second, is_last) for is_last in (False, False, True)]
+    assert min(map(len, pieces)) > len(max(pieces, key=len)) / 3
+    data, is_raw = b"".join(pieces), kind == "pcm"
+    samples, rate = (np.frombuffer(data, np.int16), 24000) if is_raw else (audio.decode(data, "file", 9), RATE)
+    assert (len(samples) / rate, pitch(samples, rate)) == (pytest.approx(3, abs=0.15), pytest.approx(440, abs=2))
+
+
+def test_a_playlist_cannot_make_the_server_read_another_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.wav").write_bytes(media.audio_file(TONE, RATE))
+    for text in ("ffconcat version 1.0\nfile own.wav\n", "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\nown.wav\n"):
+        with pytest.raises(InvalidRequestError, match="is damaged, or is not WAV"):
+            audio.decode(text.encode(), "file", 9)
+
+
+def test_a_file_of_the_other_kind_says_what_it_lacks():
+    with pytest.raises(InvalidRequestError, match="has no audio"):
+        audio.decode(media.video_file(greys(3)), "file", 9)
+    with pytest.raises(InvalidRequestError, match="has no video"):
+        list(video.sample(media.audio_file(TONE, RATE), "video", 4, 9, 999))
+
+
+def test_long_audio_is_cut_in_its_pauses_and_silence_is_left_out():
+    samples = np.tile(TONE, 40).astype(np.int16)
+    samples[25 * RATE : round(25.3 * RATE)] = samples[52 * RATE : 90 * RATE] = 0
+    found = clips(samples)
+    assert [round(at / RATE) for clip in found for at in (clip.start, clip.stop)][:5] == [0, 25, 25, 55, 85]
+    assert max(map(len, found)) <= 30 * RATE
+    assert sum(np.count_nonzero(samples[clip]) for clip in found) == np.count_nonzero(samples)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("mp4", "h264"), ("webm", "libvpx-vp9"), ("avi", "mpeg4")])
+def test_frames_are_taken_evenly_from_a_video_within_its_limits(kind, codec):
+    data = media.video_file(greys(60), kind, codec, g="20", b="1M")
+    levels = [frame.getpixel((9, 9))[0] / 4 for frame in video.sample(data, "video", 4, 7, 512)]
+    np.testing.assert_allclose(levels, [7, 22, 37, 52], atol=1.1)
+    assert len(list(video.sample(media.video_file(greys(2), kind, codec), "video", 4, 7, 512))) == 2
+    for limits, message in (((5, 512), "--max-media-seconds"), ((7, 511), "--max-image-pixels")):
+        with pytest.raises(InvalidRequestError, match=message):
+            list(video.sample(data, "video", 4, *limits))
+
+
+SAMPLES = [
+    (media.image_file(media.noise(0, 8, 8)), seen),
+    (media.image_file(media.noise(0, 8, 8), "JPEG"), seen),
+    (media.audio_file(TONE[:200], RATE), lambda data: audio.decode(data, "f", 9)),
+    (media.audio_file(TONE[:3000], RATE, "ipod", "aac"), lambda data: audio.decode(data, "f", 9)),
+    (media.video_file(greys(3)), lambda data: list(video.sample(data, "f", 2, 9, 9999))),
+]
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 4), st.lists(st.tuples(st.floats(0, 0.999), st.integers(0, 255)), min_size=1, max_size=6))
+def test_a_corrupted_file_is_read_or_refused_and_never_anything_else(which, changes):
+    data, read = bytearray(SAMPLES[which][0]), SAMPLES[which][1]
+    for where, value in changes:
+        data[int(where * len(data))] = value
+    with contextlib.suppress(InvalidRequestError):
+        assert read(bytes(data)) is not None
+
+
+@pytest.mark.parametrize("text", ["data:image/png;base64,+/8=", "DATA:;BASE64,-_8", "data:a/b;x=y;base64,%2B/\n8%3D"])
+def test_data_urls_are_read_as_clients_write_them(text):
+    assert sources.inline(text, "url") == b"\xfb\xff"
+
+
+@pytest.mark.parametrize("text", ["data:image/png,abcd", "data:image/png;base64,a", "data:image/png;base64,é***"])
+def test_a_broken_data_url_is_refused(text):
+    with pytest.raises(InvalidRequestError, match="valid base64"):
+        sources.inline(text, "url")
+
+
+@given(st.binary().filter(lambda data: b"\r\n--cut" not in b"\r\n" + data))
+def test_a_form_gives_its_file_back_whole(content):
+    data, headers = media.form(model="é", file=content, empty="", **{"list[]": "a"})
+    assert form.fields(data, headers["Content-Type"]) == {"model": "é", "file": content, "list": ["a"]}
+    with pytest.raises(InvalidRequestError, match="multipart form"):
+        form.fields(data[:-9], headers["Content-Type"])
+
+
+def test_subtitles_have_each_formats_own_clock_and_no_text_can_end_a_cue():
+    segments = [Segment(0, 1.5, " a <b>"), Segment(3599.9996, 3661.25, " c\n\n--> d")]
+    srt, vtt = (transcript(kind, segments, "en", 9)[0].decode() for kind in ("srt", "vtt"))
+    assert srt == "1\n00:00:00,000 --> 00:00:01,500\na <b>\n\n2\n01:00:00,000 --> 01:01:01,250\nc -> d\n\n"
+    assert vtt == "WEBVTT\n\n00:00:00.000 --> 00:00:01.500\na &lt;b>\n\n01:00:00.000 --> 01:01:01.250\nc -> d\n\n"
