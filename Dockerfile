@@ -1,4 +1,5 @@
 # docker build -t tokenmill .    For GPUs, add --build-arg EXTRAS=torch,valkey; across machines, also ray.
+# For vision, transcription, images and video, add media, and for a voice, speech.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build

@@ -1,6 +1,9 @@
 """Speech from a real Piper voice, transcribed by the real whisper-tiny."""
 
+import contextlib
 import difflib
+import http.client
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,3 +145,35 @@ def test_a_bad_transcription_is_a_400(fields, words, ear):
 
 def test_json_is_not_a_form(ear):
     assert "multipart/form-data" in ear.request(TRANSCRIPTIONS, {"file": "x"}).json["error"]["message"]
+
+
+def test_a_gateway_passes_forms_and_audio_on_under_its_own_names(voice, ear, gateway):
+    servers = {"voice": voice, "ear": ear}
+    deployments = {name: {"endpoints": [each.url]} for name, each in servers.items()}
+    front = gateway(deployments=deployments, services={name: {"deployments": name} for name in servers})
+    front.lock()
+    said = front.sdk().audio.speech.create(model="voice", voice="alloy", input=" ".join(SENTENCES))
+    assert said.response.headers["Content-Type"] == "audio/mpeg"
+    heard = front.sdk().audio.transcriptions.create(model="ear", file=("a.mp3", said.content), response_format="text")
+    assert_said(heard, " ".join(SENTENCES))
+    assert [(each["model"], each["outcome"]) for each in front.usage(2)] == [("voice", "ok"), ("ear", "ok")]
+    assert front.request(SPEECH, {"model": "voice", "input": ""}).json["error"]["param"] == "input"
+
+
+def test_bench_measures_real_time_factors_and_the_first_audio(voice, ear, lab):
+    for server, preset in ((voice, "speech"), (ear, "transcription")):
+        printed = lab.run("bench", server.url, "--workload", preset, "--requests", 2, "--json", "run.json")
+        result = json.loads((lab.folder / "run.json").read_text())
+        assert result["succeeded"] == 2
+        assert 3 < result["e2e_ms"]["mean"] / 1000 / result["units"]["real_time_factor"]["mean"] < 40
+        assert ("First audio" in printed) == (preset == "speech") == bool(result["ttft_ms"])
+
+
+def test_audio_that_breaks_off_never_ends_cleanly_even_through_a_gateway(voice, gateway):
+    with contextlib.closing(gateway(voice).open(SPEECH, {"input": "One of many sentences. " * 170})) as connection:
+        reply = connection.getresponse()
+        assert reply.read(1000)
+        voice.engine.kill()
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            reply.read()
+    eventually(lambda: voice.request("/health").status == 200)

@@ -125,6 +125,39 @@ def test_deleting_cancels_a_running_or_waiting_job_and_frees_its_place(studio):
     assert "--max-output-frames" in studio.request(VIDEOS, {"prompt": "fox", "seconds": 100}).text
 
 
+def test_a_gateway_finds_each_callers_own_jobs_and_bench_times_them(studio, painter, gateway, lab):
+    deployments = {
+        "video": {"endpoints": [studio.url], "api_key": {"env": "OWN_KEY"}},
+        "image": {"endpoints": [painter.url]},
+    }
+    front = gateway(
+        deployments=deployments, services={name: {"deployments": name} for name in deployments}, env={"OWN_KEY": "k"}
+    )
+    stranger, key = front.sdk(api_key=front.new_key("bo")).videos, front.lock()
+    videos = front.sdk().videos
+    job = videos.create_and_poll(model="video", prompt="fox", seconds="0.25", extra_body=QUICK, poll_interval_ms=20)
+    assert videos.download_content(job.id).content[4:8] == b"ftyp"
+    assert ([each.id for each in videos.list()], list(stranger.list())) == ([job.id], [])
+    with pytest.raises(openai.NotFoundError):
+        stranger.delete(job.id)
+    assert videos.delete(job.id).deleted
+
+    flags = [
+        front.url,
+        "--api-key",
+        key,
+        "--requests",
+        1,
+        "--input-tokens",
+        3,
+        "--set",
+        "request.num_inference_steps=2",
+    ]
+    assert "Seconds a video" in lab.run("bench", *flags, "--model", "video", "--workload", "video")
+    assert "Seconds an image" in lab.run("bench", *flags, "--model", "image", "--workload", "images")
+    assert not list(videos.list())
+
+
 def test_draining_lets_a_job_finish(studio):
     job = studio.request(VIDEOS, {"prompt": "fox", "num_frames": 2, "num_inference_steps": 30}).json["id"]
     studio.process.send_signal(signal.SIGTERM)

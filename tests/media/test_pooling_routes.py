@@ -1,14 +1,18 @@
 """Embeddings, rerank and classify over HTTP."""
 
 import base64
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
+from aiohttp import web
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import media
+from support.fleets import RunningFleet
+from support.gateways import Backend
 from support.servers import CHAT, HELLO, Server, eventually, finish
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -50,9 +54,9 @@ def test_real_embeddings_match_sentence_transformers(quantization, least, serve)
         assert (ours * oracle.encode(texts, truncate_dim=width, normalize_embeddings=True)).sum(1).min() >= least
 
 
-def test_real_rerank_order_matches_sentence_transformers(serve):
+def test_real_rerank_order_matches_sentence_transformers(serve, lab):
     logits = CrossEncoder(str(media.from_hub(media.RERANKER)), device="cpu").predict([(QUERY, text) for text in TEXTS])
-    sdk = serve(model=media.RERANKER).sdk()
+    sdk = (server := serve(model=media.RERANKER)).sdk()
     results = sdk.post("/rerank", body={"query": QUERY, "documents": TEXTS}, cast_to=object)["results"]
     assert [each["index"] for each in results] == np.argsort(-logits).tolist()
     assert [each["document"]["text"] for each in results] == [TEXTS[each["index"]] for each in results]
@@ -61,6 +65,8 @@ def test_real_rerank_order_matches_sentence_transformers(serve):
     asked = {"documents": [{"text": text} for text in TEXTS], "top_n": 1, "return_documents": False}
     [best] = sdk.post("/rerank", body=asked | {"query": QUERY, "use_activation": False}, cast_to=object)["results"]
     assert best == {"index": 0, "relevance_score": pytest.approx(logits[0], abs=0.1)}
+    for preset in ("rerank", "classify"):
+        assert "2 succeeded" in lab.run("bench", server.url, "--workload", preset, "--requests", 2)
 
 
 @pytest.mark.parametrize("problem", ["single_label_classification", "multi_label_classification"])
@@ -174,3 +180,64 @@ def test_neither_process_loads_torch(server):
     embed(server, "a")
     for process in (server.engine, server.engine.parent()):
         assert not [each.path for each in process.memory_maps() if "torch" in each.path]
+
+
+def test_a_gateway_finds_what_a_model_does_fails_over_and_charges_its_tokens(encoder, server, serve, gateway):
+    doomed = serve(model=encoder, key="k")
+    main = {"api_key": {"env": "OWN_KEY"}, "prices": {"input": 1e6, "output": 0}}
+    front = gateway(doomed, server, main=main, env={"OWN_KEY": "k"})
+    front.lock()
+    assert front.request("/v1/models").json["data"][0]["task"] == "embed"
+    doomed.process.kill()
+    reply = front.request(EMBEDDINGS, {"input": TEXTS[:2]})
+    assert reply.json["data"] == server.request(EMBEDDINGS, {"input": TEXTS[:2]}).json["data"]
+    assert "model;dur=" in reply.headers["Server-Timing"]
+    assert "X-Tokenmill-Ignored-Fields" not in reply.headers
+    [record], tokens = front.usage(1), reply.json["usage"]["prompt_tokens"]
+    assert (record["input_tokens"], record["cost"], record["estimated"]) == (tokens, tokens, False)
+    assert "is an embedding model, with /v1/embeddings" in front.request(CHAT, {"messages": HELLO}).text
+    assert front.request(EMBEDDINGS, {"input": "fox " * 400}).json["error"]["code"] == "context_length_exceeded"
+
+
+def test_another_engines_embedder_is_tested_by_embedding(gateway):
+    def answer(body, _):
+        return web.json_response({"data": [{"embedding": [1.0]}], "usage": {"total_tokens": 7}})
+
+    with Backend(answer, apis=["embeddings"]) as backend:
+        front = gateway(backend)
+        assert front.request("/health").status == 200
+        assert front.request(EMBEDDINGS, {"input": "a"}).json["data"] == [{"embedding": [1.0]}]
+        assert front.usage(1)[0]["input_tokens"] == 7
+
+
+def test_bench_counts_inputs_and_its_runs_are_compared_and_reported(server, lab):
+    flags = [server.url, "--api-key", "k", "--requests", 12, "--input-tokens", 20, "--set", "traffic.inputs=5"]
+    before = server.metric("tokenmill:inputs_total")
+    for name in "ab":
+        printed = lab.run("bench", *flags, "--workload", "embeddings", "--record", name, "--json", f"{name}.json")
+    assert server.metric("tokenmill:inputs_total") == before + 120
+    result = json.loads((lab.folder / "b.json").read_text())
+    assert result["units"]["inputs_per_s"] == pytest.approx(5 * result["requests_per_s"])
+    assert list(result["units"]["stages_ms"]) == ["queue", "preprocess", "model", "postprocess"]
+    assert (result["succeeded"], result["ttft_ms"]) == (12, None)
+    assert "inputs/s" in printed
+    assert "inputs/s" in lab.run("compare", "a", "b")
+    lab.run("report", "a", "b")
+    assert "inputs/s" in (lab.folder / "report.html").read_text()
+    assert "--workload embeddings" in lab.run("bench", server.url, "--api-key", "k", status=1)
+    assert "only `tokenmill bench`" in lab.run("plan", "any/model", "--workload", "embeddings", status=1)
+    assert "use e2e" in lab.run("bench", *flags, "--workload", "rerank", "--set", "targets.ttft.p95=1s", status=1)
+    assert lab.run("smoke", server.url, "--api-key", "k").count("passed") == 2
+
+
+def test_a_fleet_sizes_starts_and_updates_an_embedder(encoder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with RunningFleet(tmp_path) as fleet:
+        unfit = {"model": str(encoder), "settings": {"speculate": "ngram"}}
+        assert "--speculate has no effect on an embedding model" in fleet.up(unfit, status=1)
+        fleet.up({"model": str(encoder)})
+        update = {"model": str(encoder), "settings": {"quantization": "none"}, "rollout": {"hold": 0}}
+        fleet.up(update)
+        with openai.OpenAI(base_url=f"{fleet.settled(1).gateway}/v1", api_key="none") as sdk:
+            assert len(sdk.embeddings.create(model="chat", input="a").data[0].embedding) == 48
+        assert [each.version for each in fleet.replicas()] == [2]

@@ -257,6 +257,24 @@ def test_only_allowed_hosts_are_fetched_from_even_after_a_redirect(server):
     assert "/secret" not in files.paths
 
 
+def test_a_gateway_translates_images_between_the_apis(server, gateway):
+    picture, expected = part(media.noise(13)), ask(server, part(media.noise(13)), text()).content
+    front = gateway(server, main={"apis": ["messages"]})
+    assert front.chat([picture, text()], temperature=0, max_tokens=12).content == expected
+    source = {"type": "base64", "media_type": "image/png", "data": picture["image_url"]["url"].partition(",")[2]}
+    asked = {"messages": [{"role": "user", "content": [{"type": "image", "source": source}, text()]}], "max_tokens": 12}
+    reply = gateway(server, main={"apis": ["chat"]}).request(MESSAGES, asked | {"temperature": 0})
+    assert reply.json["content"][0]["text"] == expected
+
+
+def test_bench_asks_twice_about_each_new_image(serve, seer, lab):
+    server = serve(model=seer)
+    assert "mostly cached" in lab.run(
+        "bench", server.url, "--workload", "vision", "--requests", 4, "--input-tokens", 2, "--output-tokens", 2
+    )
+    assert (server.metric("vllm:mm_cache_queries_total"), server.metric("vllm:mm_cache_hits_total")) == (4, 2)
+
+
 def test_text_goes_on_while_the_encoder_hangs_and_images_return_after_it_dies(server):
     [encoder] = [
         each for each in psutil.Process(server.process.pid).children() if "pipelines" in " ".join(each.cmdline())

@@ -70,7 +70,7 @@ def test_a_bad_tensor_is_named(folder, edit, named):
     ("values", "named"),
     [
         ({"model_type": "mamba"}, "model_type is 'mamba'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architectures"),
         ({"rope_parameters": {"rope_type": "mrope"}}, "rope_parameters.rope_type is 'mrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type is 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),

@@ -29,7 +29,7 @@ def command(url: Url, json_file: JsonFile = None, **flags: Any) -> None:
     changes = {**read_changes(settings.set), **given_flags(flags, _IN_WORKLOAD)}
     if settings.eval:
         changes["quality", "under_load"] = True, "--eval"
-    workload = load_workload(settings.workload, changes, settings.sweep)
+    workload = load_workload(settings.workload, changes, settings.sweep, any_task=True)
     check_writable(json_file, [settings.record, workload.trace, Path(settings.workload or "")])
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.cli.progress import LiveLine

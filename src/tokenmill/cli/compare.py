@@ -26,7 +26,9 @@ def command(
     from tokenmill.lab.runs.record import find_record
 
     check_writable(json_file, [a, b, find_record(a), find_record(b)])
-    found = compare(a, b, load_workload(settings.workload) if settings.workload else None, settings.max_regression)
+    found = compare(
+        a, b, load_workload(settings.workload, any_task=True) if settings.workload else None, settings.max_regression
+    )
     write_json(json_file, found)
     show([f"A: {a}\nB: {b}", *tables(found), warnings_text(found.warnings), f"Verdict: {found.verdict}"], json_file)
     raise typer.Exit({"pass": 0, "fail": FAILED, "undecided": UNDECIDED}[found.verdict])

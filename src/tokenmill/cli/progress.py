@@ -24,8 +24,12 @@ class LiveLine:
         line = (
             f"{'' if tally.stage.role == 'measure' else tally.stage.role + ' '}{seconds:.0f} s: "
             f"{tally.requests:,}{total} done, {tally.failed:,} failed, {in_flight:,} open, "
-            f"{figure(tally.work.output_tokens / seconds)} tokens/s, last first token {figure(tally.last_ttft_ms)} ms"
         )
+        if tally.inputs:
+            line += f"{figure(tally.inputs / seconds)} inputs/s"
+        else:
+            rate = tally.work.output_tokens / seconds
+            line += f"{figure(rate)} tokens/s, last first token {figure(tally.last_ttft_ms)} ms"
         if self._terminal:
             line = f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K"
         print(line, end="" if self._terminal else "\n", file=sys.stderr, flush=True)

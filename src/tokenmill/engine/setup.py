@@ -33,7 +33,7 @@ from tokenmill.sizing.memory import (
     weight_bytes,
 )
 from tokenmill.sizing.parallel import Part, split_model
-from tokenmill.sizing.pipelines import borrowed_bytes
+from tokenmill.sizing.pipelines import vision_bytes
 from tokenmill.text.grammar.checker import Checker
 from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
@@ -196,7 +196,7 @@ class Setup:
             free = Allowance(free.amount - pinned, f"{free.reason}, less --kv-host-bytes")
         beside = 0
         if self.vision and isinstance(settings, ServerSettings):
-            beside = borrowed_bytes("generate", self.vision.tower_bytes) + settings.image_cache_bytes
+            beside = vision_bytes(self.vision.tower_bytes, settings)
         if gpu := self._placement.gpu:
             shapes = [model.shape, *([draft] if draft else [])]
             return plan_gpu_memory(shapes, model.context, model.windows, weights, settings, gpu, free, *parts)

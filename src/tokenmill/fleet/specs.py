@@ -12,6 +12,7 @@ from pathlib import Path
 from tokenmill.checkpoint.base import CONFIG
 from tokenmill.checkpoint.folder import INDEX_FILE, Folder
 from tokenmill.checkpoint.source import Source
+from tokenmill.checkpoint.tasks import MODEL_INDEX, MODULES, task_of
 from tokenmill.errors import CheckpointError, HubAwayError, SettingsError
 from tokenmill.fleet.engines import Flags, Place, given_settings, other_command, our_command, our_settings
 from tokenmill.fleet.state import MAIN, Form, Needs, Spec
@@ -24,6 +25,7 @@ from tokenmill.settings.documents import Draft
 from tokenmill.settings.fleet import Deployment, Fleet
 from tokenmill.settings.lab import PlanSettings
 from tokenmill.settings.platform import Hardware
+from tokenmill.settings.tasks import CPU_ONLY, Task, check_settings
 
 # A change to any of these needs new replicas. All else takes effect on those that run.
 _OF_POOL = {"settings", "parallel", "selector", "resources"}
@@ -95,7 +97,9 @@ class Builder:
             except ValueError:
                 self.warnings.append(f"{place('secrets', 'HF_TOKEN')}: is not at hand, so the Hub is asked without it.")
         try:
-            source = Source(os.path.normpath(path) if is_here else model, revision, [CONFIG, INDEX_FILE])
+            source = Source(
+                os.path.normpath(path) if is_here else model, revision, [CONFIG, INDEX_FILE, MODULES, MODEL_INDEX]
+            )
         except CheckpointError as error:
             is_elsewhere = model.startswith("/") and "kubernetes" in self.kinds and not os.access(path, os.F_OK)
             if not is_elsewhere and not (self.is_offline and isinstance(error, HubAwayError)):
@@ -149,9 +153,11 @@ class Builder:
         pool, hardware = deployment.pools[role], self.fleet.classes[kind]
         asked, nodes, ranks = pool.resources, pool.parallel.nodes, pool.parallel.ranks // pool.parallel.nodes
         wants_gpu = deployment.runs in ("vllm", "sglang") or bool(settings and settings.device == "cuda")
-        gpus = asked.gpus
+        gpus, task = asked.gpus, model.task(settings)
+        if settings and task != "generate":
+            check_settings(settings.model_copy(update={"device": "cuda"}) if gpus else settings, task)
         if gpus is None:
-            is_barred = settings and "cpu" in (settings.device, settings.backend)
+            is_barred = settings and ("cpu" in (settings.device, settings.backend) or task in CPU_ONLY)
             gpus = ranks * bool(not is_barred and (hardware.gpu or (wants_gpu and not self.fleet.hardware)))
             if wants_gpu and not gpus:
                 raise SettingsError("It needs a class with a gpu, or `resources: {gpus: 0}` for a build for CPUs.")
@@ -164,6 +170,9 @@ class Builder:
         flags |= {"device": "cuda"} if gpus and not (settings and settings.simulate) else {}
         if not model.source:
             size = footprint.Footprint(asked.memory or 0, "not estimated")
+        elif settings and task != "generate":
+            size = footprint.of_pipeline(model.source, task, settings, asked.memory)
+            flags |= {"max_memory_bytes": asked.memory}
         elif gpus and not (settings and settings.simulate):
             size = self._on_gpus(model, kind, deployment, role, given)
         elif settings:
@@ -206,6 +215,10 @@ class _Model:
     commit: str | None
     source: Source | None
 
+    def task(self, settings: ServerSettings | None) -> Task:
+        """As far as our own engine is concerned."""
+        return task_of(self.source.checkpoint, settings.convert) if self.source and settings else "generate"
+
 
 def _check_gpus(gpus: int, ranks: int, hardware: Hardware | None) -> None:
     if 0 < gpus < ranks:
@@ -218,7 +231,7 @@ def _check_gpus(gpus: int, ranks: int, hardware: Hardware | None) -> None:
 
 def weights_path(source: Source) -> Path:
     """What another engine is given: the folder, or the first GGUF file."""
-    return source.folder if isinstance(source.checkpoint, Folder) else source.checkpoint.weight_files()[0]
+    return source.checkpoint.path if isinstance(source.checkpoint, Folder) else source.checkpoint.weight_files()[0]
 
 
 def _weights_of(source: Source) -> str:

@@ -204,7 +204,7 @@ def _check_gateway(file: FleetFile, folder: Folder, before: Wanted | None) -> No
 def _check_rules(file: FleetFile, name: str, rules: RolloutRules) -> None:
     key = "workload"
     try:
-        workload = load_workload(rules.workload) if rules.workload else None
+        workload = load_workload(rules.workload, any_task=True) if rules.workload else None
         key = "eval"
         if workload and rules.eval:
             load_suite(rules.eval, prove=False)

@@ -59,7 +59,7 @@ class App:
             is_own_page = await self._check_origin(call, origin)
             if request.method == hdrs.METH_OPTIONS:
                 return web.Response(status=204, headers=call.headers | incoming.preflight_headers(request))
-        method, access, handler = find_route(request.path)
+        method, access, handler = find_route(request.path, request.method)
         if access is not Access.OPEN and not (access is Access.METRICS and shared.door.shows_metrics(request)):
             if not shared.is_ready:
                 raise UnavailableError("The gateway is starting.", "loading")

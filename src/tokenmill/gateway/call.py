@@ -33,6 +33,9 @@ class Call:
     """Those of the latest attempt."""
     reading: Reading | None = None
     """What the latest attempt has given, if its backend took it on."""
+    counted: tuple[int, int] | None = None
+    """The tokens in and out, if a model that is not a language model has said."""
+    reply_type = "application/json"
     usage: UsageRecord | None = None
     span: "Span | None" = None
     fault: Fault | None = None

@@ -25,7 +25,7 @@ _SETTINGS = "gateway.max_body_bytes", "gateway.timeouts.client"
 
 
 async def forward(kind: Kind, shared: Shared, call: Call) -> web.StreamResponse:
-    call.asked = asked = Asked(kind, await _read(shared, call))
+    call.asked = asked = Asked(kind, await _read(shared, call), call.request.headers.get("Content-Type", ""))
     call.route = route = shared.table.find(asked.model, call.caller)
     allowance = shared.limits.allowance(call.caller.name)
     call.priority = allowance.priority if asked.priority is None else asked.priority
@@ -38,7 +38,7 @@ async def forward(kind: Kind, shared: Shared, call: Call) -> web.StreamResponse:
     lease = await shared.limits.admit(
         call.caller.name, allowance, asked.prompt_tokens if allowance.tokens_per_minute else 0
     )
-    downstream, reply = Downstream(call, shared.settings.timeouts) if asked.stream else None, b""
+    downstream, reply = Downstream(call, shared.settings.timeouts) if asked.stream or asked.is_relayed else None, b""
     try:
         reply = await _answer(shared, call, route, downstream)
     except AttemptError as error:
@@ -56,11 +56,13 @@ async def forward(kind: Kind, shared: Shared, call: Call) -> web.StreamResponse:
         if lease:
             await shared.limits.rates.settle(lease, tokens)
 
+    if downstream and downstream.response and call.fault and asked.is_relayed:
+        return downstream.cut()
     if downstream and (downstream.response or not call.fault):
         return await downstream.finish(downstream.failure(call.fault) if call.fault else reply)
     if call.fault and not reply:
         return call.error_response(call.fault)
-    return call.response(reply, call.fault.status if call.fault else 200)
+    return call.response(reply, call.fault.status) if call.fault else call.response(reply, kind=call.reply_type)
 
 
 async def _read(shared: Shared, call: Call) -> bytes:
@@ -96,7 +98,7 @@ async def _answer(shared: Shared, call: Call, route: Route, downstream: Downstre
 
 def _account(shared: Shared, call: Call) -> int:
     """Returns the tokens that it used."""
-    if not call.served or not call.asked.generates:
+    if not call.served or not (call.asked.generates or call.asked.is_piped):
         return 0
     (route, replica), reading, caller = call.served, call.reading, call.caller
     prompt = cached = output = 0
@@ -106,13 +108,16 @@ def _account(shared: Shared, call: Call) -> int:
         if reading:
             usage = reading.usage
             prompt, cached, output = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        prompt = prompt or min(call.asked.prompt_tokens, route.context or sys.maxsize)
+        prompt, output = call.counted or (prompt, output)
+        # A request to embed holds many texts, each of which may fill the context.
+        prompt = prompt or min(call.asked.prompt_tokens, (call.asked.generates and route.context) or sys.maxsize)
     cost = prices.cost(prompt, cached, output) if (prices := replica.settings.prices) else 0
-    is_estimate = is_charged and not (reading and reading.is_count_final)
+    is_counted = bool(reading and reading.is_count_final) if call.asked.generates else bool(call.counted or not prompt)
+    is_estimate = is_charged and not is_counted
     names = call.id, caller.name, caller.tenant, caller.key, route.name, replica.deployment, call.outcome
     call.usage = UsageRecord(time.time(), *names, prompt, cached, output, cost, is_estimate)
     shared.ledger.add(call.usage)
-    if replica.engine == "tokenmill":
+    if replica.engine == "tokenmill" and call.asked.generates:
         shared.recent[caller.name, call.id] = shared.recent[caller.name, call.backend_id] = replica, call.backend_id
         while len(shared.recent) > _RECENT:
             shared.recent.popitem(last=False)

@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.gateway import videos
 from tokenmill.gateway.asked import PATHS
 from tokenmill.gateway.call import Call
 from tokenmill.gateway.forward import forward
@@ -21,6 +22,7 @@ from tokenmill.gateway.shared import Shared
 from tokenmill.net import client, page
 from tokenmill.protocol.cards import model_card, model_list
 from tokenmill.protocol.request import REPLY_PREFIXES
+from tokenmill.settings.tasks import CLASSIFY, VIDEOS
 from tokenmill.telemetry.engine_names import GATEWAY
 from tokenmill.telemetry.engines import Scrape, parse_samples
 from tokenmill.telemetry.serving import CONTENT_TYPE
@@ -53,7 +55,7 @@ async def metrics(shared: Shared, call: Call) -> web.Response:
 
 
 def _card(shared: Shared, name: str, route: Route) -> dict[str, Any]:
-    return model_card(name, shared.created, route.context, GATEWAY)
+    return model_card(name, shared.created, route.context, GATEWAY, route.task)
 
 
 async def models(shared: Shared, call: Call) -> web.Response:
@@ -121,7 +123,7 @@ async def page_stats(shared: Shared, call: Call) -> web.Response:
 
 
 async def _not_found(shared: Shared, call: Call) -> web.Response:
-    listed = ", ".join(path for path in _ROUTES if path.startswith("/v1") or path in ("/health", "/metrics"))
+    listed = ", ".join(path for path in _ROUTES if path.startswith("/v1") or path in (CLASSIFY, "/health", "/metrics"))
     raise InvalidRequestError(f"There is no such route. This gateway has {listed}.", code="route_not_found")
 
 
@@ -141,7 +143,12 @@ _ROUTES: dict[str, tuple[str | None, Access, Handler]] = {
 }
 
 
-def find_route(path: str) -> tuple[str | None, Access, Handler]:
+def find_route(path: str, method: str) -> tuple[str | None, Access, Handler]:
+    """First the method that it takes."""
+    if path == VIDEOS and method in ("GET", "HEAD"):
+        return "GET", Access.CALLERS, videos.jobs
+    if path.startswith(f"{VIDEOS}/"):
+        return "DELETE" if method == "DELETE" else "GET", Access.CALLERS, videos.job
     if found := _ROUTES.get(path):
         return found
     if path.startswith((_MODEL, _REQUEST)):

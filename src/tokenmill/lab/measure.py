@@ -15,15 +15,17 @@ from typing import Literal
 
 import uvloop
 
-from tokenmill.errors import SettingsError, TokenmillError
+from tokenmill.errors import EndpointError, SettingsError, TokenmillError
 from tokenmill.lab.client.discover import discover
 from tokenmill.lab.client.endpoint import Endpoint
 from tokenmill.lab.client.session import Session
 from tokenmill.lab.runs.record import Recorder
 from tokenmill.lab.runs.rows import VERSION, End, Header, Note, Request, Row, Server, Talk
 from tokenmill.lab.runs.run import Run
+from tokenmill.lab.workload.file import PRESET_OF
 from tokenmill.lab.workload.schema import Workload
 from tokenmill.settings.lab import AccessSettings, EndpointSettings, RunSettings
+from tokenmill.settings.tasks import NOUNS, ROUTES
 from tokenmill.sizing.host import describe_machine
 
 
@@ -83,6 +85,7 @@ class Measurement:
         async def main() -> None:
             async with self.session:
                 self.server = await discover(self.session, self._settings.model, self.workload.model)
+                self._check_task()
                 header = Header(
                     version=VERSION,
                     kind=kind,
@@ -114,6 +117,14 @@ class Measurement:
         finally:
             signal.signal(signal.SIGTERM, on_terminate)
         return self.run
+
+    def _check_task(self) -> None:
+        served, wanted = self.server.task, self.workload.task
+        if (own := next((task for task in ROUTES if task == served), None)) and ROUTES[wanted][0] not in ROUTES[own]:
+            presets = f"Try `tokenmill bench --workload {PRESET_OF[own]}`."
+            raise EndpointError(
+                f"{self.server.model} is {NOUNS[own]}, but the workload is for {NOUNS[wanted]}. {presets}"
+            )
 
     async def _work(self, work: Callable[[], Awaitable[None]], ends: float | None) -> None:
         planned, served = self.workload.revision, self.server.revision

@@ -229,9 +229,11 @@ class Origin:
                 return connection
         return None
 
-    async def fetch(self, request: bytes, timeout: float, reuse: bool = False) -> tuple[int, bytes]:
-        """The status and the body."""
-        reply = Collector()
+    async def fetch(
+        self, request: bytes, timeout: float, reuse: bool = False, most: int = _LONGEST_BODY
+    ) -> tuple[int, bytes]:
+        """The status, and the body up to about `most` bytes."""
+        reply = Collector(most)
         async with asyncio.timeout(timeout):
             connection = await self.connect(reuse)
             await connection.exchange(request, reply)

@@ -11,25 +11,13 @@ from tokenmill.models.pooled import Pooled, read_pooled
 from tokenmill.pipelines.messages import Spec
 from tokenmill.pipelines.pooled import measure
 from tokenmill.settings import ServerSettings
-from tokenmill.settings.tasks import NOUNS, POOLED, ROUTES, SETTINGS, Task, missing_extra, refuse_unused
+from tokenmill.settings.tasks import NOUNS, POOLED, ROUTES, Task, check_settings, missing_extra
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
 from tokenmill.sizing.memory import format_bytes, memory_budget, requests_bytes
-from tokenmill.sizing.pipelines import borrowed_bytes, pooled_bytes
+from tokenmill.sizing.pipelines import USUAL_CONTEXT, borrowed_bytes, pooled_bytes
 from tokenmill.text.passages import Passages
 
-# A text is computed in one step, whose activations grow with its length.
-_USUAL_CONTEXT = 8192
 _CLIPS_A_BATCH = 8
-
-
-def _check_settings(settings: ServerSettings, task: Task) -> None:
-    refuse_unused(settings, settings.model_fields_set - SETTINGS[task], f"{NOUNS[task]}, which {settings.model} is")
-    if task in (*POOLED, "speak") and (settings.device == "cuda" or settings.backend == "torch"):
-        flag = "--device cuda" if settings.device == "cuda" else "--backend torch"
-        raise SettingsError(f"{flag} cannot be honoured: {NOUNS[task]} runs on the CPU only.")
-    check_cpu_precisions(settings)
-    if missing := missing_extra(task):
-        raise SettingsError(f"{settings.model} is {NOUNS[task]}, which needs {missing}.")
 
 
 class PipelineSetup:
@@ -38,7 +26,10 @@ class PipelineSetup:
     """Both only for a task that pools."""
 
     def __init__(self, settings: ServerSettings, source: Source, task: Task) -> None:
-        _check_settings(settings, task)
+        check_settings(settings, task)
+        check_cpu_precisions(settings)
+        if missing := missing_extra(task):
+            raise SettingsError(f"{settings.model} is {NOUNS[task]}, which needs {missing}.")
         self.settings, self.task, self.checkpoint, self.commit = settings, task, source.checkpoint, source.commit
         self._threads = Allowance(settings.threads, "set by --threads") if settings.threads else usable_threads()
         self._budget = memory_budget(settings, free_memory())
@@ -75,7 +66,7 @@ class PipelineSetup:
             raise CheckpointError(
                 f"The tokenizer has {self.passages.size:,} tokens, and the model {shape.vocabulary:,}."
             )
-        if (context := settings.max_model_len or min(most, self.passages.longest or most, _USUAL_CONTEXT)) > most:
+        if (context := settings.max_model_len or min(most, self.passages.longest or most, USUAL_CONTEXT)) > most:
             raise SettingsError(f"--max-model-len is {context:,}, but the model supports {most:,} tokens.")
         model = Model.of(source, settings.precision(bool(self.checkpoint.quantization)))
         spec = msgspec.structs.replace(

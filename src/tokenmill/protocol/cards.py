@@ -4,13 +4,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 
-def model_card(name: str, created: int, context: int | None, owner: str) -> dict[str, Any]:
+def model_card(name: str, created: int, context: int | None, owner: str, task: str | None) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",
         "created": created,
         "owned_by": owner,
         "max_model_len": context,
+        "task": task,
         # Anthropic's names for the same.
         "type": "model",
         "display_name": name,

@@ -13,6 +13,7 @@ from tokenmill.settings.documents import KeyFault, MayBeEmpty, OneOrMore, Part, 
 from tokenmill.settings.managed import Managed, Word, Workers
 from tokenmill.settings.platform import Cluster, Hardware, Kubernetes, Label, Region, check_label
 from tokenmill.settings.references import Address, File, Secret, check_address
+from tokenmill.settings.tasks import Task
 from tokenmill.settings.units import Price, Seconds, Share, Span
 from tokenmill.settings.values import Bytes, Count, Names, Text, Whole, did_you_mean
 
@@ -70,6 +71,9 @@ class Deployment(Managed):
     engine: Engine | None = Field(default=None, description="What they run. Unset: ours, or found from their models.")
     apis: Annotated[list[Api], OneOrMore] | None = Field(
         default=None, min_length=1, description="The APIs that they speak; others are translated. Unset: found out."
+    )
+    task: Task | None = Field(
+        default=None, description="What their model does, for their health test. Unset: found out."
     )
     api_key: Secret | None = Field(default=None, description="Their key, as {env: NAME} or {file: PATH}.")
     ca_file: File | None = Field(default=None, description="PEM certificates to trust instead of the system's.")

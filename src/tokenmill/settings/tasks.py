@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tokenmill.errors import SettingsError
+from tokenmill.settings import ServerSettings
 from tokenmill.settings.values import Section
 
 Task = Literal["generate", "embed", "rerank", "classify", "transcribe", "speak", "image", "video"]
@@ -34,6 +35,7 @@ NOUNS: dict[Task, str] = {
     "video": "a video generator",
 }
 POOLED: tuple[Task, ...] = ("embed", "rerank", "classify")
+CPU_ONLY: tuple[Task, ...] = (*POOLED, "speak")
 
 _ANY = """model revision served_model_name threads device max_memory_bytes host port api_key allow_unauthenticated
 allowed_origins ssl_certfile ssl_keyfile max_num_queued_reqs max_body_bytes request_timeout client_timeout
@@ -73,6 +75,14 @@ _EXTRAS: dict[Task, tuple[str, tuple[str, ...]]] = {
 def missing_extra(task: Task) -> str | None:
     extra, modules = _EXTRAS.get(task, ("", ()))
     return None if all(map(importlib.util.find_spec, modules)) else f'the {extra} extra: pip install ".[{extra}]"'
+
+
+def check_settings(settings: ServerSettings, task: Task) -> None:
+    """For any task but `generate`."""
+    refuse_unused(settings, settings.model_fields_set - SETTINGS[task], f"{NOUNS[task]}, which {settings.model} is")
+    if task in CPU_ONLY and (settings.device == "cuda" or settings.backend == "torch"):
+        flag = "--device cuda" if settings.device == "cuda" else "--backend torch"
+        raise SettingsError(f"{flag} cannot be honoured: {NOUNS[task]} runs on the CPU only.")
 
 
 def refuse_unused(settings: Section, names: Iterable[str], subject: str) -> None:

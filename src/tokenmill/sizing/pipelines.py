@@ -1,9 +1,12 @@
 """Estimates of the memory that a pipeline and its server need, apart from open requests."""
 
+from tokenmill.settings.media import MediaSettings
 from tokenmill.settings.tasks import Task
 from tokenmill.sizing.memory import MIB, PROCESS_BYTES, working_bytes
 from tokenmill.sizing.shape import Shape
 
+# A text is embedded in one step, whose activations grow with its length.
+USUAL_CONTEXT = 8192
 # The libraries, one batch's activations, and one file being decoded.
 _RUNNING: dict[Task, int] = {"speak": 512 * MIB, "generate": 1024 * MIB, "transcribe": 1536 * MIB}
 _DIFFUSING = 2048 * MIB
@@ -16,3 +19,7 @@ def pooled_bytes(shape: Shape, weights: int, step_tokens: int, threads: int) -> 
 def borrowed_bytes(task: Task, file_bytes: int) -> int:
     """Another library allocates as it goes, so this is no bound."""
     return _RUNNING.get(task, _DIFFUSING) + file_bytes
+
+
+def vision_bytes(tower_bytes: int, settings: MediaSettings) -> int:
+    return borrowed_bytes("generate", tower_bytes) + settings.image_cache_bytes

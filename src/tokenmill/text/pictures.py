@@ -65,6 +65,10 @@ def numbers_in(content: str) -> list[int]:
     return list(map(int, _MARK.findall(content)))
 
 
+def pieces_of(content: str, found: Sequence[Picture]) -> list[str | Picture]:
+    return [found[int(text)] if at % 2 else text for at, text in enumerate(_MARK.split(content)) if text]
+
+
 def as_parts(content: str) -> list[dict[str, str]]:
     """As a vision model's template takes them."""
     pieces = enumerate(_MARK.split(content))

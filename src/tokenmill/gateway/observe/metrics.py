@@ -127,6 +127,9 @@ class Metrics:
             # A reply that the caller's own limit cut short may well have nothing to show.
             has_answer = reading.is_visible or "length" in reading.finishes.values()
             own.events["answered"][has_answer and not reading.broken_calls].inc()
+        elif outcome == "ok" and call.route and call.asked.is_piped:
+            own.duration.observe(now - call.arrived)
+            own.events["answered"][True].inc()
         if call.route and call.asked.stream:
             self._time(own, call, call.route, outcome == "ok", now)
 

@@ -29,7 +29,7 @@ class Samples:
         self._add(deployment, Sample(time.time(), failed=True))
 
     def answered(self, call: Call, now: float) -> None:
-        if not call.served or not call.asked.generates:
+        if not call.served or not (call.asked.generates or call.asked.is_piped):
             return
         deployment, reading = call.served[1].deployment, call.reading
         if call.outcome == "deadline_exceeded":
@@ -38,7 +38,7 @@ class Samples:
             return
         sample, began = Sample(time.time()), call.arrived + call.queued
         # A retry's time is partly another replica's. One who gave up waited at least this long.
-        if call.attempts == 1 and call.asked.stream:
+        if call.attempts == 1 and (call.asked.stream or call.asked.is_piped):
             sample.first_token = ((reading and reading.first_token) or now) - began
         if reading and not call.has_left:
             tokens = reading.usage.completion_tokens // len(reading.finishes or [0])

@@ -17,10 +17,15 @@ from tokenmill.gateway.routing.choice import Seat
 from tokenmill.net import client
 from tokenmill.net.incoming import field_names
 from tokenmill.protocol import resumption
+from tokenmill.protocol.counts import tokens_in
 from tokenmill.protocol.errors import Fault
 
 _LONGEST_REPLY = 256 << 20
 _TICKET, _IGNORED = resumption.HEADER.lower().encode(), b"x-tokenmill-ignored-fields"
+
+
+def _text(header: bytes) -> str:
+    return client.printable(header[:1000].decode("ascii", "ignore"))
 
 
 class Attempt:
@@ -96,6 +101,7 @@ class Attempt:
         if self._status != 200:
             raise self._refusal(body)
         if not call.asked.generates:
+            call.counted = tokens_in(body) if call.asked.is_piped else None
             return body
         call.reading = reading = read_whole(outgoing.api, body, bool(outgoing.writer), outgoing.choices)
         if outgoing.writer and reading.is_filtered:
@@ -111,7 +117,10 @@ class Attempt:
             *filter(None, headers.get(_IGNORED, b"").decode("latin-1").split(", ")),
         ]:
             self._call.headers["X-Tokenmill-Ignored-Fields"] = ", ".join(field_names(ignored))
-        if self._flow:
+        if self._call.asked.is_piped:
+            self._call.reply_type = _text(headers.get(b"content-type", b"application/json"))
+            self._call.headers |= {"Server-Timing": _text(timing)} if (timing := headers.get(b"server-timing")) else {}
+        elif self._flow:
             self._flow.begin(headers.get(_TICKET))
             self._call.reading = self._flow.reading
 

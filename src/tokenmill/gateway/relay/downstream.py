@@ -35,6 +35,8 @@ class Downstream:
         self._early: list[bytes] | None = []
         self._is_chunked, self._last_write = False, call.arrived
         self._timer = self._loop.call_later(timeouts.keep_alive, self._keep_alive)
+        if call.asked.is_relayed:
+            self._timer.cancel()
         self._drain_timer: asyncio.TimerHandle | None = None
 
     def send(self, data: bytes) -> bool:
@@ -48,7 +50,8 @@ class Downstream:
         if self._early is not None:
             self._early.append(data)
             if not self._opening:
-                self.response = web.StreamResponse(headers=self._call.headers | _HEADERS)
+                own = {"Content-Type": self._call.reply_type} if self._call.asked.is_relayed else {}
+                self.response = web.StreamResponse(headers=self._call.headers | _HEADERS | own)
                 self._opening = asyncio.create_task(self._open(self.response))
         elif data and self._transport and not self._transport.is_closing():
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
@@ -109,6 +112,13 @@ class Downstream:
         assert self._opening is not None
         assert self.response is not None
         await self._opening
+        return self.response
+
+    def cut(self) -> web.StreamResponse:
+        """Audio has no way to say that it failed, and a clean end would look like success."""
+        if self._transport:
+            self._transport.abort()
+        assert self.response is not None
         return self.response
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from tokenmill.gateway.identity.caller import ANONYMOUS
 from tokenmill.gateway.relay.attempt import Attempt
 from tokenmill.gateway.relay.downstream import Downstream
 from tokenmill.gateway.relay.faults import AttemptError
-from tokenmill.gateway.relay.flow import Flow
+from tokenmill.gateway.relay.flow import Flow, Relay
 from tokenmill.gateway.relay.outgoing import HEAVY_BYTES, Outgoing, apis_for
 from tokenmill.gateway.relay.prefill import hand_off
 from tokenmill.gateway.routing.affinity import Prints
@@ -246,6 +246,9 @@ class Failover:
             seat.started()
             replica.succeeded()
             route.remember(self._prints_now, pool)
+        elif call.asked.is_piped:
+            replica.succeeded()
+            replica.jobs += call.asked.kind == "video"
         return reply
 
     async def _send_any(self, option: Option, seat: Seat, kinds: list[Kind], is_resuming: bool) -> bytes:
@@ -277,7 +280,8 @@ class Failover:
         except InvalidRequestError as error:
             raise AttemptError("refused", describe(error)) from None
         if not is_resuming:
-            call.reading, self._flow = None, Flow(outgoing, self._downstream) if self._downstream else None
+            flow = Relay if call.asked.is_relayed else Flow
+            call.reading, self._flow = None, flow(outgoing, self._downstream) if self._downstream else None
         added: dict[str, object] = {}
         if self._flow and is_resuming:
             added = {resumption.FIELD: self._flow.resume}

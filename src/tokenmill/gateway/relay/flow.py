@@ -119,3 +119,17 @@ class Flow:
             self._held += b"" if self._writer else _DONE
         self.downstream.writer = self._writer
         return bytes(self._held) + (self._writer.end(reading) if self._writer else b"")
+
+
+class Relay(Flow):
+    """Bytes that the gateway does not read, such as audio. No other replica can go on from them."""
+
+    def feed(self, data: bytes, now: float) -> bool:
+        self.reading.first_token = self.reading.first_token or now
+        self.is_ahead = not self.downstream.send(data)
+        return True
+
+    def end(self) -> bytes:
+        if not self.reading.first_token:
+            raise BrokenError("its reply is empty")
+        return b""

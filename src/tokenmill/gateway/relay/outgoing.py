@@ -12,7 +12,7 @@ from tokenmill.gateway.call import Call
 from tokenmill.gateway.identity.caller import ANONYMOUS
 from tokenmill.gateway.relay.translate import READERS, Translation
 from tokenmill.gateway.routing.replica import Replica
-from tokenmill.protocol import resumption
+from tokenmill.protocol import form, resumption
 from tokenmill.protocol.request import ReplyContext, Writer
 from tokenmill.settings.fleet import Api
 
@@ -62,12 +62,13 @@ class Outgoing:
             options = {} if self.writer else asked.stream_options
             self.hides_usage = not options.get("include_usage")
             self._set("stream_options", options | {"include_usage": True})
-        if isolates and not replica.is_hosted:
+        if isolates and not replica.is_hosted and not asked.is_piped:
             self._set_tenant()
         takes_priority = engine == "tokenmill" or "priority" in self._fields
         if asked.generates and takes_priority and call.priority != (asked.priority or 0):
             self._set("priority", call.priority)
         self._set("model", model)
+        self._model = model
 
     def _set(self, name: str, value: object) -> None:
         """Last, so that it also wins where a backend reads names in any case."""
@@ -103,5 +104,8 @@ class Outgoing:
             headers["x-tokenmill-caller"] = call.caller.header
         if call.asked.stream and self._replica.engine == "tokenmill":
             headers[resumption.HEADER] = resumption.VERSION
-        body = _encode({**self._fields, **added} if added else self._fields)
+        if kind := call.asked.form_type:
+            body, headers["content-type"] = form.with_field(call.asked.data, kind, "model", self._model), kind
+        else:
+            body = _encode({**self._fields, **added} if added else self._fields)
         return self._replica.request(PATHS[self.kind], body, {**headers, **own, **(trace or {})})

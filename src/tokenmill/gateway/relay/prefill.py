@@ -36,6 +36,9 @@ async def hand_off(
     ready = [each for each in pool.replicas if each.is_healthy and each.has_room and each.engine == "tokenmill"]
     if not rules or seat.uncached < rules.min_tokens * BYTES_A_TOKEN:
         outcome = "short"
+    # Both replicas would encode them.
+    elif call.asked.has_pictures:
+        outcome = "unfit"
     elif prints.size - seat.uncached > rules.max_cached * prints.size:
         outcome = "cached"
     elif not ready:

@@ -1,7 +1,9 @@
 """Rewrites a request for a backend that lacks its API. What would change the reply is carried over or refused."""
 
 import itertools
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import msgspec
@@ -12,17 +14,19 @@ from tokenmill.params import Conversation, ToolUse
 from tokenmill.protocol.anthropic_requests import read_message
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.openai_requests import read_chat
-from tokenmill.protocol.request import Request
+from tokenmill.protocol.request import Request, Sight
 from tokenmill.protocol.responses_requests import read_response
 from tokenmill.settings.fleet import Api, Engine
 from tokenmill.text.messages import check_messages
+from tokenmill.text.pictures import Picture, pieces_of
 
 Json = dict[str, Any]
 
 READERS: dict[str, Callable[[Body], Request]] = {
     "chat": read_chat,
-    "messages": read_message,
-    "responses": read_response,
+    # The chat API has no images in a tool's result.
+    "messages": partial(read_message, sight=Sight.USERS),
+    "responses": partial(read_response, sight=Sight.USERS),
 }
 _OPENAI = ("temperature", "top_p", "stop", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "user")
 _ANTHROPIC = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
@@ -40,6 +44,12 @@ def _schema_fields(body: Body) -> Json:
     return {"name": "reply", "strict": True}
 
 
+def _as_part(piece: str | Picture) -> Json:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    return {"type": "image_url", "image_url": {"url": piece.url} | ({"detail": "low"} if piece.is_coarse else {})}
+
+
 class Translation:
     def __init__(self, asked: Asked, api: Api, engine: Engine) -> None:
         body = Body.parse(asked.data)
@@ -50,6 +60,7 @@ class Translation:
         self._engine = engine
         assert isinstance(request.prompts[0], Conversation)
         self._chat = request.prompts[0]
+        self._pictures: list[Picture] = []
         self._params = request.params.model_dump(exclude_defaults=True)
         for name in self._params.keys() & {"n", "logprobs"}:
             self._refuse(name)
@@ -72,7 +83,7 @@ class Translation:
         turn before it, as on our own server.
         """
         turns: list[Json] = []
-        for message in check_messages(self._chat.messages):
+        for message in check_messages(self._chat.messages, self._pictures):
             role, last = message["role"], turns[-1] if turns else {}
             if last and (role == "system" or role == last["role"] == "user") and last["role"] != "assistant":
                 last["content"] = "\n\n".join(filter(None, (last["content"], message["content"])))
@@ -87,9 +98,11 @@ class Translation:
 
     def _as_chat(self) -> Json:
         chat, params, use, is_openai = self._chat, self._params, self._chat.tool_use, self._engine == "openai"
-        turns = check_messages(chat.messages) if is_openai else self._turns()
+        turns = check_messages(chat.messages, self._pictures) if is_openai else self._turns()
         fields: Json = {"messages": turns}
         for turn in turns:
+            if self._pictures and any(isinstance(each, Picture) for each in self._pieces(turn)):
+                turn["content"] = [_as_part(each) for each in self._pieces(turn)]
             if (thought := turn.pop("reasoning_content", None)) and is_openai:
                 self._ignore("thinking")
             elif thought:
@@ -131,12 +144,14 @@ class Translation:
 
     def _as_messages(self) -> Json:
         chat, params, use = self._chat, self._params, self._chat.tool_use
-        turns = check_messages(chat.messages)
+        turns = check_messages(chat.messages, self._pictures)
         # Messages would take it for the start of the reply.
         if turns[-1]["role"] == "assistant" and not chat.continue_final_message:
             self._refuse("messages", "a conversation that ends with the assistant's turn")
         fields: Json = {"max_tokens": params.pop("max_tokens", _MAX_TOKENS), "messages": []}
         if opening := list(itertools.takewhile(lambda turn: turn["role"] == "system", turns)):
+            if any(isinstance(each, Picture) for turn in opening for each in self._pieces(turn)):
+                self._refuse("messages", "an image in a system message")
             fields["system"], turns = "\n\n".join(turn["content"] for turn in opening), turns[len(opening) :]
         for turn in turns:
             role = "assistant" if turn["role"] == "assistant" else "user"
@@ -164,17 +179,33 @@ class Translation:
             self._ignore("chat_template_kwargs")
         return fields | {theirs: params.pop(ours) for ours, theirs in _ANTHROPIC.items() if ours in params}
 
+    def _pieces(self, turn: Json) -> list[str | Picture]:
+        return pieces_of(turn["content"], self._pictures)
+
+    def _as_block(self, piece: str | Picture) -> Json:
+        if isinstance(piece, str):
+            return {"type": "text", "text": piece}
+        if piece.is_video:
+            self._refuse("messages", "a video")
+        if inline := re.match(r"(?i)data:([^;,]*)[^,]*;base64,", piece.url):
+            return {
+                "type": "image",
+                "source": {"type": "base64", "media_type": inline[1], "data": piece.url[inline.end() :]},
+            }
+        return {"type": "image", "source": {"type": "url", "url": piece.url}}
+
     def _blocks(self, turn: Json) -> list[Json]:
+        content = list(map(self._as_block, self._pieces(turn)))
         if turn["role"] == "tool":
-            return [{"type": "tool_result", "tool_use_id": turn.get("tool_call_id", ""), "content": turn["content"]}]
+            result = content if any(each["type"] == "image" for each in content) else turn["content"]
+            return [{"type": "tool_result", "tool_use_id": turn.get("tool_call_id", ""), "content": result}]
         blocks: list[Json] = []
         # Anthropic takes back only thoughts that it has signed.
         if (thought := turn.get("reasoning_content")) and self._engine != "anthropic":
             blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
         elif thought:
             self._ignore("reasoning")
-        if turn["content"]:
-            blocks.append({"type": "text", "text": turn["content"]})
+        blocks += content
         return blocks + [
             {
                 "type": "tool_use",

@@ -30,6 +30,7 @@ class _Item(msgspec.Struct, gc=False):
     arguments: Raw = _NONE
     output: Raw = _NONE
     image_url: Raw = _NONE
+    video_url: Raw = _NONE
     source: Raw = _NONE
 
 
@@ -59,7 +60,8 @@ def _texts_of(item: _Item, found: list[memoryview], depth: int = 0) -> list[memo
     # A plain chat message, as most are.
     if item.role and item.tool_calls is _NONE and item.content is not _NONE:
         return _texts(item.content, found, depth)
-    for raw in (item.content, item.text, item.input, item.arguments, item.output, item.image_url, item.source):
+    pictures = item.image_url, item.video_url, item.source
+    for raw in (item.content, item.text, item.input, item.arguments, item.output, *pictures):
         if raw is not _NONE:
             _texts(raw, found, depth)
     return [*found, memoryview(item.tool_calls)] if item.tool_calls is not _NONE and not depth else found

@@ -59,7 +59,7 @@ class Seat:
 def choose(replicas: list[Replica], prints: Prints | None, streams: bool) -> Seat:
     """Work in flight is counted here and now, since a poll of it would send a whole burst to one replica."""
     if len(replicas) == 1 or not prints:
-        best = min(replicas, key=lambda each: each.in_flight)
+        best = min(replicas, key=lambda each: each.in_flight + each.jobs)
         return Seat(best, prints, streams, best.index.depth(prints.keys) if prints else 0)
     now = time.monotonic()
     least_intake, choices = min(each.intake(now) for each in replicas), []

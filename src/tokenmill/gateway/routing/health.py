@@ -4,19 +4,21 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import msgspec
 
-from tokenmill.gateway.asked import PATHS
+from tokenmill.gateway.asked import GENERATING, PATHS, Kind
 from tokenmill.gateway.relay.faults import message_of
 from tokenmill.gateway.relay.readers import read_whole
 from tokenmill.gateway.relay.reading import BrokenError
 from tokenmill.gateway.routing.replica import Replica
 from tokenmill.net import client
 from tokenmill.net.listening import first_of
+from tokenmill.protocol.trials import CHEAP, trial
 from tokenmill.settings.fleet import Api, Engine
+from tokenmill.settings.tasks import ROUTES
 from tokenmill.telemetry.engine_names import ENGINES
 from tokenmill.telemetry.engines import Scrape, parse_samples
 
@@ -72,6 +74,7 @@ class Watcher:
             return
         contexts = [card.get("max_model_len") or card.get("max_input_tokens") for card in cards]
         models = {card["id"]: n if type(n) is int else None for card, n in zip(cards, contexts, strict=True)}
+        replica.tasks = {card["id"]: card["task"] for card in cards if card.get("task") in tuple(ROUTES)}
         replica.found_engine = _engine_of(cards[0]) if cards else replica.found_engine
         if models != replica.models:
             replica.models = models
@@ -82,7 +85,9 @@ class Watcher:
         self._has_metrics = bool(samples := parse_samples(page.decode(errors="replace")) if page else {})
         if samples:
             replica.scrape, replica.scraped = Scrape(samples), time.monotonic()
-            replica.signals = signals = replica.scrape.signals(("kv_usage", "output_tokens", "waiting"))
+            replica.signals = signals = replica.scrape.signals(("kv_usage", "output_tokens", "running", "waiting"))
+            if "video" in replica.tasks.values():
+                replica.jobs = round(signals.get("running", 0) + signals.get("waiting", 0))
             replica.kv_usage = min(signals.get("kv_usage", 0), 1)
             if (work := signals.get("output_tokens")) != self._work:
                 self._work, self._worked = work, replica.scraped
@@ -168,31 +173,22 @@ class Watcher:
         named = replica.asked_model or replica.settings.model
         found = []
         for model in [named] if named or not listed else sorted(listed, key=lambda each: each != self._model):
-            found.append(await self._generate(model))
+            found.append(await self._try(model))
             if found[-1][0] not in _UNFIT:
                 self._model = model
                 return found[-1]
         return found[0]
 
-    async def _generate(self, model: str | None) -> tuple[int, str | None]:
-        replica = self._replica
-        limit = {"max_completion_tokens": 16} if replica.engine == "openai" else {"max_tokens": 1}
-        bodies: dict[Api, dict[str, object]] = {
-            "chat": {"messages": _GREETING, **limit},
-            "messages": {"messages": _GREETING, "max_tokens": 1},
-            "completions": {"prompt": "Hi", "max_tokens": 1},
-            "responses": {"input": "Hi", "max_output_tokens": 16},
-        }
-        first: tuple[int, str] | None = None
-        for api in filter(replica.speaks, bodies):
-            request = replica.request(
-                PATHS[api], msgspec.json.encode(bodies[api] | ({"model": model} if model else {}))
-            )
+    async def _try(self, model: str | None) -> tuple[int, str | None]:
+        """Each kind of work that the model may do, until one is not refused as unfit."""
+        replica, first = self._replica, None
+        for kind, request in self._trials(model):
             status, body = await replica.origin.fetch(request, replica.health.timeout)
             replica.heard = time.monotonic()
             if status == 200:
                 try:
-                    read_whole(api, body)
+                    if kind in GENERATING:
+                        read_whole(cast(Api, kind), body)
                 except BrokenError as error:
                     return status, replica.censor(str(error).encode()).decode()
                 return status, None
@@ -206,3 +202,25 @@ class Watcher:
             if status not in _UNFIT:
                 break
         return first or (0, "it speaks no API")
+
+    def _trials(self, model: str | None) -> Iterator[tuple[Kind, bytes]]:
+        replica, task = self._replica, self._replica.task_of(model)
+        limit = {"max_completion_tokens": 16} if replica.engine == "openai" else {"max_tokens": 1}
+        bodies: dict[Api, dict[str, object]] = {
+            "chat": {"messages": _GREETING, **limit},
+            "messages": {"messages": _GREETING, "max_tokens": 1},
+            "completions": {"prompt": "Hi", "max_tokens": 1},
+            "responses": {"input": "Hi", "max_output_tokens": 16},
+        }
+        for api in filter(replica.speaks, bodies) if task in (None, "generate") else ():
+            yield (
+                api,
+                replica.request(PATHS[api], msgspec.json.encode(bodies[api] | ({"model": model} if model else {}))),
+            )
+        # One that is declared to speak some APIs is a language model.
+        for other in CHEAP if not replica.settings.apis else ():
+            if task in (None, other) and replica.speaks(other):
+                body, kind = trial(other, model)
+                yield other, replica.request(PATHS[other], body, {"content-type": kind})
+        if task in ("image", "video"):
+            yield task, replica.request("/health" if replica.engine == "tokenmill" else "/v1/models")

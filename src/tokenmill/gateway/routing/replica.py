@@ -16,6 +16,7 @@ from tokenmill.gateway.config import Config
 from tokenmill.gateway.routing.affinity import Index
 from tokenmill.net import client
 from tokenmill.settings.fleet import Deployment, Engine
+from tokenmill.settings.tasks import ROUTES, VIDEOS, Task
 from tokenmill.telemetry.engines import Scrape
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Replica:
         self.found_engine: Engine | None = None
         self.models: dict[str, int | None] | None = None
         """Those that it lists, each with its context. None until it has answered."""
+        self.tasks: dict[str, Task] = {}
+        """Of those that say."""
         self.lacks: set[Kind] = set()
         """APIs that it has turned out not to have. They are tried again after each listing."""
         self.asked_model: str | None = None
@@ -58,6 +61,8 @@ class Replica:
 
         self.index = Index()
         self.in_flight = self.unread_bytes = 0
+        self.jobs = 0
+        """Videos that it is making, for which no request is open."""
         self.sharing: Counter[int] = Counter()
         """Open requests, by the deepest key that they found here."""
         self._intake, self._intake_time = 0.0, 0.0
@@ -87,17 +92,25 @@ class Replica:
     def is_hosted(self) -> bool:
         return self.engine in HOSTED
 
+    def task_of(self, model: str | None) -> Task | None:
+        return self.settings.task or self.tasks.get(model or "")
+
     def speaks(self, kind: Kind) -> bool:
+        # Only ours keep each caller's jobs apart.
+        if kind in ROUTES:
+            return self.engine == "tokenmill" if kind == "video" else self.engine != "anthropic"
         if kind not in GENERATING:
             return kind == "count_tokens" or not self.is_hosted
         return kind in (self.settings.apis or _APIS.get(self.engine, GENERATING)) and kind not in self.lacks
 
-    def request(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
+    def request(
+        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None, method: str | None = None
+    ) -> bytes:
         """A path that does not begin with /v1 is beside that."""
         if not (url := self._urls.get(path)):
             full = self._base.path + path[3:] if path[:3] == "/v1" else self._base.path.removesuffix("/v1") + path
             url = self._base.with_path(full).with_query(self._base.query)
-            self._urls |= {} if path.startswith("/v1/requests/") else {path: url}
+            self._urls |= {} if path.startswith(("/v1/requests/", f"{VIDEOS}/")) else {path: url}
         # Compression would make a proxy hold events back.
         own = {"content-type": "application/json", "accept-encoding": "identity"}
         if is_anthropic := path.startswith("/v1/messages") or (path == "/v1/models" and self.found_engine != "openai"):
@@ -106,7 +119,7 @@ class Replica:
             own["authorization"] = f"Bearer {self._key}"
         if self._key and is_anthropic:
             own["x-api-key"] = self._key
-        return client.request(url, own | headers if headers else own, body)
+        return client.request(url, own | headers if headers else own, body, method)
 
     def censor(self, data: bytes) -> bytes:
         """A server's message may repeat the credential that it was sent."""

@@ -16,6 +16,7 @@ from tokenmill.gateway.routing.affinity import INDEX_KEYS, Prints
 from tokenmill.gateway.routing.pool import Pool
 from tokenmill.gateway.routing.replica import Replica
 from tokenmill.settings.fleet import Fleet, Targets
+from tokenmill.settings.tasks import Task
 
 _NAMED = 10
 # A replica's return to health changes no route, so those who are held also look this often.
@@ -47,13 +48,18 @@ class Route:
         ]
         return min(filter(None, listed), default=None)
 
+    @property
+    def task(self) -> Task | None:
+        found = (each.task_of(pool.model_at(each, self.name)) for pool in self.weights for each in pool.replicas)
+        return next(filter(None, found), None)
+
     def pools(self, prints: Callable[[], Prints]) -> list[Pool]:
         """In the order to try them."""
         if len(self.weights) == 1:
             return list(self.weights)
         # Sorting by these draws puts each pool first in proportion to its weight, among whichever are healthy.
         order = sorted(self.weights, key=lambda pool: random.expovariate(self.weights[pool]))
-        own = self.turns.get(prints().previous or 0)
+        own = self.turns.get(prints().previous or 0) if self.turns else None
         return sorted(order, key=lambda pool: (pool is not own, not pool.has_room))
 
     def remember(self, prints: Callable[[], Prints], pool: Pool) -> None:

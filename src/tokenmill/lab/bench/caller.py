@@ -1,17 +1,22 @@
 """Holds one planned conversation with the endpoint, and makes a row of each request."""
 
 import asyncio
+import base64
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
+from tokenmill.lab.client.piped import Order, perform
 from tokenmill.lab.client.reply import Ask, Reply
 from tokenmill.lab.client.session import Session
 from tokenmill.lab.runs.rows import Request, Row, Talk
+from tokenmill.lab.traffic.media import made_up_image, recordings
 from tokenmill.lab.traffic.plan import Branch, Conversation, Steps, Turn, count
 from tokenmill.lab.traffic.text import Writer
 from tokenmill.lab.workload.schema import Workload
+from tokenmill.settings.tasks import POOLED
 
 # Opening a connection is the client's cost, up to here. A retried handshake, after a second, is the server's doing.
 _EXCUSED_CONNECT = 0.5
@@ -25,6 +30,12 @@ def _ms(seconds: float) -> float:
     return round(seconds * 1000, 3)
 
 
+def _with_images(text: str, count: int) -> object:
+    urls = [f"data:image/png;base64,{base64.b64encode(made_up_image()).decode()}" for _ in range(count)]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [*parts, {"type": "text", "text": text}] if parts else text
+
+
 class Stretch:
     """What the conversations of one stage share."""
 
@@ -32,6 +43,7 @@ class Stretch:
         self, session: Session, workload: Workload, writer: Writer, keys: list[str | None], emit: Callable[[Row], None]
     ) -> None:
         self.session, self.workload, self.writer, self.keys, self.emit = session, workload, writer, keys, emit
+        self.recordings = itertools.cycle(recordings(workload.traffic.audio) if workload.task == "transcribe" else ())
         self.began = perf_counter()
         self.deadline = float("inf")
         self.in_flight = self.peak_in_flight = 0
@@ -88,14 +100,14 @@ class Caller:
                 if not await self._stretch.wait_until(due or perf_counter()):
                     self._stopped = True
                     return
-                await self._send(step, due)
+                await (self._send if self._stretch.workload.task == "generate" else self._order)(step, due)
                 due = None
 
     async def _send(self, turn: Turn, due: float | None) -> None:
         stretch, plan, writer, opens = self._stretch, self._plan, self._stretch.writer, not self._history
         text, tokens = writer.write(turn, plan.salt, writer.gauge.template if opens else 0, opens)
         ask = Ask(
-            [*self._history, {"role": "user", "content": text}],
+            [*self._history, {"role": "user", "content": _with_images(text, turn.images)}],
             writer.scaled(turn.output_tokens),
             fields=turn.fields | self._fields,
             wishes=_WISHES,
@@ -104,15 +116,9 @@ class Caller:
             read_rate=self._read_rate,
             cancel_after=turn.cancel_after and writer.scaled(turn.cancel_after),
         )
-        reply = Reply()
-        stretch.in_flight += 1
-        stretch.peak_in_flight = max(stretch.peak_in_flight, stretch.in_flight)
-        try:
+        with self._in_flight(reply := Reply(), due, self._history_tokens + tokens, ask.max_tokens) as rows:
             await stretch.session.ask(ask, reply)
-        finally:
-            stretch.in_flight -= 1
-            row = self._row(ask, reply, min(due or reply.sent, reply.sent), self._history_tokens + tokens)
-            stretch.emit(row)
+        [row] = rows
         self._count(row)
         if plan.history:
             said, said_tokens = reply.text.strip() and reply.text, reply.tokens
@@ -121,6 +127,29 @@ class Caller:
                 said, said_tokens = writer.write(Turn([turn.output_tokens], [turn.output_tokens], 0), -1)
             self._history = [*ask.messages, {"role": "assistant", "content": said}]
             self._history_tokens += tokens + said_tokens
+
+    async def _order(self, turn: Turn, due: float | None) -> None:
+        stretch, task = self._stretch, self._stretch.workload.task
+        texts = [] if task == "transcribe" else stretch.writer.write_each(turn)
+        order = Order(task, texts, next(stretch.recordings, ("", b"")), self._fields, self._key)
+        planned = sum(map(stretch.writer.scaled, turn.lengths)) if task in POOLED else 0
+        with self._in_flight(reply := Reply(), due, planned, 0, order.inputs):
+            await perform(stretch.session, order, reply)
+
+    @contextlib.contextmanager
+    def _in_flight(
+        self, reply: Reply, due: float | None, planned: int, output: int, inputs: int = 0
+    ) -> Iterator[list[Request]]:
+        """Emits the request's row however it ends, and leaves it in the list."""
+        stretch, rows = self._stretch, list[Request]()
+        stretch.in_flight += 1
+        stretch.peak_in_flight = max(stretch.peak_in_flight, stretch.in_flight)
+        try:
+            yield rows
+        finally:
+            stretch.in_flight -= 1
+            rows.append(self._row(reply, min(due or reply.sent, reply.sent), planned, output, inputs))
+            stretch.emit(rows[0])
 
     def _count(self, row: Request) -> None:
         talk = self._talk
@@ -132,7 +161,7 @@ class Caller:
             talk.cached_tokens += row.cached_tokens or 0
             talk.output_tokens += row.output_tokens
 
-    def _row(self, ask: Ask, reply: Reply, due: float, planned: int) -> Request:
+    def _row(self, reply: Reply, due: float, planned: int, output: int, inputs: int) -> Request:
         origin, times = due + min(reply.connecting, _EXCUSED_CONNECT), reply.times
         each = reply.seconds_a_token
         return Request(
@@ -141,9 +170,9 @@ class Caller:
             conversation=self._talk.conversation,
             turn=next(self._turns),
             asked_input=planned,
-            asked_output=ask.max_tokens,
+            asked_output=output,
             input_tokens=reply.input_tokens or planned,
-            output_tokens=reply.tokens,
+            output_tokens=0 if inputs else reply.tokens,
             e2e_ms=_ms(reply.ended - origin),
             wait_ms=_ms(reply.sent - due),
             connect_ms=_ms(reply.connecting),
@@ -153,11 +182,14 @@ class Caller:
             gaps_ms=[int((later - earlier) * 1e5 + 0.5) / 100 for earlier, later in itertools.pairwise(times)],
             cached_tokens=reply.cached_tokens,
             reasoning_tokens=reply.reasoning_tokens or None,
-            estimated=not reply.output_tokens,
-            slow_reader=bool(ask.read_rate),
-            tenant=ask.user,
+            estimated=not (reply.output_tokens or inputs),
+            slow_reader=bool(self._read_rate),
+            tenant=self._tenant.name if self._tenant else None,
             status=reply.status,
             finish_reason=reply.finish_reason and reply.finish_reason[:40],
             request_id=reply.request_id,
             error=reply.error,
+            inputs=inputs,
+            audio_s=reply.audio_seconds,
+            stages_ms=reply.stages_ms,
         )

@@ -15,9 +15,11 @@ from tokenmill.lab.measure import Measurement
 from tokenmill.lab.runs.judge import Judge
 from tokenmill.lab.runs.run import Run
 from tokenmill.lab.traces.trace import Trace
+from tokenmill.lab.traffic.media import recordings
 from tokenmill.lab.traffic.plan import Source
 from tokenmill.lab.traffic.schedule import settle
 from tokenmill.lab.traffic.source import open_source
+from tokenmill.lab.traffic.text import Gauge
 from tokenmill.lab.workload.schema import Load, Tenant, Workload
 from tokenmill.settings.lab import BenchSettings
 
@@ -31,6 +33,7 @@ def _key(tenant: Tenant) -> str | None:
 
 
 def _check(settings: BenchSettings, workload: Workload) -> None:
+    recordings(workload.traffic.audio)
     if not settings.sweep and "repeats" in settings.model_fields_set:
         raise SettingsError("--repeats has no effect without --sweep.")
     if settings.sweep and settings.eval:
@@ -60,7 +63,9 @@ def run_bench(
         session = measurement.session
         for note in source.notes:
             measurement.note(note)
-        gauge = await measure_gauge(session, measurement.server)
+        if not workload.is_text and workload.task == "generate" and session.api != "chat":
+            raise SettingsError("Images are sent in the chat API only.")
+        gauge = await measure_gauge(session, measurement.server) if workload.task == "generate" else Gauge()
         driver = Driver(measurement, source, gauge, keys, scraper, progress)
         if settings.sweep:
             await sweep(driver, load, bool(load.concurrency), settings.repeats, measurement.note)

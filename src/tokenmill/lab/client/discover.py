@@ -113,6 +113,7 @@ async def discover(session: Session, model: str | None, planned: str | None, fla
         engine=engine,
         version=_text(info.get("version")),
         context=_count(settings.get("n_ctx"), card.get("max_model_len"), card.get("max_input_tokens")),
+        task=_text(card.get("task")),
         settings=settings,
         hardware=_scalars(_section(info, "hardware")),
     )

@@ -1,7 +1,9 @@
 """Connections to one endpoint, with no cap and no retry."""
 
 import asyncio
+import contextlib
 import re
+from collections.abc import AsyncIterator
 from time import perf_counter
 from typing import Any, Self
 
@@ -18,6 +20,12 @@ _LONGEST_ERROR = 300
 _UNKNOWN_FIELD = re.compile(
     r"unknown|unrecogni[sz]ed|unexpected|unsupported|not (supported|permitted|allowed)|does not support|extra", re.I
 )
+
+
+def note_refusal(reply: Reply, body: bytes) -> None:
+    status = reply.status or 0
+    reply.outcome = "refused" if 400 <= status < 500 or status in (503, 529) else "error"
+    reply.error = error_text(body) or "with no message"
 
 
 class Session:
@@ -62,12 +70,34 @@ class Session:
 
     async def ask(self, ask: Ask, reply: Reply | None = None) -> Reply:
         """Never raises for the endpoint's faults. If it is cancelled, `reply` keeps what had come."""
-        reply = reply or Reply()
+        async with self.watching(reply := reply or Reply(), ask.key):
+            while not await self._try(ask, reply):
+                reply.sent = perf_counter()
+        return reply
+
+    async def exchange(
+        self,
+        path: str,
+        body: tuple[bytes, str] | None,
+        key: str | None,
+        receiver: http.Receiver,
+        reply: Reply,
+        method: str | None = None,
+    ) -> None:
+        """`body` comes with its type. A path that does not begin with /v1 is beside that."""
+        url = self.endpoint.route(path[3:]) if path.startswith("/v1/") else self.endpoint.root(path)
+        headers, began = self._headers(key, False) | ({"content-type": body[1]} if body else {}), perf_counter()
+        connection = await self._own.connect()
+        reply.connecting = reply.connecting or perf_counter() - began
+        await connection.exchange(http.request(url, headers, body[0] if body else None, method), receiver)
+
+    @contextlib.asynccontextmanager
+    async def watching(self, reply: Reply, key: str | None) -> AsyncIterator[None]:
+        """Times the block, and turns the endpoint's faults into the reply's outcome."""
         reply.sent = perf_counter()
         try:
             async with asyncio.timeout(self.timeout):
-                while not await self._try(ask, reply):
-                    reply.sent = perf_counter()
+                yield
         except StreamError as error:
             reply.outcome, reply.error = "error", error_text(error.args[0])
         except HangUp:
@@ -80,8 +110,7 @@ class Session:
             reply.error = http.why(error)
         finally:
             reply.ended = reply.ended or perf_counter()
-        reply.error = reply.error and self.censor(reply.error, ask.key)
-        return reply
+        reply.error = reply.error and self.censor(reply.error, key)
 
     async def _try(self, ask: Ask, reply: Reply) -> bool:
         """False if the endpoint refused only a field that we can do without."""
@@ -104,8 +133,7 @@ class Session:
         if status in (400, 422) and self._give_up_field(refusal, body, ask):
             reply.status = None
             return False
-        reply.outcome = "refused" if 400 <= status < 500 or status in (503, 529) else "error"
-        reply.error = error_text(refusal) or "with no message"
+        note_refusal(reply, refusal)
         return True
 
     def _give_up_field(self, refusal: bytes, body: dict[str, Any], ask: Ask) -> bool:

@@ -128,11 +128,11 @@ def _of_stages(a: Stage, b: Stage) -> Iterator[Difference]:
             before, after = _percentile(a, latency, name), _percentile(b, latency, name)
             yield from _between(f"{label} {name}", "ms", before, after, False)
 
-    def tokens(each: Sampled) -> float:
-        return each.request.output_tokens if each.request.outcome == "ok" else 0
+    def work(each: Sampled) -> float:
+        return each.request.inputs or each.request.output_tokens if each.request.outcome == "ok" else 0
 
-    pair = [_rate(stage, stage[1].output_tokens_per_s, tokens) for stage in (a, b)]
-    yield from _between("throughput", "tokens/s", pair[0], pair[1], True)
+    pair = [_rate(s, s[1].units.inputs_per_s if s[1].units else s[1].output_tokens_per_s, work) for s in (a, b)]
+    yield from _between("throughput", "inputs/s" if a[1].units or b[1].units else "tokens/s", pair[0], pair[1], True)
     pair = [_rate(stage, stage[1].goodput_per_s, lambda each: each.good) for stage in (a, b)]
     yield from _between("goodput", "requests/s", pair[0], pair[1], True)
     rates = [_share(s.failed, s.failed + s.succeeded + s.cancelled) for s in (a[1], b[1])]

@@ -125,6 +125,8 @@ def compare(first: Path, second: Path, bars: Workload | None, most_regression: f
         raise SettingsError("A sweep is steered by its own targets, so it cannot be judged by another workload.")
     bars = bars or recorded_workload(second)
     a, b = load_run(first, bars), load_run(second, bars)
+    if a.workload.task != b.workload.task:
+        raise SettingsError(f"One run's task is {a.workload.task} and the other's {b.workload.task}.")
     if a.capacity and b.capacity and a.capacity.unit != b.capacity.unit:
         raise SettingsError(f"One sweep is of {a.capacity.unit} and the other of {b.capacity.unit}.")
     moved, changed = differences(a, b), changes(a, b)

@@ -199,6 +199,8 @@ def gather(target: str, settings: DiagnoseSettings) -> Facts:
         raise SettingsError("A run has its own targets. To judge it by others, give --workload as well as --set.")
     else:
         run = load_run(Path(target), load_workload(settings.workload, changes) if settings.workload else None)
+        if run.workload.task != "generate":
+            raise SettingsError(f"Only a language model's run can be diagnosed. {target} times each stage itself.")
         if settings.workload and run.header.kind == "sweep":
             raise SettingsError("A sweep is steered by its own targets, so it cannot be judged by another workload.")
         facts = from_run(run, names, uvloop.run(_gpu_samples(settings.dcgm)))

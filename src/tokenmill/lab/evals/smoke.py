@@ -1,4 +1,4 @@
-"""Four checks that find the commonest ways in which a deployment is broken."""
+"""A few checks that find the commonest ways in which a deployment is broken."""
 
 import json
 import secrets
@@ -7,11 +7,14 @@ import msgspec
 
 from tokenmill.errors import SettingsError
 from tokenmill.lab.client.discover import discover, measure_gauge
-from tokenmill.lab.client.reply import Ask
+from tokenmill.lab.client.piped import Order, perform
+from tokenmill.lab.client.reply import Ask, Reply
 from tokenmill.lab.client.session import Session
 from tokenmill.lab.runs.rows import Server
+from tokenmill.lab.traffic.media import recordings
 from tokenmill.lab.traffic.text import Gauge, made_up
 from tokenmill.net.client import printable
+from tokenmill.settings.tasks import ROUTES, Task
 
 _LONG = 4000
 # Beyond this, a prompt over the context would be refused for its bytes and prove nothing.
@@ -91,11 +94,26 @@ async def _refusal(session: Session, server: Server, gauge: Gauge) -> tuple[bool
     )
 
 
+async def _piped(session: Session, task: Task) -> list[Result]:
+    """For a model that is not a language model."""
+    texts = {"embed": 2, "rerank": 2, "classify": 2, "transcribe": 0}.get(task, 1) * ["a red boat"]
+    fields = {"num_inference_steps": 2} if task in ("image", "video") else {}
+    good = await perform(session, Order(task, texts, recordings([])[0], fields), Reply())
+    bad = await perform(session, Order(task, [], ("empty.wav", b"")), Reply())
+    took = f"it took {good.ended - good.sent:.2f} s"
+    return [
+        Result("answer", good.outcome == "ok", took if good.outcome == "ok" else printable(good.failure)),
+        Result("refusal", bad.status == 400, f"a request with no input got {bad.status or bad.error}"),
+    ]
+
+
 async def smoke(session: Session, model: str | None, long_tokens: int | None) -> list[Result]:
     if session.api == "completions":
         raise SettingsError("The completions API has no tool calls to check. Use chat or messages.")
     async with session:
         server = await discover(session, model, None)
+        if task := next((each for each in ROUTES if each == server.task != "generate"), None):
+            return await _piped(session, task)
         gauge = await measure_gauge(session, server)
         tokens = long_tokens or min(_LONG, int(0.9 * (server.context or 2 * _LONG)) - 8)
         found = {

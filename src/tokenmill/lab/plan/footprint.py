@@ -9,11 +9,15 @@ from tokenmill.lab.plan.hardware import Gpu
 from tokenmill.lab.plan.layout import Layout
 from tokenmill.lab.plan.subject import Subject, stored_width_of
 from tokenmill.models.families import architecture_of
-from tokenmill.settings import EngineSettings
+from tokenmill.models.pooled import read_pooled
+from tokenmill.models.vision import read_vision
+from tokenmill.settings import ServerSettings
 from tokenmill.settings.lab import PlanSettings
+from tokenmill.settings.tasks import POOLED, Task
 from tokenmill.sizing.host import Allowance
-from tokenmill.sizing.memory import MIB, MemoryPlan, format_bytes, plan_memory, weight_bytes
+from tokenmill.sizing.memory import MIB, MemoryPlan, format_bytes, plan_memory, requests_bytes, weight_bytes
 from tokenmill.sizing.parallel import split_model
+from tokenmill.sizing.pipelines import USUAL_CONTEXT, borrowed_bytes, pooled_bytes, vision_bytes
 
 _SIMULATED, _SLACK = 256 * MIB, 256 * MIB
 _LEAST_KV, _MOST_KV, _PLENTY = 1 << 30, 4 << 30, 1 << 50
@@ -30,7 +34,7 @@ class Footprint:
     """What our engine should be told to take, or it would take half of all that the machine has free."""
 
 
-def on_cpus(source: Source, settings: EngineSettings, memory: int | None, nodes: int) -> Footprint:
+def on_cpus(source: Source, settings: ServerSettings, memory: int | None, nodes: int) -> Footprint:
     """For our own engine. `memory` is what it has been given on each machine, if anything."""
     config = source.checkpoint.config
     model = architecture_of(config)
@@ -43,13 +47,15 @@ def on_cpus(source: Source, settings: EngineSettings, memory: int | None, nodes:
     if is_packed and precision == "none":
         weights = source.weight_bytes() or weights
 
+    beside = vision_bytes(vision.tower_bytes, settings) if (vision := read_vision(source.checkpoint)) else 0
+
     def planned(budget: int, kv: int | None) -> MemoryPlan:
         sized = settings.model_copy(update={"kv_cache_memory_bytes": kv})
         # A longer context than the model's own is for the server to judge, since it may stretch the model.
         context, free = max(model.context, settings.max_model_len or 0), Allowance(budget, "resources.memory")
         parts = split.parts if split else ()
         return plan_memory(
-            model.shape, context, weights, sized, free, settings.threads or 8, None, model.windows, parts
+            model.shape, context, weights, sized, free, settings.threads or 8, None, model.windows, parts, beside
         )
 
     kv = settings.kv_cache_memory_bytes
@@ -67,6 +73,20 @@ def on_cpus(source: Source, settings: EngineSettings, memory: int | None, nodes:
     text = f"{format_bytes(weights)} of weights, {format_bytes(kv)} of KV and {format_bytes(overhead)} to run"
     # On Ray, each rank is sized by itself.
     return Footprint(memory, text, kv if nodes == 1 else kv // settings.ranks)
+
+
+def of_pipeline(source: Source, task: Task, settings: ServerSettings, memory: int | None) -> Footprint:
+    """For our own server, with a model that is not a language model. Its files' size stands for its weights'."""
+    weights = source.weight_bytes() or 0
+    needed = borrowed_bytes(task, weights)
+    if task in POOLED:
+        model = read_pooled(source.checkpoint, task).architecture
+        tokens = max(settings.max_model_len or min(model.context, USUAL_CONTEXT), settings.max_num_batched_tokens)
+        needed = pooled_bytes(model.shape, weights, tokens, settings.threads or 8)
+    if memory and memory < needed + requests_bytes(memory):
+        raise SettingsError(f"It needs about {format_bytes(needed)}, but resources.memory is {format_bytes(memory)}.")
+    text = f"{format_bytes(weights)} of weights and about {format_bytes(needed - weights)} to run"
+    return Footprint(memory or int(1.1 * needed) + _REQUESTS, text)
 
 
 def from_files(source: Source, memory: int | None) -> Footprint:

@@ -10,10 +10,13 @@ from tokenmill.lab.runs.run import Run
 from tokenmill.lab.runs.samples import Percentiles
 from tokenmill.lab.runs.scores import by_group
 from tokenmill.lab.runs.summary import Summary
+from tokenmill.settings.tasks import POOLED, Task
 
 MARKS = {True: "met", False: "MISSED", None: "unknown"}
 _COLUMNS = ("p50", "p90", "p95", "p99", "mean", "max")
 _FAULTS_SHOWN = 20
+_FIRST: dict[Task, str] = {"speak": "First audio"}
+_MADE: dict[Task, str] = {"image": "an image", "video": "a video"}
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,10 @@ def _p95(values: Percentiles | None) -> str:
     return figure(values.p95 if values else None)
 
 
-def _latencies(stage: Summary) -> Table:
+def _latencies(stage: Summary, task: Task) -> Table:
     both = stage.ttft_cached_ms and stage.ttft_uncached_ms
     rows = {
-        "First token": stage.ttft_ms,
+        _FIRST.get(task, "First token"): stage.ttft_ms,
         "  mostly cached": both and stage.ttft_cached_ms,
         "  mostly not": both and stage.ttft_uncached_ms,
         "First visible token": stage.first_visible_ms,
@@ -46,25 +49,37 @@ def _latencies(stage: Summary) -> Table:
         "End to end": stage.e2e_ms,
         "Wait in the client": stage.wait_ms if stage.rate_missed else None,
     }
+    for name, each in stage.units.stages_ms.items() if stage.units else ():
+        rows[f"  server's {name}{' to the first audio' * (task == 'speak')}"] = each
     return spread("Milliseconds", rows)
 
 
-def _totals(stage: Summary) -> Table:
+def _throughput(stage: Summary, task: Task) -> str:
+    rates: dict[str, float | None] = {"requests/s": stage.requests_per_s}
+    if task == "generate":
+        rates |= {"output tokens/s": stage.output_tokens_per_s, "tokens/s in all": stage.total_tokens_per_s}
+    elif stage.units and task in POOLED:
+        rates |= {"inputs/s": stage.units.inputs_per_s, "tokens/s": stage.total_tokens_per_s}
+    elif stage.units:
+        rates |= {
+            "s of audio/s": stage.units.audio_s_per_s,
+            "images/s": stage.units.inputs_per_s if task == "image" else None,
+        }
+    return ", ".join(f"{figure(rate)} {unit}" for unit, rate in rates.items() if rate is not None)
+
+
+def _totals(stage: Summary, task: Task) -> Table:
     counts = {"cancelled": stage.cancelled, "unfinished": stage.unfinished}
     others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
     hits = "not reported" if stage.cache_hit_share is None else f"{percent(stage.cache_hit_share)} of prompt tokens"
     rows = [
         ["Load", f"{load_text(stage)}, {stage.load.get('arrivals', 'closed loop')}, for {figure(stage.duration_s)} s"],
         ["Requests", f"{stage.succeeded:,} succeeded, {stage.failed:,} failed{others}"],
-        [
-            "Throughput",
-            f"{figure(stage.requests_per_s)} requests/s, {figure(stage.output_tokens_per_s)} output tokens/s, "
-            f"{figure(stage.total_tokens_per_s)} tokens/s in all",
-        ],
+        ["Throughput", _throughput(stage, task)],
         ["Goodput", f"{figure(stage.goodput_per_s)} requests/s; {percent(stage.good_share)} were within target"],
-        ["Cache hits", hits],
+        *[["Cache hits", hits]] * (task == "generate"),
     ]
-    if stage.input_tokens and stage.output_tokens:
+    if stage.input_tokens and stage.output_tokens and task == "generate":
         rows.append(["Mean tokens", f"{figure(stage.input_tokens.mean)} in, {figure(stage.output_tokens.mean)} out"])
     for cost in stage.cost:
         parts = {
@@ -79,9 +94,12 @@ def _totals(stage: Summary) -> Table:
     return Table([], rows)
 
 
-def _of_stage(stage: Summary) -> Iterator[Table]:
-    yield _totals(stage)
-    yield _latencies(stage)
+def _of_stage(stage: Summary, task: Task) -> Iterator[Table]:
+    yield _totals(stage, task)
+    yield _latencies(stage, task)
+    if units := stage.units:
+        each = {f"Seconds {_MADE[task]}": units.seconds_an_input} if task in _MADE else {}
+        yield spread("", {"Real-time factor": units.real_time_factor, **each})
     if talks := stage.conversations:
         head = f"Conversations, s ({talks.succeeded:,} whole, {talks.failed:,} failed)"
         yield spread(head, {"Start to end": talks.seconds, "Waiting for replies": talks.waited_seconds})
@@ -106,7 +124,11 @@ def _of_stage(stage: Summary) -> Iterator[Table]:
         for each in stage.failures
     ]
     yield Table(["Failure", "Count", "For example"], rows)
-    yield Table(["Target", ""], [[check_text(check), MARKS[check.met]] for check in stage.targets])
+    marks = (
+        (check_text(check).replace("First token", _FIRST.get(task, "First token")), MARKS[check.met])
+        for check in stage.targets
+    )
+    yield Table(["Target", ""], [[text, mark] for text, mark in marks])
 
 
 def stage_row(stage: Summary) -> list[str]:
@@ -115,7 +137,7 @@ def stage_row(stage: Summary) -> list[str]:
         load_text(stage),
         figure(stage.goodput_per_s),
         _p95(stage.ttft_ms),
-        _p95(stage.tpot_ms),
+        _p95(stage.e2e_ms if stage.units else stage.tpot_ms),
         outcome_text(stage),
     ]
 
@@ -182,13 +204,15 @@ def tables(run: Run) -> list[Table]:
     found: list[Table] = []
     if run.header.kind == "sweep":
         stages = sorted((s for s in run.stages if s.role == "measure"), key=lambda s: (s.repeat, load_of(s)))
-        head = ["Search", "Load", "Goodput", "First token p95", "A token p95", "Result"]
+        task = run.workload.task
+        last = "A token p95" if task == "generate" else "End to end p95"
+        head = ["Search", "Load", "Goodput", f"{_FIRST.get(task, 'First token')} p95", last, "Result"]
         found.append(Table(head, list(map(stage_row, stages))))
     elif warmup := next((stage for stage in run.stages if stage.role == "warmup"), None):
         label = f"Warm-up, ms ({warmup.succeeded:,} succeeded, {warmup.failed:,} failed)"
         found.append(spread(label, {"First token": warmup.ttft_ms, "End to end": warmup.e2e_ms}))
     if run.main:
-        found += _of_stage(run.main[1])
+        found += _of_stage(run.main[1], run.workload.task)
     if run.score:
         found += _of_answers(run)
     if run.agreement:

@@ -21,6 +21,7 @@ class Server(msgspec.Struct, kw_only=True):
     engine: str | None = None
     version: str | None = None
     context: int | None = None
+    task: str | None = None
     settings: dict[str, Scalar] = {}
     hardware: dict[str, Scalar] = {}
 
@@ -81,6 +82,10 @@ class Request(_Row):
     finish_reason: str | None = None
     request_id: str | None = None
     error: str | None = None
+    # For a model that is not a language model: its texts, files or images, and the server's own times.
+    inputs: int = 0
+    audio_s: float | None = None
+    stages_ms: dict[str, float] = {}
 
     @property
     def failed(self) -> bool:

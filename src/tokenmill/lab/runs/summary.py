@@ -8,6 +8,7 @@ from tokenmill.lab.runs.cost import Cost
 from tokenmill.lab.runs.judge import Check
 from tokenmill.lab.runs.rows import Strain
 from tokenmill.lab.runs.samples import Percentiles
+from tokenmill.lab.runs.units import Units
 
 
 class Figures(msgspec.Struct, kw_only=True):
@@ -32,6 +33,7 @@ class Figures(msgspec.Struct, kw_only=True):
     connect_ms: Percentiles | None
     input_tokens: Percentiles | None
     output_tokens: Percentiles | None
+    units: Units | None = None
 
     @property
     def error_rate(self) -> float:

@@ -15,6 +15,7 @@ from tokenmill.lab.runs.rows import Metrics, Request, Row, Stage, StageEnd, Talk
 from tokenmill.lab.runs.samples import Samples
 from tokenmill.lab.runs.summary import Conversations, Failure, Figures, Summary
 from tokenmill.lab.runs.trend import Trend
+from tokenmill.lab.runs.units import UnitCounts
 from tokenmill.lab.workload.schema import LATENCIES, Workload
 from tokenmill.telemetry.engines import Scrape
 
@@ -40,7 +41,7 @@ class _Counts:
     def __init__(self) -> None:
         self.samples = {name: Samples() for name in _MEASURES}
         self.outcomes: Counter[str] = Counter()
-        self.work = Work()
+        self.work, self.units = Work(), UnitCounts()
         self.good = self.judged = self.looked_up = 0
 
     def add(self, request: Request, good: bool | None) -> None:
@@ -58,6 +59,7 @@ class _Counts:
             return
         samples["input_tokens"].add(request.input_tokens)
         samples["output_tokens"].add(request.output_tokens)
+        self.units.add(request)
         work.requests += 1
         work.input_tokens += request.input_tokens
         work.output_tokens += request.output_tokens
@@ -81,6 +83,7 @@ class _Counts:
             "good_share": self.good / self.judged if self.judged else None,
             # Some servers mention the cache only when it was hit.
             "cache_hit_share": work.cached_tokens / max(1, work.input_tokens) if self.looked_up else server_hits,
+            "units": self.units.figures(seconds),
             **{name: samples.percentiles() for name, samples in self.samples.items()},
         }
 
@@ -89,7 +92,7 @@ class Tally:
     def __init__(self, stage: Stage, workload: Workload) -> None:
         self.stage = stage
         self.judge = Judge(workload)
-        self._prices = workload.prices
+        self._prices, self.is_text = workload.prices, workload.is_text
         self._all = _Counts()
         self._tenants: dict[str, _Counts] = {}
         self._failures: dict[tuple[str, int | None], Failure] = {}
@@ -144,7 +147,7 @@ class Tally:
             self.asked.output_tokens += request.asked_output
             self.estimated += request.estimated
             self.unstreamed += request.output_tokens > 8 and sum(request.gaps_ms) == 0
-            self._trend.add(request.start_s, (request.ttft_ms or 0) / 1000)
+            self._trend.add(request.start_s, (request.ttft_ms or request.e2e_ms * bool(request.inputs)) / 1000)
 
         place = len(self.sample) if self.requests <= _SAMPLED_REQUESTS else self._rng.randrange(self.requests)
         if place < _SAMPLED_REQUESTS:
@@ -178,6 +181,10 @@ class Tally:
     @property
     def work(self) -> Work:
         return self._all.work
+
+    @property
+    def inputs(self) -> int:
+        return self._all.units.inputs
 
     def _server_hits(self) -> float | None:
         if not self.server or not {"cache_hits", "cache_queries"} <= self._latest.keys():

@@ -12,7 +12,10 @@ def block_id(*names: object) -> int:
 
 
 class Turn(msgspec.Struct, tag=0, array_like=True):
-    """A prompt is real `text`, or made-up blocks. Blocks with one id begin with the same text."""
+    """A prompt is real `text`, or made-up blocks. Blocks with one id begin with the same text.
+
+    For a model that is not a language model, each block is an input of its own.
+    """
 
     blocks: list[int]
     lengths: list[int]
@@ -21,6 +24,7 @@ class Turn(msgspec.Struct, tag=0, array_like=True):
     text: str | None = None
     fields: dict[str, Any] = {}
     cancel_after: int | None = None
+    images: int = 0
 
 
 class Branch(msgspec.Struct, tag=1, array_like=True):

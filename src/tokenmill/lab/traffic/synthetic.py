@@ -46,10 +46,13 @@ class Synthetic:
     def _turn(shape: Shape, rng: random.Random, thinks: bool) -> Turn:
         output = _whole(shape.output_tokens, rng)
         patience = _whole(shape.cancel_after, rng) if shape.cancel_after else output
+        # No draw for one, so that a seed's text traffic does not depend on this key.
+        inputs = range(1 if shape.inputs.values == [1] else _whole(shape.inputs, rng))
         return Turn(
-            blocks=[rng.getrandbits(64)],
-            lengths=[_whole(shape.input_tokens, rng)],
+            blocks=[rng.getrandbits(64) for _ in inputs],
+            lengths=[_whole(shape.input_tokens, rng) for _ in inputs],
             output_tokens=output,
             think=shape.think_time.draw(rng) if thinks else 0,
             cancel_after=patience if patience < output else None,
+            images=0 if thinks else shape.images,
         )

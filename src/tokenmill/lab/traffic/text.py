@@ -58,6 +58,11 @@ class Writer:
     def scaled(self, tokens: int) -> int:
         return max(1, round(tokens * self._scale))
 
+    def write_each(self, turn: Turn) -> list[str]:
+        """Each block as a text of its own."""
+        pairs = zip(turn.blocks, turn.lengths, strict=True)
+        return [made_up([block], [self.scaled(length)], self._secret) for block, length in pairs]
+
     def write(self, turn: Turn, salt: int, template: int = 0, opens: bool = True) -> tuple[str, int]:
         """The text, and the tokens that it is meant to have with the `template` that comes before it."""
         key = block_id(self._secret, salt)

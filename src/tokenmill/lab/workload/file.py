@@ -11,9 +11,20 @@ from tokenmill.lab.workload.schema import Workload
 from tokenmill.settings.documents import Draft
 from tokenmill.settings.files import plain_key
 from tokenmill.settings.lenient import LenientLoader
+from tokenmill.settings.tasks import Task
 from tokenmill.settings.values import did_you_mean
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
+PRESET_OF: dict[Task, str] = {
+    "generate": "default",
+    "embed": "embeddings",
+    "rerank": "rerank",
+    "classify": "classify",
+    "transcribe": "transcription",
+    "speak": "speech",
+    "image": "images",
+    "video": "video",
+}
 STARTER = "starter"
 
 # A flag's values, by the path of the key that it sets.
@@ -51,7 +62,9 @@ def read_changes(assignments: Sequence[str]) -> Changes:
     return changes
 
 
-def load_workload(source: str | None, changes: Changes | None = None, sweep: bool = False) -> Workload:
+def load_workload(
+    source: str | None, changes: Changes | None = None, sweep: bool = False, any_task: bool = False
+) -> Workload:
     source, changes = source or "default", changes or {}
     path = Path(source).expanduser()
     preset = None if path.is_file() else find_preset(source)
@@ -70,6 +83,8 @@ def load_workload(source: str | None, changes: Changes | None = None, sweep: boo
         if flag in ("--input-tokens", "--output-tokens"):
             draft.remove_from_each(("traffic", "tenants"), key[-1])
     workload = draft.check()
+    if not (any_task or workload.is_text):
+        raise SettingsError(f"{source} is a workload for more than text, which only `tokenmill bench` can run.")
 
     # A path in a file starts from that file, and one in a flag from the working folder.
     def located(name: str | Path, key: str) -> Path:
@@ -80,6 +95,8 @@ def load_workload(source: str | None, changes: Changes | None = None, sweep: boo
         found["trace"] = located(workload.trace, "trace")
         if "trace" in changed and source == "default":
             found["name"] = workload.trace.name.partition(".")[0] or "trace"
+    if files := [located(each, "traffic.audio") for each in workload.traffic.audio]:
+        found["traffic"] = workload.traffic.model_copy(update={"audio": files})
     if workload.quality.suite != STARTER:
         suite = str(located(workload.quality.suite, "quality.suite"))
         found["quality"] = workload.quality.model_copy(update={"suite": suite})

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from tokenmill.lab.workload.spread import Spread
-from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, Part, Version
+from tokenmill.settings.documents import JsonObject, KeyFault, MayBeEmpty, OneOrMore, Part, Version
 from tokenmill.settings.files import plain_key
+from tokenmill.settings.tasks import POOLED, Task
 from tokenmill.settings.units import Factor, Price, Rate, Seconds, Share
 from tokenmill.settings.values import Amount, Count, Location, Text, Whole
 
@@ -20,6 +21,12 @@ LATENCIES: dict[Latency, str] = {
     "first_visible": "first visible token",
     "tpot": "time a token",
     "e2e": "end to end",
+}
+_ONLY_FOR: dict[str, tuple[Task, ...]] = {
+    **dict.fromkeys(("output_tokens", "prefix_tokens", "turns", "read_rate", "cancel_after", "images"), ("generate",)),
+    "input_tokens": ("generate", *POOLED, "speak", "image", "video"),
+    "inputs": (*POOLED, "image"),
+    "audio": ("transcribe",),
 }
 _OURS = ("model", "messages", "prompt", "stream", "stream_options", "max_tokens", "max_completion_tokens", "n")
 
@@ -45,7 +52,9 @@ Limits = Annotated[dict[Percentile, Limit], BeforeValidator(_percentiles)]
 
 
 class Targets(Part):
-    ttft: Limits = Field(default={}, description="Time to the first token of any kind.", examples=["{p95: 1s}"])
+    ttft: Limits = Field(
+        default={}, description="Time to the first token of any kind, or to the first audio.", examples=["{p95: 1s}"]
+    )
     first_visible: Limits = Field(
         default={}, description="Time to the first token that is not reasoning.", examples=["{p95: 5s}"]
     )
@@ -77,6 +86,15 @@ class Shape(Part):
         default=0, description="The length of a system prompt that conversations share.", examples=["500"]
     )
     prefixes: Count = Field(default=1, description="How many different system prompts there are.", examples=["4"])
+    inputs: Spread[Annotated[Count, Field(le=100_000)]] = Field(
+        default=1,
+        validate_default=True,
+        description="Texts in a request to embed, rerank or classify, each of input_tokens, or images to make.",
+        examples=["1-32"],
+    )
+    images: Annotated[Amount, Field(le=64)] = Field(
+        default=0, description="Made-up images in a conversation's first turn.", examples=["1"]
+    )
     turns: Spread[Annotated[Count, Field(le=10_000)]] = Field(
         default=1,
         validate_default=True,
@@ -106,6 +124,11 @@ class Tenant(Shape):
 
 
 class Traffic(Shape):
+    audio: Annotated[list[Location], OneOrMore] = Field(
+        default=[],
+        description="Files to transcribe, in turn. Unset: 20 s of synthesized English.",
+        examples=["[call.mp3]"],
+    )
     tenants: list[Tenant] = Field(
         default=[],
         description="Groups of callers. Each may change any of the above, and have its own key, fields and targets.",
@@ -237,6 +260,7 @@ class Workload(Part):
         default=None, description="The model to ask for. Unset: the endpoint's own.", examples=["org/name"]
     )
     revision: Text | None = Field(default=None, description="The model's branch, tag or commit.", examples=["main"])
+    task: Task = Field(default="generate", description="What the model does.", examples=["generate"])
     trace: Location | None = Field(
         default=None, description="A recorded trace, in place of traffic.", examples=["access.log"]
     )
@@ -263,6 +287,26 @@ class Workload(Part):
         if self.load.arrivals == "replay" and not self.trace:
             raise KeyFault("replay needs a trace", "load", "arrivals")
         return self
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        traffic, moot = self.traffic, f"has no effect on the task {self.task}"
+        for name, tasks in _ONLY_FOR.items():
+            for shape in [] if self.task in tasks else [traffic, *traffic.tenants]:
+                if name in type(shape).model_fields and getattr(shape, name) != getattr(Traffic(), name):
+                    raise KeyFault(moot, "traffic", name)
+        if self.task == "generate":
+            return self
+        for name in ("first_visible", "tpot", *["ttft"] * (self.task != "speak")):
+            if getattr(self.targets, name):
+                raise KeyFault(f"{moot}; use e2e", "targets", name)
+        if self.trace or self.quality.under_load:
+            raise KeyFault(moot, "trace" if self.trace else "quality")
+        return self
+
+    @property
+    def is_text(self) -> bool:
+        return self.task == "generate" and not any(each.images for each in [self.traffic, *self.traffic.tenants])
 
     def dump(self) -> dict[str, Any]:
         """Every value, defaults included, in a form that reads back as the same workload."""

@@ -38,6 +38,7 @@ class Speaker:
                 waited = time.monotonic() - exchange.record.arrived
                 work.service.engine.metrics.first_audio.observe(waited)
                 exchange.record.details["first_audio_ms"] = round(1000 * waited, 1)
+                exchange.response.headers["Server-Timing"] = work.stages.header()
                 await exchange.begin(SPEECH_TYPES[asked.form])
             await exchange.write(data)
         work.count(1, audio_seconds=size / 2 / self._rate)

@@ -1,0 +1,66 @@
+"""Finds a caller's video jobs. Every replica that may hold one is asked, so any gateway can answer for any job."""
+
+import asyncio
+import re
+
+import msgspec
+from aiohttp import web
+
+from tokenmill.errors import InvalidRequestError, UnavailableError
+from tokenmill.gateway.call import Call
+from tokenmill.gateway.identity.caller import ANONYMOUS
+from tokenmill.gateway.routing.replica import Replica
+from tokenmill.gateway.shared import Shared
+from tokenmill.net import client
+from tokenmill.settings.tasks import VIDEOS
+
+_JOB = re.compile(rf"{VIDEOS}/[\w-]{{1,100}}(/content)?", re.ASCII)
+_SECONDS, _LONGEST = 30, 256 << 20
+
+Answer = tuple[Replica, int, bytes]
+
+
+async def _ask_all(shared: Shared, call: Call) -> list[Answer]:
+    """A replica that does not answer has the status 0."""
+    routes = shared.table.visible(call.caller).values()
+    names = {pool.deployment for route in routes for each in (route, *route.fallbacks) for pool in each.weights}
+    replicas = [each for each in shared.members.replicas if each.deployment in names and "video" in each.tasks.values()]
+    headers = {"x-request-id": call.id} | (
+        {} if call.caller is ANONYMOUS else {"x-tokenmill-caller": call.caller.header}
+    )
+    method = call.request.method.replace("HEAD", "GET")
+
+    async def ask(replica: Replica) -> Answer:
+        request = replica.request(call.request.path, None, headers, method)
+        try:
+            return replica, *await replica.origin.fetch(request, _SECONDS, most=_LONGEST)
+        except OSError as error:
+            return replica, 0, client.why(error).encode()
+
+    return await asyncio.gather(*(ask(each) for each in replicas if each.speaks("video")))
+
+
+def _check_all_answered(answers: list[Answer]) -> None:
+    for replica, status, body in answers:
+        if status not in (200, 404):
+            reason = f"it answered {status}" if status else body.decode()
+            raise UnavailableError(f"{replica.name} may hold a job of yours, but {reason}.", "no_replica")
+
+
+async def job(shared: Shared, call: Call) -> web.Response:
+    if call.request.query.get("variant", "video") != "video":
+        raise InvalidRequestError("should be video", "variant", "unsupported_parameter")
+    answers = await _ask_all(shared, call) if _JOB.fullmatch(call.request.path) else []
+    for replica, status, body in answers:
+        if status in (200, 405, 409):
+            is_file = status == 200 and call.request.path.endswith("/content")
+            call.headers["X-Tokenmill-Backend"] = replica.name
+            return call.response(body, status, "video/mp4" if is_file else "application/json")
+    _check_all_answered(answers)
+    raise InvalidRequestError("No video of yours has that id.", code="video_not_found")
+
+
+async def jobs(shared: Shared, call: Call) -> web.Response:
+    _check_all_answered(answers := await _ask_all(shared, call))
+    found = [each for _, status, body in answers if status == 200 for each in msgspec.json.decode(body)["data"]]
+    return call.json({"object": "list", "data": sorted(found, key=lambda each: -each["created_at"]), "has_more": False})

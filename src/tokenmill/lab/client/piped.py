@@ -1,0 +1,141 @@
+"""Asks a model that is not a language model for one piece of work, and measures it in that work's own units."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import msgspec
+
+from tokenmill.lab.client.reply import Reply, StreamError
+from tokenmill.lab.client.session import Session, note_refusal
+from tokenmill.lab.client.stream import error_text
+from tokenmill.net.client import printable
+from tokenmill.protocol import form
+from tokenmill.protocol.counts import tokens_in
+from tokenmill.settings.tasks import ROUTES, VIDEOS, Task
+
+# OpenAI's raw audio: 16-bit samples at 24 kHz.
+_PCM_BYTES_A_SECOND = 48000
+_SENTENCE = re.compile(r"(?:\S+ ?){1,12}")
+_QUERY_WORDS = 8
+_POLL_SECONDS = 0.1
+_STAGE = re.compile(r"(queue|preprocess|model|postprocess);dur=(\d+(?:\.\d+)?)")
+
+
+@dataclass(slots=True)
+class Order:
+    task: Task
+    texts: list[str]
+    file: tuple[str, bytes] = ("", b"")
+    fields: dict[str, Any] = field(default_factory=dict)
+    key: str | None = None
+
+    @property
+    def inputs(self) -> int:
+        return len(self.texts) or 1
+
+    def body(self, model: str | None) -> tuple[bytes, str]:
+        texts, named = self.texts, {"model": model} if model else {}
+        own: dict[str, Any]
+        match self.task:
+            case "transcribe":
+                return form.write({**named, "response_format": "verbose_json", **self.fields, "file": self.file})
+            case "embed":
+                own = {"input": texts, "encoding_format": "base64"}
+            case "rerank":
+                own = {"query": " ".join("".join(texts[:1]).split()[:_QUERY_WORDS]), "documents": texts}
+            case "speak":
+                text = " ".join(f"{each.strip().capitalize()}." for each in _SENTENCE.findall("".join(texts)))
+                own = {"input": text, "voice": "alloy", "response_format": "pcm"}
+            case "image" | "video":
+                own = {"prompt": "".join(texts[:1])} | ({"n": len(texts)} if self.task == "image" else {})
+            case _:
+                own = {"input": texts}
+        return msgspec.json.encode(named | own | self.fields), "application/json"
+
+
+class _Answer:
+    def __init__(self, reply: Reply) -> None:
+        self.status, self.data, self.first, self._reply = 0, bytearray(), 0.0, reply
+        self.headers: Mapping[bytes, bytes] = {}
+
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        self.status, self.headers = status, headers
+        self._reply.status = status
+        self._reply.request_id = printable(headers.get(b"x-request-id", b"").decode("latin-1"))[:128] or None
+
+    def feed(self, data: bytes, now: float) -> bool:
+        self.data += data
+        self.first = self.first or now
+        return True
+
+
+class _Fields(msgspec.Struct):
+    id: str = ""
+    status: str = ""
+    error: Any = None
+    duration: float | None = None
+    data: list[msgspec.Raw] = []
+    results: list[msgspec.Raw] = []
+
+
+async def perform(session: Session, order: Order, reply: Reply) -> Reply:
+    """Never raises for the endpoint's faults."""
+
+    async def send(path: str, body: tuple[bytes, str] | None = None, method: str | None = None) -> _Answer | None:
+        """None if it was refused."""
+        await session.exchange(path, body, order.key, answer := _Answer(reply), reply, method)
+        if answer.status != 200:
+            note_refusal(reply, bytes(answer.data))
+            return None
+        timing = _STAGE.findall(answer.headers.get(b"server-timing", b"").decode("latin-1"))
+        reply.stages_ms = {name: float(ms) for name, ms in timing} or reply.stages_ms
+        return answer
+
+    body = order.body(session.model)
+    async with session.watching(reply, order.key):
+        answer = await send(ROUTES[order.task][0], body)
+        if answer and order.task == "video":
+            path = f"{VIDEOS}/{(job := _read(answer)).id}"
+            while answer and job.status in ("queued", "in_progress"):
+                await asyncio.sleep(_POLL_SECONDS)
+                job = _read(answer) if (answer := await send(path)) else job
+            if answer and job.status != "completed":
+                raise StreamError(msgspec.json.encode({"error": job.error or f"the job's status is {job.status!r}"}))
+            answer = answer and await send(f"{path}/content")
+        reply.ended = perf_counter()
+        if answer:
+            _measure(order, answer, reply)
+            if order.task == "video":
+                await session.exchange(path, None, order.key, _Answer(Reply()), Reply(), "DELETE")
+            reply.outcome = "ok"
+    return reply
+
+
+def _read(answer: _Answer) -> _Fields:
+    try:
+        return msgspec.json.decode(answer.data, type=_Fields, strict=False)
+    except (ValueError, RecursionError):
+        raise StreamError(
+            f"the reply is not what its API says: {error_text(bytes(answer.data[:200]))}".encode()
+        ) from None
+
+
+def _measure(order: Order, answer: _Answer, reply: Reply) -> None:
+    if not answer.data:
+        raise StreamError(b"the reply is empty")
+    if order.task == "speak":
+        reply.times.append(answer.first)
+        is_raw = order.fields.get("response_format", "pcm") == "pcm"
+        reply.audio_seconds = len(answer.data) / _PCM_BYTES_A_SECOND if is_raw else None
+    elif order.task == "transcribe":
+        is_json = "json" in order.fields.get("response_format", "json")
+        reply.audio_seconds = _read(answer).duration if is_json else None
+    elif order.task != "video":
+        found, wanted = _read(answer), min(order.inputs, order.fields.get("top_n") or order.inputs)
+        if (count := len(found.data or found.results)) != wanted:
+            raise StreamError(f"the reply has {count} results for {wanted} inputs".encode())
+        reply.input_tokens = (tokens_in(bytes(answer.data)) or [None])[0]

@@ -1,0 +1,42 @@
+"""A stage's figures for a model that is not a language model, in its work's own units."""
+
+from collections import defaultdict
+
+import msgspec
+
+from tokenmill.lab.runs.rows import Request
+from tokenmill.lab.runs.samples import Percentiles, Samples
+
+
+class Units(msgspec.Struct):
+    inputs_per_s: float
+    seconds_an_input: Percentiles | None
+    audio_s_per_s: float | None
+    real_time_factor: Percentiles | None
+    """A request's seconds for each second of its audio."""
+    stages_ms: dict[str, Percentiles | None]
+    """As the server timed them."""
+
+
+class UnitCounts:
+    def __init__(self) -> None:
+        self.inputs, self._audio = 0, 0.0
+        self._each, self._pace = Samples(), Samples()
+        self._stages: defaultdict[str, Samples] = defaultdict(Samples)
+
+    def add(self, request: Request) -> None:
+        """Of one that succeeded."""
+        if not request.inputs:
+            return
+        self.inputs, self._audio = self.inputs + request.inputs, self._audio + (request.audio_s or 0)
+        self._each.add(request.e2e_ms / 1000 / request.inputs)
+        self._pace.add(request.e2e_ms / 1000 / request.audio_s if request.audio_s else None)
+        for name, milliseconds in request.stages_ms.items():
+            self._stages[name].add(milliseconds)
+
+    def figures(self, seconds: float) -> Units | None:
+        if not self.inputs:
+            return None
+        stages = {name: samples.percentiles() for name, samples in self._stages.items()}
+        audio = self._audio / seconds or None
+        return Units(self.inputs / seconds, self._each.percentiles(), audio, self._pace.percentiles(), stages)
