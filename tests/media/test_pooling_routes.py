@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
-from aiohttp import web
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import media
 from support.fleets import RunningFleet
@@ -200,10 +199,8 @@ def test_a_gateway_finds_what_a_model_does_fails_over_and_charges_its_tokens(enc
 
 
 def test_another_engines_embedder_is_tested_by_embedding(gateway):
-    def answer(body, _):
-        return web.json_response({"data": [{"embedding": [1.0]}], "usage": {"total_tokens": 7}})
-
-    with Backend(answer, apis=["embeddings"]) as backend:
+    answer = {"data": [{"embedding": [1.0]}], "usage": {"total_tokens": 7}}
+    with Backend(routes={EMBEDDINGS: answer}, apis=["embeddings"]) as backend:
         front = gateway(backend)
         assert front.request("/health").status == 200
         assert front.request(EMBEDDINGS, {"input": "a"}).json["data"] == [{"embedding": [1.0]}]

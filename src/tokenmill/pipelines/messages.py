@@ -72,6 +72,10 @@ class Spell(_Item):
 
     text: str
 
+    @property
+    def cost(self) -> int:
+        return 0
+
 
 class Say(_Item):
     """Gives 16-bit samples."""

@@ -41,7 +41,8 @@ class Queue(Generic[Own]):
 
     def add(self, waiter: Own) -> None:
         cost = sum(item.cost for item in waiter.items)
-        waiter.due = self._served + cost
+        # What costs nothing delays nobody.
+        waiter.due = cost and self._served + cost
         self._items, self._cost = self._items + len(waiter.items), self._cost + cost
         bisect.insort(self._callers.setdefault(waiter.caller, []), waiter, key=lambda each: each.due)
 

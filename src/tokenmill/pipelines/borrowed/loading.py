@@ -24,6 +24,8 @@ _ENVIRONMENT = {
 @contextlib.contextmanager
 def explained(spec: Spec) -> Iterator[None]:
     os.environ.update(_ENVIRONMENT)
+    # Other processes of ours share these cores, and PyTorch's threads would spin on them for milliseconds.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     warnings.simplefilter("ignore")
     # Standard output is the access log.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
