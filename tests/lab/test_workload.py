@@ -29,8 +29,10 @@ prices:
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_init_writes_the_preset_and_a_record_reads_it_back(lab, preset):
-    written = load_workload(str(lab.write(f"{preset}.yaml", write_template(preset, None))))
-    assert written.dump() == load_workload(preset).dump() == Workload.model_validate(written.dump()).dump()
+    written = load_workload(str(lab.write(f"{preset}.yaml", write_template(preset, None))), any_task=True)
+    assert (
+        written.dump() == load_workload(preset, any_task=True).dump() == Workload.model_validate(written.dump()).dump()
+    )
 
 
 def test_every_example_that_init_shows_is_valid(lab):
@@ -42,12 +44,12 @@ def test_every_example_that_init_shows_is_valid(lab):
     for n in examples:
         edited = [*lines[:n], lines[n].replace("# ", "", 1), *lines[n + 1 :]]
         try:
-            load_workload(str(lab.write("w.yaml", "\n".join(edited))))
+            load_workload(str(lab.write("w.yaml", "\n".join(edited))), any_task=True)
         except SettingsError as error:
             faults = str(error)
         else:
             continue
-        assert any(words in faults for words in ("not both", "needs a rate", "need both")), faults
+        assert any(words in faults for words in ("not both", "needs a rate", "need both", "on the task")), faults
 
 
 def test_init_keeps_a_file_that_exists(lab):

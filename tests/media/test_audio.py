@@ -100,7 +100,7 @@ def test_the_first_sentence_is_sent_before_the_rest_is_made_and_a_hang_up_ends_t
 
 
 def test_speed_changes_the_length_and_an_endless_sentence_is_spoken_in_pieces(voice):
-    assert len(say(voice, SENTENCES[0], speed=0.5)) > 1.8 * len(say(voice, SENTENCES[0], speed=1.5))
+    assert len(say(voice, SENTENCES[0], speed=0.5)) > 2.3 * len(say(voice, SENTENCES[0], speed=1.5))
     batches = voice.metric("tokenmill:batch_size_count")
     say(voice, "and then some more " * 25, speed=4)
     assert voice.metric("tokenmill:batch_size_count") == batches + 3
@@ -177,3 +177,8 @@ def test_audio_that_breaks_off_never_ends_cleanly_even_through_a_gateway(voice, 
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):
             reply.read()
     eventually(lambda: voice.request("/health").status == 200)
+
+
+def test_a_tiny_temperature_is_taken_as_zero(voice, ear):
+    reply = ear.request(TRANSCRIPTIONS, *media.form(file=say(voice, SENTENCES[0], "wav"), temperature="1e-40"))
+    assert "weather" in reply.json["text"]

@@ -9,6 +9,7 @@ import numpy as np
 import openai
 import pytest
 import torch
+from aiohttp import web
 from PIL import Image
 from support import checkpoints, media
 from support.servers import Server, eventually, refusal
@@ -68,6 +69,7 @@ def test_each_image_is_what_diffusers_makes_from_its_seed(painter, still):
         ({"size": "128x128"}, "--max-output-pixels"),
         ({"size": "big"}, "size: should be"),
         ({"size": "17x16"}, "divisible by 8"),
+        ({"negative_prompt": "dog", "guidance_scale": 1}, "negative_prompt: has no effect"),
         ({"n": 11}, "n: should be"),
         ({"prompt": ""}, "prompt: is empty"),
         ({"prompt": "fox " * 40}, "reads at most 32"),
@@ -121,8 +123,31 @@ def test_deleting_cancels_a_running_or_waiting_job_and_frees_its_place(studio):
         videos.delete(each)
     failed = studio.request(VIDEOS, {"prompt": "fox", "size": "17x16"}).json["id"]
     assert "divisible by 8" in videos.poll(failed, poll_interval_ms=20).error.message
-    assert studio.load() == (0, 0)
+    long = studio.request(VIDEOS, {"prompt": "fox", "seconds": 8}).json["id"]
+    assert "makes at most 32" in videos.poll(long, poll_interval_ms=20).error.message
+    assert (studio.load(), studio.metric("tokenmill:jobs_total", status="failed")) == ((0, 0), 2)
+    assert "a side of over" in studio.request(VIDEOS, {"prompt": "fox", "size": "8x16392"}).text
     assert "--max-output-frames" in studio.request(VIDEOS, {"prompt": "fox", "seconds": 100}).text
+
+
+def test_a_caller_who_fills_the_queue_gives_way_to_another(studio):
+    mine, other = studio.sdk().videos, studio.sdk(api_key="other").videos
+    first, second = (studio.request(VIDEOS, ENDLESS).json["id"] for _ in range(2))
+    job = other.create(prompt="fox", seconds="0.25", extra_body=QUICK)
+    assert mine.poll(second, poll_interval_ms=20).error.code == "queue_full"
+    for each in (first, second):
+        mine.delete(each)
+    assert other.poll(job.id, poll_interval_ms=20).status == "completed"
+    other.delete(job.id)
+
+
+def test_a_policy_sees_the_text_of_a_form(studio, gateway, mock):
+    judge = mock(lambda body, _: web.json_response({"result": "wolf" not in body["input"]["body"]["prompt"]}))
+    settings = {"identity": {"policy": {"url": f"{judge.url}/v1/messages", "send_body": True}}}
+    front = gateway(studio, main={"api_key": {"env": "OWN_KEY"}}, settings=settings, env={"OWN_KEY": "k"})
+    with pytest.raises(openai.PermissionDeniedError):
+        front.sdk().videos.create(model="tiny", prompt="a wolf")
+    assert front.request(f"{VIDEOS}?limit=1").headers["X-Tokenmill-Ignored-Fields"] == "limit"
 
 
 def test_a_gateway_finds_each_callers_own_jobs_and_bench_times_them(studio, painter, gateway, lab):
@@ -158,11 +183,14 @@ def test_a_gateway_finds_each_callers_own_jobs_and_bench_times_them(studio, pain
     assert not list(videos.list())
 
 
-def test_draining_lets_a_job_finish(studio):
+def test_draining_lets_a_job_finish_and_be_fetched(studio):
+    videos = studio.sdk().videos
+    for earlier in videos.list():
+        videos.delete(earlier.id)
     job = studio.request(VIDEOS, {"prompt": "fox", "num_frames": 2, "num_inference_steps": 30}).json["id"]
     studio.process.send_signal(signal.SIGTERM)
-    eventually(lambda: "Draining" in studio.stderr)
-    assert studio.request(f"{VIDEOS}/{job}").json["status"] != "failed"
+    assert videos.poll(job, poll_interval_ms=200).status == "completed"
+    assert videos.download_content(job).content[4:8] == b"ftyp"
     assert studio.process.wait(60) == 0
 
 

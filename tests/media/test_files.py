@@ -1,9 +1,13 @@
 """Ordinary and damaged images, audio, video and forms."""
 
 import contextlib
+import io
 import struct
+import wave
 import zlib
+from concurrent.futures import CancelledError
 
+import av
 import numpy as np
 import pytest
 import transformers
@@ -27,6 +31,7 @@ SOUNDS = {
     "wav, floats in stereo": {"codec": "pcm_f32le", "to_rate": 96000, "layout": "stereo"},
     "mp3": {"kind": "mp3", "codec": "mp3", "to_rate": 44100, "layout": "stereo"},
     "m4a": {"kind": "ipod", "codec": "aac", "to_rate": 48000},
+    "aiff": {"kind": "aiff", "codec": "pcm_s16be"},
     "flac": {"kind": "flac", "codec": "flac"},
     "webm": {"kind": "webm", "codec": "libopus", "to_rate": 48000},
 }
@@ -110,6 +115,31 @@ def test_any_ordinary_audio_becomes_one_channel_at_one_rate_and_half_a_file_is_r
         audio.decode(data[: len(data) // 2], "file", 4)
 
 
+def test_an_mp3_may_be_joined_or_padded_but_an_ogg_may_not_lack_its_middle():
+    mp3 = media.audio_file(TONE, RATE, "mp3", "mp3", 44100)
+    for data, seconds in ((mp3 + mp3, 6), (mp3 + bytes(4), 3), (mp3 + b"LYRICSBEGIN" + b"la " * 99 + b"LYRICS200", 3)):
+        assert len(audio.decode(data, "file", 9)) / RATE == pytest.approx(seconds, abs=0.2)
+    ogg = media.audio_file(np.tile(TONE, 3), RATE, "ogg", "libopus", 48000)
+    assert len(audio.decode(ogg, "file", 10)) / RATE == pytest.approx(9, abs=0.1)
+    with pytest.raises(InvalidRequestError, match="is cut short"):
+        audio.decode(ogg[: len(ogg) // 3] + ogg[-len(ogg) // 3 :], "file", 10)
+
+
+@pytest.mark.parametrize("count", [6, 10])
+def test_sound_on_any_one_of_many_channels_is_heard(count):
+    (channels := np.zeros((len(TONE), count), np.int16))[:, 3] = TONE
+    with wave.open(file := io.BytesIO(), "wb") as out:
+        out.setparams((count, 2, RATE, 0, "NONE", ""))
+        out.writeframes(channels.tobytes())
+    assert pitch(audio.decode(file.getvalue(), "file", 9)) == pytest.approx(440, abs=2)
+
+
+@pytest.mark.parametrize("speed", [0.25, 0.8, 2, 4])
+def test_speed_changes_the_length_in_proportion_and_keeps_the_pitch(speed):
+    samples = np.frombuffer(audio.at_speed(TONE.astype(np.int16).tobytes(), RATE, speed), np.int16)
+    assert (len(TONE) / len(samples), pitch(samples)) == (pytest.approx(speed, rel=0.04), pytest.approx(440, abs=3))
+
+
 @pytest.mark.parametrize("kind", SPEECH_TYPES)
 def test_speech_is_encoded_as_it_comes_in_each_format(kind):
     encoder, second = audio.Encoder(kind, RATE), TONE[:RATE].astype(np.int16).tobytes()
@@ -153,6 +183,40 @@ def test_frames_are_taken_evenly_from_a_video_within_its_limits(kind, codec):
     for limits, message in (((5, 512), "--max-media-seconds"), ((7, 511), "--max-image-pixels")):
         with pytest.raises(InvalidRequestError, match=message):
             list(video.sample(data, "video", 4, *limits))
+
+
+def levels_of(data, count=4, **options):
+    return [frame.getpixel((9, 9))[0] / 4 for frame in video.sample(data, "video", count, 9999, 512, **options)]
+
+
+def test_frames_far_from_a_key_frame_are_reached_or_the_video_is_refused(monkeypatch):
+    data = media.video_file([image for image in greys(60) for _ in range(25)], g="9999", sc_threshold="0", qp="1")
+    np.testing.assert_allclose(levels_of(data), [7, 22, 37, 52], atol=1.1)
+    with pytest.raises(CancelledError):
+        levels_of(data, is_abandoned=lambda: True)
+    monkeypatch.setattr(video, "_MOST_FRAMES", 1000)
+    with pytest.raises(InvalidRequestError, match="too few key frames"):
+        levels_of(data)
+
+
+def test_frames_are_spaced_by_time_and_a_cut_file_with_sound_is_refused():
+    with av.open(file := io.BytesIO(), "w", "webm") as container:
+        pictures, sound = container.add_stream("libvpx-vp9", 10, {"b": "1M"}), container.add_stream("libopus", 48000)
+        pictures.width, pictures.height = 32, 16
+        for number, frame in enumerate(map(av.VideoFrame.from_image, greys(60))):
+            frame.pts = max(number, 50 + 15 * (number - 50))
+            container.mux(pictures.encode(frame))
+        noise = av.AudioFrame.from_ndarray(np.tile(TONE, 6).astype(np.int16)[None], "s16", "mono")
+        noise.sample_rate, noise.pts = RATE, 0
+        container.mux([*pictures.encode(None), *sound.encode(noise), *sound.encode(None)])
+    np.testing.assert_allclose(levels_of(data := file.getvalue()), [23, 51, 54, 57], atol=1.1)
+    with pytest.raises(InvalidRequestError, match="is cut short"):
+        levels_of(data[: len(data) // 4])
+
+
+def test_a_very_thin_image_is_refused():
+    with pytest.raises(InvalidRequestError, match="a side may have at most 65,535"):
+        seen(media.image_file(Image.new("1", (70_000, 1))))
 
 
 SAMPLES = [

@@ -159,3 +159,21 @@ def test_a_setting_that_cannot_be_honoured_is_refused(settings, message, tmp_pat
 def test_the_python_api_says_what_a_model_is_if_it_cannot_generate(tmp_path):
     with pytest.raises(CheckpointError, match="is a reranker, not a language model"):
         LLM(media.save_pooled(tmp_path, labels=1))
+
+
+def test_a_decoders_head_reads_the_last_token_that_is_not_padding(tmp_path):
+    folder = media.save_pooled(tmp_path, "llama", labels=2, pad_token_id=1)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)("hello", return_tensors="pt")
+    with torch.no_grad():
+        expected = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**tokens).logits
+    np.testing.assert_allclose(vectors(set_up(folder), ["hello"]), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [{"modality_config": {"message": {}}}, {"processing_kwargs": {"text": {}}}, {"transformer_task": "fill-mask"}],
+)
+def test_an_embedder_that_is_fed_in_another_way_is_refused(saved, tmp_path):
+    (media.save_pooled(tmp_path, "qwen3") / "sentence_bert_config.json").write_text(json.dumps(saved))
+    with pytest.raises(CheckpointError, match=next(iter(saved))):
+        set_up(tmp_path, convert="embed")

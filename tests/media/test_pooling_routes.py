@@ -238,3 +238,21 @@ def test_a_fleet_sizes_starts_and_updates_an_embedder(encoder, tmp_path, monkeyp
         with openai.OpenAI(base_url=f"{fleet.settled(1).gateway}/v1", api_key="none") as sdk:
             assert len(sdk.embeddings.create(model="chat", input="a").data[0].embedding) == 48
         assert [each.version for each in fleet.replicas()] == [2]
+
+
+def test_saved_dimensions_are_the_default(serve, tmp_path):
+    folder = media.save_pooled(tmp_path / "model")
+    (folder / "config_sentence_transformers.json").write_text('{"truncate_dim": 8}')
+    server = serve(model=folder)
+    np.testing.assert_array_equal(embed(server, ["a"]), embed(server, ["a"], dimensions=20)[:, :8])
+
+
+def test_a_regression_gives_its_own_numbers(serve, tmp_path):
+    server = serve(model=media.save_pooled(tmp_path / "model", labels=3, problem_type="regression"))
+    usual, raw = (server.request("/classify", {"input": "a", "use_activation": on}).json for on in (True, False))
+    assert usual["data"] == raw["data"]
+
+
+def test_a_text_with_a_long_run_of_blanks_is_read_past_it(serve):
+    server = serve(model=media.from_hub(media.EMBEDDER))
+    np.testing.assert_array_equal(*embed(server, ["title" + " " * 30_000 + "body", "title body"]))

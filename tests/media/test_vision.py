@@ -292,3 +292,8 @@ def test_what_cannot_see_says_so(seer, tiny):
     with pytest.raises(InvalidRequestError, match="under `tokenmill serve`"):
         LLM(seer).chat([{"role": "user", "content": [part(media.noise(0))]}])
     assert "--max-images has no effect on a language model that reads only text" in refusal(tiny, "--max-images", 1)
+
+
+def test_a_chat_template_that_takes_only_text_is_refused(seer, tmp_path):
+    (path := tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert "must take content as a list of parts" in refusal(seer, "--chat-template", path)

@@ -84,7 +84,6 @@ def save_seer(folder, family="idefics3"):
     sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
     images = transformers.Idefics3ImageProcessorPil(**sizes)
     transformers.Idefics3Processor(images, _tokenizer(inner), 4, _SEEING_TEMPLATE).save_pretrained(folder)
-    images.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 1}))
     return folder
 

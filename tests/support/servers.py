@@ -19,7 +19,9 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-COMMAND = [sys.executable, "-P", "-m", "tokenmill", "serve"]
+# scripts/installs.py names one that has only a single extra.
+PYTHON = os.environ.get("TEST_PYTHON", sys.executable)
+COMMAND = [PYTHON, "-P", "-m", "tokenmill", "serve"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -83,6 +85,8 @@ class Server:
         self._start([*COMMAND, model, "--port", 0, "--served-model-name", "tiny", *flags], env)
 
     def _start(self, command, env):
+        # A client that was left to the collector would warn of its socket in some other test.
+        self._clients = []
         with (self._folder / "out").open("w") as out, (self._folder / "err").open("w") as err:
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=out, stderr=err, env=os.environ | (env or {}), start_new_session=True
@@ -101,6 +105,9 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        for client in self._clients:
+            if isinstance(client, openai.OpenAI | anthropic.Anthropic):
+                client.close()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -126,10 +133,12 @@ class Server:
         return eventually(find)
 
     def sdk(self, kind=openai.OpenAI, **options):
-        return kind(**{"base_url": f"{self.url}/v1", "api_key": self._key or "none", "max_retries": 0} | options)
+        usual = {"base_url": f"{self.url}/v1", "api_key": self._key or "none", "max_retries": 0}
+        self._clients.append(kind(**usual | options))
+        return self._clients[-1]
 
     def anthropic(self, **options):
-        return anthropic.Anthropic(**{"base_url": self.url, "api_key": self._key or "none", "max_retries": 0} | options)
+        return self.sdk(anthropic.Anthropic, **{"base_url": self.url} | options)
 
     def open(self, path, body=None, headers=None, method=None):
         """Sends a request, and leaves its reply unread."""

@@ -13,10 +13,11 @@ MODULES, MODEL_INDEX = "modules.json", "model_index.json"
 ENCODERS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
 SEEING = ("idefics3", "smolvlm")
 
+_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 _COMPANIONS = {
     **dict.fromkeys(ENCODERS, ("vocab.txt",)),
-    **dict.fromkeys(SEEING, ("preprocessor_config.json", "chat_template.json")),
-    "whisper": ("preprocessor_config.json", "vocab.json", "merges.txt", "normalizer.json", "added_tokens.json"),
+    **dict.fromkeys(SEEING, (*_PROCESSOR, "chat_template.json")),
+    "whisper": (*_PROCESSOR, "vocab.json", "merges.txt", "normalizer.json", "added_tokens.json"),
 }
 # Any other name would be imported, or run from the model's own folder. The last two have safety checkers.
 _LIBRARIES = ("diffusers", "transformers", "stable_diffusion", "deepfloyd_if")

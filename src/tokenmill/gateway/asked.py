@@ -36,6 +36,9 @@ _WORDS = {str: "text", bool: "true or false", int: "a whole number", dict: "an o
 
 def _json_fields(data: bytes) -> dict[str, Raw]:
     try:
+        # Raw fields are not checked, and a backend that failed on such bytes would be ejected for it.
+        if not data.isascii():
+            data.decode()
         return _decode(data)
     except msgspec.ValidationError:
         raise InvalidRequestError("The body should be a JSON object.", code="invalid_json") from None
@@ -82,6 +85,13 @@ class Asked:
         except (ValueError, RecursionError):
             pass
         raise InvalidRequestError("is too long" if len(raw) >= 4096 else f"should be {_WORDS[kind]}", name)
+
+    @property
+    def shown(self) -> object:
+        """The body as JSON, without a form's files."""
+        if not self.form_type:
+            return self.fields
+        return {name: own for name, own in form.fields(self.data, self.form_type).items() if not isinstance(own, bytes)}
 
     @property
     def has_pictures(self) -> bool:

@@ -12,6 +12,7 @@ from tokenmill.gateway.identity.caller import ANONYMOUS
 from tokenmill.gateway.routing.replica import Replica
 from tokenmill.gateway.shared import Shared
 from tokenmill.net import client
+from tokenmill.net.incoming import field_names
 from tokenmill.settings.tasks import VIDEOS
 
 _JOB = re.compile(rf"{VIDEOS}/[\w-]{{1,100}}(/content)?", re.ASCII)
@@ -61,6 +62,10 @@ async def job(shared: Shared, call: Call) -> web.Response:
 
 
 async def jobs(shared: Shared, call: Call) -> web.Response:
-    _check_all_answered(answers := await _ask_all(shared, call))
+    answers = await _ask_all(shared, call)
+    # One that is known to be down would fail every caller's list.
+    _check_all_answered([each for each in answers if each[0].is_healthy])
+    if call.request.query:
+        call.headers["X-Tokenmill-Ignored-Fields"] = ", ".join(field_names(list(call.request.query)))
     found = [each for _, status, body in answers if status == 200 for each in msgspec.json.decode(body)["data"]]
     return call.json({"object": "list", "data": sorted(found, key=lambda each: -each["created_at"]), "has_more": False})

@@ -1,8 +1,11 @@
 """Decodes any ordinary audio file to one channel, and encodes speech as it is made."""
 
+import contextlib
+from collections.abc import Iterator
 from fractions import Fraction
 
 import av
+import av.filter
 import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
@@ -33,18 +36,19 @@ def decode(data: bytes, field: str, most_seconds: float) -> NDArray[np.int16]:
     def add(frame: av.AudioFrame | None) -> None:
         pieces: list[av.AudioFrame] = resampler.resample(frame) if resampler else []
         for piece in pieces:
-            samples.extend(memoryview(piece.planes[0])[: 2 * piece.samples])
+            samples.extend(piece.to_ndarray().reshape(piece.samples, -1).mean(1).astype(np.int16).tobytes())
         # The stated duration may be wrong.
         check_seconds(len(samples) / 2 / RATE, most_seconds, field)
 
     with opened(data, field, _KINDS, most_seconds) as container:
         if not container.streams.audio or not container.streams.audio[0].codec_context:
             raise damaged(field, "has no audio that can be read")
-        for frame in container.decode(audio=0):
+        for frame in _frames(container):
             # Files that were joined end to end can change their form.
             if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
                 add(None)
-                resampler = av.AudioResampler("s16", "mono", RATE)
+                # The channels are averaged here, since FFmpeg's own mix leaves out the one that it takes for bass.
+                resampler = av.AudioResampler("s16", frame.layout, RATE)
             add(frame)
         add(None)
         check_whole(_stated_seconds(container, data), len(samples) / 2 / RATE, field)
@@ -53,11 +57,46 @@ def decode(data: bytes, field: str, most_seconds: float) -> NDArray[np.int16]:
     return np.frombuffer(samples, np.int16)
 
 
+def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """MP3 files often have tags, padding or a second header between their frames."""
+    skipped = 0
+    for number, packet in enumerate(container.demux(container.streams.audio[0])):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if container.format.name != "mp3" or (skipped := skipped + 1) > 2 + number // 20:
+                raise
+
+
 def _stated_seconds(container: InputContainer, data: bytes) -> float:
     stream, size = container.streams.audio[0], int.from_bytes(data[4:8], "little")
     if container.format.name == "wav" and len(data) < size < _UNKNOWN_SIZE and stream.bit_rate:
         return 8 * size / stream.bit_rate
     return stated_seconds(container, stream)
+
+
+def at_speed(samples: bytes, rate: int, speed: float) -> bytes:
+    """At the same pitch. A voice's own control rounds each sound up, so that twice its speed is only 1.6 times."""
+    if speed == 1:
+        return samples
+    graph, frame = av.filter.Graph(), _frame(samples, rate, 0)
+    source = graph.add_abuffer(format="s16", sample_rate=rate, layout="mono", time_base=frame.time_base)
+    # One filter goes no slower than a half, and drops sound beyond twice.
+    steps = [graph.add("atempo", str(own)) for own in ([speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2)]
+    graph.link_nodes(source, *steps, graph.add("abuffersink")).configure()
+    graph.push(frame)
+    graph.push(None)
+    pieces = []
+    with contextlib.suppress(EOFError):
+        while isinstance(piece := graph.pull(), av.AudioFrame):
+            pieces.append(piece.to_ndarray().tobytes())
+    return b"".join(pieces) or samples
+
+
+def _frame(samples: bytes, rate: int, position: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(samples, np.int16)[None], "s16", "mono")
+    frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), position
+    return frame
 
 
 class _Sink:
@@ -86,8 +125,7 @@ class Encoder:
 
     def add(self, samples: bytes, is_last: bool) -> bytes:
         """Returns what can be sent so far."""
-        frame = av.AudioFrame.from_ndarray(np.frombuffer(samples, np.int16)[None], "s16", "mono")
-        frame.sample_rate, frame.time_base, frame.pts = self._rate, Fraction(1, self._rate), self._position
+        frame = _frame(samples, self._rate, self._position)
         self._position += frame.samples
         self._container.mux(self._stream.encode(frame))
         if is_last:

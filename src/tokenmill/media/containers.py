@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 
 import av
@@ -14,6 +15,7 @@ _OPTIONS = {
     "format_whitelist": "aac,aiff,amr,avi,caf,flac,gif,matroska,mov,mp3,mpegts,ogg,wav",
     "protocol_whitelist": "none",
 }
+_CLOCK = re.compile(r"(\d{1,6}):(\d\d):(\d\d(?:\.\d+)?)")
 
 
 @contextlib.contextmanager
@@ -39,7 +41,12 @@ def stated_seconds(container: InputContainer, stream: Stream) -> float:
     kind = container.format.name
     if kind.startswith("matroska") and len(container.streams) == 1:
         return (container.duration or 0) / av.time_base
-    is_exact = kind.startswith(("mov", "flac", "avi")) or (kind == "mp3" and "encoder" in stream.metadata)
+    if kind.startswith("matroska") and (own := _CLOCK.fullmatch(stream.metadata.get("DURATION", ""))):
+        start = float((stream.start_time or 0) * (stream.time_base or 0))
+        return 3600 * int(own[1]) + 60 * int(own[2]) + float(own[3]) - start
+    is_exact = kind.startswith(("mov", "flac", "avi", "ogg", "aiff")) or (
+        kind == "mp3" and "encoder" in stream.metadata
+    )
     return float(stream.duration * stream.time_base) if is_exact and stream.duration and stream.time_base else 0
 
 

@@ -9,6 +9,8 @@ from tokenmill.errors import InvalidRequestError
 
 # Others are rare, and one of them would start Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+# As in JPEG. Scaling takes tens of bytes for each pixel of a side.
+_LONGEST_SIDE = 65_535
 
 # Our own limit stands in for it.
 Image.MAX_IMAGE_PIXELS = None
@@ -18,6 +20,9 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 def check_pixels(width: int, height: int, most: int, field: str) -> None:
     if width * height > most:
         reason = f"has {width:,} x {height:,} pixels, but the limit is {most:,} in all (--max-image-pixels)"
+        raise InvalidRequestError(reason, field, "media_too_large")
+    if max(width, height) > _LONGEST_SIDE:
+        reason = f"has {width:,} x {height:,} pixels, but a side may have at most {_LONGEST_SIDE:,}"
         raise InvalidRequestError(reason, field, "media_too_large")
 
 
@@ -40,7 +45,8 @@ def decode(data: bytes, field: str, most_pixels: int) -> Image.Image:
         # Converting would clip 16 bits, not scale them.
         image = image.convert("I").point(lambda value: value / 257).convert("L")
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        front, image = image if image.mode == "RGBA" else image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(front, mask=front)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

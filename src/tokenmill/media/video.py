@@ -1,22 +1,32 @@
 """Takes frames from a video, and writes frames as one."""
 
+import bisect
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 
 import av
 import numpy as np
 from PIL import Image
 
+from tokenmill.errors import InvalidRequestError
 from tokenmill.media.containers import check_seconds, check_whole, damaged, decoder_options, opened, stated_seconds
 from tokenmill.media.images import check_pixels
 
 _KINDS = "an MP4, WebM, MKV, AVI or GIF video"
-# Frames that may be decoded on the way from a key frame to a wanted one.
-_FARTHEST = 1000
+# That may be decoded on the way from key frames to the wanted ones.
+_MOST_FRAMES = 10_000
 
 
-def sample(data: bytes, field: str, count: int, most_seconds: float, most_pixels: int) -> Iterator[Image.Image]:
-    """Up to `count` upright frames, from the middles of equal parts."""
+def sample(
+    data: bytes,
+    field: str,
+    count: int,
+    most_seconds: float,
+    most_pixels: int,
+    is_abandoned: Callable[[], bool] = bool,
+) -> Iterator[Image.Image]:
+    """Up to `count` upright frames: those on show at the middles of equal times."""
     with opened(data, field, _KINDS, most_seconds, most_pixels) as container:
         if not container.streams.video or not (stream := container.streams.video[0]).codec_context:
             raise damaged(field, "has no video that can be read")
@@ -31,25 +41,39 @@ def sample(data: bytes, field: str, count: int, most_seconds: float, most_pixels
         seconds = float((times[-1] - times[0] + (packets[-1][1].duration or 0)) * stream.time_base)
         check_seconds(seconds, most_seconds, field)
         check_whole(stated_seconds(container, stream), seconds, field)
-        for wanted in sorted({times[(2 * part + 1) * len(times) // (2 * count)] for part in range(count)}):
-            first = max(
-                (at for at, (time, packet) in enumerate(packets) if packet.is_keyframe and time <= wanted), default=0
-            )
-            if (frame := _decode(stream, [packet for _, packet in packets[first : first + _FARTHEST]], wanted)) is None:
-                raise damaged(field, "has a frame that cannot be decoded")
-            yield frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
+        moments = (times[0] + (2 * part + 1) * seconds / stream.time_base / (2 * count) for part in range(count))
+        keys = [(time, at) for at, (time, packet) in enumerate(packets) if packet.is_keyframe]
+        runs: dict[int, list[int]] = {}
+        for wanted in sorted({times[bisect.bisect_right(times, moment) - 1] for moment in moments}):
+            runs.setdefault(max((at for time, at in keys if time <= wanted), default=0), []).append(wanted)
+        if sum(bisect.bisect_left(times, own[-1]) - first for first, own in runs.items()) > _MOST_FRAMES:
+            reason = f"has too few key frames: sampling it would decode over {_MOST_FRAMES:,} frames"
+            raise InvalidRequestError(reason, field, "media_too_large")
+        for first, own in runs.items():
+            frames = _decode(stream, [packet for _, packet in packets[first:]], is_abandoned)
+            for wanted in own:
+                if (frame := _reach(frames, wanted)) is None:
+                    raise damaged(field, "has a frame that cannot be decoded")
+                yield frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
 
 
 def _decode(
-    stream: av.VideoStream, packets: "Sequence[av.Packet[av.VideoStream]]", wanted: int
-) -> av.VideoFrame | None:
-    """The wanted frame, or the last before it that is within reach."""
+    stream: av.VideoStream, packets: "Sequence[av.Packet[av.VideoStream]]", is_abandoned: Callable[[], bool]
+) -> Iterator[av.VideoFrame]:
     stream.codec_context.flush_buffers()
+    # Frames may come later than their packets, by up to a group's length.
+    for packet in [*packets[: _MOST_FRAMES + 64], None]:
+        if is_abandoned():
+            raise CancelledError
+        yield from stream.codec_context.decode(packet)
+
+
+def _reach(frames: Iterator[av.VideoFrame], wanted: int) -> av.VideoFrame | None:
+    """Where frames have no times, as in some AVI files, the last."""
     frame = None
-    for packet in [*packets, None]:
-        for frame in stream.codec_context.decode(packet):
-            if frame.pts is not None and frame.pts >= wanted:
-                return frame
+    for frame in frames:
+        if frame.pts is not None and frame.pts >= wanted:
+            break
     return frame
 
 

@@ -29,6 +29,7 @@ class Built:
     embeddings: Embeddings | None
     """None if the backend looks tokens up itself."""
     pooler: Pooler
+    padding: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Pooled:
     labels: list[str]
     exclusive: bool
     """Whether exactly one label applies to a text."""
+    is_regression: bool = False
+    padding: int | None = None
+    """A decoder's head reads the last token that is not this one."""
+    dimensions: int | None = None
+    """Those that are kept unless a request says."""
 
     @property
     def width(self) -> int:
@@ -46,9 +52,8 @@ class Pooled:
     def build(self, weights: Weights, backend: EncoderBackend, context: int) -> Built:
         model, pooling = self.architecture, self.pooling
         if isinstance(model, Architecture):
-            built = Built(
-                Headless(model.at(context), weights, backend), None, Pooler(pooling, weights, model.shape.hidden)
-            )
+            pooler = Pooler(pooling, weights, model.shape.hidden)
+            built = Built(Headless(model.at(context), weights, backend), None, pooler, self.padding)
         else:
             layers = (replace(each, module=each.module.format(model.prefix(weights))) for each in pooling.layers)
             pooler = Pooler(replace(pooling, layers=tuple(layers)), weights, model.shape.hidden)
@@ -68,10 +73,15 @@ def read_pooled(checkpoint: Checkpoint, task: Task) -> Pooled:
     checkpoint.check_format()
     if task == "embed":
         usual = Pooling(("mean",)) if family in ENCODERS else Pooling(("lasttoken",), normalized=True)
-        return Pooled(model, read_pooling(checkpoint, usual), [], False)
-    labels = labels_of(config)
-    exclusive = len(labels) > 1 and config.text("problem_type", "") != "multi_label_classification"
-    return Pooled(model, _head(family, model.shape.hidden, len(labels)), labels, exclusive)
+        saved = checkpoint.document("config_sentence_transformers.json", required=False)
+        kept = saved.count("truncate_dim") if "truncate_dim" in saved else None
+        return Pooled(model, read_pooling(checkpoint, usual), [], False, dimensions=kept)
+    labels, problem = labels_of(config), config.text("problem_type", "")
+    exclusive = len(labels) > 1 and problem != "multi_label_classification"
+    padding = config.count("pad_token_id", least=0) if "pad_token_id" in config and family not in ENCODERS else None
+    return Pooled(
+        model, _head(family, model.shape.hidden, len(labels)), labels, exclusive, problem == "regression", padding
+    )
 
 
 def _decoder(config: Config) -> Architecture:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.checkpoint.tasks import SEEING
 from tokenmill.errors import SettingsError
+from tokenmill.sizing.config import Config
 
 IMAGE = "<image>"
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -57,10 +58,16 @@ class Vision:
         return max(1, -(-pixels // self.edge)) * self.edge
 
 
+def image_settings(checkpoint: Checkpoint) -> Config:
+    """Newer releases of transformers save them within the processor's."""
+    nested = checkpoint.document("processor_config.json", required=False).section("image_processor")
+    return nested if nested.values else checkpoint.document("preprocessor_config.json")
+
+
 def read_vision(checkpoint: Checkpoint) -> Vision | None:
     if (config := checkpoint.config).values.get("model_type") not in SEEING:
         return None
-    tower, processor = config.section("vision_config"), checkpoint.document("preprocessor_config.json")
+    tower, processor = config.section("vision_config"), image_settings(checkpoint)
     edge, width = tower.count("image_size", 224), tower.count("hidden_size", 1152)
     if processor.section("max_image_size").count("longest_edge", edge) != edge:
         raise processor.fault("max_image_size", f"should be {edge}, as in config.json")

@@ -15,7 +15,7 @@ from tokenmill.telemetry.serving import ServerMetrics
 from tokenmill.telemetry.stages import Stage, StageMetrics, Stages
 
 
-class _Call(Waiter):
+class Call(Waiter):
     def __init__(self, items: Sequence[Item], caller: Hashable, on_progress: Progress) -> None:
         super().__init__(items, caller)
         self.on_progress = on_progress
@@ -23,6 +23,9 @@ class _Call(Waiter):
         self.results: list[Any] = []
         self.seconds = 0.0
         self.ended = asyncio.get_running_loop().create_future()
+
+    def is_waiting(self) -> bool:
+        return not self.taken and not self.ended.done()
 
 
 class _Worker(Child):
@@ -65,8 +68,8 @@ class PipelineClient(Supervisor):
         self.metrics = StageMetrics(metrics, spec.task)
         self._busy = metrics.busy if is_main else None
         self._spec = spec
-        self._queue: Queue[_Call] = Queue(spec.batch_items, spec.batch_cost)
-        self._flight: list[_Call] = []
+        self._queue: Queue[Call] = Queue(spec.batch_items, spec.batch_cost)
+        self._flight: list[Call] = []
         """Whose each item of the batch in hand is."""
         self._timer: asyncio.TimerHandle | None = None
         self._worker = _Worker(self._on_done, self._on_work, lambda _: None)
@@ -87,7 +90,7 @@ class PipelineClient(Supervisor):
 
     def fail_all(self, error: TokenmillError) -> None:
         for call in {*self._flight, *self._queue.waiters}:
-            self._end(call, error)
+            self.end(call, error)
 
     async def run(
         self,
@@ -96,13 +99,15 @@ class PipelineClient(Supervisor):
         stages: Stages,
         stage: Stage = "model",
         on_progress: Progress = lambda _: None,
+        on_queued: Callable[[Call], None] = lambda _: None,
     ) -> list[Any]:
         """The time of every batch that had one of the items counts towards `stage`, and the rest as queueing."""
         if self.state != "ready":
             raise UnavailableError(f"The {self._name} is {self.state}.", self.state)
         if not items:
             return []
-        self._queue.add(call := _Call(items, caller, on_progress))
+        self._queue.add(call := Call(items, caller, on_progress))
+        on_queued(call)
         self._dispatch()
         try:
             await call.ended
@@ -143,14 +148,14 @@ class PipelineClient(Supervisor):
         for call in dict.fromkeys(flight):
             call.seconds += done.seconds
             if done.refusal:
-                self._end(call, InvalidRequestError(done.refusal))
+                self.end(call, InvalidRequestError(done.refusal))
             elif done.fault:
-                self._end(call, EngineError(f"The model failed with {done.fault}; the server's log has more."))
+                self.end(call, EngineError(f"The model failed with {done.fault}; the server's log has more."))
             elif len(call.results) == len(call.items):
-                self._end(call, None)
+                self.end(call, None)
         self._dispatch()
 
-    def _end(self, call: _Call, error: TokenmillError | None) -> None:
+    def end(self, call: Call, error: TokenmillError | None) -> None:
         self._queue.remove(call)
         if call.ended.done():
             return

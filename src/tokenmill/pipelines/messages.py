@@ -82,7 +82,6 @@ class Say(_Item):
 
     phonemes: list[int]
     speaker: int | None
-    speed: float
 
 
 class Paint(_Item):

@@ -43,8 +43,15 @@ def compute(program: _Stage, built: Built, width: int, texts: list[Text]) -> lis
         tokens = [token for text in texts for token in text.tokens]
         built.embeddings(tokens, lengths, [text.second for text in texts], passed[0])
     program.run(step, passed)
-    ends = itertools.pairwise([0, *itertools.accumulate(lengths)])
-    return [built.pooler(passed[0, start:end]) for start, end in ends]
+    starts = [0, *itertools.accumulate(lengths)]
+    return [
+        built.pooler(passed[0, start : start + _unpadded(text.tokens, built.padding)])
+        for start, text in zip(starts, texts, strict=False)
+    ]
+
+
+def _unpadded(tokens: list[int], padding: int | None) -> int:
+    return next((end for end in range(len(tokens), 1, -1) if tokens[end - 1] != padding), 1)
 
 
 def measure(spec: Spec, checkpoint: Checkpoint, model: Pooled) -> Measure:

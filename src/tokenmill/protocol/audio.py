@@ -76,7 +76,8 @@ def read_transcription(body: Body, languages: Collection[str]) -> Transcription:
         body.required("file", bytes),
         language,
         body.optional("prompt", str) or "",
-        body.number("temperature", 0, 1) or 0.0,
+        # Dividing by a tiny one would overflow.
+        round(body.number("temperature", 0, 1) or 0.0, 3),
         body.choice("response_format", ("json", "text", "srt", "vtt", "verbose_json")) or "json",
     )
 

@@ -13,6 +13,8 @@ MOST_IMAGES = 10
 MOST_STEPS = 200
 _LONGEST_PROMPT = 32_000
 _USUAL_RATE = 8
+# As in WebP.
+_LONGEST_SIDE = 16_383
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "response_format": ("b64_json",),
     "quality": ("auto", "standard"),
@@ -77,6 +79,8 @@ def _options(body: Body, taken: Collection[str], most_pixels: int) -> dict[str, 
             raise InvalidRequestError(f"has more than {_LONGEST_PROMPT:,} characters", name)
     if not options["prompt"].strip():
         raise InvalidRequestError("is empty", "prompt")
+    if options["negative_prompt"] and options["guidance_scale"] is not None and options["guidance_scale"] <= 1:
+        raise InvalidRequestError("has no effect unless guidance_scale is over 1", "negative_prompt")
     seed = body.number("seed", 0, 2**62, whole=True)
     return options | {"seed": secrets.randbits(32) if seed is None else seed}
 
@@ -90,4 +94,6 @@ def _size(text: str, most_pixels: int) -> dict[str, Any]:
     if width * height > most_pixels:
         reason = f"has {width * height:,} pixels, but the limit is {most_pixels:,} (--max-output-pixels)"
         raise InvalidRequestError(reason, "size", "media_too_large")
+    if max(width, height) > _LONGEST_SIDE:
+        raise InvalidRequestError(f"has a side of over {_LONGEST_SIDE:,} pixels", "size", "media_too_large")
     return {"width": width, "height": height}

@@ -1,5 +1,6 @@
 """The routes that every server has, which say what it is and how it is doing."""
 
+import asyncio
 from importlib.metadata import version
 from typing import Any
 
@@ -24,6 +25,7 @@ async def health(service: BaseService, exchange: Exchange) -> None:
 
 
 async def metrics(service: BaseService, exchange: Exchange) -> None:
+    service.metrics.tasks.set(len(asyncio.all_tasks()))
     await exchange.send(service.metrics_text(), CONTENT_TYPE)
 
 

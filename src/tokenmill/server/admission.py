@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-from tokenmill.engine.generation import Generation
 from tokenmill.errors import InvalidRequestError, UnavailableError
 from tokenmill.sizing.memory import format_bytes
 
@@ -21,15 +20,9 @@ class Account(NamedTuple):
 
 
 class Admission:
-    def __init__(
-        self,
-        max_sequences: int,
-        max_bytes: int,
-        close: Callable[[Generation, UnavailableError], None] = lambda *_: None,
-    ) -> None:
+    def __init__(self, max_sequences: int, max_bytes: int) -> None:
         self.max_sequences = max_sequences
         self.max_bytes = max_bytes
-        self.close = close
         self.sequences = 0
         self.bytes = 0
         self.claims: dict[Claim, None] = {}
@@ -59,7 +52,7 @@ class Admission:
             return held[theirs] - its_sequences >= held[ours] + max(1, sequences)
 
         rivals = {account for account in held if yields(account, 1)}
-        claims = [other for other in list(self.claims) if other.account in rivals and other.is_waiting]
+        claims = [other for other in list(self.claims) if other.account in rivals and other.is_waiting()]
         # Batch work first, then the caller with the most, and of its requests the newest.
         for other in sorted(claims, key=lambda c: (c.account.batch, held[c.account.whole], held[c.account]))[::-1]:
             if yields(other.account, other.sequences):
@@ -79,14 +72,12 @@ class Claim:
     def __init__(self, admission: Admission, tenant: str) -> None:
         self.account = Account(False, tenant, "")
         """Must be settled before the claim holds a sequence."""
-        self.generation: Generation | None = None
+        self.is_waiting: Callable[[], bool] = bool
+        self.give_way: Callable[[UnavailableError], None] = lambda _: None
+        """Ends the request. It is called only while that waits."""
         self.sequences = 0
         self.bytes = 0
         self._admission = admission
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.generation is not None and bool(self.generation.sequences) and not self.generation.started
 
     def check_size(self, size: int) -> None:
         """Refuses what would not fit even if no other request were open."""
@@ -97,10 +88,9 @@ class Claim:
     def resize(self, size: int, sequences: int = 0) -> None:
         admission = self._admission
         for other in admission.check_room(self, size, sequences):
-            assert other.generation is not None
             other.resize(0)
             reason = "The queue is full, and this request gave way to a caller with fewer in it."
-            admission.close(other.generation, UnavailableError(reason, "queue_full"))
+            other.give_way(UnavailableError(reason, "queue_full"))
         for account in (self.account, self.account.whole):
             admission.held[account] += sequences - self.sequences
             if not admission.held[account]:

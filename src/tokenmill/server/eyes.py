@@ -2,9 +2,11 @@
 
 import asyncio
 import hashlib
+import threading
 import time
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -47,11 +49,18 @@ class Look:
         return {"images": self.pictures, "images_encoded": self.encoded, **self.stages.details("image_")}
 
 
+def _read(picture: Picture, data: bytes | None, scope: bytes) -> tuple[bytes, bytes]:
+    """Its key in the cache, and its file."""
+    data = sources.inline(picture.url, picture.field) if data is None else data
+    return Memo.key(scope, bytes([picture.is_video, picture.is_coarse]) + hashlib.sha256(data).digest()), data
+
+
 class Eyes:
     def __init__(self, service: BaseService, vision: Vision, encoder: PipelineClient) -> None:
         self.encoder = encoder
         self._service, self._settings, self._vision = service, service.settings, vision
         self._cache = Memo(service.settings.image_cache_bytes)
+        self._thread = ThreadPoolExecutor(1, "pictures")
         self._turns: weakref.WeakValueDictionary[bytes, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def look(self, conversation: Conversation, pictures: Sequence[Picture], scope: bytes, claim: Claim) -> Look:
@@ -75,7 +84,8 @@ class Eyes:
                 hosts, most = settings.allowed_media_domains, settings.max_body_bytes
                 data = await sources.fetch(picture.url, hosts, most, hold, picture.field)
             size = LIGHT_BYTES + len(data or picture.url)
-            key, seen = await self._service.compute(size, partial(self._read, picture, data, scope, look))
+            key, file = await self._service.compute(size, partial(_read, picture, data, scope))
+            seen = look.seen.get(key) or self._recall(key) or await self._decode_apart(key, picture, file)
             if key not in look.seen:
                 hold(sum(map(len, seen.tiles)))
             look.seen[key] = seen
@@ -114,16 +124,21 @@ class Eyes:
     def _recall(self, key: bytes) -> _Seen | None:
         return msgspec.msgpack.decode(kept, type=_Seen) if (kept := self._cache.get(key)) else None
 
-    def _read(self, picture: Picture, data: bytes | None, scope: bytes, look: Look) -> tuple[bytes, _Seen]:
-        data = sources.inline(picture.url, picture.field) if data is None else data
-        key = Memo.key(scope, bytes([picture.is_video, picture.is_coarse]) + hashlib.sha256(data).digest())
-        return key, look.seen.get(key) or self._recall(key) or self._decode(picture, data)
+    async def _decode_apart(self, key: bytes, picture: Picture, data: bytes) -> _Seen:
+        """On a thread that requests with only text never wait for."""
+        abandoned = threading.Event()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._thread, lambda: self._recall(key) or self._decode(picture, data, abandoned)
+            )
+        finally:
+            abandoned.set()
 
-    def _decode(self, picture: Picture, data: bytes) -> _Seen:
+    def _decode(self, picture: Picture, data: bytes, abandoned: threading.Event) -> _Seen:
         settings, vision, seen = self._settings, self._vision, _Seen("", 0, [], [])
         if picture.is_video:
             limits = settings.video_frames, settings.max_media_seconds, settings.max_image_pixels
-            frames = video.sample(data, picture.field, *limits)
+            frames = video.sample(data, picture.field, *limits, abandoned.is_set)
         else:
             frames = iter([images.decode(data, picture.field, settings.max_image_pixels)])
         for frame in frames:

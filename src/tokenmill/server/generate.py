@@ -52,7 +52,9 @@ async def generate(read: Callable[[Body], Request], service: Service, exchange: 
 
         service.check_ready(admitted=True)
         changed = asyncio.Event()
-        generation = claim.generation = Generation(orders, exchange.record.arrived, changed.set)
+        generation = Generation(orders, exchange.record.arrived, changed.set)
+        claim.is_waiting = lambda: bool(generation.sequences) and not generation.started
+        claim.give_way = lambda error: service.engine.tracker.close(generation, error)
         for timeline in generation.timelines if orders[0].job.tiles else ():
             timeline.looking = time.monotonic() - timeline.arrived
         sitting.handing.take_over(generation)

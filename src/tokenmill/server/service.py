@@ -46,7 +46,7 @@ class Service(BaseService):
         }
         self.metrics = Metrics(settings.names[0], setup.context, blocks, cache_config, settings.role == "decode")
         self.engine = EngineClient(setup.spec, setup.tokenizer, settings.stall_timeout, self.metrics)
-        admission = Admission(settings.max_num_queued_reqs, setup.plan.requests, self.engine.tracker.close)
+        admission = Admission(settings.max_num_queued_reqs, setup.plan.requests)
         super().__init__(settings, admission, reads_media=bool(setup.vision))
         self.history = History()
         self._grammars = ThreadPoolExecutor(2, "grammar")

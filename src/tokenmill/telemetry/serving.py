@@ -20,6 +20,7 @@ class ServerMetrics:
         self.labels = {"model_name": model, "engine": "0"}
         self._running = self.gauge("vllm:num_requests_running", "Sequences that hold KV blocks, or other work in hand.")
         self._waiting = self.gauge("vllm:num_requests_waiting", "Sequences, or other requests, that wait to run.")
+        self.tasks = self.gauge("tokenmill:tasks", "Those of the event loop, which would show a leak.")
         self.prompt_tokens = self.counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
         self.total = self.histogram("vllm:e2e_request_latency_seconds", "Arrival to end.", REQUEST)
         self.queue = self.histogram("vllm:request_queue_time_seconds", "Arrival to first step.", REQUEST)

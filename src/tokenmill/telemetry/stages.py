@@ -59,9 +59,15 @@ class StageMetrics:
         if task in ("image", "video"):
             self._images = server.counter("tokenmill:images_generated", "Images or frames that were made.")
             self._each = server.histogram("tokenmill:seconds_per_image", "The model's time for each.", _SECONDS)
+        if task == "video":
+            jobs = server.counters("tokenmill:jobs", "Video jobs that ended.", "status")
+            self._jobs = {status: jobs.labels(**server.labels, status=status) for status in ("completed", "failed")}
         if task == "generate":
             self.cache_queries = server.counter("vllm:mm_cache_queries", "Images and videos in prompts.")
             self.cache_hits = server.counter("vllm:mm_cache_hits", "Those that had been encoded before.")
+
+    def job_ended(self, status: str) -> None:
+        self._jobs[status].inc()
 
     def answered(self, stages: Stages, inputs: int, audio_seconds: float = 0, images: int = 0) -> None:
         for stage, seconds in stages.seconds.items():

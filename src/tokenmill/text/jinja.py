@@ -70,6 +70,16 @@ class Template:
         self._plain = _compile(*_find(folder, tokenizer, override, "default"))
         # Some models have a second template, for requests with tools.
         self._for_tools = None if override else _compile(*_find(folder, tokenizer, None, "tool_use"))
+        if takes_parts and self._plain:
+            self._check_parts(override or folder)
+
+    def _check_parts(self, place: Path) -> None:
+        try:
+            shown = self.render([{"role": "user", "content": "probe"}], True)
+        except InvalidRequestError:
+            shown = ""
+        if "probe" not in shown or "'probe'" in shown:
+            raise CheckpointError(f"{place}: a vision model's chat template must take content as a list of parts.")
 
     def __bool__(self) -> bool:
         return self._plain is not None
@@ -103,6 +113,8 @@ def _compile(source: str | None, place: Path) -> jinja2.Template | None:
         return _environment().from_string(source) if source else None
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(f"{place}: line {error.lineno} of the chat template: {error.message}") from None
+    except (RecursionError, SyntaxError, MemoryError):  # The last two are from Python's own compiler.
+        raise CheckpointError(f"{place}: the chat template is nested too deeply.") from None
 
 
 def _find(folder: Path, tokenizer: Tokenizer, override: Path | None, name: str) -> tuple[str | None, Path]:

@@ -9,10 +9,13 @@ from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.sizing.config import Config
 
 # Tokenizing takes a hundred times its text in memory, so only this much of a text is read for each token that fits.
 _CHARACTERS_A_TOKEN = 64
 _BATCH_CHARACTERS = 1 << 16
+# Of a text with long runs of blanks or of unknown letters.
+_SPARSE_CHARACTERS = 1 << 18
 # Where a text is cut, its last tokens may differ from the whole text's.
 _MARGIN = 32
 
@@ -56,6 +59,7 @@ class Passages:
         self._single, self._pair = _Frame(self._inner, 1), _Frame(self._inner, 2)
         self.size = self._inner.get_vocab_size()
         saved = checkpoint.document("sentence_bert_config.json", required=False)
+        _check_plain(saved)
         self._lower = saved.flag("do_lower_case")
         stated = saved.values.get("max_seq_length")
         stated = stated or checkpoint.document("tokenizer_config.json", required=False).values.get("model_max_length")
@@ -96,13 +100,19 @@ class Passages:
         ends = itertools.accumulate(min(len(text), most) for text in texts)
         for _, run in itertools.groupby(enumerate(ends), lambda each: each[1] // _BATCH_CHARACTERS):
             indexes = [index for index, _ in run]
-            batch = [prompt + texts[index][:most] for index in indexes]
-            batch = [text.lower() for text in batch] if self._lower else batch
-            for index, own in zip(indexes, self._inner.encode_batch_fast(batch, add_special_tokens=False), strict=True):
-                if len(texts[index]) > most and len(own) < limit + _MARGIN:
-                    reason = f"has {len(texts[index]):,} characters, and its first {most:,} hold almost no tokens"
+            batch = self._ids([prompt + texts[index][:most] for index in indexes])
+            for index, own in zip(indexes, batch, strict=True):
+                text, read = texts[index], most
+                if len(text) > read and len(own) < limit + _MARGIN:
+                    [own] = self._ids([prompt + text[: (read := max(most, _SPARSE_CHARACTERS))]])
+                if len(text) > read and len(own) < limit + _MARGIN:
+                    reason = f"has {len(text):,} characters, and its first {read:,} hold almost no tokens"
                     raise InvalidRequestError(reason, f"{field}[{index}]", "context_length_exceeded")
-                yield own.ids
+                yield own
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        texts = [text.lower() for text in texts] if self._lower else texts
+        return [each.ids for each in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def too_long(tokens: int, limit: int, field: str, paired: bool = False) -> InvalidRequestError:
@@ -119,6 +129,21 @@ def _shares(lengths: list[int], room: int) -> list[int]:
         return [room]
     shorter = min(*lengths, room // 2)
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
+
+
+def _check_plain(saved: Config) -> None:
+    """Each of these makes sentence-transformers feed or read the model in another way."""
+    if "message" in saved.section("modality_config"):
+        raise saved.unsupported("modality_config", "puts each text in a chat template, which is not supported")
+    for key in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
+        if saved.values.get(key):
+            raise saved.unsupported(key, "is set, which is not supported")
+    for key, known in (
+        ("transformer_task", ("feature-extraction", "sequence-classification")),
+        ("module_output_name", ("token_embeddings", "scores")),
+    ):
+        if saved.text(key, known[0]) not in known:
+            raise saved.unsupported(key, f"is {saved.text(key)}; supported: {', '.join(known)}")
 
 
 def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:

@@ -34,7 +34,7 @@ class PolicyService:
         question: dict[str, object] = {"version": 1, "caller": caller.name, "tenant": caller.tenant, "key": caller.key}
         question |= {"model": model, "api": asked.kind, "request_id": call.id, "address": call.request.remote}
         if self._settings.send_body:
-            question["body"] = asked.fields
+            question["body"] = asked.shown
         request = client.request(self._url, self._headers, msgspec.json.encode({"input": question}))
         try:
             status, data = await self._origin.fetch(request, self._settings.timeout, reuse=True)

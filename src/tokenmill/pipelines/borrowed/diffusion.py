@@ -38,6 +38,9 @@ class Painter:
         options = {name: value for name, value in msgspec.structs.asdict(item).items() if value is not None}
         options["generator"] = torch.Generator().manual_seed(options.pop("seed"))
         self._check_prompts(item)
+        unet = getattr(self._pipeline, "unet", None)
+        if (most := unet and unet.config.get("motion_max_seq_length")) and (item.num_frames or 0) > most:
+            raise InvalidRequestError(f"It asks for {item.num_frames} frames, but this model makes at most {most}.")
 
         def on_step(pipeline: Any, step: int, _: Any, tensors: Any) -> Any:
             tick((step + 1) / (getattr(pipeline, "num_timesteps", 0) or math.inf))

@@ -28,7 +28,7 @@ class Voice:
         self._voice = PiperVoice(session, config)
         self.ready = Ready("ONNX Runtime on the CPU")
         for phonemes in self._spell("1"):
-            self._say(Say(phonemes, None, 1))
+            self._say(Say(phonemes, None))
 
     def run(self, items: list[Spell | Say], tick: Tick) -> list[list[list[int]] | bytes]:
         return [self._spell(item.text) if isinstance(item, Spell) else self._say(item) for item in items]
@@ -39,7 +39,7 @@ class Voice:
         return [self._voice.phonemes_to_ids(piece) for sentence in sentences for piece in _pieces(sentence)]
 
     def _say(self, item: Say) -> bytes:
-        manner = SynthesisConfig(item.speaker, length_scale=self._voice.config.length_scale / item.speed)
+        manner = SynthesisConfig(item.speaker)
         audio = np.asarray(self._voice.phoneme_ids_to_audio(item.phonemes, manner))
         return bytes((audio * (32767 / max(np.abs(audio).max(), 0.1))).astype(np.int16).tobytes())
 

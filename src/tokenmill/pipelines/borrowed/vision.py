@@ -9,6 +9,7 @@ import transformers
 from safetensors import safe_open
 
 from tokenmill.checkpoint.folder import Folder
+from tokenmill.models.vision import image_settings
 from tokenmill.pipelines.borrowed.device import Device, check_loaded
 from tokenmill.pipelines.messages import Ready, Spec, Tick, Tile
 
@@ -34,7 +35,7 @@ class Tower:
         check_loaded(model.load_state_dict(tensors, strict=False, assign=True)._asdict(), spec.model.path)
         self._model = model.to(device.name, device.dtype).eval()
         self._edge = config.vision_config.image_size
-        settings = folder.document("preprocessor_config.json").values
+        settings = image_settings(folder).values
         self._mean, self._spread = (
             np.array(settings.get(name, 0.5), np.float32) for name in ("image_mean", "image_std")
         )

@@ -28,9 +28,9 @@ async def embed(work: Work) -> None:
     def read(body: Body) -> tuple[list[Text], Write]:
         inputs = _inputs(work, body, "input")
         as_base64 = body.choice("encoding_format", ("float", "base64")) == "base64"
-        width, normalized = body.number("dimensions", 1, model.width, whole=True), model.pooling.normalized
+        width = body.number("dimensions", 1, model.width, whole=True) or model.dimensions
         return _texts(work, inputs), lambda rows: pooling.embeddings(
-            rows[:, :width], normalized and inputs.activated, as_base64
+            rows[:, :width], model.pooling.normalized and inputs.activated, as_base64
         )
 
     await _pool(work, "embd", read)
@@ -41,7 +41,9 @@ async def classify(work: Work) -> None:
 
     def read(body: Body) -> tuple[list[Text], Write]:
         inputs = _inputs(work, body, "input")
-        return _texts(work, inputs), lambda logits: pooling.classes(_scores(work, inputs, logits), model.labels)
+        return _texts(work, inputs), lambda logits: pooling.classes(
+            logits if model.is_regression else _scores(work, inputs, logits), model.labels
+        )
 
     await _pool(work, "classify", read)
 

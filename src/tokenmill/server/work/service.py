@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tokenmill.engine.supervisor import Progress
-from tokenmill.pipelines.client import PipelineClient
+from tokenmill.pipelines.client import Call, PipelineClient
 from tokenmill.pipelines.messages import Item
 from tokenmill.pipelines.setup import PipelineSetup
 from tokenmill.protocol import form
@@ -85,7 +86,12 @@ class Work:
     async def run(
         self, items: Sequence[Item], stage: Stage = "model", on_progress: Progress = lambda _: None
     ) -> list[Any]:
-        return await self.service.engine.run(items, self.claim.account, self.stages, stage, on_progress)
+        return await self.service.engine.run(items, self.claim.account, self.stages, stage, on_progress, self._queued)
+
+    def _queued(self, call: Call) -> None:
+        """It may lose its place in a full queue only until the model has begun on it."""
+        if not self.stages.seconds["model"]:
+            self.claim.is_waiting, self.claim.give_way = call.is_waiting, partial(self.service.engine.end, call)
 
     def count(self, inputs: int, tokens: int = 0, audio_seconds: float = 0, images: int = 0) -> None:
         """Once the work has succeeded."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import InvalidRequestError
-from tokenmill.media.audio import Encoder
+from tokenmill.media.audio import Encoder, at_speed
 from tokenmill.pipelines.messages import Say, Spell
 from tokenmill.protocol.audio import SPEECH_TYPES, read_speech
 from tokenmill.server.base import LIGHT_BYTES
@@ -28,10 +28,13 @@ class Speaker:
         if not sentences:
             raise InvalidRequestError("has nothing that this voice can say", "input")
         encoder, size = Encoder(asked.form, self._rate), 0
-        pause = bytes(2 * round(_PAUSE_SECONDS / asked.speed * self._rate))
+        pause = bytes(2 * round(_PAUSE_SECONDS * self._rate))
         for number, phonemes in enumerate(sentences, 1):
-            [samples] = await work.run([Say(phonemes, asked.speaker, asked.speed)])
+            [samples] = await work.run([Say(phonemes, asked.speaker)])
             samples += b"" if (is_last := number == len(sentences)) else pause
+            samples = await work.compute(
+                "postprocess", LIGHT_BYTES, partial(at_speed, samples, self._rate, asked.speed)
+            )
             size += len(samples)
             data = await work.compute("postprocess", LIGHT_BYTES, partial(encoder.add, samples, is_last))
             if number == 1:

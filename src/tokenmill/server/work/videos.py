@@ -43,12 +43,20 @@ class _Job:
             "size": f"{item.width}x{item.height}" if item.width else "auto",
         }
         self._work, self._item, self._rate = work, item, rate
+        self._is_awaited = False
         self.task = asyncio.create_task(self._live())
+        self.task.add_done_callback(lambda _: self.collected())
+
+    def collected(self) -> None:
+        """Until its owner has the file or the error, draining waits."""
+        self._work.service.opened(-self._is_awaited)
+        self._is_awaited = False
 
     async def _live(self) -> None:
         """Ends when the job expires. Cancelling it frees all that it holds."""
         work, timeout = self._work, self._work.settings.request_timeout
         work.service.opened(1)
+        self._is_awaited = True
         with work.claim:
             try:
                 work.hold(work.size + _JOB_BYTES)
@@ -58,13 +66,13 @@ class _Job:
                 self.shown |= {"status": "completed", "progress": 100}
             except Exception as error:
                 if not isinstance(error, TokenmillError):
-                    log.exception("Job %s failed.", self.shown["id"])
+                    log.exception("Job %s crashed.", self.shown["id"])
                 fault = describe(_ours(error))
                 self.shown |= {"status": "failed", "error": {"code": fault.code, "message": fault.message}}
                 self.file = b""
                 work.claim.resize(work.claim.bytes)
-            finally:
-                work.service.opened(-1)
+                log.warning("Job %s failed: %r", self.shown["id"], fault.message)
+            work.service.engine.metrics.job_ended(self.shown["status"])
             self.shown |= {"completed_at": int(time.time()), "expires_at": int(time.time()) + KEPT_SECONDS}
             await asyncio.sleep(KEPT_SECONDS)
 
@@ -137,7 +145,9 @@ class Jobs:
         await exchange.send_json({"object": "list", "data": own, "has_more": False} | ends)
 
     async def _show(self, _: PipelineService, exchange: Exchange) -> None:
-        await exchange.send_json(self._find(exchange).shown)
+        await exchange.send_json((job := self._find(exchange)).shown)
+        if job.shown["status"] == "failed":
+            job.collected()
 
     async def _delete(self, _: PipelineService, exchange: Exchange) -> None:
         job = self._jobs.pop(self._find(exchange).shown["id"])
@@ -152,3 +162,4 @@ class Jobs:
             raise InvalidRequestError(f"The video has no content, as its status is {status}.", code="video_not_ready")
         exchange.response.headers["Server-Timing"] = job.timing
         await exchange.send(job.file, "video/mp4")
+        job.collected()
