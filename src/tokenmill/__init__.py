@@ -1,27 +1,24 @@
 """Tokenmill's Python API. Everything that is not exported here is internal."""
 
+import importlib
 from typing import TYPE_CHECKING
-
-from tokenmill.errors import (
-    CheckpointError,
-    EngineError,
-    InvalidRequestError,
-    SettingsError,
-    TokenmillError,
-)
-from tokenmill.params import SamplingParams
-from tokenmill.results import Choice, Completion, Delta, Timings, TokenLogprob, ToolCall, ToolCallDelta, Usage
 
 if TYPE_CHECKING:
     from tokenmill.engine.llm import LLM
+    from tokenmill.errors import CheckpointError, EngineError, InvalidRequestError, SettingsError, TokenmillError
+    from tokenmill.params import SamplingParams
+    from tokenmill.results import Choice, Completion, Delta, Timings, TokenLogprob, ToolCall, ToolCallDelta, Usage
 else:
-    # Loaded on first use, so that a process which runs no model imports none.
+    # Loaded on first use, so that a process imports only what it runs.
     def __getattr__(name: str) -> object:
-        if name != "LLM":
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tokenmill.engine.llm import LLM
+        homes = {"LLM": "engine.llm", "SamplingParams": "params"}
+        home = homes.get(name, "errors" if name.endswith("Error") else "results")
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
-        return LLM
+    def __dir__() -> list[str]:
+        return __all__
 
 
 __all__ = [

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from support.servers import eventually
 
-from tokenmill.cli import app
+from tokenmill.cli import build
 from tokenmill.errors import SettingsError
 from tokenmill.fleet.kubernetes import export
 from tokenmill.fleet.submit import FleetFile
@@ -109,7 +109,7 @@ def test_every_reference_leads_somewhere_and_our_commands_are_ones_that_we_take(
     monkeypatch.setenv("TOKENMILL_KV_TRANSFER_KEY", "k" * 16)
     for command in (each["spec"]["containers"][0]["command"] for each in templates):
         if "tokenmill" in command[1:]:
-            app(command[command.index("tokenmill") + 1 :], standalone_mode=False)
+            build()(command[command.index("tokenmill") + 1 :], standalone_mode=False)
     assert [(each.role, each.host, each.ranks) for each in served] == [
         ("decode", "0.0.0.0", 1),
         ("prefill", "0.0.0.0", 1),

@@ -1,5 +1,4 @@
 import itertools
-import json
 
 import pytest
 from support.plans import LARGE, SMALL, SPARSE, write_config
@@ -147,7 +146,7 @@ def test_a_faulty_catalogue_is_refused(tmp_path, text, words):
 
 def test_the_command_prints_text_or_json(lab):
     flags = ("plan", write_config(lab.folder, LARGE), "--gpu", "h100", "--input-tokens", "2k", "--concurrency", 8)
-    found = json.loads(lab.run(*flags, "--tensor-parallel-size", 4, "--json"))
+    found = lab.result(*flags, "--tensor-parallel-size", 4)
     assert (found["kv_bytes_per_token"], found["fits"]) == (327_680, True)
     assert found["ttft_ms"] > found["tpot_ms"] > 0 < found["weights_bytes"]
     assert "too little on each GPU" in lab.run(*flags)
@@ -155,5 +154,5 @@ def test_the_command_prints_text_or_json(lab):
     for words in ("Speeds are predictions", "median error is 11%", "Licence", "Break-even", "vllm serve", "Budget"):
         assert words in printed
     sparse = write_config(lab.folder, SPARSE)
-    flags = ("--gpu", "h100", "--tensor-parallel-size", 2, "--enable-expert-parallel", "--json")
-    assert json.loads(lab.run("plan", sparse, *flags))["layout"]["expert_parallel"]
+    flags = ("--gpu", "h100", "--tensor-parallel-size", 2, "--enable-expert-parallel")
+    assert lab.result("plan", sparse, *flags)["layout"]["expert_parallel"]

@@ -1,89 +1,102 @@
 """The `tokenmill` command: one file a command, which parses and prints but decides nothing."""
 
+import importlib
 import logging
 import sys
-from importlib.metadata import version
+from collections.abc import Container
 from typing import Annotated
 
 import typer
 
-from tokenmill.cli import (
-    batch,
-    bench,
-    compare,
-    diagnose,
-    evaluate,
-    export,
-    fleet,
-    gateway,
-    init,
-    keys,
-    models,
-    plan,
-    probe,
-    pull,
-    quality,
-    report,
-    rollout,
-    serve,
-    smoke,
-    tune,
-    usage,
-)
-from tokenmill.cli.flags import repeat_list_flags
-from tokenmill.errors import TokenmillError
-from tokenmill.settings import ServerSettings
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("serve")(serve.command)
-app.command("pull")(pull.command)
-app.add_typer(models.app, name="models")
-app.command("gateway")(gateway.command)
-app.add_typer(keys.app, name="keys")
-app.command("usage")(usage.command)
-app.command("probe")(probe.command)
-app.command("up")(fleet.up)
-app.command("status")(fleet.status)
-app.command("logs")(fleet.logs)
-app.add_typer(rollout.app, name="rollout")
-app.command("down")(fleet.down)
-app.add_typer(export.app, name="export")
-app.command("batch")(batch.command)
-app.command("quality")(quality.command)
-app.command("init")(init.command)
-app.command("plan")(plan.command)
-app.command("smoke")(smoke.command)
-app.command("bench")(bench.command)
-app.command("eval")(evaluate.command)
-app.command("diagnose")(diagnose.command)
-app.command("tune")(tune.command)
-app.command("compare")(compare.command)
-app.command("report")(report.command)
+# Only the command that is asked for is imported, so that the list of them appears at once.
+COMMANDS = {
+    "serve": ("serve.command", "Serve a model."),
+    "pull": ("pull.command", "Download a model and pin its commit."),
+    "models": ("models.app", "List and remove cached models."),
+    "batch": ("batch.command", "Run a file of requests, with no server."),
+    "quality": ("quality.command", "Measure what quantization costs."),
+    "gateway": ("gateway.command", "Put keys, limits and failover in front of servers."),
+    "keys": ("keys.app", "Create, list and revoke the gateway's API keys."),
+    "usage": ("usage.command", "Show what the gateway's callers have used."),
+    "probe": ("probe.command", "Check a gateway from outside."),
+    "up": ("fleet.up", "Start a fleet, or change it to match its file."),
+    "status": ("fleet.status", "Show a fleet's replicas, and what is wrong."),
+    "logs": ("fleet.logs", "Print a fleet's logs."),
+    "rollout": ("rollout.app", "Bring in a new version behind tests and a canary."),
+    "down": ("fleet.down", "Drain and stop a fleet."),
+    "export": ("export.app", "Write files for Kubernetes, Prometheus and Grafana."),
+    "init": ("init.command", "Write a workload file to edit."),
+    "plan": ("plan.command", "Predict a deployment's memory, speed and cost."),
+    "smoke": ("smoke.command", "Check that an endpoint works."),
+    "bench": ("bench.command", "Measure an endpoint's latency, goodput and cost."),
+    "eval": ("evaluate.command", "Grade an endpoint's answers."),
+    "diagnose": ("diagnose.command", "Say why a service misses its targets."),
+    "tune": ("tune.command", "Find the settings with the best goodput."),
+    "compare": ("compare.command", "Say what changed from one run to another."),
+    "report": ("report.command", "Make one HTML page of some runs."),
+}
 
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"tokenmill {version('tokenmill')}")
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Serve open language models, and size, measure and tune any deployment."""
 
 
+def build(wanted: Container[str] = COMMANDS) -> typer.Typer:
+    """The commands that are not wanted are only listed."""
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, (place, summary) in COMMANDS.items():
+        module, attribute = place.split(".")
+        found = getattr(importlib.import_module(f"{__name__}.{module}"), attribute) if name in wanted else lambda: None
+        if isinstance(found, typer.Typer):
+            app.add_typer(found, name=name, short_help=summary)
+        else:
+            app.command(name, short_help=summary)(found)
+    return app
+
+
+def _normalised(name: str, rest: list[str]) -> list[str]:
+    from tokenmill.cli.flags import repeat_list_flags, with_json_file
+
+    if name in ("serve", "batch"):
+        from tokenmill.settings import ServerSettings
+
+        rest = repeat_list_flags(ServerSettings, [name, *rest])[1:]
+    elif name == "rollout":
+        from tokenmill.cli.rollout import with_start
+
+        rest = with_start(rest)
+    return [name, *with_json_file(rest)]
+
+
 def main() -> None:
+    arguments = sys.argv[1:]
+    arguments = arguments[arguments[:1] == ["--"] :]
+    if not arguments or arguments[0] not in COMMANDS:
+        build(())(arguments, prog_name="tokenmill")
+        return
+    from tokenmill.errors import TokenmillError
+
     logger = logging.getLogger("tokenmill")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())
-    arguments = sys.argv[1:]
-    if arguments[:1] in (["serve"], ["batch"]):
-        arguments = repeat_list_flags(ServerSettings, arguments)
-    elif arguments[:1] == ["rollout"]:
-        arguments[1:] = rollout.with_start(arguments[1:])
     try:
-        app(arguments, prog_name="tokenmill")
+        build(arguments[:1])(_normalised(arguments[0], arguments[1:]), prog_name="tokenmill")
     except TokenmillError as error:
         sys.exit(f"Error: {error}")

@@ -7,25 +7,27 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.flags import read_settings, with_flags
+from tokenmill.cli.output import FAILED, JsonFile, check_writable, write_json
 from tokenmill.settings import BatchSettings
-
-SOME_FAILED = 3
 
 
 @with_flags(BatchSettings, model_is_option=True)
 def command(
     source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests, in OpenAI's batch format.")],
     target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Results. A run resumes from what it holds.")],
+    json_file: JsonFile = None,
     **flags: Any,
 ) -> None:
     """Run a file of requests, with no server. The model is the first that the file names, unless --model is set."""
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.batch.run import first_model, run_batch
 
+    check_writable(json_file, [source, target])
     named, fault = (None, "") if flags["model"] else first_model(source)
     missing = f"{source} has no valid line that names a model, so give --model. {fault}".strip()
     tally = run_batch(read_settings(BatchSettings, flags, {"model": named} if named else {}, missing), source, target)
+    write_json(json_file, {"version": 1, "answered": tally.answered, "failed": tally.failed, "earlier": tally.earlier})
     earlier = f", {tally.earlier:,} done in an earlier run" if tally.earlier else ""
     print(f"{tally.answered:,} answered, {tally.failed:,} failed{earlier}. Results are in {target}.", file=sys.stderr)
     if tally.failed:
-        raise typer.Exit(SOME_FAILED)
+        raise typer.Exit(FAILED)

@@ -30,7 +30,9 @@ def prometheus(
     gateway: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="A gateway to scrape; repeat for several.")
     ] = None,
-    output: Annotated[Path, typer.Option(metavar="FOLDER", help="Where the files go.")] = Path("prometheus"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where the files go.")] = Path(
+        "prometheus"
+    ),
     force: Force = False,
 ) -> None:
     """Write a scrape config, and alerts on error budgets and missing data."""
@@ -50,7 +52,9 @@ def prometheus(
 
 @app.command("grafana")
 def grafana(
-    output: Annotated[Path, typer.Option(metavar="FILE", help="Where it goes; - is stdout.")] = Path("-"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where it goes; - is stdout.")] = Path(
+        "-"
+    ),
     force: Force = False,
 ) -> None:
     """Write a dashboard to import."""
@@ -66,7 +70,9 @@ def kubernetes(
     cluster: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which of the file's Kubernetes clusters.")
     ] = None,
-    output: Annotated[Path, typer.Option(metavar="FILE", help="Where they go; - is stdout.")] = Path("-"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where they go; - is stdout.")] = Path(
+        "-"
+    ),
     force: Force = False,
 ) -> None:
     """Write manifests that run a fleet file."""

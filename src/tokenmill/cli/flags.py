@@ -17,7 +17,7 @@ Settings = TypeVar("Settings", bound=Section)
 Key = TypeVar("Key")
 Command = Callable[..., None]
 
-_SHORT = {"tensor_parallel_size": ("-tp",), "pipeline_parallel_size": ("-pp",)}
+_SHORT = {"tensor_parallel_size": ("-tp",), "pipeline_parallel_size": ("-pp",), "output": ("-o",)}
 
 
 def option_of(name: str) -> str:
@@ -111,6 +111,15 @@ def repeat_list_flags(settings: type[Section], arguments: list[str]) -> list[str
             result.append(result[-2])
         result.append(argument)
     return result
+
+
+def with_json_file(arguments: list[str]) -> list[str]:
+    """Rewrites a `--json` that names no file as `--json -`."""
+    following = [*arguments[1:], "--"]
+    return [
+        "--json=-" if own == "--json" and after != "-" and after.startswith("-") else own
+        for own, after in zip(arguments, following, strict=False)
+    ]
 
 
 def read_settings(

@@ -13,7 +13,6 @@ from tokenmill.cli.output import (
     INTERRUPTED,
     UNDECIDED,
     JsonFile,
-    check_writable,
     show,
     warnings_text,
     write_json,
@@ -82,7 +81,6 @@ def change(
     from tokenmill.fleet.logs import Logs
     from tokenmill.fleet.waiting import ensure_controller
 
-    check_writable(json_file)
     if settings.dry_run:
         return _rehearse(propose(), json_file)
     with folder.changing():
@@ -160,7 +158,6 @@ def logs(
             show([line if process == name else f"{process} | {line}"], None)
         if not settings.follow:
             return
-        sys.stdout.flush()
         time.sleep(0.25)
 
 

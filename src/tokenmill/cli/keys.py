@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import JsonFile, check_writable, show, write_json
+from tokenmill.cli.output import JsonFile, show, write_json
 from tokenmill.errors import SettingsError
 from tokenmill.settings.gateway import KeySettings, StoreSettings
 from tokenmill.settings.units import moment
@@ -53,7 +53,6 @@ def create(caller: Annotated[str, typer.Argument(metavar="CALLER", help="Whom it
 def list_keys(json_file: JsonFile = None, **flags: Any) -> None:
     """Show every key, without its secret."""
     settings = parse_flags(StoreSettings, flags)
-    check_writable(json_file)
     from tokenmill.gateway.config import find_storage
     from tokenmill.gateway.store import open_store
     from tokenmill.lab.report.tables import Table

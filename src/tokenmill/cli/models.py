@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli.output import JsonFile, check_writable, show, write_json
+from tokenmill.cli.output import JsonFile, show, write_json
 from tokenmill.sizing.memory import format_bytes
 
 app = typer.Typer(help="List and remove cached models.", rich_markup_mode=None)
@@ -14,7 +14,6 @@ app = typer.Typer(help="List and remove cached models.", rich_markup_mode=None)
 def _listing(context: typer.Context, json_file: JsonFile = None) -> None:
     if context.invoked_subcommand:
         return
-    check_writable(json_file)
     from tokenmill.engine.library import held_models
     from tokenmill.lab.report.tables import Table
 

@@ -1,4 +1,4 @@
-"""What the measuring commands print and write."""
+"""What commands print and write."""
 
 import contextlib
 import os
@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 FAILED, UNDECIDED, INTERRUPTED = 3, 4, 130
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="An OpenAI- or Anthropic-compatible endpoint.")]
-JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the result as JSON; - is stdout.")]
+
+_LARGEST_RESULT = 64 << 20
+
+
+class _Result(msgspec.Struct):
+    version: int
 
 
 def check_writable(path: Path | None, others: Iterable[Path | None] = ()) -> None:
@@ -32,6 +37,24 @@ def check_writable(path: Path | None, others: Iterable[Path | None] = ()) -> Non
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
         raise FileError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder is not writable'}.")
+
+
+def _replaceable(path: Path | None) -> Path | None:
+    """In `--json fleet.yaml`, the file may have been meant as the command's argument."""
+    check_writable(path)
+    if path and str(path) != "-" and path.is_file() and path.stat().st_size:
+        try:
+            with path.open("rb") as file:
+                msgspec.json.decode(file.read(_LARGEST_RESULT), type=_Result)
+        except (msgspec.DecodeError, UnicodeError, RecursionError, OSError):
+            raise FileError(f"--json would replace {path}, which is no earlier result. Give another name.") from None
+    return path
+
+
+JsonFile = Annotated[
+    Path | None,
+    typer.Option("--json", metavar="[FILE]", callback=_replaceable, help="Write the result as JSON, or print it."),
+]
 
 
 @contextlib.contextmanager
@@ -58,7 +81,7 @@ def show(blocks: Iterable["Table | str | None"], json_file: Path | None) -> None
     out = sys.stderr if str(json_file) == "-" else sys.stdout
     texts = [block if isinstance(block, str) else _laid_out(block) for block in blocks if block]
     text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n\n".join(texts))
-    print(text.encode(out.encoding, "replace").decode(out.encoding), file=out)
+    print(text.encode(out.encoding, "replace").decode(out.encoding), file=out, flush=True)
 
 
 def _laid_out(table: "Table") -> str:

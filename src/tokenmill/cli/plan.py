@@ -1,13 +1,12 @@
 """`tokenmill plan`."""
 
 import gc
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tokenmill.cli.flags import given_flags, parse_flags, with_options
-from tokenmill.cli.output import show, write_json
+from tokenmill.cli.output import JsonFile, show, write_json
 from tokenmill.lab.workload.file import load_workload, read_changes
 from tokenmill.settings.lab import PlanSettings
 
@@ -24,7 +23,7 @@ def command(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json. Unset: the workload's.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON instead.")] = False,
+    json_file: JsonFile = None,
     **flags: Any,
 ) -> None:
     """Predict a deployment's memory, speed and cost, or search for the cheapest. No weights are downloaded."""
@@ -37,7 +36,5 @@ def command(
     from tokenmill.lab.plan.tables import blocks
 
     plan = make_plan(model, settings, workload)
-    if as_json:
-        write_json(Path("-"), plan)
-    else:
-        show(blocks(plan), None)
+    write_json(json_file, plan)
+    show(blocks(plan), json_file)

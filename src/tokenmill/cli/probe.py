@@ -1,7 +1,6 @@
 """`tokenmill probe`."""
 
 import os
-import sys
 import time
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import FAILED, INTERRUPTED, UNDECIDED, JsonFile, check_writable, show, write_json
+from tokenmill.cli.output import FAILED, INTERRUPTED, UNDECIDED, JsonFile, show, write_json
 from tokenmill.errors import SettingsError
 from tokenmill.settings.gateway import ProbeSettings
 
@@ -42,7 +41,6 @@ def command(
 ) -> None:
     """Check that a gateway refuses what it must, answers what it must, and has fresh metrics."""
     settings = parse_flags(ProbeSettings, flags)
-    check_writable(json_file)
     if "interval" in settings.model_fields_set and not settings.watch:
         raise SettingsError("--interval has no effect without --watch.")
     probe, known = _prepare(url, settings), dict[str, str]()
@@ -58,7 +56,6 @@ def command(
             stamp = [f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"] * settings.watch
             if rows := [[*stamp, e.check, e.verdict, e.detail] for e in findings if known.get(e.check) != e.verdict]:
                 show([Table([], rows)], json_file)
-                sys.stdout.flush()
             if not settings.watch:
                 raise typer.Exit(FAILED if "FAILED" in verdicts else UNDECIDED if "not checked" in verdicts else 0)
             known = {each.check: each.verdict for each in findings}

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tokenmill.cli.output import JsonFile, show, write_json
 from tokenmill.sizing.memory import format_bytes
 
 
@@ -14,14 +15,16 @@ def command(
     revision: Annotated[
         str | None, typer.Option(metavar="VALUE", help="A branch, tag or commit. Default: main.")
     ] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Download a model, show its licence, and pin its commit."""
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.engine.library import Pull
 
     pull = Pull(model, revision)
-    print(f"Licence: {pull.licence or 'not stated; see the model card before you use it'}", flush=True)
+    show([f"Licence: {pull.licence or 'not stated; see the model card before you use it'}"], json_file)
     if pull.size:
-        print(f"Weights: {format_bytes(pull.size)}", flush=True)
+        show([f"Weights: {format_bytes(pull.size)}"], json_file)
     pull.finish()
-    print(f"Pinned {model} at {pull.commit}.")
+    write_json(json_file, {"version": 1, "model": model, "commit": pull.commit, "licence": pull.licence})
+    show([f"Pinned {model} at {pull.commit}."], json_file)

@@ -1,32 +1,24 @@
 """`tokenmill quality`."""
 
 import dataclasses
-import json
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from tokenmill.cli.flags import read_settings, with_flags
+from tokenmill.cli.output import JsonFile, show, write_json
 from tokenmill.settings import QualitySettings
 from tokenmill.sizing.memory import format_bytes
 
 
 @with_flags(QualitySettings)
-def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False, **flags: Any) -> None:
+def command(json_file: JsonFile = None, **flags: Any) -> None:
     """Measure what quantization costs, against the unquantized model."""
     settings = read_settings(QualitySettings, flags)
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.lab.quality import measure_quality
 
     result = measure_quality(settings)
-    if as_json:
-        asked = {
-            "version": 1,
-            "model": settings.model,
-            "kv_cache_dtype": settings.kv_dtype,
-        }
-        print(json.dumps(asked | dataclasses.asdict(result)))
-        return
+    asked = {"version": 1, "model": settings.model, "kv_cache_dtype": settings.kv_dtype}
+    write_json(json_file, asked | dataclasses.asdict(result))
     rows = {
         "Tokens scored": f"{result.tokens:,}, from {result.chunks:,} x {settings.context:,} of text",
         "KL divergence, mean": f"{result.kl_mean:.5f} +- {result.kl_mean_error:.5f}",
@@ -38,6 +30,5 @@ def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
         "Perplexity": f"{result.perplexity:.3f} (unquantized {result.unquantized_perplexity:.3f})",
         "Weights": f"{format_bytes(result.weight_bytes)} (unquantized {format_bytes(result.unquantized_weight_bytes)})",
     }
-    print(f"{settings.model} at {result.quantization}, with {settings.kv_dtype} keys and values")
-    for name, value in rows.items():
-        print(f"{name:22}{value}")
+    title = f"{settings.model} at {result.quantization}, with {settings.kv_dtype} keys and values"
+    show(["\n".join([title, *(f"{name:22}{value}" for name, value in rows.items())])], json_file)

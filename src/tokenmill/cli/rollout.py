@@ -16,7 +16,7 @@ app = typer.Typer(
 
 def with_start(arguments: list[str]) -> list[str]:
     """Of what follows `rollout`."""
-    return arguments if set(arguments[:1]) & {"start", "history", "undo", "--help"} else ["start", *arguments]
+    return arguments if set(arguments[:1]) & {"start", "history", "undo", "--help", "-h"} else ["start", *arguments]
 
 
 @app.command("start")

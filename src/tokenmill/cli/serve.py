@@ -9,7 +9,7 @@ from tokenmill.settings import ServerSettings
 
 @with_flags(ServerSettings)
 def command(**flags: Any) -> None:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     keys = {
         name: key for name in ("api_key", "kv_transfer_key") if (key := os.environ.get(f"TOKENMILL_{name.upper()}"))
     }

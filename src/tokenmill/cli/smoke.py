@@ -5,7 +5,7 @@ from typing import Any
 import typer
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import FAILED, JsonFile, Url, check_writable, show, write_json
+from tokenmill.cli.output import FAILED, JsonFile, Url, show, write_json
 from tokenmill.settings.lab import SmokeSettings
 
 
@@ -13,7 +13,6 @@ from tokenmill.settings.lab import SmokeSettings
 def command(url: Url, json_file: JsonFile = None, **flags: Any) -> None:
     """Send a long prompt, a stream, a tool call and a request that must be refused."""
     settings = parse_flags(SmokeSettings, flags)
-    check_writable(json_file)
     # Imported here, so that --help and a mistyped flag answer at once.
     import uvloop
 

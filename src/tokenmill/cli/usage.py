@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import JsonFile, check_writable, show, write_json
+from tokenmill.cli.output import JsonFile, show, write_json
 from tokenmill.errors import SettingsError
 from tokenmill.settings.gateway import UsageSettings
 from tokenmill.settings.units import moment
@@ -19,7 +19,6 @@ _HEAD = ["Requests", "Failed", "Estimated", "Input tokens", "Cached", "Output to
 def command(json_file: JsonFile = None, **flags: Any) -> None:
     """Show the tokens and cost that the gateway's callers have used."""
     settings = parse_flags(UsageSettings, flags)
-    check_writable(json_file)
     if settings.records and (json_file or "by" in settings.model_fields_set):
         raise SettingsError("--records prints each record, so it takes neither --by nor --json.")
     since = moment(settings.since, "--since", -1) if settings.since else 0

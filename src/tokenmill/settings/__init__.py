@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings.addresses import is_host
 from tokenmill.settings.media import MediaSettings
+from tokenmill.settings.units import Milliseconds, PlainSeconds
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens, Whole
 
 Quantization = Literal["int8", "int4", "fp8", "none"]
@@ -113,7 +114,7 @@ class EngineSettings(ModelSettings):
     distributed_executor_backend: Literal["mp", "ray"] = Field(
         default="mp", description="Where ranks start: as processes here, or on a running Ray cluster."
     )
-    rank_timeout: Number = Field(
+    rank_timeout: PlainSeconds = Field(
         default=30, ge=1, le=86400, description="Seconds that a rank may be silent, after which all ranks restart."
     )
     max_model_len: Tokens | None = Field(
@@ -127,7 +128,7 @@ class EngineSettings(ModelSettings):
     max_num_batched_tokens: Count = Field(
         default=512, le=65536, description="The most tokens in one step. On a GPU, 8192 unless set."
     )
-    target_itl_ms: Number | None = Field(
+    target_itl_ms: Milliseconds | None = Field(
         default=None,
         ge=1,
         description="The gap between a stream's tokens to stay within. Unset: about 250, or more for a slow model.",
@@ -168,8 +169,10 @@ class EngineSettings(ModelSettings):
         default="auto", description="How the model marks its thoughts. auto finds out from its template."
     )
     simulate: bool = Field(default=False, description="Load no weights, and produce made-up text at set speeds.")
-    simulate_step_ms: Number = Field(default=20, ge=0, description="The fixed time of a simulated step.")
-    simulate_token_ms: Number = Field(default=1, ge=0, description="The time each token adds to a simulated step.")
+    simulate_step_ms: Milliseconds = Field(default=20, ge=0, description="The fixed time of a simulated step.")
+    simulate_token_ms: Milliseconds = Field(
+        default=1, ge=0, description="The time each token adds to a simulated step."
+    )
     simulate_output_tokens: Count = Field(default=64, description="The length of an unscripted simulated reply.")
     simulate_script: Location | None = Field(default=None, description="A YAML file of simulated replies.")
 
@@ -270,7 +273,7 @@ class ServerSettings(MediaSettings, BatchSettings):
     max_num_queued_reqs: Count = Field(
         default=256, description="Sequences running or waiting, beyond which requests get 503."
     )
-    target_ttft_ms: Number | None = Field(
+    target_ttft_ms: Milliseconds | None = Field(
         default=None,
         ge=1,
         description="The time to the first token to stay within, by shedding requests. Unset: all wait their turn.",
@@ -279,23 +282,23 @@ class ServerSettings(MediaSettings, BatchSettings):
         default=8 << 20,
         description="The largest request body. With images or audio, 32MiB unless set.",
     )
-    request_timeout: Number | None = Field(
+    request_timeout: PlainSeconds | None = Field(
         default=None, gt=0, description="Seconds that any generation may take. Unset: no limit."
     )
-    keep_alive_interval: Number = Field(
+    keep_alive_interval: PlainSeconds = Field(
         default=10, gt=0, description="Seconds of silence after which a stream gets a keep-alive."
     )
-    client_timeout: Number = Field(
+    client_timeout: PlainSeconds = Field(
         default=30,
         gt=0,
         description="Seconds that a client may pause in sending or reading before it is cut off.",
     )
-    stall_timeout: Number = Field(
+    stall_timeout: PlainSeconds = Field(
         default=120,
         gt=0,
         description="Seconds with work but no finished step, after which the engine restarts.",
     )
-    drain_timeout: Number = Field(
+    drain_timeout: PlainSeconds = Field(
         default=30, ge=0, description="Seconds that open requests get to finish after SIGTERM."
     )
     role: Literal["prefill", "decode"] | None = Field(
@@ -312,7 +315,7 @@ class ServerSettings(MediaSettings, BatchSettings):
     kv_transfer_address: Text | None = Field(
         default=None, description="A prefill server's host, as decode servers reach it. Unset: as the gateway does."
     )
-    kv_transfer_timeout: Number = Field(
+    kv_transfer_timeout: PlainSeconds = Field(
         default=10,
         gt=0,
         le=86400,

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokenmill.settings.units import Seconds, Share, flag_seconds
+from tokenmill.settings.units import Milliseconds, Seconds, Share, flag_seconds
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens
 
 FlagSeconds = Annotated[Seconds, Field(gt=0), BeforeValidator(flag_seconds)]
@@ -105,7 +105,9 @@ class PlanSettings(WorkloadSettings):
     output_tokens: Text | None = Field(default=None, description="Tokens in a reply, as in 200 or 100-300.")
     concurrency: Text | None = Field(default=None, description="Users, who each wait for their last reply.")
     rate: Text | None = Field(default=None, description="Requests a second, in place of users.")
-    network_ms: Number = Field(default=0, ge=0, le=60_000, description="The round trip between users and the server.")
+    network_ms: Milliseconds = Field(
+        default=0, ge=0, le=60_000, description="The round trip between users and the server."
+    )
     gpu: Text | None = Field(default=None, description="A GPU such as h100, or cpu for this machine. Unset: search.")
     search: bool = Field(default=False, description="Search even with --gpu, keeping whatever flags have set.")
     sweep: bool = Field(default=False, description="Find capacity by simulating rising rates, not by formula.")

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from tokenmill.settings.addresses import is_host
-from tokenmill.settings.values import Bytes, Count, Names, Number, Section
+from tokenmill.settings.units import Milliseconds, PlainSeconds
+from tokenmill.settings.values import Bytes, Count, Names, Section
 
 
 def _hosts(names: list[str]) -> list[str]:
@@ -19,7 +20,7 @@ class MediaSettings(Section):
     convert: Literal["auto", "embed"] = Field(
         default="auto", description="embed serves any language model as an embedder. auto goes by the model's files."
     )
-    max_batch_wait_ms: Number = Field(
+    max_batch_wait_ms: Milliseconds = Field(
         default=2, ge=0, le=10_000, description="The longest that an input waits for others to fill its batch."
     )
     max_inputs: Count = Field(default=2048, description="Texts in one request to embed, rerank or classify.")
@@ -30,7 +31,7 @@ class MediaSettings(Section):
     )
     image_cache_bytes: Bytes = Field(default=256 << 20, description="Memory for images that have been encoded.")
     video_frames: Count = Field(default=8, description="Frames that are taken from a video in a prompt.")
-    max_media_seconds: Number = Field(default=3600, gt=0, description="The longest audio or video that is sent.")
+    max_media_seconds: PlainSeconds = Field(default=3600, gt=0, description="The longest audio or video that is sent.")
     allowed_media_domains: Annotated[Names, AfterValidator(_hosts)] = Field(
         default=[], description="A host from which images and video may be fetched; repeat for several."
     )

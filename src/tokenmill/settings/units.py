@@ -96,6 +96,16 @@ def moment(text: str, flag: str, direction: int) -> float:
         raise SettingsError(f"{flag} {text}: write a duration like 12h or 30d, or a date like 2030-01-31.") from None
 
 
+def _in_units_of(seconds: float) -> BeforeValidator:
+    """For a setting whose name or meaning gives a bare number its unit."""
+
+    def read(value: object) -> float:
+        number, unit = _split(value, "a duration; write it like 500ms, 0.5s or 2min")
+        return round(_seconds(value) / seconds, 9) if unit else number
+
+    return BeforeValidator(read)
+
+
 def flag_seconds(value: object) -> object:
     """On the command line, a bare number is seconds."""
     return f"{value}s" if re.fullmatch(r"[\d.]+", str(value)) else value
@@ -112,3 +122,5 @@ Factor = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(lambda value: _pl
 Price = Annotated[float, Field(ge=0), BeforeValidator(_price)]
 Span = Annotated[Seconds, Field(gt=0)]
 Rise = Annotated[float, BeforeValidator(_rise), PlainSerializer(lambda rise: f"{rise * 100:.10g}%")]
+PlainSeconds = Annotated[float, _in_units_of(1)]
+Milliseconds = Annotated[float, _in_units_of(0.001)]
