@@ -12,6 +12,11 @@ namespace TOKENMILL {
 using Memory = std::shared_ptr<std::byte>;
 
 inline Memory allocate(size_t bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  // The sanitizer guards only the heap's edges.
+  constexpr std::align_val_t kPage{4096};
+  return Memory(new (kPage) std::byte[bytes](), [=](std::byte* own) { operator delete[](own, kPage); });
+#endif
   constexpr size_t kHugePage = 2 << 20;
   size_t mapped = bytes + kHugePage;
   void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -9,8 +9,29 @@ import yaml
 
 from tokenmill.errors import SettingsError
 
+_MOST_VALUES = 1_000_000
+
+
+def _count(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    """The values that it stands for, once its aliases are spelled out."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in known:
+        # For a value that holds itself.
+        known[node] = _MOST_VALUES
+        inner = node.value if isinstance(node, yaml.SequenceNode) else [value for _, value in node.value]
+        known[node] = 1 + sum(_count(each, known) for each in inner)
+    if known[node] > _MOST_VALUES:
+        problem = f"with its aliases spelled out, this has over {_MOST_VALUES:,} values"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    return known[node]
+
 
 class Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        _count(node, {})
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         # PyYAML would silently keep the last of two equal keys.
         seen = set()

@@ -1,7 +1,6 @@
 """Feeds a checkpoint's matrices to the native packer, a slab of rows at a time."""
 
 import itertools
-import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from types import ModuleType
@@ -38,7 +37,9 @@ class Scattered:
     filled = False
 
     def take(self, size: int) -> NDArray[np.uint8]:
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        # From the heap, where a sanitizer sees a kernel read past the end.
+        whole = np.zeros(size + 63, np.uint8)
+        return whole[-whole.ctypes.data % 64 :][:size]
 
 
 @dataclass(frozen=True)

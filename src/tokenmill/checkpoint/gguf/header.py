@@ -17,6 +17,7 @@ from tokenmill.errors import CheckpointError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _TEXT, _ARRAY = 8, 9
+_MOST_ENTRIES, _MOST_TEXTS = 1 << 18, 1 << 22
 _LENGTH = struct.Struct("<Q")
 
 
@@ -45,6 +46,8 @@ class _Reader:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
 
     def texts(self, count: int) -> list[str]:
+        if count > _MOST_TEXTS:
+            raise ValueError(f"a list has {count:,} texts")
         data, at, length, texts = self._data, self.at, _LENGTH.unpack_from, []
         try:
             for _ in range(count):
@@ -78,6 +81,8 @@ def parse(data: bytes, path: Path) -> Header:
         raise CheckpointError(f"{path} is GGUF version {version}; little-endian versions 2 and 3 are supported.")
     try:
         tensors, keys = read.number("Q"), read.number("Q")
+        if max(tensors, keys) > _MOST_ENTRIES:
+            raise ValueError(f"it lists {tensors:,} tensors and {keys:,} keys")
         values = {read.texts(1)[0]: read.value() for _ in range(keys)}
         listed = [_tensor(read) for _ in range(tensors)]
         alignment = values.get("general.alignment", 32)

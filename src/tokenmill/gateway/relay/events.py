@@ -17,7 +17,9 @@ class Splitter:
         """The events that are whole, without their blank lines."""
         if self._rest:
             self._rest += data
-            if b"\n" not in data:
+            # Only the new bytes are searched, so that a long event is not read again with each piece.
+            fresh = self._rest[-len(data) - 2 :]
+            if b"\n\n" not in fresh and b"\n\r\n" not in fresh:
                 return self._keep([], self._rest)
             data = bytes(self._rest)
         if b"\r" in data:

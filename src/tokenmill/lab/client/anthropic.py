@@ -4,16 +4,16 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.lab.client.reply import Ask, Call, Reply, StreamError
+from tokenmill.lab.client.reply import Ask, Call, Count, Reply, StreamError
 
 VERSION = "2023-06-01"
 
 
 class _Usage(msgspec.Struct, gc=False):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
 
 
 class _Part(msgspec.Struct, gc=False):

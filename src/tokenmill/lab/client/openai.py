@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.lab.client.reply import Ask, Call, Reply, StreamError
+from tokenmill.lab.client.reply import Ask, Call, Count, Reply, StreamError
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -34,13 +34,13 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _Details(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 

@@ -3,9 +3,12 @@
 import io
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 Outcome = Literal["ok", "refused", "error", "cut", "timeout", "unreachable", "client", "cancelled", "interrupted"]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 _THINK, _THOUGHT_END = "<think>", "</think>"
 
 

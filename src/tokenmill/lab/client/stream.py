@@ -38,7 +38,7 @@ class Stream:
     def __init__(self, ask: Ask, reply: Reply, take: Take, pause: Callable[[float], None]) -> None:
         self._ask, self._reply, self._take, self._pause = ask, reply, take, pause
         self.refusal: Collector | None = None
-        self._rest = self._pending = b""
+        self._rest, self._pending = bytearray(), bytearray()
         self._last = 0.0
 
     def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
@@ -50,37 +50,55 @@ class Stream:
         if self.refusal:
             return self.refusal.feed(data, now)
         reply, ask = self._reply, self._ask
-        lines = (self._rest + data).split(b"\n")
-        self._rest, self._last = lines.pop(), now
+        self._last = now
+        *lines, rest = data.split(b"\n")
+        if lines and self._rest:
+            lines[0] = bytes(self._rest + lines[0])
+            self._rest.clear()
+        self._rest += rest
         for line in lines:
             if line[:5] == b"data:":
-                self._event(line[5:], now)
-                if reply.done:
-                    return False
-                if ask.cancel_after and reply.tokens >= ask.cancel_after and not reply.finish_reason:
-                    raise HangUp
+                self._data(line[5:], now)
             elif line[:6] == b"error:":
                 raise StreamError(line[6:])
-            elif self._pending and not line.strip():
+            elif not self._pending or line.strip():
+                continue
+            elif not self._end_event(now):
                 raise StreamError(b"an event is not JSON: " + self._pending)
+            if reply.done:
+                return False
+            if ask.cancel_after and reply.tokens >= ask.cancel_after and not reply.finish_reason:
+                raise HangUp
         if len(self._rest) + len(self._pending) > _LONGEST_EVENT:
             raise StreamError(b"an event has no end")
         if ask.read_rate and (ahead := self._read_by() - now) > 0:
             self._pause(ahead)
         return True
 
-    def _event(self, data: bytes, now: float) -> None:
+    def _data(self, data: bytes, now: float) -> None:
+        """An event that goes on past its first line is read at its end, since trying each line is quadratic."""
+        if not self._pending and self._is_taken(data, now):
+            return
+        if data.strip() == b"[DONE]":
+            self._reply.done = True
+        else:
+            self._pending += data.strip()
+
+    def _end_event(self, now: float) -> bool:
+        if self._is_taken(bytes(self._pending), now):
+            self._pending.clear()
+        return not self._pending
+
+    def _is_taken(self, data: bytes, now: float) -> bool:
         try:
-            self._take(self._reply, self._pending + data, now)
-            self._pending = b""
-        except (ValueError, RecursionError) as error:
-            if data.strip() == b"[DONE]":
-                self._reply.done = True
-            elif isinstance(error, msgspec.ValidationError):
+            self._take(self._reply, data, now)
+        except msgspec.ValidationError as error:
+            if data.strip() != b"[DONE]":
                 raise StreamError(f"an event is not in this API's form: {error}".encode()) from None
-            else:
-                # An event may go on in the next line.
-                self._pending += data.strip()
+            return False
+        except (ValueError, RecursionError):
+            return False
+        return True
 
     def _read_by(self) -> float:
         """When a slow reader will have got through the events so far."""
@@ -91,9 +109,10 @@ class Stream:
         """Sets the outcome, once the body has ended."""
         reply = self._reply
         if not reply.done and self._rest[:5] == b"data:":
-            self._event(self._rest[5:], self._last)
+            self._data(bytes(self._rest[5:]), self._last)
+        is_broken = bool(self._pending) and not self._end_event(self._last)
         reply.ended = max(self._last or perf_counter(), self._read_by())
-        _judge(self._ask, reply, broken=bool(self._pending))
+        _judge(self._ask, reply, is_broken)
 
 
 def _judge(ask: Ask, reply: Reply, broken: bool) -> None:

@@ -53,6 +53,11 @@ class Stage(_Row):
     load: dict[str, Any]
     repeat: int = 0
 
+    def __post_init__(self) -> None:
+        for name in ("rate", "concurrency", "requests"):
+            if not isinstance(self.load.get(name) or 0, int | float):
+                raise ValueError(f"its {name} is not a number")
+
 
 class Request(_Row):
     """`start_s` is when it was due, from the stage's start. Latencies count from then."""

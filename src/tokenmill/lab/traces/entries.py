@@ -130,7 +130,9 @@ class Entries:
         choices = max(len(_list(entry, "finish_reasons")), len(prompts))
         rest = max(0, _tokens(entry, "prompt_tokens") - size * sum(map(len, prompts))) // len(prompts)
         reply, start = max(1, _tokens(entry, "completion_tokens") // choices), self._clock.read(_get(entry, "time"))
-        fields = {"priority": entry.get("priority"), "service_tier": "flex" if entry.get("batch") else None}
+        if (priority := entry.get("priority")) and not (type(priority) is int and abs(priority) < 1 << 63):
+            raise ValueError("priority should be a whole number of 64 bits")
+        fields = {"priority": priority, "service_tier": "flex" if entry.get("batch") else None}
         for hashes in prompts:
             turn = _turn(
                 entry.get("hash_scope"), hashes, size, max(1, size * len(hashes) + rest), reply, self._unshared()

@@ -76,7 +76,7 @@ def json_values(file: TextIO, path: Path, skip: int) -> Iterator[tuple[int, Any]
         nonlocal text, at, ended
         if len(text) - at > _LARGEST_VALUE:
             raise FileError(f"{path}, line {line}: one entry is over {_LARGEST_VALUE >> 20} MiB.")
-        more = file.read(max(_CHUNK, len(text) - at))
+        more = file.read(max(_CHUNK, min(len(text) - at, _LARGEST_VALUE - len(text) + at)))
         text, at, ended = text[at:] + (more or "\n"), 0, not more
 
     while True:

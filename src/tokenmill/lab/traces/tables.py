@@ -29,6 +29,8 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+# Beyond the longest cell that csv takes.
+_LONGEST_LINE = 1 << 20
 _KNOWN = {_plain(name) for name in (*_FORMATS["Azure"], *_FORMATS["BurstGPT"], "Total tokens")}
 
 
@@ -66,7 +68,7 @@ class Table:
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         self._file.seek(0)
         # By readline, since iterating over a file rules out asking where it stands.
-        lines = itertools.islice(iter(self._file.readline, ""), self._skip + 1, None)
+        lines = itertools.islice(iter(lambda: self._file.readline(_LONGEST_LINE), ""), self._skip + 1, None)
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._delimiter != "\t")
         at, width = self._columns[0], len(self._header)
         try:

@@ -76,7 +76,8 @@ class Ours:
         pinned = {"revision": workload.revision} if workload.revision and model == workload.model else {}
         self._values = {"model": model} | pinned | values | {"model": model}
         parsed = ServerSettings.parse(self._values, places)
-        self.identity: object = parsed.model_dump(mode="json", exclude=set(_DEPLOYMENT))
+        # Without defaults, so that a release with a new setting can resume it.
+        self.identity: object = parsed.model_dump(mode="json", exclude=set(_DEPLOYMENT), exclude_defaults=True)
 
         def checked(name: str, text: str) -> Value:
             if name in (*_DEPLOYMENT, "model"):

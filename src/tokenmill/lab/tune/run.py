@@ -32,7 +32,7 @@ def run_tune(model: str | None, settings: TuneSettings, workload: Workload, prog
     question = {
         "engine or config": engine.identity,
         "set of knobs": [(knob.name, knob.values) for knob in engine.knobs],
-        "workload": workload.dump(),
+        "workload": workload.model_dump(mode="json", exclude_defaults=True),
         "suite": load_suite(workload.quality.suite).identity,
         "number of repeats": settings.repeats,
         "machine": describe_machine(),
