@@ -6,11 +6,14 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+if(TOKENMILL_SANITIZE)
+  set(KEEP_SYMBOLS NOSTRIP)
+endif()
 
 # One extension module for each instruction set. In a shared module the linker would be free to give
 # every build the widest copy of an inline function, which older processors cannot run.
 function(add_kernels isa)
-  nanobind_add_module(_${isa} NOMINSIZE
+  nanobind_add_module(_${isa} NOMINSIZE ${KEEP_SYMBOLS}
     csrc/attention.cpp csrc/bindings.cpp csrc/ceilings.cpp csrc/experts.cpp csrc/kv_store.cpp csrc/matmul.cpp
     csrc/pack.cpp csrc/pool.cpp csrc/program.cpp csrc/rows.cpp csrc/sampler.cpp)
   target_compile_definitions(_${isa} PRIVATE
@@ -18,6 +21,11 @@ function(add_kernels isa)
   # Only explicit fused multiply-adds: a row must round the same way in every size of tile.
   target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
   target_link_libraries(_${isa} PRIVATE Threads::Threads)
+  if(TOKENMILL_SANITIZE)
+    # For scripts/sanitize.py.
+    target_compile_options(_${isa} PRIVATE ${TOKENMILL_SANITIZE} -O1)
+    target_link_options(_${isa} PRIVATE ${TOKENMILL_SANITIZE})
+  endif()
   install(TARGETS _${isa} LIBRARY DESTINATION tokenmill/backends/cpu)
 endfunction()
 

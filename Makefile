@@ -8,16 +8,28 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-warn-conf
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/*/*.cpp csrc/*/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test emulate check format
+# A file's tests share its servers.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: serve test test-slow emulate sanitize fuzz soak installs check format
 
 serve: .venv/built
 	exec $(BIN)/tokenmill serve $(MODEL) $(ARGS)
 
 test: .venv/built .venv/dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
-emulate: .venv/built .venv/dev
-	$(BIN)/python scripts/emulate.py $(ARGS)
+test-slow: .venv/built .venv/dev
+	$(PYTEST) -m slow $(ARGS)
+
+emulate sanitize installs: .venv/built .venv/dev
+	$(BIN)/python scripts/$@.py $(ARGS)
+
+fuzz: .venv/built .venv/dev
+	FUZZ_SCALE=30 FUZZ_SEED=$$(date +%s) $(BIN)/pytest --timeout 3600 tests/product/test_fuzz.py $(ARGS)
+
+soak: .venv/built .venv/dev
+	SOAK_MINUTES=30 $(BIN)/pytest --capture no tests/product/test_soak.py $(ARGS)
 
 check: .venv/built .venv/dev
 	$(BIN)/ruff check .

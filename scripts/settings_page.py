@@ -1,9 +1,14 @@
-"""Rewrites the tables in docs/settings.md, workload.md and fleet.md from the settings' own declarations."""
+"""Rewrites the tables in docs/commands.md, settings.md, workload.md and fleet.md from the code's declarations."""
 
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+import typer
+
+from tokenmill.cli import build
 from tokenmill.cli.flags import choices_of, default_of, flag_of, option_of
 from tokenmill.lab.workload import schema
 from tokenmill.settings import (
@@ -121,8 +126,31 @@ def fleet_tables() -> list[str]:
     ]
 
 
+def command_sections(command: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    inner = getattr(command, "commands", {})
+    if path and (command.params or not inner):
+        # The rest come from its settings, through `**flags`.
+        code = inspect.unwrap(command.callback).__code__
+        own = [each for each in command.params if each.name in code.co_varnames[: code.co_argcount]]
+        rest = [each for each in command.params if each not in own]
+        own += [each for each in rest if each.param_type_name == "argument"]
+        rows = [f"| `{spelling(each)}` | {each.help} |\n" for each in own if each.name != "json_file"]
+        flags = [f"`{each.opts[0]}`" for each in command.params if each not in own or each.name == "json_file"]
+        listed = ", ".join(flags) if len(flags) < 30 else "`--config`, and [its settings](settings.md)"
+        yield f"\n## {' '.join(path)}\n\n{command.help}{f' Takes {listed}.' * bool(flags)}\n"
+        yield from [f"\n| Argument | Meaning |\n|---|---|\n{''.join(rows)}"] * bool(rows)
+    for name, each in inner.items():
+        yield from command_sections(each, (*path, name))
+
+
+def spelling(parameter: Any) -> str:
+    names = parameter.opts[:1] if parameter.param_type_name == "option" else []
+    return " ".join([*names, (parameter.metavar or "").strip("[]").replace("|", " or ")]).strip()
+
+
 def main() -> None:
-    for name, tables in (("settings", settings_tables()), ("workload", workload_tables()), ("fleet", fleet_tables())):
+    pages = {"settings": settings_tables(), "workload": workload_tables(), "fleet": fleet_tables()}
+    for name, tables in (pages | {"commands": command_sections(typer.main.get_command(build()))}).items():
         path = DOCS / f"{name}.md"
         page = path.read_text().partition(MARK)[0] + MARK + "".join(tables)
         if "--check" not in sys.argv:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from support import checkpoints
 from support.endpoints import Lab, Mock
-from support.gateways import Gateway
+from support.gateways import Gateway, Valkey
 from support.servers import Server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -17,6 +17,25 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# The files that `make test` leaves to `make test-slow`.
+SLOW = (
+    "agents/test_through_gateway",
+    "fleet/test_processes",
+    "fleet/test_ray",
+    "gpu/",
+    "lab/test_bench",
+    "lab/test_tune",
+    *(f"media/test_{name}" for name in ("audio", "diffusion", "pooling_routes", "vision")),
+    *(f"parallel/test_{name}" for name in ("disaggregation", "ranks", "ray", "real_models")),
+    "product/test_caps",
+    "test_real_model",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -63,3 +82,12 @@ def lab(tmp_path):
 def mock():
     with contextlib.ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Mock(*arguments, **options))
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    if not (program := shutil.which("valkey-server") or shutil.which("redis-server")):
+        pytest.skip("valkey-server is not installed")
+    (server := Valkey(program, tmp_path)).start()
+    yield server
+    server.stop()

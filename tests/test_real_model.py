@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import huggingface_hub
 import openai
@@ -10,6 +9,7 @@ import pytest
 import torch
 import transformers
 from support.agents import function, user
+from support.hub import real_model
 
 from tokenmill import LLM, CheckpointError, SamplingParams
 from tokenmill.checkpoint.source import Source
@@ -20,10 +20,7 @@ QUESTIONS = ["What is the capital of France?", "Write a Python function that rev
 
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
-    except OSError as error:
-        pytest.skip(f"{MODEL} is out of reach: {error}")
+    return real_model(MODEL)
 
 
 def test_a_partly_cached_model_is_completed(folder, tmp_path, monkeypatch):

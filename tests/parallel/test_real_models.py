@@ -1,9 +1,7 @@
 """Published models over HTTP, on two ranks. These skip if a model is neither cached nor reachable."""
 
-from pathlib import Path
-
-import huggingface_hub
 import pytest
+from support.hub import real_model
 
 from tokenmill.sizing.host import free_memory
 
@@ -22,10 +20,7 @@ SMOL, GRANITE = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-
 def test_it_answers_with_each_rank_holding_its_share(serve, model, flags, most):
     if free_memory().amount < 10 << 30:
         pytest.skip("it needs 10 GiB of free memory")
-    try:
-        folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
-    except OSError as error:
-        pytest.skip(f"{model} is out of reach: {error}")
+    folder = real_model(model)
     sizes = "--max-model-len", 256, "--max-num-batched-tokens", 16, "--kv-cache-memory-bytes", "128MiB"
     server = serve(*flags, *sizes, model=folder)
     assert "Paris" in server.complete("The capital of France is", max_tokens=3, temperature=0).content

@@ -4,14 +4,15 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
 import threading
 import time
 from dataclasses import dataclass
 
 from aiohttp import web
 
-TOKENMILL = [sys.executable, "-P", "-m", "tokenmill"]
+from support.servers import PYTHON
+
+TOKENMILL = [PYTHON, "-P", "-m", "tokenmill"]
 DONE, DROP = b"data: [DONE]\n\n", object()
 
 

@@ -17,7 +17,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.endpoints import DONE, TOKENMILL, Mock, event, refusal
-from support.servers import Server, eventually
+from support.servers import Server, eventually, free_port
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
 
@@ -164,3 +164,24 @@ class Cutter:
                 left[0] -= len(data)
                 near.sendall(data)
             near.shutdown(socket.SHUT_RDWR)
+
+
+class Valkey:
+    def __init__(self, program, folder):
+        self._port, self._program, self._folder = free_port(), program, folder
+        self.store = {"valkey": f"valkey://127.0.0.1:{self._port}", "password": {"env": "VALKEY_PASSWORD"}}
+        self.env = {"VALKEY_PASSWORD": "valkey-secret"}
+
+    def start(self):
+        flags = f"--bind 127.0.0.1 --port {self._port} --appendonly yes --requirepass valkey-secret".split()
+        self.process = subprocess.Popen([self._program, *flags], cwd=self._folder, stdout=subprocess.DEVNULL)
+
+        def listens():
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._port)):
+                return True
+
+        eventually(listens)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()

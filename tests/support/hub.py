@@ -5,7 +5,19 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+
+
+def real_model(name, files=("*.json", "model*.safetensors")):
+    """Its folder, from the real Hub. The test skips if it is neither cached nor reachable."""
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+    except OSError as error:
+        pytest.skip(f"{name} is out of reach: {error}")
 
 
 class Hub(ThreadingHTTPServer):

@@ -5,13 +5,14 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-RAY = str(Path(sys.executable).with_name("ray"))
+from support.servers import PYTHON
+
+RAY = str(Path(PYTHON).with_name("ray"))
 HEAD, WORKER = "10.213.0.1", "10.213.0.2"
 
 

@@ -3,13 +3,12 @@
 import copy
 import itertools
 import json
-from pathlib import Path
 
-import huggingface_hub
 import pytest
 import transformers
 from support import agents, checkpoints
 from support.agents import ADD, FORMATS, WEATHER, dress, past_call, user
+from support.hub import real_model
 
 from tokenmill import InvalidRequestError
 from tokenmill.checkpoint import open_checkpoint
@@ -234,11 +233,7 @@ def test_a_gap_is_framed_by_the_models_own_tokens(wear):
 
 
 def test_granites_own_template_and_tokenizer():
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    try:
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["*token*.json", "config.json"]))
-    except OSError as error:
-        pytest.skip(f"{name} is out of reach: {error}")
+    folder = real_model("ibm-granite/granite-3.1-1b-a400m-instruct", ["*token*.json", "config.json"])
     model = Model(folder)
     assert model.template.describe()[0] == "Tool calls: granite, found in the template"
     assert model.encode([SYSTEM, user("żółć")]) == model.expected([SYSTEM, user("żółć")])

@@ -1,0 +1,61 @@
+"""What fuzzing has found, each as its smallest input."""
+
+import json
+
+import pytest
+from support import checkpoints, records
+from support.gateways import Backend
+from support.servers import CHAT
+
+from tokenmill import LLM, CheckpointError
+from tokenmill.errors import FileError
+from tokenmill.lab.client import anthropic, openai
+from tokenmill.lab.client.reply import Ask, Reply, StreamError
+from tokenmill.lab.client.stream import Stream
+from tokenmill.lab.runs.run import load_run
+from tokenmill.lab.traces.trace import Trace
+
+
+def test_a_gateway_passes_on_no_body_that_is_not_utf8(gateway):
+    with Backend() as backend:
+        reply = gateway(backend).request(CHAT, b'{"messages": [{"role": "user", "content": "\xf7"}]}')
+    assert (reply.status, backend.seen) == (400, [])
+
+
+@pytest.mark.parametrize("count", [-1, 10**40])
+@pytest.mark.parametrize(("take", "name"), [(openai.take, "prompt_tokens"), (anthropic.take, "input_tokens")])
+def test_a_count_of_tokens_that_cannot_be_fails_its_request(take, name, count):
+    with pytest.raises(StreamError, match=name):
+        Stream(Ask([], 1), Reply(), take, print).feed(f'data: {{"usage": {{"{name}": {count}}}}}\n\n'.encode(), 0)
+
+
+def test_a_logged_priority_beyond_64_bits_is_refused(tmp_path):
+    line = {"v": 1, "time": "2026-01-01T00:00:00Z", "route": CHAT, "priority": 2**64, "finish_reasons": ["stop"]}
+    (path := tmp_path / "log").write_text(json.dumps(line | {"prompt_tokens": 1, "completion_tokens": 1}))
+    with pytest.raises(FileError, match="priority"):
+        Trace(path)
+
+
+def test_a_record_whose_rate_is_text_is_refused(tmp_path):
+    path = records.record(tmp_path / "run.jsonl", records.stage(records.requests(count=2), rate=77))
+    path.write_text(path.read_text().replace('"rate":77', '"rate":"a"'))
+    with pytest.raises(FileError, match="rate is not a number"):
+        load_run(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "words"),
+    [
+        ("config.json", {"rope_parameters": {"rope_theta": 1e40}}, "rope_theta"),
+        ("tokenizer_config.json", {"chat_template": "{{ a" + "[" * 2000}, "nested too deeply"),
+        (
+            "tokenizer_config.json",
+            {"chat_template": "{% for a in b %}" * 30 + "{% endfor %}" * 30},
+            "nested too deeply",
+        ),
+    ],
+)
+def test_a_checkpoint_with_an_absurd_setting_is_refused(tiny, tmp_path, name, values, words):
+    checkpoints.edit_json((folder := checkpoints.copy(tiny, tmp_path)) / name, **values)
+    with pytest.raises(CheckpointError, match=words):
+        LLM(folder)

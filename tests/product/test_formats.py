@@ -1,0 +1,131 @@
+"""Every release must open the samples in `formats`. A new version adds a folder, and an old one never changes."""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.servers import CHAT, Server
+from valkey import Valkey
+
+from tokenmill.checkpoint import packed, pins
+from tokenmill.engine.disk import DiskTier
+from tokenmill.fleet.folder import Folder
+from tokenmill.fleet.runtimes.local import Host
+from tokenmill.fleet.submit import FleetFile
+from tokenmill.gateway.store import open_store
+from tokenmill.lab.diagnose.names import load_names
+from tokenmill.lab.evals.suite import load_suite
+from tokenmill.lab.plan.hardware import load_catalogue
+from tokenmill.lab.runs.run import load_run
+from tokenmill.lab.traces.trace import Trace
+from tokenmill.lab.tune.state import open_state
+from tokenmill.lab.workload.file import load_workload
+from tokenmill.settings.fleet import Storage
+
+MODEL, COMMIT = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
+
+@pytest.fixture
+def first(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).with_name("formats") / "1", tmp_path / "1")
+    for name in ("state", "cache"):
+        monkeypatch.setenv(f"XDG_{name.upper()}_HOME", str(folder / name))
+    return folder
+
+
+def test_the_files_that_people_write(first, tiny):
+    assert load_workload(str(first / "workload.yaml")).load.requests == 4
+    assert FleetFile.read(first / "fleet.yaml").name == "sample"
+    assert len(load_suite(str(first / "suite.yaml")).file.cases) == 3
+    assert load_catalogue(first / "hardware.yaml").gpus["t4"].hour == 0.35
+    assert load_names(first / "metric-names.yaml")[1]["waiting"] == "acme_requests"
+    with Server(
+        tiny,
+        first,
+        "--config",
+        first / "serve.yaml",
+        "--max-model-len",
+        512,
+        "--simulate-script",
+        first / "script.yaml",
+    ) as server:
+        assert (
+            server.request(CHAT, {"messages": [{"role": "user", "content": "the weather"}]}).content == "It is sunny."
+        )
+
+
+def test_runs(first, lab):
+    stored, run = json.loads((first / "bench.json").read_text()), load_run(first / "bench.json")
+    assert (run.stages[0].succeeded, run.stages[0].ttft_ms.max) == (4, stored["ttft_ms"]["max"])
+    assert len(load_run(first / "eval.jsonl").answers) == 9
+    lab.run("report", first / "bench.jsonl", first / "eval.jsonl")
+
+
+def test_an_access_log(first):
+    with contextlib.closing(Trace(first / "access.jsonl")) as trace:
+        assert (trace.size, trace.notes) == (4, [])
+
+
+def test_a_batchs_results(first, tiny, lab):
+    files, before = (first / "requests.jsonl", first / "results.jsonl"), (first / "results.jsonl").read_bytes()
+    tally = lab.result("batch", *files, "--model", tiny, "--served-model-name", MODEL, "--simulate")
+    assert (tally["earlier"], files[1].read_bytes()) == (2, before)
+
+
+def test_a_tuning(first):
+    with open_state(first / "tuning", {"number of repeats": 2}) as state:
+        assert [(each.config["max_num_seqs"], len(each.goodput)) for each in state.trials] == [(64, 2), (8, 2)]
+
+
+def test_a_fleet(first, lab):
+    folder = Folder.find(None)
+    assert folder.wanted().orders["smol"].spec.commit == COMMIT
+    assert Host(folder.path / "processes", folder.logs).names == ["smol-v2-2"]
+    assert [each["version"] for each in lab.result("rollout", "history")["deployments"]["smol"]] == [
+        1,
+        2,
+    ]
+
+
+def assert_whole(store):
+    keys = store.keys()
+    assert [(key.caller, key.models, bool(key.revoked)) for key in keys] == [
+        ("ci", ["chat"], False),
+        ("old", [], True),
+    ]
+    [used] = store.usage(0, 1e12)
+    assert (used.caller, used.model, used.output_tokens) == ("ci", "chat", 5)
+    assert [each.tokens for each in store.spend("ci", int(used.time // 86400)).values()] == [used.input_tokens + 5]
+
+
+def test_a_store_in_sqlite(first):
+    assert_whole(open_store(Storage(sqlite=first / "gateway.db"), create=False))
+
+
+def test_a_store_in_valkey(first, valkey, monkeypatch):
+    monkeypatch.setenv("VALKEY_PASSWORD", password := valkey.env["VALKEY_PASSWORD"])
+    with Valkey.from_url(valkey.store["valkey"], password=password) as client:
+        for line in (first / "valkey.jsonl").read_text().splitlines():
+            client.execute_command(*json.loads(line))
+    assert_whole(open_store(Storage.model_validate(valkey.store), create=False))
+
+
+def test_a_pin_and_packed_weights(first):
+    assert pins.pinned(MODEL) == COMMIT
+    with packed.cached(packed.Label("org/sample", None, "int8 portable", "stamp", 256), 1, print) as region:
+        assert (region.filled, region.take(256).tolist()) == (True, list(range(256)))
+
+
+def test_a_block_of_kv(first):
+    class Memory:
+        block_bytes = 256
+
+        def write(self, block, data):
+            self.written = data.copy()
+
+    with contextlib.closing(DiskTier(first / "blocks-v1", 1 << 20, memory := Memory())) as tier:
+        assert tier.load(bytes(range(32)), 0)
+    np.testing.assert_array_equal(memory.written, np.arange(256))

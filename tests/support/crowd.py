@@ -1,0 +1,135 @@
+"""Mixed callers for the soak, who each say how their request ended."""
+
+import asyncio
+import collections
+import json
+import random
+import socket
+
+import aiohttp
+
+from support.servers import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+
+WORDS = ["river", "stone", "market", "engine", "quiet", "seven", "letter", "north", "garden", "über", "你好", "glass"]
+CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]}
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
+LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
+# Only to end a request that has been lost.
+PATIENCE = 240
+
+
+def is_error(body):
+    error = body.get("error") or (body.get("response") or {}).get("error") or (body.get("type") == "error" and body)
+    return bool(error and error["message"])
+
+
+def judge(status, text, is_stream):
+    """How a reply ended: `whole`, `error N`, or else what is wrong with it."""
+    if not is_stream:
+        if is_error(body := json.loads(text)):
+            return f"error {status}" if status >= 400 else "an error with status 200"
+        ends = [each["finish_reason"] for each in body.get("choices", [])] or [
+            body.get("stop_reason", body.get("status"))
+        ]
+        return "whole" if status == 200 and all(ends) and body["usage"] else f"unfinished: {text[:300]}"
+    data = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
+    events = [json.loads(each) for each in data if each != "[DONE]"]
+    if any(map(is_error, events)):
+        return "an error with an end marker" if "[DONE]" in data else "error in a stream"
+    choices = [each for event in events for each in event.get("choices", [])]
+    all_ended = {each["index"] for each in choices} == {each["index"] for each in choices if each.get("finish_reason")}
+    if events and (events[-1].get("type") in LAST_EVENTS or (data[-1] == "[DONE]" and all_ended)):
+        return "whole"
+    return f"unfinished: {text[-300:]}"
+
+
+def _narrow(address):
+    """A socket that holds little, so that a slow reader is soon felt."""
+    (raw := socket.socket(*address[:3])).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    return raw
+
+
+class Crowd:
+    def __init__(self, url, key):
+        self.ends = collections.Counter()
+        self._url, self._headers, self._random = url, {"Authorization": f"Bearer {key}"}, random.Random(0)
+        self._prefixes = [self._words(120) for _ in range(6)]
+
+    def _words(self, count):
+        return " ".join(self._random.choices(WORDS, k=count))
+
+    def _request(self):
+        choose, text = self._random.choice, self._words(self._random.randint(3, 40))
+        messages = [{"role": "user", "content": text}]
+        most = {"max_tokens": self._random.randint(1, 32)}
+        schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+        path, body = choose(
+            [
+                (CHAT, {"messages": messages, **most}),
+                (CHAT, {"messages": [{"role": "system", "content": choose(self._prefixes)}, *messages], **most}),
+                (CHAT, {"messages": messages, "n": 2, "logprobs": True, "top_logprobs": 3, **most}),
+                (CHAT, {"messages": messages, "response_format": schema, **most}),
+                (CHAT, {"messages": messages, "tools": [TOOL], "tool_choice": "required", **most}),
+                (COMPLETIONS, {"prompt": text, "stop": ["."], **most}),
+                (MESSAGES, {"messages": messages, **most}),
+                (RESPONSES, {"input": text, "max_output_tokens": 16}),
+                (CHAT, choose([{"messages": 7}, {"messages": [{"role": "user", "content": self._words(9000)}]}])),
+            ]
+        )
+        return path, {"model": "main", "stream": choose([True, True, False]), **body}
+
+    async def _send(self, session, path, body, pause=0.0):
+        try:
+            async with session.post(self._url + path, json=body) as reply:
+                data = b""
+                while piece := await reply.content.read(512 if pause else 1 << 16):
+                    data += piece
+                    await asyncio.sleep(pause)
+                return judge(reply.status, data.decode(), reply.content_type == "text/event-stream")
+        except (aiohttp.ClientError, TimeoutError, ValueError, KeyError) as error:
+            return f"{path}: {error!r}"
+
+    def _session(self, **options):
+        connector = aiohttp.TCPConnector(limit=0, **options)
+        timeout = aiohttp.ClientTimeout(PATIENCE)
+        return aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=timeout, read_bufsize=1024)
+
+    async def user(self, stop):
+        async with self._session() as session:
+            while not stop.is_set():
+                self.ends["plain", await self._send(session, *self._request())] += 1
+                await asyncio.sleep(0.2)
+
+    async def slow_reader(self, stop):
+        async with self._session(socket_factory=_narrow) as session:
+            while not stop.is_set():
+                body = {"prompt": self._words(5), "max_tokens": 64, "ignore_eos": True, "logprobs": 20}
+                self.ends[
+                    "slow", await self._send(session, COMPLETIONS, {"model": "main", "stream": True, **body}, 0.1)
+                ] += 1
+                await asyncio.sleep(0.2)
+
+    async def leaver(self, stop):
+        """Hangs up at any stage, from connecting to the last token."""
+        async with self._session() as session:
+            while not stop.is_set():
+                try:
+                    async with asyncio.timeout(10 ** self._random.uniform(-3, 0.4)):
+                        end = await self._send(session, *self._request())
+                except TimeoutError:
+                    end = "hung up"
+                self.ends["leaving", end] += 1
+                await asyncio.sleep(0.3)
+
+    async def flood(self, count):
+        async with self._session() as session:
+            for end in await asyncio.gather(*(self._send(session, *self._request()) for _ in range(count))):
+                self.ends["flood", end] += 1
+
+    def count(self, prefix):
+        return sum(number for (_, end), number in self.ends.items() if end.startswith(prefix))
+
+    def faults(self):
+        return {
+            key: number for key, number in self.ends.items() if not key[1].startswith(("whole", "error ", "hung up"))
+        }
