@@ -17,8 +17,9 @@ from support.hub import real_model
 from support.servers import Server, eventually, free_port
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", 0))
-# Allocators keep some of what the busiest moment needed, and both keep their last 2,000 requests to explain them.
-MEMORY_SLACK_MIB = 24
+# Allocators keep some of what the busiest moment needed, and recent requests are kept to be explained.
+# A short warm-up may leave pages of the KV cache untouched, and a health test may be open in every reading.
+SLACK = {"MiB": 24 if MINUTES else 72, "sockets": 2, "tasks": 2, "use": 0}
 
 
 @pytest.fixture
@@ -84,9 +85,11 @@ class Stack:
         path.unlink()
 
     async def evaluate(self, stop):
-        """Its requests may be turned away too, which it must report."""
+        """Its requests may be turned away too, which it must report. The last run has the gateway to itself."""
         suite = Path(__file__).parents[2] / "examples/suite.yaml"
-        while not stop.is_set():
+        is_last = False
+        while not is_last:
+            is_last = stop.is_set()
             record = self._folder / f"eval-{self.done['evals']}.jsonl"
             command = [*TOKENMILL, "eval", self.front.url, suite, "--api-key", self.key, "--record", record]
             process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
@@ -156,7 +159,7 @@ def test_every_request_ends_plainly_and_nothing_is_left_behind(disk, serve, gate
     assert not crowd.count("error 500")
     assert stack.done["evals that were graded"]
     assert stack.kept.metric("tokenmill:engine_restarts_total") == 0
-    assert {name: own for name, own in after.items() if own > before[name] + MEMORY_SLACK_MIB * ("MiB" in name)} == {}
+    assert {name: own for name, own in after.items() if own > before[name] + SLACK[name.split()[-1]]} == {}
 
 
 def test_the_judge_tells_a_cut_stream_from_a_whole_one():
