@@ -26,6 +26,7 @@ from tokenmill.settings import (
 from tokenmill.settings.values import Section
 
 DOCS = Path(__file__).parent.parent / "docs"
+_COMMON = ("`--json`", "`--config`")
 MARK = "<!-- What follows is written by scripts/settings_page.py. -->\n"
 
 
@@ -136,7 +137,11 @@ def command_sections(command: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
         own += [each for each in rest if each.param_type_name == "argument"]
         rows = [f"| `{spelling(each)}` | {each.help} |\n" for each in own if each.name != "json_file"]
         flags = [f"`{each.opts[0]}`" for each in command.params if each not in own or each.name == "json_file"]
-        listed = ", ".join(flags) if len(flags) < 30 else "`--config`, and [its settings](settings.md)"
+        listed = (
+            ", ".join(flags)
+            if len(flags) < 30
+            else f"{', '.join(each for each in flags if each in _COMMON)} and [its settings](settings.md)"
+        )
         yield f"\n## {' '.join(path)}\n\n{command.help}{f' Takes {listed}.' * bool(flags)}\n"
         yield from [f"\n| Argument | Meaning |\n|---|---|\n{''.join(rows)}"] * bool(rows)
     for name, each in inner.items():

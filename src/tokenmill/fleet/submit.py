@@ -78,7 +78,7 @@ def propose(file: FleetFile, how: How, is_offline: bool = False) -> Proposal:
     secrets = read_references(file.draft, fleet).secrets
     _check_gateway(file, folder, before)
     if not is_offline and any(each.kind == "ray" for each in fleet.places.values()) and not find_spec("ray"):
-        raise SettingsError("A Ray cluster needs Ray here too: pip install 'tokenmill[ray]'.")
+        raise SettingsError('A Ray cluster needs Ray here too: pip install ".[ray]".')
 
     builder = Builder(file.draft, fleet, file.path.parent, is_offline=is_offline)
     serial = (latest.serial if latest else 0) + 1

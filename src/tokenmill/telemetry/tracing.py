@@ -35,7 +35,7 @@ class Tracing:
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
         except ImportError:
-            raise SettingsError("Traces need the OpenTelemetry SDK: pip install 'tokenmill[otel]'.") from None
+            raise SettingsError('Traces need the OpenTelemetry SDK: pip install ".[otel]".') from None
         resource = Resource.create({"service.name": service, "service.version": version("tokenmill")})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=_FLUSH_SECONDS)))

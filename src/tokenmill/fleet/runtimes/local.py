@@ -11,9 +11,11 @@ import sys
 import time
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
+from tokenmill.errors import FileError
 from tokenmill.fleet.runtimes import Demand, Launch, Machine, Seen, Survey
 from tokenmill.settings.managed import PLACEHOLDER
 from tokenmill.sizing.gpu import find_gpu
@@ -35,7 +37,14 @@ class _Record(msgspec.Struct):
     gpus: list[str]
     grace: float
     told_at: float | None = None
-    version: int = 1
+    version: Literal[1] = 1
+
+
+def _read(path: Path) -> _Record:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Record)
+    except ValueError as error:
+        raise FileError(f"{path} is damaged or from a newer Tokenmill: {error}.") from None
 
 
 @cache
@@ -71,9 +80,7 @@ class Host:
     def __init__(self, records: Path, logs: Path, address: str = "127.0.0.1", under_ray: bool = False) -> None:
         """Under Ray, which also gives out the GPUs, a process ends with its actor."""
         self._folder, self._logs, self._address, self._under_ray = records, logs, address, under_ray
-        self._records = {
-            path.stem: msgspec.json.decode(path.read_bytes(), type=_Record) for path in records.glob("*.json")
-        }
+        self._records = {path.stem: _read(path) for path in records.glob("*.json")}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._ended: dict[str, Seen] = {}
 

@@ -20,5 +20,5 @@ def open_store(storage: Storage, create: bool = True) -> Store:
     try:
         from tokenmill.gateway.store.valkey import ValkeyStore
     except ImportError:
-        raise SettingsError("A Valkey store needs its client: pip install 'tokenmill[valkey]'.") from None
+        raise SettingsError('A Valkey store needs its client: pip install ".[valkey]".') from None
     return ValkeyStore(storage)
