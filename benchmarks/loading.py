@@ -10,7 +10,7 @@ from pathlib import Path
 
 from servers import TOKENMILL, peak_bytes, running
 
-from tokenmill.sizing.host import cache_folder
+from tokenmill.files import cache_folder
 
 
 async def start(model: str, log: Path) -> tuple[float, int]:

@@ -70,3 +70,10 @@ def test_csv_has_every_row_and_no_formula(lab, runs):
 def test_a_report_never_replaces_a_record(lab, runs):
     assert "one of this command's other files" in lab.run("report", runs[0], "-o", runs[0], status=1)
     assert "not the record" in lab.run("report", lab.write("w.yaml", "name: w"), status=1)
+
+
+def test_work_with_no_tokens_is_charted_by_its_whole_time(lab):
+    made = [records.request(at, ttft_ms=None, first_visible_ms=None, tpot_ms=None, gaps_ms=[]) for at in range(5)]
+    lab.run("report", records.record(lab.folder / "run.jsonl", stage(made), task="embed", targets={}))
+    page = (lab.folder / "report.html").read_text()
+    assert ("Timeline of replies" in page, "Timeline of first tokens" in page) == (True, False)

@@ -11,11 +11,12 @@ import pytest
 from support.endpoints import rows, words_of
 
 from tokenmill.errors import FileError
+from tokenmill.lab.plan.demand import read_demand
 from tokenmill.lab.traces import files
 from tokenmill.lab.traces.trace import Trace
 from tokenmill.lab.traffic.plan import Branch
 from tokenmill.lab.traffic.schedule import schedule, settle
-from tokenmill.lab.workload.schema import Load
+from tokenmill.lab.workload.schema import Load, Workload
 
 SHARED = Path(__file__).parents[3] / "shared/data/traces"
 TIMES = [datetime(2024, 3, 12, 23, 59, 58) + timedelta(seconds=s) for s in (0, 1.5, 4)]
@@ -224,3 +225,11 @@ def test_public_traces_replay(lab, mock, name, count):
     result = lab.bench(mock(), f"--trace {SHARED / name} --time-scale 0.002 --length-scale 0.02")
     assert (result["succeeded"], result["failed"]) == (count, 0)
     assert all(abs(row["input_tokens"] - row["asked_input"]) <= 1 for row in rows(result))
+
+
+def test_a_reply_that_the_next_prompt_does_not_hold_is_not_counted_as_reusable(tmp_path):
+    (path := tmp_path / "t.csv").write_text(
+        "Timestamp,Session ID,Request tokens,Response tokens\n1,a,100,300\n2,a,500,300\n"
+    )
+    with contextlib.closing(Trace(path)) as trace:
+        assert read_demand(Workload(trace=path), trace).reusable_share == pytest.approx(100 / 600)

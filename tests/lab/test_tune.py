@@ -10,11 +10,13 @@ import pytest
 import yaml
 from support.servers import eventually
 
+from tokenmill.lab.tune.engines import Ours
 from tokenmill.lab.tune.gains import objection
 from tokenmill.lab.tune.knobs import Knob
 from tokenmill.lab.tune.state import Trial
 from tokenmill.lab.tune.tuner import Move, Tuner
 from tokenmill.lab.workload.file import load_workload
+from tokenmill.settings.lab import TuneSettings
 
 ENGINE = Path(__file__).parents[1] / "support" / "knobbed_engine.py"
 # A run of a set length has a goodput that hardly depends on how fast this machine is.
@@ -213,3 +215,25 @@ def test_a_close_call_is_settled_over_fresh_starts(monkeypatch, tmp_path, later,
     assert tuner.config == {"x": kept}
     assert [each.config["x"] for each in trials.trials if each.role == "rematch"] == ["a", "b"] * pairs
     assert f"over {pairs} pairs of starts" in tuner.outcome.steps[-1].result
+
+
+@pytest.mark.parametrize(
+    "config", ["", "quantization: none", "quantization: fp8\nkv-cache-dtype: fp8", "speculate: ngram"]
+)
+def test_every_default_knob_can_move_from_where_a_config_leaves_it(lab, config):
+    settings = TuneSettings(config=lab.write("config.yaml", config))
+    engine = Ours("org/model", settings, load_workload("default"))
+    moves = {
+        knob.name: [*knob.moves(engine.start[knob.name], 1), *knob.moves(engine.start[knob.name], -1)]
+        for knob in engine.knobs
+    }
+    assert moves["quantization"] == (["int8"] if "none" in config else ["int4"])
+
+
+def test_it_runs_with_no_knob_and_no_tunable_setting_given(lab, tiny):
+    lab.write("config.yaml", "simulate: true\nsimulate-step-ms: 10\nmax-num-seqs: 4")
+    lab.write("suite.yaml", SUITE)
+    flags = "--config", "config.yaml", "--workload", lab.write("w.yaml", WORKLOAD.replace("60s", "1ms")), "--repeats", 2
+    with lab.start("tune", tiny, *flags, "--budget", 40) as process:
+        said = "".join(process.communicate())
+    assert (process.returncode in (3, 4), "the baseline" in said, "Traceback" in said) == (True, True, False), said

@@ -47,6 +47,7 @@ def test_a_record_whose_rate_is_text_is_refused(tmp_path):
     ("name", "values", "words"),
     [
         ("config.json", {"rope_parameters": {"rope_theta": 1e40}}, "rope_theta"),
+        ("config.json", {"rms_norm_eps": 10**400}, "rms_norm_eps"),
         ("tokenizer_config.json", {"chat_template": "{{ a" + "[" * 2000}, "nested too deeply"),
         (
             "tokenizer_config.json",

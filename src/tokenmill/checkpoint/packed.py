@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.errors import CheckpointError
-from tokenmill.sizing.host import cache_folder
+from tokenmill.files import cache_folder
 from tokenmill.sizing.memory import format_bytes
 
 log = logging.getLogger(__name__)

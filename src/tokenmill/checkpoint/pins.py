@@ -7,7 +7,7 @@ import msgspec
 
 from tokenmill.checkpoint.names import canonical
 from tokenmill.errors import CheckpointError
-from tokenmill.sizing.host import cache_folder, write_whole
+from tokenmill.files import cache_folder, write_whole
 
 
 class _Pin(msgspec.Struct):

@@ -9,9 +9,10 @@ import xxhash
 
 from tokenmill.backends.step import Chunk, Draw, Sampling, Step
 from tokenmill.errors import CheckpointError
+from tokenmill.files import cache_folder, write_whole
 from tokenmill.sizing.cost import Work
 from tokenmill.sizing.cost_fit import Sample
-from tokenmill.sizing.host import cache_folder, describe_machine, write_whole
+from tokenmill.sizing.host import describe_machine
 from tokenmill.sizing.limits import Limits, blocks_for
 
 # Tokens, logit rows and context.

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.errors import FileError, SettingsError
+from tokenmill.files import state_folder, write_whole
 from tokenmill.fleet.state import FORMAT, Stamp, State, Wanted
 from tokenmill.gateway.view import Question, View, socket_address
 from tokenmill.settings.documents import Part
 from tokenmill.settings.references import Secret
 from tokenmill.settings.values import did_you_mean
-from tokenmill.sizing.host import state_folder, write_whole
 
 Stored = TypeVar("Stored")
 _VIEW_SECONDS = 2
@@ -147,6 +147,13 @@ class Folder:
     def kept(self, secret: Secret) -> Secret:
         """A variable is copied to a file, since processes that start later do not have the command's."""
         return Secret(file=self.path / "secrets" / secret.env) if secret.env else secret
+
+    def forget_secrets(self, serial: int) -> None:
+        """Unless a later `up` has stored its own."""
+        with self.changing():
+            if (wanted := self.wanted()) and wanted.serial == serial:
+                for copy in self.path.glob("secrets/*"):
+                    copy.unlink()
 
     def view(self, question: Question | None = None) -> View | None:
         """None unless the gateway answers."""

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenmill.settings.lab import FlagSeconds
+from tokenmill.settings.units import FlagSeconds
 from tokenmill.settings.values import Amount, Count, Section, Text
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from tokenmill.settings.lab import FlagSeconds
+from tokenmill.settings.units import FlagSeconds
 from tokenmill.settings.values import Location, Names, Section, Text
 
 

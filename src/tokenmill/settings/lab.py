@@ -6,10 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokenmill.settings.units import Milliseconds, Seconds, Share, flag_seconds
+from tokenmill.settings.units import FlagSeconds, Milliseconds, Share
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens
-
-FlagSeconds = Annotated[Seconds, Field(gt=0), BeforeValidator(flag_seconds)]
 
 
 class AccessSettings(Section):

@@ -1,7 +1,7 @@
 """Checked access to a checkpoint's JSON files."""
 
 import json
-import math
+import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ def _load(path: Path) -> object:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}.") from None
 
 
@@ -65,10 +65,10 @@ class Config:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = float(self._get(key, default, (int, float), "a number"))
-        if not 0 < value < math.inf:
-            raise self.fault(key, f"should be above zero, not {value}")
-        return value
+        value = self._get(key, default, (int, float), "a number")
+        if not 0 < value <= sys.float_info.max:
+            raise self.fault(key, f"should be above zero and finite, not {value!s:.30}")
+        return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self._get(key, default, (bool,), "true or false"))

@@ -158,7 +158,7 @@ def plan_memory(
     """
     budget = memory_budget(settings, free)
     context = _context(settings, model_len)
-    step_tokens, max_seqs = settings.max_num_batched_tokens, _max_seqs(settings)
+    step_tokens, max_seqs = settings.max_num_batched_tokens, running_seqs(settings)
     shapes = [shape, draft] if draft else [shape]
     overhead, requests = overhead_bytes(shapes, settings, budget.amount, threads), requests_bytes(budget.amount)
     paging = Paging() if draft else Paging.of(windows, context)
@@ -246,7 +246,7 @@ def _context(settings: EngineSettings, model_len: int) -> int:
     return context
 
 
-def _max_seqs(settings: EngineSettings) -> int:
+def running_seqs(settings: EngineSettings) -> int:
     """Each running sequence must be able to get a token in every step."""
     return min(settings.max_num_seqs, settings.max_num_batched_tokens)
 
@@ -268,4 +268,4 @@ def fit_limits(
             f"Set --max-model-len {capacity}{halve} or give the cache more memory."
         )
     lanes = 1 if settings.simulate else settings.pipeline_parallel_size
-    return Limits(capacity, _max_seqs(settings), step_tokens, _logit_rows(settings), blocks, paging, lanes)
+    return Limits(capacity, running_seqs(settings), step_tokens, _logit_rows(settings), blocks, paging, lanes)

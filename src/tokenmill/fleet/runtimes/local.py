@@ -16,10 +16,11 @@ from typing import Literal
 import msgspec
 
 from tokenmill.errors import FileError
+from tokenmill.files import write_whole
 from tokenmill.fleet.runtimes import Demand, Launch, Machine, Seen, Survey
 from tokenmill.settings.managed import PLACEHOLDER
 from tokenmill.sizing.gpu import find_gpu
-from tokenmill.sizing.host import memory_limit, write_whole
+from tokenmill.sizing.host import memory_limit
 from tokenmill.telemetry.logs import last_words
 
 LOG_BYTES = 32 << 20

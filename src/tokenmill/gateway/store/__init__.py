@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tokenmill.errors import SettingsError
+from tokenmill.files import state_folder
 from tokenmill.gateway.store.base import Store
 from tokenmill.settings.fleet import Storage
-from tokenmill.sizing.host import state_folder
 
 
 def sqlite_path(storage: Storage) -> Path:

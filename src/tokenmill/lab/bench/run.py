@@ -14,7 +14,6 @@ from tokenmill.lab.evals.suite import load_suite
 from tokenmill.lab.measure import Measurement
 from tokenmill.lab.runs.judge import Judge
 from tokenmill.lab.runs.run import Run
-from tokenmill.lab.traces.trace import Trace
 from tokenmill.lab.traffic.media import recordings
 from tokenmill.lab.traffic.plan import Source
 from tokenmill.lab.traffic.schedule import settle
@@ -88,7 +87,7 @@ def run_bench(
         return measurement.perform(
             "sweep" if settings.sweep else "bench",
             work,
-            trace=f"{source.format} {source.digest}" if isinstance(source, Trace) else None,
+            trace=source.identity,
             suite=suite.identity if suite else None,
             ends=ends,
         )

@@ -1,6 +1,7 @@
 """Asks a model that is not a language model for one piece of work, and measures it in that work's own units."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,6 @@ import msgspec
 from tokenmill.lab.client.reply import Reply, StreamError
 from tokenmill.lab.client.session import Session, note_refusal
 from tokenmill.lab.client.stream import error_text
-from tokenmill.net.client import printable
 from tokenmill.protocol import form
 from tokenmill.protocol.counts import tokens_in
 from tokenmill.settings.tasks import ROUTES, VIDEOS, Task
@@ -64,8 +64,7 @@ class _Answer:
 
     def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
         self.status, self.headers = status, headers
-        self._reply.status = status
-        self._reply.request_id = printable(headers.get(b"x-request-id", b"").decode("latin-1"))[:128] or None
+        self._reply.began(status, headers)
 
     def feed(self, data: bytes, now: float) -> bool:
         self.data += data
@@ -110,7 +109,8 @@ async def perform(session: Session, order: Order, reply: Reply) -> Reply:
         if answer:
             _measure(order, answer, reply)
             if order.task == "video":
-                await session.exchange(path, None, order.key, _Answer(Reply()), Reply(), "DELETE")
+                with contextlib.suppress(OSError):
+                    await session.exchange(path, None, order.key, _Answer(Reply()), Reply(), "DELETE")
             reply.outcome = "ok"
     return reply
 

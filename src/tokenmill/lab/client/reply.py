@@ -2,10 +2,13 @@
 
 import io
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import msgspec
+
+from tokenmill.net.client import printable
 
 Outcome = Literal["ok", "refused", "error", "cut", "timeout", "unreachable", "client", "cancelled", "interrupted"]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
@@ -76,6 +79,10 @@ class Reply:
     @property
     def failure(self) -> str:
         return f"{self.outcome}{'' if self.status in (None, 200) else f' {self.status}'}: {self.error}"
+
+    def began(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        self.status = status
+        self.request_id = printable(headers.get(b"x-request-id", b"").decode("latin-1"))[:128] or None
 
     def wrote(self, now: float, text: str, tokens_so_far: int | None = None) -> None:
         self.said.write(text)

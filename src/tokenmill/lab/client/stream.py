@@ -42,8 +42,7 @@ class Stream:
         self._last = 0.0
 
     def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
-        self._reply.status = status
-        self._reply.request_id = printable(headers.get(b"x-request-id", b"").decode("latin-1"))[:128] or None
+        self._reply.began(status, headers)
         self.refusal = None if status == 200 else Collector(1 << 16)
 
     def feed(self, data: bytes, now: float) -> bool:
@@ -77,11 +76,9 @@ class Stream:
 
     def _data(self, data: bytes, now: float) -> None:
         """An event that goes on past its first line is read at its end, since trying each line is quadratic."""
-        if not self._pending and self._is_taken(data, now):
-            return
         if data.strip() == b"[DONE]":
             self._reply.done = True
-        else:
+        elif self._pending or not self._is_taken(data, now):
             self._pending += data.strip()
 
     def _end_event(self, now: float) -> bool:
@@ -93,9 +90,7 @@ class Stream:
         try:
             self._take(self._reply, data, now)
         except msgspec.ValidationError as error:
-            if data.strip() != b"[DONE]":
-                raise StreamError(f"an event is not in this API's form: {error}".encode()) from None
-            return False
+            raise StreamError(f"an event is not in this API's form: {error}".encode()) from None
         except (ValueError, RecursionError):
             return False
         return True

@@ -15,7 +15,7 @@ from tokenmill.lab.runs.samples import Percentiles
 from tokenmill.lab.runs.scores import by_case
 from tokenmill.lab.runs.summary import Summary
 from tokenmill.lab.runs.tally import Sampled, Tally
-from tokenmill.lab.workload.schema import LATENCIES, Latency
+from tokenmill.lab.workload.schema import LATENCIES, Latency, share_of
 
 _BLOCKS, _SLICES, _RESAMPLES, _GRID = 20, 10, 2000, 2000
 _FEWEST = 8
@@ -83,7 +83,7 @@ def _percentile(stage: Stage, latency: Latency | Literal["gap"], name: str) -> E
         groups = [(each.gaps_ms, each.gap_weight) for each in sample if each.gaps_ms]
     else:
         groups = [([value], 1) for each in sample if (value := latency_of(each.request, latency)) is not None]
-    value, ends = getattr(figures, name), percentile_interval(groups, int(name[1:]) / 100)
+    value, ends = getattr(figures, name), percentile_interval(groups, share_of(name))
     return value, ends and (min(ends[0], value), max(ends[1], value))
 
 

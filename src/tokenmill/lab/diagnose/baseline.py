@@ -5,14 +5,14 @@ import math
 from tokenmill.lab.diagnose.facts import Facts
 from tokenmill.lab.diagnose.window import Window
 from tokenmill.lab.runs.judge import Check
-from tokenmill.lab.workload.schema import LATENCIES, Latency
+from tokenmill.lab.workload.schema import LATENCIES, Latency, share_of
 
 
 def _from_buckets(window: Window, latency: Latency, name: str, limit: float) -> Check:
     """A limit that lies inside the percentile's bucket is neither met nor missed."""
     # Gaps vary more than requests' means of them do, so they are the stricter measure.
     signal = "gap" if latency == "tpot" and window.mean("tpot") is None else latency
-    share, mean = float(name[1:]) / 100, window.mean(signal)
+    share, mean = share_of(name), window.mean(signal)
     if mean is None and latency == "tpot":
         mean = window.ratio("decode_seconds", "output_tokens")
     low, high = window.percentile(signal, share) or (0, math.inf)

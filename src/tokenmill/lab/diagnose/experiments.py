@@ -62,12 +62,17 @@ _QUANTIZE = Remedy(
 _THREADS = Remedy(
     "Use every core", "Other work on the machine slows.", "threads", 1, ("--threads", "", "", "--threads")
 )
+_GRAPHS = Remedy(
+    "Turn CUDA graphs on",
+    "A slower start.",
+    flags=("no --enforce-eager", "no --enforce-eager", "no --disable-cuda-graph", ""),
+)
 _SPLIT = Remedy(
     "Split the model over more GPUs",
     "Costs more, and needs a fast link.",
     "tensor_parallel_size",
     1,
-    ("", "--tensor-parallel-size", "--tp-size", ""),
+    ("--tensor-parallel-size", "--tensor-parallel-size", "--tp-size", ""),
 )
 _REPLICA = Remedy("Add a replica", "Costs more; `tokenmill plan` says how much.")
 
@@ -123,9 +128,7 @@ REMEDIES: dict[Cause, list[Remedy]] = {
     "host_overhead": [
         Remedy("Give the server's host more CPU, and look for throttling", "Costs more."),
         Remedy("Send the same load straight to the engine, past any proxy", "It only locates the delay."),
-        Remedy(
-            "Turn CUDA graphs on", "A slower start.", flags=("", "no --enforce-eager", "no --disable-cuda-graph", "")
-        ),
+        _GRAPHS,
         Remedy("Leave a core for HTTP", "The model computes more slowly.", "threads", -1, _THREADS.flags),
     ],
     "cut_streams": [
@@ -145,6 +148,8 @@ REMEDIES: dict[Cause, list[Remedy]] = {
 def _is_done(remedy: Remedy, facts: Facts) -> bool:
     """Whether the engine's own settings or gauges show that it cannot help."""
     settings = facts.settings
+    if facts.engine == "tokenmill" and remedy in (_SPLIT, _GRAPHS):
+        return settings.get("device") != "cuda" or (remedy is _GRAPHS and not settings.get("enforce_eager"))
     most = max((each.get("running", 0) for each in facts.window.levels), default=0)
     seats = settings.get("max_num_seqs") or settings.get("max_running_requests") or settings.get("slots")
     return {

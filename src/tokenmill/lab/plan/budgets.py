@@ -10,7 +10,7 @@ from tokenmill.lab.plan.demand import Group
 from tokenmill.lab.plan.forecast import Forecast
 from tokenmill.lab.plan.simulation import Phases
 from tokenmill.lab.runs.samples import rank
-from tokenmill.lab.workload.schema import Percentile
+from tokenmill.lab.workload.schema import Percentile, share_of
 
 
 class Budget(msgspec.Struct):
@@ -27,7 +27,7 @@ class _Target(NamedTuple):
 
 
 def _highest(limits: Mapping[Percentile, float]) -> _Target | None:
-    return max((_Target(float(name[1:]) / 100, 1000 * limit) for name, limit in limits.items()), default=None)
+    return max((_Target(share_of(name), 1000 * limit) for name, limit in limits.items()), default=None)
 
 
 def _near(phases: list[Phases], share: float, parts: int) -> Phases:

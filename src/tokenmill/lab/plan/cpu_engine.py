@@ -10,7 +10,14 @@ from tokenmill.settings.lab import PlanSettings
 from tokenmill.sizing.cost import StepCost, Work
 from tokenmill.sizing.host import free_memory, usable_threads
 from tokenmill.sizing.limits import Paging
-from tokenmill.sizing.memory import block_bytes_of, overhead_bytes, plan_memory, usual_overhead_bytes, weight_bytes
+from tokenmill.sizing.memory import (
+    block_bytes_of,
+    overhead_bytes,
+    plan_memory,
+    running_seqs,
+    usual_overhead_bytes,
+    weight_bytes,
+)
 
 QUANTIZATIONS = ("int8", "int4", "none")
 SHARED_SETTINGS = ("kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens", "threads")
@@ -31,7 +38,7 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
     given = {name: value for name in SHARED_SETTINGS if (value := getattr(settings, name))}
     own = EngineSettings.parse({"model": subject.name, "quantization": layout.quantization, **given})
     weights = weight_bytes(shape, own.precision(), subject.stored_width, model.tied)
-    per_token, seqs = shape.kv_bytes_per_token(own.kv_dtype), min(own.max_num_seqs, own.max_num_batched_tokens)
+    per_token, seqs = shape.kv_bytes_per_token(own.kv_dtype), running_seqs(own)
     context = settings.max_model_len or model.context
 
     paging = Paging.of(model.windows, context)

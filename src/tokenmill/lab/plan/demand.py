@@ -110,10 +110,12 @@ def read_demand(workload: Workload, source: Source, requests: int = _SAMPLE) -> 
         think += conversation.pause
         for turn in itertools.islice(_turns(conversation.steps), left):
             prompt, reply = prompts.take(turn)
-            chain = cached = 0
+            chain, cached, matches = 0, 0, True
             for identity, length in (*prompt, reply):
-                cached += min(length, known.get(chain := hash((chain, identity)), 0))
-                known[chain] = max(length, known.get(chain, 0))
+                held = known.get(chain := hash((chain, identity)), 0)
+                cached += min(length, held) * matches
+                matches &= held == length
+                known[chain] = max(length, held)
             size, shared = sum(length for _, length in prompt), min(cached, prompts.system_tokens)
             rows[judged_as(workload, conversation)].append(Lengths(size, reply[1], min(cached, size - 1), shared))
             think, left = think + turn.think, left - 1

@@ -10,7 +10,7 @@ from tokenmill.lab.plan.roofline import FITTED
 from tokenmill.lab.plan.steady import Lengths, Steady, seats, steady
 from tokenmill.lab.runs.judge import Check
 from tokenmill.lab.runs.samples import rank
-from tokenmill.lab.workload.schema import LATENCIES, Load
+from tokenmill.lab.workload.schema import LATENCIES, Load, share_of
 
 _MOST_USERS = 1 << 16
 # A search leaves an open loop this far below capacity. Any closer, and queues build for longer than it simulates.
@@ -83,7 +83,7 @@ class Formula:
     def _is_prompt_too_slow(self) -> bool:
         """Whether the prompt at a target's percentile would miss it even on an idle engine."""
         return any(
-            self._network + self._alone(group.by_work[rank(len(group.by_work), float(name[1:]) / 100) - 1]).ttft > limit
+            self._network + self._alone(group.by_work[rank(len(group.by_work), share_of(name)) - 1]).ttft > limit
             for group in self._demand.groups
             for name, limit in group.targets.ttft.items()
         )

@@ -101,8 +101,9 @@ def overview(runs: Sequence[Run]) -> Iterator[Chart]:
         ]
         if not own:
             continue
+        usual = ("ttft", "tpot") if any(run.workload.task == "generate" for _, run in own) else ("e2e",)
         for latency in LATENCIES:
-            if latency in ("ttft", "tpot") or any(run.workload.targets.limits(latency) for _, run in own):
+            if latency in usual or any(run.workload.targets.limits(latency) for _, run in own):
                 yield _latency_chart(own, latency, unit)
         goodput = _against_load(own, lambda stage: stage.goodput_per_s)
         yield _chart("Goodput against load", goodput, unit, "Requests/s within target")
@@ -126,7 +127,7 @@ def timeline(tally: Tally) -> Iterator[Chart]:
             ("Failed, at its end", _RED, "x", [each.request for each in shown if each.request.failed]),
         ):
             if kept:
-                times = [each.e2e_ms if each.failed else each.ttft_ms or 0 for each in kept]
+                times = [each.e2e_ms if each.failed or each.ttft_ms is None else each.ttft_ms for each in kept]
                 axes.plot([each.start_s for each in kept], times, marker, color=colour, label=label)
 
     def load(axes: Axes) -> None:
@@ -139,7 +140,8 @@ def timeline(tally: Tally) -> Iterator[Chart]:
             if points := [(at, found[signal]) for at, found in tally.server if signal in found]:
                 axes.plot(*zip(*points, strict=True), color=colour, label=f"Server: {signal}")
 
-    yield _chart("Timeline of first tokens", requests, seconds, "ms", log=True)
+    has_tokens = any(each.request.ttft_ms is not None for each in sample)
+    yield _chart(f"Timeline of {'first tokens' if has_tokens else 'replies'}", requests, seconds, "ms", log=True)
     yield _chart("Timeline of requests", load, seconds, "Requests")
     if usage := [(at, 100 * found["kv_usage"]) for at, found in tally.server if "kv_usage" in found]:
         line = list(zip(*usage, strict=True))

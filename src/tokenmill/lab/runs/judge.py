@@ -4,7 +4,7 @@ import msgspec
 
 from tokenmill.lab.runs.rows import Request
 from tokenmill.lab.runs.samples import Samples, rank
-from tokenmill.lab.workload.schema import LATENCIES, Latency, Targets, Workload
+from tokenmill.lab.workload.schema import LATENCIES, Latency, Targets, Workload, share_of
 
 
 class Check(msgspec.Struct):
@@ -57,12 +57,12 @@ class _Latency:
         return (so_far or (0 if self._latency == "tpot" else request.e2e_ms)) > self._loosest
 
     def lost(self, planned: int) -> bool:
-        return any(missed > planned - rank(planned, float(name[1:]) / 100) for name, missed in self._missed.items())
+        return any(missed > planned - rank(planned, share_of(name)) for name, missed in self._missed.items())
 
     def checks(self, tenant: str | None) -> list[Check]:
         checks = []
         for name, limit in self._limits.items():
-            place, kept = rank(self._count, float(name[1:]) / 100), self._count - self._missed[name]
+            place, kept = rank(self._count, share_of(name)), self._count - self._missed[name]
             value = round(self._values.at(place), 3) if place <= len(self._values) else None
             within, met = (kept / self._count, kept >= place) if self._count else (None, None)
             checks.append(Check(f"{self._latency}_ms.{name}", limit, value, within, met, tenant))
@@ -103,10 +103,9 @@ class Judge:
     def checks(self) -> list[Check]:
         checks = []
         for tenant, group in self._groups.items():
-            if not group.count and tenant:
+            if group.count or tenant:
                 checks += [check for latency in group.latencies for check in latency.checks(tenant)]
-            elif group.count:
+            if group.count:
                 rate = group.failed / group.count
-                checks += [check for latency in group.latencies for check in latency.checks(tenant)]
                 checks.append(Check("error_rate", group.error_rate, rate, 1 - rate, rate <= group.error_rate, tenant))
         return checks

@@ -19,6 +19,8 @@ _COMPACT = re.compile(r"20\d{12}")
 _CLOCK = re.compile(r"\d{1,2}:\d\d:\d\d([.,]\d+)?")
 # Unix time in seconds stays below this until the year 5138.
 _UNIX_MILLISECONDS = 1e11
+# Why an entry is left out.
+EMPTY = "have no prompt or no output"
 
 
 def _bare(text: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import FileError
-from tokenmill.lab.traces.cells import Clock, whole
+from tokenmill.lab.traces.cells import EMPTY, Clock, whole
 from tokenmill.lab.traffic.plan import Branch, Conversation, Steps, Turn, block_id, count
 from tokenmill.lab.traffic.text import CHARACTERS_A_TOKEN
 from tokenmill.settings.values import closest
@@ -15,7 +15,6 @@ from tokenmill.telemetry import access_log
 
 Entry = dict[str, Any]
 _MOONCAKE_BLOCK = 512
-_EMPTY = "have no prompt or no output"
 _ROLES = {
     **dict.fromkeys(("human", "user", "observation", "tool"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
@@ -112,7 +111,7 @@ class Entries:
         self._timed = time is not None
         hashes = _list(entry, "hash_ids", required=False)
         if not prompt or not reply:
-            self._skipped[_EMPTY] += 1
+            self._skipped[EMPTY] += 1
             return
         turn = _turn(None, hashes, _MOONCAKE_BLOCK, prompt, reply, self._unshared())
         yield Conversation([turn], None if time is None else self._clock.read(time))
@@ -164,7 +163,7 @@ class Entries:
                     continue
                 prompt, reply = _tokens(request, "in"), _tokens(request, "out")
                 if not prompt or not reply:
-                    self._skipped[_EMPTY] += 1
+                    self._skipped[EMPTY] += 1
                     continue
                 turn = _turn(scope, _list(request, "hash_ids", required=False), size, prompt, reply, self._unshared())
                 think = _seconds(request, "think_time")

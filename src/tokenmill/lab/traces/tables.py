@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from tokenmill.errors import FileError
-from tokenmill.lab.traces.cells import Clock, whole
+from tokenmill.lab.traces.cells import EMPTY, Clock, whole
 from tokenmill.lab.traffic.plan import Conversation, Turn, block_id
 from tokenmill.settings.values import closest
 
@@ -115,7 +115,7 @@ class Table:
             except ValueError as error:
                 raise FileError(f"{self._path}, line {line}: {error}.") from None
             if not prompt or not reply:
-                skipped["have no prompt or no output"] += 1
+                skipped[EMPTY] += 1
                 continue
             # A session's prompts are longer and longer beginnings of one text.
             name = row[session].strip() if session is not None and session < len(row) else ""

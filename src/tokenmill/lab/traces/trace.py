@@ -38,9 +38,8 @@ class Trace:
         self._store.close()
 
     @property
-    def digest(self) -> str:
-        """Equal for files that give the same requests."""
-        return self._digest.hexdigest()
+    def identity(self) -> str:
+        return f"{self.format} {self._digest.hexdigest()}"
 
     def _load(self, path: Path) -> None:
         files = sorted(p for p in path.iterdir() if p.is_file() and p.name[0] != ".") if path.is_dir() else [path]

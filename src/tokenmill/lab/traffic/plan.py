@@ -73,6 +73,10 @@ class Source(Protocol):
     timed: bool
     notes: list[str]
 
+    @property
+    def identity(self) -> str | None:
+        """Equal for traces that give the same requests."""
+
     def conversations(self, seed: int, warmup: bool) -> Iterator[Conversation]:
         """Never ends. A warm-up shares no prompt with the run, other than a workload's system prompts."""
 

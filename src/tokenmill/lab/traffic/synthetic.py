@@ -26,6 +26,10 @@ class Synthetic:
     def span(self, requests: int) -> float:
         return 0
 
+    @property
+    def identity(self) -> None:
+        return None
+
     def conversations(self, seed: int, warmup: bool) -> Iterator[Conversation]:
         rng = random.Random(f"{seed} {warmup}")
         tenants = self._traffic.tenants

@@ -63,7 +63,9 @@ def _ladders(settings: ServerSettings, workload: Workload) -> dict[str, tuple[Va
         "kv_cache_memory_bytes": (None,),
         "speculate": ("off", "auto" if settings.speculate == "off" else settings.speculate),
         "target_itl_ms": (max(1, round(1000 * gap)), None) if gap else (None,),
-        "quantization": ("none", "int8", "int4"),
+        "quantization": ("none", "int8", "int4")
+        if settings.quantization == "none"
+        else (settings.quantization, "int4"),
         "kv_cache_dtype": (settings.kv_cache_dtype.replace("int8", "auto"), "int8"),
     }
 
@@ -84,7 +86,9 @@ class Ours:
                 raise SettingsError(f"--knob {name}: that does not change speed.")
             changed = ServerSettings.parse(self._values | {name: text}, places | {name: f"--knob {name}"})
             value = changed.model_dump(mode="json")[name]
-            return value if isinstance(value, Value) else text
+            if not isinstance(value, Value):
+                raise SettingsError(f"--knob {name}: only a setting with one value can be tuned.")
+            return value
 
         if given := read_knobs(settings.knob):
             self.knobs = [Knob(n, tuple(checked(n, t) for t in texts), n in _EXACT) for n, texts in given.items()]

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenmill.errors import FileError
+from tokenmill.files import write_whole
 from tokenmill.lab.tune.knobs import Config
 
 VERSION = 1
@@ -92,8 +93,7 @@ class State:
         self._save()
 
     def _save(self) -> None:
-        (fresh := self._path.with_suffix(".new")).write_bytes(msgspec.json.format(msgspec.json.encode(self._stored)))
-        fresh.replace(self._path)
+        write_whole(self._path, msgspec.json.format(msgspec.json.encode(self._stored)))
 
 
 @contextlib.contextmanager

@@ -69,7 +69,7 @@ class Tuner:
         return self.outcome.ended == "done"
 
     def _baseline(self) -> Trial:
-        # If any change may alter answers, the baseline's will be needed, and asking now saves a start.
+        # If no knob is exact, any gain will need the baseline's answers, and asking now saves a start.
         needs_answers = not any(knob.is_exact for knob in self._engine.knobs)
         trial = self._trials.run("search", self.config, examines=lambda _: needs_answers)
         if trial.fault:

@@ -51,6 +51,10 @@ BodyFields = Annotated[JsonObject, AfterValidator(_check_fields), MayBeEmpty]
 Limits = Annotated[dict[Percentile, Limit], BeforeValidator(_percentiles)]
 
 
+def share_of(percentile: str) -> float:
+    return float(percentile[1:]) / 100
+
+
 class Targets(Part):
     ttft: Limits = Field(
         default={}, description="Time to the first token of any kind, or to the first audio.", examples=["{p95: 1s}"]
