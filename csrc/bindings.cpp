@@ -219,7 +219,6 @@ void bind(nb::module_& module) {
   module.def("instruction_sets", instruction_sets, "The builds that this processor can run, best first.");
   module.def("sample", sample);
   module.def("ceilings", ceilings);
-  module.attr("BLOCK_SIZE") = kBlockSize;
 
   nb::enum_<Format> formats(module, "Format");
 #define X(name, ...) formats.value(#name, Format::name);
@@ -253,9 +252,7 @@ void bind(nb::module_& module) {
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("columns", &Matrix::columns)
       .def_ro("bytes", &Matrix::bytes);
-  nb::class_<Norm>(module, "Norm")
-      .def(nb::init<std::vector<float>, float, std::vector<float>>())
-      .def_ro("width", &Norm::width);
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>>());
   nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>()).def("input_of", input_of);
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<int, int, int, int, bool>())

@@ -43,12 +43,6 @@ inline F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 inline I32 to_int(F32 v) { return __builtin_convertvector(v, I32); }
 inline F32 clamp(F32 v, float low, float high) { return min(max(v, splat(low)), splat(high)); }
 
-inline I32 lane_indices() {
-  I32 indices;
-  UNROLL for (int lane = 0; lane < kLanes; lane++) indices[lane] = lane;
-  return indices;
-}
-
 inline float reduce_sum(F32 v) {
   return reduce(v, [](F32 a, F32 b) { return a + b; });
 }

@@ -10,7 +10,7 @@ from support import checkpoints
 from support.devices import DEVICE, KERNELS, NARROW, ON_GPU, QUIET, backend
 from support.programs import assert_logits, model_logits, random_tokens
 
-from tokenmill import LLM, CheckpointError, SamplingParams
+from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
 from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.backends.torch.batch import buckets
 from tokenmill.backends.torch.program import TorchProgram
@@ -174,6 +174,27 @@ def test_a_passing_lack_of_memory_fails_no_one_and_steps_grow_back(windowed, mon
     assert replies(llm, PROMPTS[:1]) == expected
     replies(llm, PROMPTS[-1:])
     assert max(sizes) == 64
+
+
+def test_a_step_that_fails_takes_its_drafts_back_from_a_grammar(windowed, monkeypatch):
+    llm, compute, failed = engine(windowed, enforce_eager=True, speculate="ngram"), TorchProgram._compute, []
+
+    def flaky(self, batch):
+        if len(failed) < 2 and 1 < len(batch.tokens) < 30:
+            failed.append(batch)
+            raise torch.OutOfMemoryError
+        return compute(self, batch)
+
+    monkeypatch.setattr(TorchProgram, "_compute", flaky)
+    params = SamplingParams(
+        max_tokens=200, temperature=0, structured_outputs={"choice": [text := "q1w2e3r4t5y6u7" * 4]}
+    )
+    assert (llm.generate(text, params)[0].text, len(failed)) == (text, 2)
+
+
+def test_a_pattern_for_a_table_is_refused(windowed):
+    with pytest.raises(SettingsError, match="stay floats"):
+        engine(windowed, layer_quantization="lm_head=int4")
 
 
 @pytest.mark.parametrize("tier", ["kv_host_bytes", "kv_disk_path"])

@@ -3,8 +3,13 @@
 import pytest
 from support.scheduling import Bench
 
+from tokenmill.engine.probes import probe_steps
 from tokenmill.scheduler.blocks import Outlook
-from tokenmill.sizing.limits import Paging
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.targets import Targets
+from tokenmill.sizing.cost_fit import CostFit
+from tokenmill.sizing.limits import Limits, Paging
 
 HYBRID, ALL_WINDOWED = Paging(1, 5, 64), Paging(0, 1, 64)
 BOTH = pytest.mark.parametrize("paging", [HYBRID, ALL_WINDOWED], ids=["hybrid", "all windowed"])
@@ -76,3 +81,26 @@ def test_the_cold_tier_has_the_window_before_a_prompts_end_even_if_its_last_chun
     for tokens in (range(386), *([other] * 480 for other in range(1000, 1009))):
         run(bench, tokens)
     assert run(bench, [*range(380), *range(30)]) == 368
+
+
+def test_a_sequence_that_gives_way_during_planning_offers_no_block_that_is_yet_to_be_computed():
+    limits, shared = Limits(1024, 8, 512, 64, 200, Paging.of((None, 32), 1024)), list(range(64))
+    cost = CostFit([(work, 1e-3 + 1e-5 * work.tokens) for _, work in probe_steps(limits)]).cost
+    leader, follower = Sequence(0, [*shared, 999], b"r"), Sequence(1, [*shared, *range(100, 261)], b"r")
+
+    class Cold(set):
+        """Has the rest of the follower's prompt, but for one block that fails to load."""
+
+        seconds_per_block, expect, overwritten, keep = 1e-6, id, id, (offered := []).extend
+
+        def load(self, key, _):
+            if is_lost := key == follower.key(7, 0):
+                self.discard(key)
+            return not is_lost
+
+    cold = Cold(follower.key(index, table) for table, first in enumerate((4, 12)) for index in range(first, 14))
+    scheduler = Scheduler(limits, Targets(), cold)
+    for sequence in (leader, follower):
+        scheduler.add(sequence, cost)
+    assert scheduler.schedule(0, cost).events.preempted == [1]
+    assert not {block for _, block in Cold.offered} & set(leader.blocks)

@@ -182,7 +182,7 @@ class Backend(Protocol):
     """What a model is built with. A real one can also `compile` the model into a `Program`."""
 
     def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Matrix:
-        """Named for the profile. A `sensitive` matrix is not rounded below 8 bits unless the user names it."""
+        """`name` labels the profile and tells sharding how to cut. A `sensitive` one is a table of the vocabulary."""
 
     def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> Matrix: ...
 

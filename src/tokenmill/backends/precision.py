@@ -17,6 +17,8 @@ _BITS = {"int4": 4, "int8": 8, "none": 32, "exact": 32}
 
 
 class Precisions:
+    advice, tables = ", which `tokenmill quality` can measure", ", or lm_head"
+
     def __init__(self, default: Precision, patterns: Patterns = ()) -> None:
         self._default = default
         self._patterns = patterns
@@ -25,7 +27,7 @@ class Precisions:
 
     def choose(self, parts: Sequence[Stored], sensitive: bool, may_differ: bool) -> list[str]:
         """A scheme for each part of a stack. All take the same input, so all are quantized or none is."""
-        wanted = max((self._wanted(part, sensitive) for part in parts), key=_BITS.__getitem__)
+        wanted = max((self.wanted(part, sensitive) for part in parts), key=_BITS.__getitem__)
         stored = [part.scheme for part in parts]
         fits = all(scheme in SCHEMES and SCHEMES[scheme].bits <= _BITS[wanted] for scheme in stored)
         if fits and wanted != "exact" and (may_differ or len(set(stored)) == 1):
@@ -33,12 +35,15 @@ class Precisions:
         if wanted == "exact" or (wanted == "none" and not any(part.origin for part in parts)):
             return [unrounded(parts)] * len(parts)
         target = "int8" if wanted == "none" else wanted
-        self._rounded.update((part.origin, target) for part in parts if part.origin)
+        self.note_rounded(parts, target)
         return [target] * len(parts)
+
+    def note_rounded(self, parts: Sequence[Stored], target: str) -> None:
+        self._rounded.update((part.origin, target) for part in parts if part.origin)
 
     def notices(self) -> list[str]:
         return [
-            f"Rounded again: {count:,} matrices from {origin} to {target}, which `tokenmill quality` can measure"
+            f"Rounded again: {count:,} matrices from {origin} to {target}{self.advice}"
             for (origin, target), count in self._rounded.items()
         ]
 
@@ -47,10 +52,10 @@ class Precisions:
             if pattern not in self._matched:
                 raise SettingsError(
                     f"--layer-quantization {pattern} is the first match for no matrix. Names are like "
-                    "model.layers.0.self_attn.q_proj, model.layers.0.mlp.down_proj and lm_head."
+                    f"model.layers.0.self_attn.q_proj or model.layers.0.mlp.down_proj{self.tables}."
                 )
 
-    def _wanted(self, part: Stored, sensitive: bool) -> Precision:
+    def wanted(self, part: Stored, sensitive: bool) -> Precision:
         for pattern, precision in self._patterns:
             if any(fnmatchcase(module, pattern) for module in part.modules):
                 self._matched.add(pattern)

@@ -51,6 +51,14 @@ class Chunk(msgspec.Struct):
     embeddings: Sequence[tuple[int, bytes]] = ()
     """Positions, each with rows of 32-bit floats that replace the tokens' embeddings from there on."""
 
+    @property
+    def positions(self) -> range:
+        """Of the tokens that its rows of logits score or draw."""
+        return range(self.end - self.logit_rows + 1, self.end + 1)
+
+    def is_given(self, position: int) -> bool:
+        return position < len(self.tokens) - self.drafted
+
     def mask(self, position: int) -> bytes | None:
         return self.masks[position - len(self.tokens) + self.drafted] if self.masks else None
 
@@ -58,7 +66,9 @@ class Chunk(msgspec.Struct):
 Step = list[Chunk]
 
 Draw = tuple[int, float, list[tuple[int, float]]]
-"""A token, its log probability and the likeliest alternatives. The token is -1 if the logits were not finite."""
+"""A token, its log probability and the likeliest alternatives.
+The token is -1 if the logits were not finite, or none was allowed.
+"""
 
 
 class StepTooLarge(Exception):

@@ -34,11 +34,15 @@ class Channel(Generic[Message]):
         return messages
 
 
-def run_child(serve: Callable[[socket.socket, contextlib.ExitStack], None]) -> None:
-    """Ends when the socket closes."""
-    # A signal to the whole group must leave the model running while the server drains.
+def ignore_signals() -> None:
+    """A signal to the whole group must leave the model running while the server drains."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+
+
+def run_child(serve: Callable[[socket.socket, contextlib.ExitStack], None]) -> None:
+    """Ends when the socket closes."""
+    ignore_signals()
     with (
         socket.socket(fileno=int(sys.argv[1])) as link,
         contextlib.suppress(ConnectionError),

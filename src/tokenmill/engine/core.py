@@ -182,11 +182,11 @@ class Core:
         self._note(plan.events)
         chunks = [self._chunk(piece, lenders or {}) for piece in plan.slices]
         flight, undrafted = _Flight(plan, chunks, [], started, self._clock()), plan.work.tokens
-        if self._drafter and plan.quiet and chunks:
-            self._draft(plan, chunks)
-        flight.complete = [chunk.end == len(chunk.tokens) for chunk in chunks]
-        flight.drafted, flight.submitted = plan.work.tokens - undrafted, self._clock()
         try:
+            if self._drafter and plan.quiet and chunks:
+                self._draft(plan, chunks)
+            flight.complete = [chunk.end == len(chunk.tokens) for chunk in chunks]
+            flight.drafted, flight.submitted = plan.work.tokens - undrafted, self._clock()
             if chunks and self._device and lenders is not None:
                 self._device.submit_ahead(chunks)
             elif chunks:
@@ -197,6 +197,8 @@ class Core:
                 raise EngineError("the GPU has no memory left for even one token") from None
             time.sleep(_RETRY_SECONDS * self._failures)
             log.warning("The GPU ran out of memory in a step of %d tokens, so steps will be smaller.", plan.work.tokens)
+            for guide in filter(None, (self._tasks[chunk.sequence].guide for chunk in chunks)):
+                guide.accept([])
             self._scheduler.abandon(plan)
             self._note(plan.events)
             flight.chunks, flight.drafted = [], 0
@@ -229,20 +231,19 @@ class Core:
         return root_key(self._spec.fingerprint + self._runner.identity, job.owner, job.cache_salt)
 
     def _pull_or_add(self, job: Job, guides: Mapping[int, Guide | None]) -> None:
+        wanted = {number: guide for number, guide in guides.items() if number - job.first_sequence not in job.ended}
         if not (job.source and self._pulls):
-            return self._add(job, guides)
+            return self._add(job, wanted)
         # Every choice has its first token, so all of the prompt's full blocks can be skipped.
         keys = self._scheduler.cache.keys_to_skip(
             Sequence(0, [*job.tokens, 0], self._root_key(job), extras=_extras(job))
         )
-        wanted = {number: guide for number, guide in guides.items() if number - job.first_sequence not in job.ended}
         return self._pulls.add(job, wanted, keys)
 
     def _add(self, job: Job, guides: Mapping[int, Guide | None]) -> None:
         spec, key = self._spec, self._root_key(job)
         for number, guide in guides.items():
-            if (choice := number - job.first_sequence) in job.ended:
-                continue
+            choice = number - job.first_sequence
             tokens = job.tokens + job.said.get(choice, [])
             sequence = Sequence(
                 number,

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenmill.backends.step import Sampling
@@ -11,7 +12,7 @@ from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError, TooLongError
 from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
 from tokenmill.scheduler.blocks import Outlook
-from tokenmill.sizing.memory import grammar_bytes, request_bytes
+from tokenmill.sizing.memory import check_request_bytes, grammar_bytes, request_bytes
 from tokenmill.text.prompts import check_token_ids
 from tokenmill.text.reply import ReplyShape
 
@@ -156,3 +157,12 @@ def _max_tokens(setup: Setup, prompt_tokens: int, params: SamplingParams, defaul
     if wanted > room:
         raise TooLongError(prompt_tokens, setup.context, wanted, name)
     return min(room, max(wanted, default)) if params.max_tokens is None else wanted
+
+
+def within(room: int, orders: Iterable[Order]) -> list[Order]:
+    """Takes no more of a request's orders once they hold too much memory."""
+    taken, size = [], 0
+    for order in orders:
+        check_request_bytes(size := size + order.bytes, room, bool(order.logprobs))
+        taken.append(order)
+    return taken

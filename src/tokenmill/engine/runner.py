@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 from tokenmill.backends.ops import BlockMemory
 from tokenmill.backends.step import Draw, Step
 from tokenmill.engine.disk import DiskTier
-from tokenmill.engine.disk_folder import identity
+from tokenmill.engine.identity import identity
 from tokenmill.engine.loading import load
 from tokenmill.engine.messages import DeviceUse, RankUse, Spec
 from tokenmill.engine.probes import check_finite, time_probes

@@ -52,11 +52,7 @@ class SimulatedRunner:
     def submit(self, step: Step) -> None:
         tokens = sum(chunk.end - chunk.start for chunk in step)
         self._ends = time.monotonic() + self._seconds(tokens)
-        self._draws = [
-            self._draw(chunk, position + 1)
-            for chunk in step
-            for position in range(chunk.end - chunk.logit_rows, chunk.end)
-        ]
+        self._draws = [self._draw(chunk, position) for chunk in step for position in chunk.positions]
 
     def collect(self) -> list[Draw]:
         time.sleep(max(0, self._ends - time.monotonic()))
@@ -75,7 +71,7 @@ class SimulatedRunner:
         return self._simulation.step_seconds + tokens * self._simulation.token_seconds
 
     def _draw(self, chunk: Chunk, position: int) -> Draw:
-        if position < len(chunk.tokens) - chunk.drafted:
+        if chunk.is_given(position):
             token, alternatives = chunk.tokens[position], chunk.sampling.prompt_logprobs
         else:
             token, alternatives = self._next_token(chunk, position), chunk.sampling.logprobs

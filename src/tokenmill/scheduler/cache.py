@@ -1,10 +1,11 @@
 """Gives sequences their blocks, from the prefix cache where it can."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from tokenmill.scheduler.blocks import BlockPool, Outlook
+from tokenmill.scheduler.plan import Slice
 from tokenmill.scheduler.sequence import Rank, Sequence
 from tokenmill.scheduler.tables import NONE, Tables
 from tokenmill.sizing.limits import BLOCK_SIZE, Limits
@@ -175,7 +176,7 @@ class PrefixCache:
                 self.pool.publish(block, key)
 
     def back_up(self, sequence: Sequence) -> None:
-        """Only between steps, when all that counts as computed really is."""
+        """Only when all that counts as computed has been submitted: a tier's copies come after those steps."""
         if self.cold and sequence.root_key is not None and sequence.rank is not Rank.BATCH:
             self.cold.keep(self._chain(sequence, 0))
 
@@ -188,8 +189,30 @@ class PrefixCache:
             self.cold.keep([(sequence.key(*divmod(slot, tables)), sequence.blocks[slot]) for slot in slots])
         self.tables.slide(sequence)
 
-    def release(self, sequence: Sequence) -> None:
-        self.back_up(sequence)
+    def unwritten(self, slices: Iterable[Slice]) -> set[int]:
+        """The blocks that a planned step has published, and has yet to compute."""
+        tables = self._paging.tables
+        spans = (
+            each.sequence.blocks[each.start // BLOCK_SIZE * tables : each.end // BLOCK_SIZE * tables] for each in slices
+        )
+        return {block for span in spans for block in span} - {NONE}
+
+    def spoil(self, slices: Iterable[Slice]) -> set[int]:
+        """Takes back those blocks, for a step that will not run."""
+        for block in (spoiled := self.unwritten(slices)):
+            self.pool.forget(block)
+        return spoiled
+
+    def rewind(self, sequence: Sequence, spoiled: set[int]) -> bool:
+        """Whether it had taken any of them for its own."""
+        first = next((slot for slot, block in enumerate(sequence.blocks) if block in spoiled), None)
+        if first is not None:
+            sequence.computed = min(sequence.computed, first // self._paging.tables * BLOCK_SIZE)
+        return first is not None
+
+    def release(self, sequence: Sequence, planned: Iterable[Slice] = ()) -> None:
+        if self.cold and self.unwritten(planned).isdisjoint(sequence.blocks):
+            self.back_up(sequence)
         self.tables.release(sequence)
 
     def _chain(self, sequence: Sequence, first: int) -> list[tuple[bytes, int]]:

@@ -46,7 +46,7 @@ class Floods:
             for sequence in present:
                 caller = sequence.caller
                 floods = (excess[caller] if caller[0] == first.caller[0] else tenants[caller[0]]) >= _FLOOD
-                if floods and self._order.ahead_of(sequence, first):
+                if floods and self._order.owes_more(sequence, first):
                     resting.add(caller)
         self._rested = self._rested + 1 if resting else 0
         if resting:

@@ -65,7 +65,7 @@ class Order:
     def standing(self, sequence: Sequence) -> tuple[int, int]:
         return self.shares[sequence.rank].standing(sequence.caller)
 
-    def ahead_of(self, sequence: Sequence, other: Sequence) -> bool:
+    def owes_more(self, sequence: Sequence, other: Sequence) -> bool:
         """Whether the first one's caller has been served more than the other's."""
         level = int(sequence.caller[0] == other.caller[0])
         return self.standing(sequence)[level] > self.standing(other)[level]

@@ -9,10 +9,9 @@ from tokenmill.scheduler.order import Order
 from tokenmill.scheduler.plan import Plan, Slice
 from tokenmill.scheduler.seats import Seats, decoding
 from tokenmill.scheduler.sequence import Caller, Rank, Sequence
-from tokenmill.scheduler.tables import NONE
 from tokenmill.scheduler.targets import Targets, Triage, short_step
 from tokenmill.sizing.cost import StepCost, Work
-from tokenmill.sizing.limits import BLOCK_SIZE, Limits
+from tokenmill.sizing.limits import Limits
 
 STEPS_PER_PRIORITY = 2000
 # Seconds without a token for any batch sequence, after which one of them is treated as interactive.
@@ -87,25 +86,18 @@ class Scheduler:
 
     def abandon(self, plan: Plan) -> None:
         """Takes back a step that proved too large, preempts for it, and makes the next ones half its size."""
-        tables, spoiled = self.limits.paging.tables, set()
         for piece in plan.slices:
             sequence = piece.sequence
             sequence.computed, sequence.next_logits = piece.start, sequence.next_logits - piece.logit_rows
-            spoiled.update(sequence.blocks[piece.start // BLOCK_SIZE * tables : piece.end // BLOCK_SIZE * tables])
-        spoiled.discard(NONE)
-        for block in spoiled:
-            self.cache.pool.forget(block)
+        spoiled = self.cache.spoil(plan.slices)
+        work, plan.slices, plan.work = plan.work, [], Work()
         self._patience = min(2 * self._patience, _LONGEST_PATIENCE)
-        self._limit_steps(max(1, plan.work.tokens // 2))
+        self._limit_steps(max(1, work.tokens // 2))
         for sequence in self._order.most_dispensable_first(self.seats.running):
-            # Others may have taken those blocks for their own.
-            first = next((slot for slot, block in enumerate(sequence.blocks) if block in spoiled), None)
-            if first is not None:
-                sequence.computed = min(sequence.computed, first // tables * BLOCK_SIZE)
+            if self.cache.rewind(sequence, spoiled):
                 self.seats.preempt(sequence, plan)
         for sequence in self._order.most_dispensable_first(self.seats.running)[: -self.limits.max_seqs]:
             self.seats.preempt(sequence, plan)
-        plan.slices, plan.work = [], Work()
 
     def schedule(self, now: float, cost: StepCost) -> Plan:
         if self.limits is not self._full_limits and self._order.steps >= self._regrows_at:
@@ -257,7 +249,7 @@ class Scheduler:
         streams = decoding([sequence for sequence in seats.running if _streams(sequence)][:: self.limits.lanes])
         busy = cost.step(streams)
         limit = self._targets.paced_step(cost, busy) if streams.tokens else self._targets.open_step(cost)
-        triage = Triage(target, cost, now, 1 - busy / limit, lambda s: seats.has_room(s, plan), self._order.ahead_of)
+        triage = Triage(target, cost, now, 1 - busy / limit, lambda s: seats.has_room(s, plan), self._order.owes_more)
         on_time = self._order.forecast(s for s in prompts if s.rank is Rank.ON_TIME)
         for sequence, retry_after in triage.misses(on_time, [s for s in prompts if s.rank is Rank.LATE]):
             if retry_after is None:

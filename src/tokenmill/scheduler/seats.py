@@ -1,8 +1,10 @@
 """Which sequences run and which wait: admission and preemption."""
 
+from collections.abc import Iterable
+
 from tokenmill.scheduler.cache import PrefixCache
 from tokenmill.scheduler.order import Order, Waiting
-from tokenmill.scheduler.plan import Plan
+from tokenmill.scheduler.plan import Plan, Slice
 from tokenmill.scheduler.sequence import Rank, Sequence
 from tokenmill.scheduler.tables import NONE
 from tokenmill.scheduler.targets import Targets
@@ -30,10 +32,10 @@ class Seats:
     def first_waiting(self) -> Sequence | None:
         return self._made_way_for or min(self.waiting.heads(), key=self._order.key, default=None)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, planned: Iterable[Slice] = ()) -> None:
         if sequence.blocks:
             self.running.remove(sequence)
-            self._cache.release(sequence)
+            self._cache.release(sequence, planned)
         else:
             self._stop_waiting(sequence)
 
@@ -103,7 +105,7 @@ class Seats:
         return work.tokens == 1 or plan.cost.step(work) <= _STREAMS_OF_GAP * self._targets.planned_gap(plan.cost)
 
     def preempt(self, sequence: Sequence, plan: Plan) -> None:
-        self.remove(sequence)
+        self.remove(sequence, plan.slices)
         sequence.reached, sequence.computed = max(sequence.reached, sequence.computed), 0
         if sequence.unlanded:
             sequence.next_logits -= sequence.unlanded

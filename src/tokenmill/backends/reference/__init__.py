@@ -89,7 +89,7 @@ class ReferenceProgram:
     def run(self, step: Step, passed: NDArray[np.float32] | None = None) -> list[Draw]:
         self._step, self._passed = step, np.zeros(0) if passed is None else passed
         self._logits = self._logits[:0] if (logits := self._forward(self)) is None else logits
-        rows = [(chunk, at + 1) for chunk in step for at in range(chunk.end - chunk.logit_rows, chunk.end)]
+        rows = [(chunk, at) for chunk in step for at in chunk.positions]
         return [draw(logits, *row) for logits, row in zip(self._logits, rows, strict=True)]
 
     def logits(self) -> NDArray[np.float32]:

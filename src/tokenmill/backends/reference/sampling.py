@@ -48,7 +48,7 @@ def draw(logits: Array, chunk: Chunk, position: int) -> Draw:
     if not np.isfinite(logits).all():
         return -1, 0.0, []
     logits = logits.astype(np.float64)
-    if position < len(chunk.tokens) - chunk.drafted:
+    if chunk.is_given(position):
         token, alternatives = chunk.tokens[position], chunk.sampling.prompt_logprobs
     else:
         token, alternatives = _choose(logits, chunk, position), chunk.sampling.logprobs

@@ -19,6 +19,8 @@ _FP8_MULTIPLE = 16
 
 
 class Forms(Precisions):
+    advice, tables = "", "; the embedding and lm_head stay floats on this backend"
+
     def __init__(self, default: Precision, patterns: Patterns, has_fp8: bool) -> None:
         super().__init__(default, patterns)
         self._has_fp8 = has_fp8
@@ -26,27 +28,29 @@ class Forms(Precisions):
 
     def form(self, linears: Sequence[Linear], table: bool) -> Form:
         """Rows of a table are looked up, so it is always dense."""
+        if table:
+            return "dense"
         parts = [part for linear in linears for part in linear.parts]
-        wanted = max((self._wanted(part, False) for part in parts), key=_WIDEST_LAST.index)
+        wanted = max((self.wanted(part, False) for part in parts), key=_WIDEST_LAST.index)
         schemes, origins = {part.scheme for part in parts}, {part.origin for part in parts}
-        if not table and schemes == {"mxfp4"}:
+        if schemes == {"mxfp4"}:
             return "mxfp4"
-        if not table and schemes <= set(HELD_AS_INT4):
+        if schemes <= set(HELD_AS_INT4):
             return "int4"
         if wanted == "none" and origins == {"FP8"} and self._has_fp8:
             wanted = "fp8"
         tiled = all(size % _FP8_MULTIPLE == 0 for part in parts for size in (part.rows, part.columns))
-        if table or wanted == "none" or (wanted == "fp8" and not tiled):
-            self._widened.update(part.origin for part in parts if part.origin and not table)
+        if wanted == "none" or (wanted == "fp8" and not tiled):
+            self._widened.update(part.origin for part in parts if part.origin)
             return "dense"
-        self._rounded.update((part.origin, wanted) for part in parts if part.origin)
+        self.note_rounded(parts, wanted)
         return "int4" if wanted == "int4" else "fp8"
 
     def notices(self) -> list[str]:
         widened = [
             f"Widened: {', '.join(sorted(self._widened))} weights have no GPU kernel here, so they are held as floats"
         ]
-        return [notice.partition(", which")[0] for notice in super().notices()] + widened * bool(self._widened)
+        return super().notices() + widened * bool(self._widened)
 
 
 def size_of(form: Form, parts: Sequence[Stored], float_bytes: int) -> int:

@@ -38,8 +38,8 @@ class Drawn:
 
 def sample(logits: Tensor, step: Step, draw: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Drawn:
     device, vocabulary = logits.device, logits.shape[1]
-    rows = [(chunk, at + 1) for chunk in step for at in range(chunk.end - chunk.logit_rows, chunk.end)]
-    given = [chunk.tokens[at] if at < len(chunk.tokens) - chunk.drafted else -1 for chunk, at in rows]
+    rows = [(chunk, at) for chunk in step for at in chunk.positions]
+    given = [chunk.tokens[at] if chunk.is_given(at) else -1 for chunk, at in rows]
     samplings = [chunk.sampling for chunk, _ in rows]
     wanted = [
         each.logprobs if token < 0 else each.prompt_logprobs for each, token in zip(samplings, given, strict=True)

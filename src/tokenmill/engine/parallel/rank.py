@@ -18,6 +18,7 @@ import numpy as np
 
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.checkpoint.source import Source
+from tokenmill.engine.child import ignore_signals
 from tokenmill.engine.link import Link, decoder, listen, serve
 from tokenmill.engine.loading import Model
 from tokenmill.engine.messages import Failed, Loading
@@ -159,9 +160,7 @@ def _call_libc(name: str, *arguments: int) -> None:
 
 
 def main() -> None:
-    # A signal to the whole group must leave it running while the server drains.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals()
     # This ends it even if it hangs.
     _call_libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
     rank, listener = map(int, sys.argv[1:])

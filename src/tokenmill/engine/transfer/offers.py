@@ -1,7 +1,5 @@
 """A prefill engine's side: it serves blocks out of its prefix cache, by key."""
 
-import contextlib
-import socket
 import threading
 from collections.abc import Callable
 
@@ -31,11 +29,11 @@ class Offers:
         """Two sequences may each have computed a key. Each block has a mark that lasts as long as its content."""
         self._index = threading.Lock()
         try:
-            self._listener = listen(role.host, role.port)
+            listener = listen(role.host, role.port)
         except OSError as error:
             raise SettingsError(f"Cannot offer KV on {role.host}, port {role.port}: {reason(error)}.") from None
-        self.port: int = self._listener.getsockname()[1]
-        serve(self._listener, role.key, self._send)
+        self.port: int = listener.getsockname()[1]
+        serve(listener, role.key, self._send)
 
     @property
     def seconds_per_block(self) -> float:
@@ -68,10 +66,6 @@ class Offers:
                     del self._copies[key]
         if self._behind:
             self._behind.overwritten(block)
-
-    def close(self) -> None:
-        with self._listener, contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
 
     def _find(self, key: bytes) -> list[tuple[int, object]]:
         with self._index:
