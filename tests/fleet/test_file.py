@@ -1,6 +1,7 @@
 """What a fleet file may say of replicas that are ours to start, and the commands that it comes to."""
 
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from tokenmill.errors import FileError, SettingsError
 from tokenmill.fleet.folder import Folder
+from tokenmill.fleet.routes import at_gateway
 from tokenmill.fleet.submit import FleetFile, propose
 from tokenmill.fleet.tables import fit_blocks
 from tokenmill.gateway.config import load_config
@@ -197,3 +199,20 @@ def test_the_documented_files_are_valid(tmp_path, page):
 def test_the_example_needs_no_cluster_and_no_gpu():
     fleet = FleetFile.read(Path(__file__).parents[2] / "examples/fleet.yaml").fleet
     assert (list(fleet.managed), list(fleet.services), fleet.clusters, fleet.hardware) == (["smol"], ["chat"], {}, {})
+
+
+def test_a_deployments_hub_token_is_not_left_for_other_processes(proposed, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    (tmp_path / "token").write_text("hf_own")
+    proposed("model: ./tiny\nsecrets: {HF_TOKEN: {file: token}}")
+    assert "HF_TOKEN" not in os.environ
+
+
+def test_a_task_reaches_the_gateway(proposed):
+    own = proposed("command: [server, '{port}']\ntask: image").wanted.orders["m"].spec.declared
+    assert at_gateway(own, own, "m", "main", "", 1)["task"] == "image"
+
+
+def test_a_parent_needs_the_pool_front(proposed):
+    with pytest.raises(SettingsError, match="parent: has no effect without"):
+        proposed("model: ./tiny", "kubernetes: {parent: edge}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from tokenmill.gateway.view import Sample
 from tokenmill.lab.runs.intervals import Z, difference, wilson
@@ -78,4 +78,4 @@ def compare(
     if min(len(stable), len(canary)) < least:
         return Verdict("unsure", f"there were {counts}, and each side needs {least}")
     found = [*_verdicts(stable, canary, triggers, times), Verdict("pass", f"within every trigger, over {counts}")]
-    return min(found, key=lambda each: ("breach", "unsure", "sparse", "pass").index(each.finding))
+    return min(found, key=lambda each: get_args(Finding).index(each.finding))

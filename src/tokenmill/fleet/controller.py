@@ -25,8 +25,7 @@ from tokenmill.fleet.runtimes import Demand, Launch, Runtime, Survey
 from tokenmill.fleet.runtimes.local import Host, rotate
 from tokenmill.fleet.runtimes.ray import CONNECTING, RayRuntime
 from tokenmill.fleet.state import Replica, Wanted
-from tokenmill.gateway.control import stamp_of
-from tokenmill.gateway.view import Question
+from tokenmill.gateway.view import Question, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +152,9 @@ class Controller:
         is_left = any(each.seen for each in self._surveys.values())
         is_unknown = bool(state.replicas) or any(each.fault == CONNECTING for each in self._surveys.values())
         goes_on = is_left or (is_unknown and now - self._down_since < _UNREACHED_SECONDS)
-        state.serial = state.serial if goes_on else self._wanted.serial
+        if not goes_on:
+            state.serial = self._wanted.serial
+            self._folder.forget_secrets(self._wanted.serial)
         self._store()
         return goes_on
 

@@ -9,8 +9,7 @@ from tokenmill.fleet.folder import Folder
 from tokenmill.fleet.routes import Json
 from tokenmill.fleet.runtimes import Launch, Seen
 from tokenmill.fleet.runtimes.local import Host
-from tokenmill.gateway.control import stamp_of
-from tokenmill.gateway.view import View
+from tokenmill.gateway.view import View, stamp_of
 
 log = logging.getLogger(__name__)
 

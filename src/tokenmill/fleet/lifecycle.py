@@ -80,7 +80,7 @@ def advance(replica: Replica, deployed: Deployed, declared: Deployment, observed
 
 
 def _drain(replica: Replica, declared: Deployment, observed: Observed) -> None:
-    own = observed.view.replicas.get(replica.name_at_gateway) if observed.view else None
+    own = replica.seen_in(observed.view)
     if observed.routed is not None and not own:
         move(replica, "stopping", observed.now, replica.detail)
     elif observed.now - replica.since > declared.drain and (not own or not own.listed or observed.routed is None):
@@ -89,7 +89,7 @@ def _drain(replica: Replica, declared: Deployment, observed: Observed) -> None:
 
 def _follow_health(replica: Replica, deployed: Deployed, declared: Deployment, observed: Observed) -> None:
     now, view = observed.now, observed.view
-    own = view.replicas.get(replica.name_at_gateway) if view else None
+    own = replica.seen_in(view)
     if replica.phase == "starting":
         if replica.id in observed.answering:
             move(replica, "testing", now)

@@ -134,7 +134,7 @@ class Reconciler:
         in_flight = queue = float(sum(view.queued.get(pool, 0) for pool in pools))
         kv, missing = 0.0, set[str]()
         for replica in census.all:
-            if replica.role == role and (own := view.replicas.get(replica.name_at_gateway)):
+            if replica.role == role and (own := replica.seen_in(view)):
                 in_flight, queue, kv = in_flight + own.in_flight, queue + (own.waiting or 0), kv + (own.kv or 0)
                 if replica.phase in HEALTHY:
                     missing |= {signal for signal, value in (("queue", own.waiting), ("kv", own.kv)) if value is None}
@@ -168,5 +168,5 @@ class Reconciler:
 
 def _worth(replica: Replica, view: View | None) -> tuple[bool, int, float]:
     """The least goes first."""
-    own = view.replicas.get(replica.name_at_gateway) if view else None
+    own = replica.seen_in(view)
     return replica.phase in HEALTHY, own.in_flight if own else 0, -replica.started

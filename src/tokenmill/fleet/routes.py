@@ -15,8 +15,8 @@ from tokenmill.settings.units import format_seconds
 Json = dict[str, Any]
 
 # Enough for a new version to fail, and the old one to start again.
-_HOLD_SECONDS, _HOLD_STARTS, _NO_HOLD = 60, 3, 0.001
-_GATEWAYS_OWN = {"apis", "max_in_flight", "prices", "hold"}
+HOLD_SECONDS, _HOLD_STARTS, _NO_HOLD = 60, 3, 0.001
+_GATEWAYS_OWN = {"apis", "task", "max_in_flight", "prices", "hold"}
 _HAND_OFF = {"min_tokens", "max_cached", "timeout"}
 
 
@@ -85,7 +85,7 @@ class Routes:
 
     def _pool(self, name: str, deployed: Deployed, version: Version, role: str) -> Json:
         declared = self._managed.get(name) or version.spec.declared
-        hold: float = max(_HOLD_SECONDS, round(_HOLD_STARTS * (deployed.cold_start or 0)))
+        hold: float = max(HOLD_SECONDS, round(_HOLD_STARTS * (deployed.cold_start or 0)))
         hold = declared.start_timeout if deployed.yielded or not declared.replicas.min else hold
         return at_gateway(declared, version.spec.declared, name, role, pool_name(name, version.number, "prefill"), hold)
 

@@ -1,10 +1,11 @@
 """Turns a deployment as it is declared into a version: pinned, checked, sized, and with its commands."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,8 @@ from tokenmill.settings.tasks import CPU_ONLY, Task, check_settings
 
 # A change to any of these needs new replicas. All else takes effect on those that run.
 _OF_POOL = {"settings", "parallel", "selector", "resources"}
-VERSIONED = {"model", "revision", "engine", "command", "env", "secrets", "image", *_OF_POOL}
+VERSIONED = {"model", "revision", "engine", "command", "env", "secrets", *_OF_POOL}
+_TOKEN = "HF_TOKEN"
 _PLANNED = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")
 
 
@@ -67,18 +69,34 @@ class Builder:
     def build(self, name: str, before: Spec | None = None, names: list[str] | None = None) -> Spec:
         """`names` are those that the replicas answer to."""
         deployment, place = self.fleet.deployments[name], partial(self.draft.place, "deployments", name)
-        source = self._source(deployment, before, place)
-        model = source.name if source else deployment.model
-        commit = source.commit if source else deployment.revision
-        forms = {
-            role: self._forms(deployment, role, _Model(model or "", commit, source), names or [name], place)
-            for role in deployment.pools
-        }
+        with self._hub_token(deployment, place):
+            source = self._source(deployment, before, place)
+            model = source.name if source else deployment.model
+            commit = source.commit if source else deployment.revision
+            forms = {
+                role: self._forms(deployment, role, _Model(model or "", commit, source), names or [name], place)
+                for role in deployment.pools
+            }
         weights = _weights_of(source) if source else model if model and model.startswith("/") else None
         # Under another name for the same commit, it is the same version.
         identity = versioned(deployment) | {"model": model, "revision": commit}
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
         return Spec(digest, deployment, forms, str(self.folder), model, commit, weights)
+
+    @contextlib.contextmanager
+    def _hub_token(self, deployment: Deployment, place: Place) -> Iterator[None]:
+        """Only meanwhile, or every process of the fleet would inherit it."""
+        before = os.environ.get(_TOKEN)
+        if deployment.model and (token := deployment.secrets.get(_TOKEN)):
+            try:
+                os.environ[_TOKEN] = token.read()
+            except ValueError:
+                self.warnings.append(f"{place('secrets', _TOKEN)}: is not at hand, so the Hub is asked without it.")
+        try:
+            yield
+        finally:
+            os.environ.pop(_TOKEN, None)
+            os.environ.update({} if before is None else {_TOKEN: before})
 
     def _source(self, deployment: Deployment, before: Spec | None, place: Place) -> Source | None:
         if not deployment.model or (deployment.command and "weights" not in deployment.placeholders):
@@ -91,11 +109,6 @@ class Builder:
         # A branch that has moved changes nothing until the file does.
         if before and (before.declared.model, before.declared.revision) == (model, revision):
             revision = before.commit or revision
-        if token := deployment.secrets.get("HF_TOKEN"):
-            try:
-                os.environ["HF_TOKEN"] = token.read()
-            except ValueError:
-                self.warnings.append(f"{place('secrets', 'HF_TOKEN')}: is not at hand, so the Hub is asked without it.")
         try:
             source = Source(
                 os.path.normpath(path) if is_here else model, revision, [CONFIG, INDEX_FILE, MODULES, MODEL_INDEX]

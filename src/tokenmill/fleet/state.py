@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from tokenmill.gateway.view import Sample
+from tokenmill.gateway.view import ReplicaView, Sample, View
 from tokenmill.settings.fleet import Deployment, Fleet
 from tokenmill.settings.managed import RolloutRules
 
@@ -99,6 +99,9 @@ class Replica(Struct):
     @property
     def name_at_gateway(self) -> str:
         return f"{self.pool}/{self.address}"
+
+    def seen_in(self, view: View | None) -> ReplicaView | None:
+        return view.replicas.get(self.name_at_gateway) if view else None
 
 
 def pool_name(deployment: str, version: int, role: str = MAIN) -> str:

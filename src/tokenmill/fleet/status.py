@@ -8,7 +8,7 @@ from msgspec import Struct
 from tokenmill.fleet.folder import Folder
 from tokenmill.fleet.runtimes.ray import CONNECTING
 from tokenmill.fleet.state import HEALTHY, LIVE, MAIN, Deployed, Replica, State, Version, Wanted
-from tokenmill.gateway.view import View
+from tokenmill.gateway.view import View, stamp_of
 
 Condition = Literal["ready", "changing", "trouble", "down"]
 
@@ -80,7 +80,7 @@ class Status(Struct):
 
 
 def _replica(replica: Replica, view: View | None, now: float) -> ReplicaStatus:
-    own, detail = view.replicas.get(replica.name_at_gateway) if view else None, replica.detail
+    own, detail = replica.seen_in(view), replica.detail
     state: str = replica.phase
     if replica.phase in HEALTHY and not (own and own.healthy):
         state, detail = ("unhealthy", own.fault) if own else ("unknown", "the gateway does not report it")
@@ -140,10 +140,7 @@ def _deployment(
 
 
 def _is_current(state: State, wanted: Wanted, view: View | None, folder: Folder) -> bool:
-    try:
-        return bool(view and view.stamp == folder.gateway_file.stat().st_mtime_ns and state.serial >= wanted.serial)
-    except OSError:
-        return False
+    return bool(view and view.stamp == stamp_of(folder.gateway_file) and state.serial >= wanted.serial)
 
 
 def read_status(folder: Folder) -> Status:

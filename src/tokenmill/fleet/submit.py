@@ -11,8 +11,7 @@ from tokenmill.errors import SettingsError, TokenmillError
 from tokenmill.fleet.folder import Folder, as_written, encode, name_from
 from tokenmill.fleet.specs import VERSIONED, Builder, versioned
 from tokenmill.fleet.state import Deployed, How, Order, Spec, State, Version, Wanted
-from tokenmill.gateway.config import read_references
-from tokenmill.gateway.shared import AT_START
+from tokenmill.gateway.config import AT_START, read_references
 from tokenmill.lab.evals.suite import load_suite
 from tokenmill.lab.workload.file import load_workload
 from tokenmill.net.listening import Tls

@@ -61,5 +61,3 @@ def take_down(folder: Folder, force: bool) -> None:
         assert wanted
         down = msgspec.structs.replace(wanted, serial=wanted.serial + 1, down="force" if force else "drain")
         folder.write(folder.wanted_file, encode(down))
-        for copy in folder.path.glob("secrets/*"):
-            copy.unlink()

@@ -6,19 +6,20 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
+_MOST = 4096
 
 
 class Briefly(Generic[Value]):
     """Keeps each answer for some seconds from when it was asked for. Those who ask at once share one lookup."""
 
-    def __init__(self, look_up: Callable[[str], Coroutine[Any, Any, Value]], seconds: float, most: int = 4096) -> None:
-        self._look_up, self._seconds, self._most = look_up, seconds, most
+    def __init__(self, look_up: Callable[[str], Coroutine[Any, Any, Value]], seconds: float) -> None:
+        self._look_up, self._seconds = look_up, seconds
         self._kept: dict[str, tuple[float, asyncio.Task[Value]]] = {}
 
     async def get(self, name: str) -> Value:
         now, kept = time.monotonic(), self._kept.get(name)
         if not kept or (kept[0] < now and kept[1].done()):
-            if len(self._kept) >= self._most:
+            if len(self._kept) >= _MOST:
                 self._kept.clear()
             kept = self._kept[name] = now + self._seconds, asyncio.create_task(self._look_up(name))
             # All who waited may have left.

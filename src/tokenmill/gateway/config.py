@@ -17,6 +17,8 @@ from tokenmill.settings.gateway import GatewaySettings, KeySettings, StoreSettin
 from tokenmill.settings.references import Secret, check_address
 from tokenmill.settings.values import did_you_mean
 
+# A reload cannot change these.
+AT_START = ("host", "port", "ssl_certfile", "ssl_keyfile", "store", "access_log", "otlp_traces_endpoint")
 BACKEND_KEY, STORE_PASSWORD = "TOKENMILL_BACKEND_API_KEY", "TOKENMILL_STORE_PASSWORD"
 
 

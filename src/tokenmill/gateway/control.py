@@ -16,13 +16,6 @@ from tokenmill.gateway.view import Question, ReplicaView, View, socket_address
 _TIMEOUT = 10
 
 
-def stamp_of(config: Path | None) -> int:
-    try:
-        return config.stat().st_mtime_ns if config else 0
-    except OSError:
-        return 0
-
-
 def _view_of(replica: Replica, listed: bool, now: float) -> ReplicaView:
     is_fresh = replica.scrape and now - replica.scraped < STALE_SECONDS
     signals = replica.signals if is_fresh else {}

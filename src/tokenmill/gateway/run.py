@@ -14,9 +14,10 @@ from tokenmill.errors import TokenmillError
 from tokenmill.gateway.announce import announce
 from tokenmill.gateway.app import App
 from tokenmill.gateway.config import Config, load_config
-from tokenmill.gateway.control import Control, stamp_of
+from tokenmill.gateway.control import Control
 from tokenmill.gateway.observe.samples import Samples
 from tokenmill.gateway.shared import Shared
+from tokenmill.gateway.view import stamp_of
 from tokenmill.net.connections import http_logger
 from tokenmill.net.listening import Tls, Watch, first_of, listen
 from tokenmill.settings.gateway import GatewaySettings

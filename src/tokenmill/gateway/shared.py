@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from tokenmill.errors import SettingsError
-from tokenmill.gateway.config import Config
+from tokenmill.gateway.config import AT_START, Config
 from tokenmill.gateway.identity.door import Door
 from tokenmill.gateway.identity.oidc import Issuer
 from tokenmill.gateway.identity.policy import PolicyService
@@ -25,8 +25,6 @@ from tokenmill.gateway.store import open_store
 from tokenmill.gateway.store.threads import StoreThreads
 from tokenmill.net.loopback import is_loopback
 from tokenmill.telemetry.access_log import AccessLog
-
-AT_START = ("host", "port", "ssl_certfile", "ssl_keyfile", "store", "access_log", "otlp_traces_endpoint")
 
 
 class Shared:

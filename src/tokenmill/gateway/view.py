@@ -60,3 +60,10 @@ def socket_address(path: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{folder}/{path.name}"
     finally:
         os.close(folder)
+
+
+def stamp_of(config: Path | None) -> int:
+    try:
+        return config.stat().st_mtime_ns if config else 0
+    except OSError:
+        return 0

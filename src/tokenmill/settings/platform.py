@@ -161,3 +161,10 @@ class Kubernetes(Part):
         default="monitoring", description="With `front: pool`, whose pods may read the replicas' metrics."
     )
     spare_gpus: bool = Field(default=False, description="Whether an update may start a GPU pod before it stops one.")
+
+    @model_validator(mode="after")
+    def _check_front(self) -> Self:
+        for name in sorted(self.model_fields_set & {"parent", "monitoring_namespace"}):
+            if self.front != "pool":
+                raise KeyFault("has no effect without `front: pool`", name)
+        return self

@@ -72,7 +72,7 @@ def _needs_gateway(fleet: Fleet) -> Iterator[tuple[str, ...]]:
         yield from [("services", name, "fallback")] * bool(service.fallback)
         yield from [("services", name, "aliases")] * any("*" in each for each in service.aliases)
     for name, own in fleet.deployments.items():
-        keys = own.model_fields_set & {"endpoints", "dns", "prefill", "max_in_flight", "prices", "hold", "apis"}
+        keys = own.model_fields_set & {"endpoints", "dns", "prefill", "max_in_flight", "prices", "hold", "apis", "task"}
         yield from (("deployments", name, key) for key in sorted(keys))
         yield from [("deployments", name, "replicas")] * (not own.replicas.min)
 
@@ -107,7 +107,7 @@ def _check_names(objects: list[Json]) -> None:
 
 
 def export(file: FleetFile, cluster: str | None) -> tuple[str, list[str]]:
-    """The manifests, and warnings. No secret is read."""
+    """The manifests, and warnings. No secret is in them."""
     warnings: list[str] = []
     site = Site(file.name, _for_cluster(file, cluster, warnings), warnings=warnings)
     if not site.has_gateway and (path := next(_needs_gateway(site.fleet), None)):

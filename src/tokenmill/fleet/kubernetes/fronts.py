@@ -17,7 +17,7 @@ from tokenmill.fleet.kubernetes.site import (
     pod_security,
 )
 from tokenmill.fleet.kubernetes.workloads import service_name
-from tokenmill.fleet.routes import at_gateway, front_part, replace_references
+from tokenmill.fleet.routes import HOLD_SECONDS, at_gateway, front_part, replace_references
 from tokenmill.settings.fleet import Service
 from tokenmill.settings.references import Secret
 
@@ -40,7 +40,8 @@ def gateway_config(site: Site, pools: list[Pool]) -> tuple[Json, Json]:
     )
     for pool in pools:
         declared, name = pool.declared, pool.deployment
-        own = at_gateway(declared, declared, name, pool.role, f"{name}-prefill", declared.start_timeout)
+        hold = HOLD_SECONDS if declared.replicas.min else declared.start_timeout
+        own = at_gateway(declared, declared, name, pool.role, f"{name}-prefill", hold)
         own["dns"] = f"http://{site.name}-{service_name(pool)}:{ENGINE_PORT}"
         config["deployments"][pool.component] = own | {"api_key": {"file": f"{_SECRETS}/{site.replica_key()['key']}"}}
     config["services"] = {name: as_written(each) for name, each in fleet.offered.items()}

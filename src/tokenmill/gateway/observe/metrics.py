@@ -141,6 +141,6 @@ class Metrics:
         # Left out, those who gave up waiting would make the service look faster the slower it got.
         elif now - call.arrived > targets.first_token:
             own.events["first_token"][False].inc()
-        if is_whole and reading and (gaps := reading.usage.completion_tokens // len(reading.finishes or [0]) - 1) > 0:
-            own.tpot.observe(each := (reading.last_token - reading.first_token) / gaps)
+        if is_whole and reading and (each := reading.time_a_token) is not None:
+            own.tpot.observe(each)
             own.events["time_a_token"][each <= targets.time_a_token].inc()

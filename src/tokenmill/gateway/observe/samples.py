@@ -41,11 +41,10 @@ class Samples:
         if call.attempts == 1 and (call.asked.stream or call.asked.is_piped):
             sample.first_token = ((reading and reading.first_token) or now) - began
         if reading and not call.has_left:
-            tokens = reading.usage.completion_tokens // len(reading.finishes or [0])
-            if call.attempts == 1 and call.asked.stream and tokens > 1:
-                sample.time_a_token = (reading.last_token - reading.first_token) / (tokens - 1)
-            elif call.attempts == 1 and not call.asked.stream and tokens:
-                sample.whole_a_token = (now - began) / tokens
+            if call.attempts == 1 and call.asked.stream:
+                sample.time_a_token = reading.time_a_token
+            elif call.attempts == 1 and reading.tokens_a_choice:
+                sample.whole_a_token = (now - began) / reading.tokens_a_choice
             sample.is_whole, sample.cut = True, "length" in reading.finishes.values()
             sample.has_tools = len(call.asked.fields.get("tools", b"")) > len(b"null")
             sample.called, sample.broken = bool(reading.whole_calls), bool(reading.broken_calls)

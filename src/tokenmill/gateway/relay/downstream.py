@@ -25,7 +25,7 @@ class Downstream:
 
     def __init__(self, call: Call, timeouts: Timeouts) -> None:
         self.response: web.StreamResponse | None = None
-        self.has_events = self.is_stalled = False
+        self.has_events = False
         """Whether any of a reply has gone out, after which no other reply can."""
         self.writer: Writer | None = None
         """That of the translation that is going out."""
@@ -85,7 +85,6 @@ class Downstream:
         if size < _BACKLOG // 2:
             then()
         elif now - since > self._timeouts.client:
-            self.is_stalled = True
             self._transport.abort()
         else:
             self._drain_timer = self._loop.call_later(_CHECK_SECONDS, self.when_drained, then, least, since)

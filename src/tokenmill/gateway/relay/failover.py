@@ -208,7 +208,8 @@ class Failover:
         call, trouble = self._call, error.trouble
         self._shared.metrics.attempt_failed(replica, trouble)
         # Refusals too: a caller's own mistakes fall on every version alike, but a shorter context does not.
-        if self._shared.samples and trouble != "mismatched":
+        # A missed deadline is sampled when the request ends.
+        if self._shared.samples and trouble != "mismatched" and error.fault.code != "deadline_exceeded":
             self._shared.samples.failed(replica.deployment)
         if trouble in ("lost", "failed"):
             replica.failed(error.fault.message.partition(": ")[2] or error.fault.message, error.is_certain)
@@ -280,6 +281,9 @@ class Failover:
         except InvalidRequestError as error:
             raise AttemptError("refused", describe(error)) from None
         if not is_resuming:
+            call.prefilled_by = None
+            for name in ("X-Tokenmill-Ignored-Fields", "X-Tokenmill-Prefill"):
+                call.headers.pop(name, None)
             flow = Relay if call.asked.is_relayed else Flow
             call.reading, self._flow = None, flow(outgoing, self._downstream) if self._downstream else None
         added: dict[str, object] = {}

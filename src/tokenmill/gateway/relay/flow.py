@@ -28,10 +28,10 @@ class Flow:
         self._held = bytearray(self._writer.start(self.reading) if self._writer else b"")
 
     @property
-    def resume(self) -> dict[str, object] | None:
-        """What another replica needs to go on, if one can."""
+    def resume(self) -> dict[str, object]:
+        """What another replica needs to go on."""
         tokens = {choice: each.tolist() for choice, each in self._tokens.items()}
-        return {"ticket": self.ticket, "tokens": tokens, "events": self.reading.next_event} if self.ticket else None
+        return {"ticket": self.ticket, "tokens": tokens, "events": self.reading.next_event}
 
     def begin(self, ticket: bytes | None) -> None:
         """A backend has taken the request."""

@@ -68,6 +68,15 @@ class Reading:
         return replace(counted, completion_tokens=max(counted.completion_tokens, self.marked or self.pieces))
 
     @property
+    def tokens_a_choice(self) -> int:
+        return self.usage.completion_tokens // len(self.finishes or [0])
+
+    @property
+    def time_a_token(self) -> float | None:
+        gaps = self.tokens_a_choice - 1
+        return (self.last_token - self.first_token) / gaps if gaps > 0 else None
+
+    @property
     def timeline(self) -> Timings:
         """Only our engine could fill one in, so a translation never asks for it."""
         return Timings(None, None, None, None, None, 0, 0, 0, 0, 0, 0, 0)

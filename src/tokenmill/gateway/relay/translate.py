@@ -126,7 +126,7 @@ class Translation:
                 fields["response_format"] = {"type": "json_object"}
                 del params["structured_outputs"]
         if "max_tokens" in params:
-            fields["max_completion_tokens" if is_openai else "max_tokens"] = params.pop("max_tokens")
+            fields["max_tokens"] = params.pop("max_tokens")
         if chat.reasoning_effort:
             fields["reasoning_effort"] = chat.reasoning_effort
         if is_openai:

@@ -102,6 +102,8 @@ class Table:
 
     def rebuild(self, fleet: Fleet, replicas: list[Replica]) -> None:
         """Pools and routes that stay keep their queues and their conversations."""
+        for replica in replicas:
+            replica.asked_model = None
         members: dict[tuple[str, str | None], list[Replica]] = {}
         wanted: dict[str, dict[tuple[str, str | None], int]] = {
             name: {(each, None): weight for each, weight in service.deployments.items() if weight}
