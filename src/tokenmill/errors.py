@@ -20,7 +20,7 @@ class HubAwayError(CheckpointError):
 
 
 class FileError(TokenmillError):
-    """A trace or a run's record cannot be read or written."""
+    """A file cannot be read or written, or must not be replaced."""
 
 
 class EndpointError(TokenmillError):

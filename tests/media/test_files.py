@@ -125,6 +125,17 @@ def test_an_mp3_may_be_joined_or_padded_but_an_ogg_may_not_lack_its_middle():
         audio.decode(ogg[: len(ogg) // 3] + ogg[-len(ogg) // 3 :], "file", 10)
 
 
+@pytest.mark.parametrize("kind", ["webm", "matroska"])
+def test_a_capture_that_starts_late_is_whole(kind):
+    data = media.audio_file(TONE, RATE, kind, "libopus", 48000, output_ts_offset="10")
+    assert len(audio.decode(data, "file", 20)) / RATE == pytest.approx(3, abs=0.1)
+
+
+def test_an_ogg_stream_that_was_joined_midway_is_whole():
+    pages = media.audio_file(np.tile(TONE, 3), RATE, "ogg", "libopus", 48000).split(b"OggS")
+    assert len(audio.decode(b"OggS".join(pages[:3] + pages[-5:]), "file", 20)) > 3 * RATE
+
+
 @pytest.mark.parametrize("count", [6, 10])
 def test_sound_on_any_one_of_many_channels_is_heard(count):
     (channels := np.zeros((len(TONE), count), np.int16))[:, 3] = TONE

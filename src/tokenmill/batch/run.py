@@ -11,13 +11,12 @@ from pathlib import Path
 from tokenmill.batch.lines import Line, read_lines
 from tokenmill.batch.output import OutputFile
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.jobs import make_order
+from tokenmill.engine.jobs import make_order, within
 from tokenmill.engine.local import LocalEngine
 from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError, SettingsError, TokenmillError
-from tokenmill.protocol.request import ReplyContext, check_model, renamed
+from tokenmill.protocol.request import ReplyContext, check_model, renaming
 from tokenmill.settings import BatchSettings
-from tokenmill.sizing.memory import check_request_bytes
 from tokenmill.telemetry.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -105,15 +104,9 @@ class _Run:
         request = line.request
         assert request is not None
         check_model(request.model, self._settings.names)
-        orders, size = [], 0
-        try:
-            for prompt in request.prompts:
-                orders.append(make_order(self.setup, prompt, request.params))
-                check_request_bytes(
-                    size := size + orders[-1].bytes, self.setup.plan.requests, bool(orders[-1].logprobs)
-                )
-        except InvalidRequestError as error:
-            raise renamed(error, request.field_names) from None
+        with renaming(request.field_names):
+            each = (make_order(self.setup, prompt, request.params) for prompt in request.prompts)
+            orders = within(self.setup.plan.requests, each)
         if unknown := set(request.all_ignored(orders[0].ignored)) - self._ignored:
             self._ignored |= unknown
             log.warning("%s, line %d: ignoring the fields %.200a.", self._source, line.number, sorted(unknown))

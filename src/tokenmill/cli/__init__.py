@@ -74,7 +74,7 @@ def build(wanted: Container[str] = COMMANDS) -> typer.Typer:
 def _normalised(name: str, rest: list[str]) -> list[str]:
     from tokenmill.cli.flags import repeat_list_flags, with_json_file
 
-    if name in ("serve", "batch"):
+    if name == "serve":
         from tokenmill.settings import ServerSettings
 
         rest = repeat_list_flags(ServerSettings, [name, *rest])[1:]

@@ -13,6 +13,7 @@ from tokenmill.cli.output import (
     INTERRUPTED,
     UNDECIDED,
     JsonFile,
+    check_writable,
     show,
     warnings_text,
     write_json,
@@ -119,6 +120,7 @@ def up(file: FleetPath = DEFAULT_FILE, json_file: JsonFile = None, **flags: Any)
     from tokenmill.fleet.folder import Folder
     from tokenmill.fleet.submit import FleetFile, propose
 
+    check_writable(json_file, [file])
     own = FleetFile.read(file, settings.ray)
     change(Folder(own.name), lambda: propose(own, "update", settings.dry_run), settings, json_file)
 

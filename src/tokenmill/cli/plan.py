@@ -1,12 +1,13 @@
 """`tokenmill plan`."""
 
 import gc
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tokenmill.cli.flags import given_flags, parse_flags, with_options
-from tokenmill.cli.output import JsonFile, show, write_json
+from tokenmill.cli.output import JsonFile, check_writable, show, write_json
 from tokenmill.lab.workload.file import load_workload, read_changes
 from tokenmill.settings.lab import PlanSettings
 
@@ -29,6 +30,7 @@ def command(
     """Predict a deployment's memory, speed and cost, or search for the cheapest. No weights are downloaded."""
     settings = parse_flags(PlanSettings, flags)
     workload = load_workload(settings.workload, {**read_changes(settings.set), **given_flags(flags, _IN_WORKLOAD)})
+    check_writable(json_file, [Path(settings.workload or "")])
     # Imports and simulations make many small objects, and collecting them as they come takes a fifth of the time.
     gc.set_threshold(200_000)
     # Imported here, so that --help and a mistyped flag answer at once.

@@ -6,7 +6,7 @@ import typer
 
 from tokenmill.cli.flags import parse_flags, with_options
 from tokenmill.cli.fleet import DEFAULT_FILE, FleetName, FleetPath, change
-from tokenmill.cli.output import JsonFile, show, write_json
+from tokenmill.cli.output import JsonFile, check_writable, show, write_json
 from tokenmill.settings.control import FileSettings, UndoSettings
 
 app = typer.Typer(
@@ -22,12 +22,13 @@ def with_start(arguments: list[str]) -> list[str]:
 @app.command("start")
 @with_options(FileSettings)
 def start(file: FleetPath = DEFAULT_FILE, json_file: JsonFile = None, **flags: Any) -> None:
-    """As `up`, but a changed deployment must pass a smoke test, any load test, and a canary. `start` may be left out."""
+    """As `up`, but a change must pass a smoke test, any load test, and a canary. `start` may be left out."""
     settings = parse_flags(FileSettings, flags)
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.fleet.folder import Folder
     from tokenmill.fleet.submit import FleetFile, propose
 
+    check_writable(json_file, [file])
     own = FleetFile.read(file, settings.ray)
     change(Folder(own.name), lambda: propose(own, "rollout", settings.dry_run), settings, json_file)
 

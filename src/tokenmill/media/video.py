@@ -52,7 +52,7 @@ def sample(
         for first, own in runs.items():
             frames = _decode(stream, [packet for _, packet in packets[first:]], is_abandoned)
             for wanted in own:
-                if (frame := _reach(frames, wanted)) is None:
+                if (frame := next((each for each in frames if each.pts is None or each.pts >= wanted), None)) is None:
                     raise damaged(field, "has a frame that cannot be decoded")
                 yield frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
 
@@ -66,15 +66,6 @@ def _decode(
         if is_abandoned():
             raise CancelledError
         yield from stream.codec_context.decode(packet)
-
-
-def _reach(frames: Iterator[av.VideoFrame], wanted: int) -> av.VideoFrame | None:
-    """Where frames have no times, as in some AVI files, the last."""
-    frame = None
-    for frame in frames:
-        if frame.pts is not None and frame.pts >= wanted:
-            break
-    return frame
 
 
 def encode(frames: Sequence[bytes], width: int, height: int, rate: int) -> bytes:

@@ -1,19 +1,16 @@
 """Translates Anthropic's content blocks and tools into chat messages and tools."""
 
 from dataclasses import replace
-from typing import Any
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Tool, ToolUse
 from tokenmill.protocol.anthropic_replies import hidden_thought
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.request import UNSEEN, Sight
-from tokenmill.text.messages import BLIND
+from tokenmill.text.messages import BLIND, Message
 from tokenmill.text.pictures import Translated, content_of
 from tokenmill.text.tools.calls import spell_json
 from tokenmill.text.tools.definitions import choose, make_tool
-
-Message = dict[str, Any]
 
 # Claude Code starts with this, and varies it. Kept, it would leave no prefix to cache.
 _BILLING = "x-anthropic-billing-header:"

@@ -51,7 +51,7 @@ class ResponseWriter:
             self._items.append(self._item(block, self._status(block, block is found[-1])))
         return self._final(progress)
 
-    def start(self, progress: Progress | None) -> bytes:
+    def start(self, progress: Progress) -> bytes:
         return self._event("created", response=self._response("in_progress")) + self.ping()
 
     def ping(self) -> bytes:

@@ -1,7 +1,6 @@
 """Reads OpenAI's Responses requests. Nothing is stored, so each must carry its whole history."""
 
 from functools import partial
-from typing import Any
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Conversation
@@ -10,10 +9,8 @@ from tokenmill.protocol.request import UNSEEN, Request, Sight
 from tokenmill.protocol.responses_replies import ResponseWriter
 from tokenmill.protocol.responses_tools import Toolbox, flat_name
 from tokenmill.protocol.sampling import ONE_PLAIN_CHOICE, Fields, read_effort
-from tokenmill.text.messages import BLIND
+from tokenmill.text.messages import BLIND, Message
 from tokenmill.text.pictures import Translated, content_of
-
-Message = dict[str, Any]
 
 _UNSUPPORTED = {**ONE_PLAIN_CHOICE, "background": (False,), "messages": (), "response_format": (), "moderation": ()}
 _STORED = ("previous_response_id", "conversation", "prompt")

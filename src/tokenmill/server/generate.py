@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.jobs import Order, make_order, text_scope
+from tokenmill.engine.jobs import Order, make_order, text_scope, within
 from tokenmill.params import Conversation
 from tokenmill.protocol import handoff
 from tokenmill.protocol.body import Body
@@ -23,7 +23,6 @@ from tokenmill.server.handing import Handing
 from tokenmill.server.service import Service
 from tokenmill.server.sitting import Sitting
 from tokenmill.server.stream import Stream
-from tokenmill.sizing.memory import check_request_bytes
 from tokenmill.telemetry.explanation import Trace
 from tokenmill.telemetry.timeline import milliseconds
 from tokenmill.telemetry.tracing import Tracing, request_attributes, span_name, usage_attributes
@@ -114,11 +113,9 @@ async def _prepare(
 
     def order(request: Request, may_wait: bool = True) -> list[Order]:
         with renaming(request.field_names):
-            orders, size = [], 0
-            for prompt in request.prompts:
-                orders.append(make_order(service.setup, prompt, request.params, owner, claim.account.tenant, may_wait))
-                size += orders[-1].bytes
-                check_request_bytes(size, service.admission.max_bytes, bool(orders[-1].logprobs))
+            room, tenant = service.admission.max_bytes, claim.account.tenant
+            each = (make_order(service.setup, own, request.params, owner, tenant, may_wait) for own in request.prompts)
+            orders = within(room, each)
             return sitting.settle(service.setup, request, orders)
 
     request, pictures, orders = await service.compute(len(data), parse)

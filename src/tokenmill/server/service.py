@@ -82,7 +82,9 @@ class Service(BaseService):
         return self.metrics.render(load.running, load.waiting + looking, load.blocks)
 
     def chosen(self) -> dict[str, Any]:
-        return {"threads": self.setup.spec.threads, "instruction_set": self.setup.spec.instruction_set}
+        spec = self.setup.spec
+        device = spec.torch.device if spec.torch else "cpu"
+        return {"threads": spec.threads, "instruction_set": spec.instruction_set, "device": device}
 
     def describe_ready(self) -> list[str]:
         lines = [self.setup.describe_cache(self.engine.blocks)] if self.setup.is_measured else []

@@ -1,1 +1,1 @@
-"""What the product says about itself: metrics, the access log and progress bars."""
+"""Our metrics and other engines', the access log, spans, explanations, profiles and progress bars."""

@@ -70,7 +70,7 @@ class Metrics(ServerMetrics, Observer):
         self._unrecorded_busy = self._unrecorded_host = 0.0
         self._busy_since: float | None = None
 
-        self._host = counter("tokenmill:engine_host_seconds", "The part of that in which no model was computing.")
+        self._host = counter("tokenmill:engine_host_seconds", "Busy time in which no model was computing.")
         self._visible = histogram(
             "tokenmill:time_to_first_visible_token_seconds", "Arrival to first text or tool call.", FIRST_TOKEN
         )

@@ -31,10 +31,10 @@ class Picture:
     field: str
 
 
-def content_of(pieces: Sequence[str | Translated], gap: str = "\n") -> str | list[Mapping[str, Any]]:
+def content_of(pieces: Sequence[str | Translated]) -> str | list[Mapping[str, Any]]:
     """For a message in the chat API's form."""
     if all(isinstance(piece, str) for piece in pieces):
-        return gap.join(map(str, pieces))
+        return "\n".join(map(str, pieces))
     return [{"type": "text", "text": piece} if isinstance(piece, str) else piece for piece in pieces]
 
 

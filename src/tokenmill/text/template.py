@@ -56,12 +56,8 @@ class ChatTemplate:
         thoughts = f"between {' and '.join(dialect.thought)}" if dialect.thought else "none"
         return [f"Tool calls: {dialect.format.name}, {why}", f"Reasoning: {thoughts}"]
 
-    def render(self, conversation: Conversation, context: int) -> str:
-        """Text for `Tokenizer.encode`, in which only the template's own control tokens are armed."""
-        return self.render_showing(conversation, context)[0]
-
-    def render_showing(self, conversation: Conversation, context: int) -> tuple[str, list[Shown]]:
-        """Also returns the pictures, in the order in which the text has them."""
+    def render(self, conversation: Conversation, context: int) -> tuple[str, list[Shown]]:
+        """Text for `Tokenizer.encode`, with only the template's own control tokens armed, and its pictures in order."""
         dialect, use = self.dialect, conversation.tool_use
         if conversation.continue_final_message and conversation.add_generation_prompt:
             raise InvalidRequestError("needs add_generation_prompt to be false", "continue_final_message")

@@ -29,14 +29,15 @@ class Speaker:
             raise InvalidRequestError("has nothing that this voice can say", "input")
         encoder, size = Encoder(asked.form, self._rate), 0
         pause = bytes(2 * round(_PAUSE_SECONDS * self._rate))
+
+        def finish(samples: bytes, is_last: bool) -> tuple[int, bytes]:
+            samples = at_speed(samples if is_last else samples + pause, self._rate, asked.speed)
+            return len(samples), encoder.add(samples, is_last)
+
         for number, phonemes in enumerate(sentences, 1):
-            [samples] = await work.run([Say(phonemes, asked.speaker)])
-            samples += b"" if (is_last := number == len(sentences)) else pause
-            samples = await work.compute(
-                "postprocess", LIGHT_BYTES, partial(at_speed, samples, self._rate, asked.speed)
-            )
-            size += len(samples)
-            data = await work.compute("postprocess", LIGHT_BYTES, partial(encoder.add, samples, is_last))
+            [said] = await work.run([Say(phonemes, asked.speaker)])
+            made, data = await work.compute("postprocess", LIGHT_BYTES, partial(finish, said, number == len(sentences)))
+            size += made
             if number == 1:
                 waited = time.monotonic() - exchange.record.arrived
                 work.service.engine.metrics.first_audio.observe(waited)

@@ -47,5 +47,6 @@ class Transcriber:
                 if text.strip()
             ]
             reply = transcript(asked.form, segments, heard[0].language if heard else asked.language or "", seconds)
+        # Health tests send silence, which would flatter the real-time factor.
         work.count(1, audio_seconds=seconds if found else 0)
         await work.send(*reply)

@@ -7,11 +7,11 @@ import time
 from functools import partial
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError, TokenmillError
+from tokenmill.errors import InvalidRequestError, TokenmillError, UnavailableError
 from tokenmill.media import video
 from tokenmill.pipelines.messages import Paint
 from tokenmill.protocol import form
-from tokenmill.protocol.errors import describe
+from tokenmill.protocol.errors import Fault, describe
 from tokenmill.protocol.pictures import read_video
 from tokenmill.server.base import LIGHT_BYTES, Route
 from tokenmill.server.exchange import Exchange, deadline
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 KEPT_SECONDS = 3600
 # Beside its prompt and its file.
 _JOB_BYTES = 64 << 10
+_CRASHED = Fault(500, "internal_error", "The server failed; its log has more.")
 
 
 class _Job:
@@ -65,16 +66,22 @@ class _Job:
                 work.claim.resize(work.size + _JOB_BYTES + len(self.file))
                 self.shown |= {"status": "completed", "progress": 100}
             except Exception as error:
-                if not isinstance(error, TokenmillError):
-                    log.exception("Job %s crashed.", self.shown["id"])
-                fault = describe(_ours(error))
-                self.shown |= {"status": "failed", "error": {"code": fault.code, "message": fault.message}}
-                self.file = b""
-                work.claim.resize(work.claim.bytes)
-                log.warning("Job %s failed: %r", self.shown["id"], fault.message)
+                self._fail(error)
             work.service.engine.metrics.job_ended(self.shown["status"])
+            try:
+                work.claim.resize(work.size + _JOB_BYTES + len(self.file))
+            except UnavailableError:
+                # It gave way, and there is no room even to remember that.
+                return
             self.shown |= {"completed_at": int(time.time()), "expires_at": int(time.time()) + KEPT_SECONDS}
             await asyncio.sleep(KEPT_SECONDS)
+
+    def _fail(self, error: Exception) -> None:
+        is_ours = isinstance(error, TokenmillError)
+        fault = describe(error) if isinstance(error, TokenmillError) else _CRASHED
+        log.warning("Job %s failed: %r", self.shown["id"], fault.message, exc_info=not is_ours)
+        self.shown |= {"status": "failed", "error": {"code": fault.code, "message": fault.message}}
+        self.file = b""
 
     async def _make(self) -> None:
         work = self._work
@@ -91,10 +98,6 @@ class _Job:
     @property
     def timing(self) -> str:
         return self._work.stages.header()
-
-
-def _ours(error: Exception) -> TokenmillError:
-    return error if isinstance(error, TokenmillError) else TokenmillError("The server failed; its log has more.")
 
 
 def _owner(exchange: Exchange) -> tuple[str | None, str]:
@@ -146,7 +149,7 @@ class Jobs:
 
     async def _show(self, _: PipelineService, exchange: Exchange) -> None:
         await exchange.send_json((job := self._find(exchange)).shown)
-        if job.shown["status"] == "failed":
+        if job.shown["status"] == "failed" and exchange.request.method != "HEAD":
             job.collected()
 
     async def _delete(self, _: PipelineService, exchange: Exchange) -> None:
@@ -162,4 +165,5 @@ class Jobs:
             raise InvalidRequestError(f"The video has no content, as its status is {status}.", code="video_not_ready")
         exchange.response.headers["Server-Timing"] = job.timing
         await exchange.send(job.file, "video/mp4")
-        job.collected()
+        if exchange.request.method != "HEAD":
+            job.collected()
