@@ -212,7 +212,7 @@ def test_a_turn_is_tokenized_once_in_each_scope_and_as_in_the_whole(wear, base, 
     model, seen = wear("qwen3", model=request.getfixturevalue(base)), []
     messages = [user(" a x"), *turn(result="first result")]
     assert model.encode(messages) == model.tokenizer.encode(
-        model.template.render(Conversation(messages, tool_use=read_tool_use([ADD, WEATHER], None)), 9999)
+        model.template.render(Conversation(messages, tool_use=read_tool_use([ADD, WEATHER], None)), 9999)[0]
     )
     encode = model.tokenizer.encode_each
     monkeypatch.setattr(model.tokenizer, "encode_each", lambda texts: seen.extend(texts) or encode(texts))
