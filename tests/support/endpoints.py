@@ -82,16 +82,17 @@ class Mock:
 
     async def _close(self):
         """A connection that is accepted just as the listener closes would else stay open, and fail a later test."""
-        server = self._runner.server
-        for site in self._runner.sites:
-            await site.stop()
-        for _ in range(5):
-            await asyncio.sleep(0)
-        transports = [each.transport for each in server.connections if each.transport]
         await self._runner.cleanup()
-        for transport in transports:
-            transport.abort()
-        await asyncio.sleep(0)
+        # Only the loop knows of one that aiohttp has not yet been told of, or has let go of with bytes unsent.
+        while (transports := self._open_transports()) or len(asyncio.all_tasks()) > 1:
+            for transport in transports:
+                transport.abort()
+            await asyncio.sleep(0.005)
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+
+    def _open_transports(self):
+        return [each for each in list(self._loop._transports.values()) if each._sock is not None]
 
     async def _handle(self, request):
         self.last_headers = request.headers
