@@ -1,8 +1,10 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 from tokenmill import LLM
+from tokenmill.fleet.kubernetes.site import NON_ROOT
 from tokenmill.lab.diagnose.names import load_names
 from tokenmill.lab.evals.suite import load_suite
 from tokenmill.lab.plan.hardware import load_catalogue
@@ -42,3 +44,11 @@ def test_the_documented_catalogue_prices_and_metric_names_are_valid(tmp_path):
     assert load_workload(str(sample("plan.md", 1))).prices.idle_share == 0.6
     assert load_catalogue(sample("plan.md", 2)).gpus["h100"].hour == 2.9
     assert load_names(sample("diagnose.md", 1))[1]["waiting"] == "acme_requests"
+
+
+def test_the_image_ends_as_the_user_that_the_manifests_demand():
+    last_stage = (ROOT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    user = NON_ROOT["runAsUser"]
+    assert user > 0
+    assert f"useradd --uid {user} " in last_stage
+    assert re.findall(r"^USER (.*)", last_stage, re.MULTILINE) == [f"{user}:{NON_ROOT['runAsGroup']}"]
