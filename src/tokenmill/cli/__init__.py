@@ -86,8 +86,8 @@ def _normalised(name: str, rest: list[str]) -> list[str]:
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    arguments = arguments[arguments[:1] == ["--"] :]
+    # After a leading --, the parser would run a command that is only listed.
+    arguments = sys.argv[2:] if sys.argv[1:2] == ["--"] else sys.argv[1:]
     if not arguments or arguments[0] not in COMMANDS:
         build(())(arguments, prog_name="tokenmill")
         return

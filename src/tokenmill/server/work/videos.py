@@ -77,9 +77,8 @@ class _Job:
             await asyncio.sleep(KEPT_SECONDS)
 
     def _fail(self, error: Exception) -> None:
-        is_ours = isinstance(error, TokenmillError)
         fault = describe(error) if isinstance(error, TokenmillError) else _CRASHED
-        log.warning("Job %s failed: %r", self.shown["id"], fault.message, exc_info=not is_ours)
+        log.warning("Job %s failed: %r", self.shown["id"], fault.message, exc_info=fault is _CRASHED)
         self.shown |= {"status": "failed", "error": {"code": fault.code, "message": fault.message}}
         self.file = b""
 
