@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -115,6 +116,30 @@ def test_every_reference_leads_somewhere_and_our_commands_are_ones_that_we_take(
         ("prefill", "0.0.0.0", 1),
         (None, "0.0.0.0", 4),
     ]
+
+
+@pytest.mark.parametrize(
+    ("engine", "signal", "metrics"),
+    [
+        ("tokenmill", "in_flight", ["vllm:num_requests_running", "vllm:num_requests_waiting"]),
+        ("vllm", "rate", ["vllm:request_success_total"]),
+        ("sglang", "kv", ["sglang:token_usage"]),
+        ("sglang", "rate", ["sglang:num_requests_total"]),
+        ("llama.cpp", "queue", ["llamacpp:requests_deferred"]),
+        ("llama.cpp", "kv", None),
+        ("llama.cpp", "rate", None),
+    ],
+)
+def test_with_no_gateway_a_pool_scales_by_its_engines_own_metrics(exported, engine, signal, metrics):
+    model = "/weights/absent.gguf" if engine == "llama.cpp" else "TINY"
+    own = f"model: {model}, engine: {engine}, image: x, replicas: 1-3, autoscale: {{{signal}: 0.5}}"
+    text = f"kubernetes: {{front: pool, parent: edge/public}}\ndeployments:\n  a: {{{own}}}"
+    if not metrics:
+        with pytest.raises(SettingsError, match=f"autoscale.{signal} has no metric in this engine"):
+            exported(text)
+        return
+    [trigger] = next(each for (kind, _), each in exported(text).items() if kind == "ScaledObject")["spec"]["triggers"]
+    assert re.findall(r"\w+:\w+", trigger["metadata"]["query"]) == metrics
 
 
 def test_the_autoscalers_queries_have_no_value_without_metrics_and_wake_it_from_zero(exported, tmp_path):

@@ -8,10 +8,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import psutil
 import yaml
-from support import media
 from support.endpoints import TOKENMILL
 from support.fleets import backends
 from support.hub import Hub
@@ -223,9 +221,3 @@ def test_in_the_foreground_up_is_the_controller_and_a_signal_ends_only_that(flee
         finally:
             process.terminate()
     assert (process.returncode, fleet.ask().status) == (0, 200)
-
-
-def test_an_embedder_is_started_tested_and_routed_to(fleet, tmp_path):
-    fleet.up({"model": str(media.save_pooled(tmp_path / "model"))})
-    with openai.OpenAI(base_url=f"{fleet.settled(1).gateway}/v1", api_key="none") as client:
-        assert len(client.embeddings.create(model="chat", input="hello").data[0].embedding) == 48

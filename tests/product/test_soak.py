@@ -16,6 +16,8 @@ from support.endpoints import TOKENMILL
 from support.hub import real_model
 from support.servers import Server, eventually, free_port
 
+from tokenmill.server.history import MAX_REQUESTS
+
 MINUTES = float(os.environ.get("SOAK_MINUTES", 0))
 # Allocators keep some of what the busiest moment needed, and recent requests are kept to be explained.
 # A short warm-up may leave pages of the KV cache untouched, and a health test may be open in every reading.
@@ -53,6 +55,9 @@ class Stack:
 
     def wait_until_well(self):
         eventually(lambda: self.front.total("replica_healthy") == 2 and self.front.total("store_up"), 180)
+
+    def has_filled_its_history(self):
+        return self.kept.metric("vllm:e2e_request_latency_seconds_count") > MAX_REQUESTS
 
     def kill_engine(self):
         for child in psutil.Process(self.killed.process.pid).children():
@@ -123,9 +128,9 @@ class Stack:
         return least
 
 
-async def _run(stack, crowd, events, seconds):
-    """Goes through the events at least once, and for at least that long."""
-    stop, until = asyncio.Event(), time.monotonic() + seconds
+async def _run(stack, crowd, events, is_enough):
+    """Goes through the events at least once."""
+    stop = asyncio.Event()
     async with asyncio.TaskGroup() as group:
         for caller in (*[crowd.user] * 4, crowd.slow_reader, crowd.leaver, crowd.leaver, stack.evaluate):
             group.create_task(caller(stop))
@@ -135,20 +140,21 @@ async def _run(stack, crowd, events, seconds):
                 await (crowd.flood(80) if event == "flood" else asyncio.to_thread(getattr(stack, event)))
                 await asyncio.to_thread(stack.wait_until_well)
                 stack.done[event] += 1
-            if time.monotonic() > until:
+            if is_enough():
                 break
         stop.set()
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900 + 70 * MINUTES)
+@pytest.mark.timeout(900 + 100 * MINUTES)
 def test_every_request_ends_plainly_and_nothing_is_left_behind(disk, serve, gateway, tmp_path):
     stack = Stack(serve, gateway, disk, tmp_path)
     crowd = Crowd(stack.front.url, stack.key)
     # Caches fill and libraries load on first use, which is no leak.
-    asyncio.run(_run(stack, crowd, ["flood", "reload"], 2 * MINUTES))
-    before = stack.at_rest()
-    asyncio.run(_run(stack, crowd, ["kill_engine", "flood", "reload", "fill_disk", "kill_replica"], 60 * MINUTES))
+    asyncio.run(_run(stack, crowd, ["flood", "reload"], lambda: not MINUTES or stack.has_filled_its_history()))
+    before, until = stack.at_rest(), time.monotonic() + 60 * MINUTES
+    faults = ["kill_engine", "flood", "reload", "fill_disk", "kill_replica"]
+    asyncio.run(_run(stack, crowd, faults, lambda: time.monotonic() > until))
     after = stack.at_rest()
 
     print("", *(f"{number:7,} {kind}: {end}" for (kind, end), number in sorted(crowd.ends.items())), sep="\n")

@@ -8,7 +8,7 @@ import mmap
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import CheckpointError
 from tokenmill.files import cache_folder
 from tokenmill.sizing.memory import format_bytes
+from tokenmill.telemetry.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Tally:
 class Region(Tally):
     """Lays matrices end to end, so that they share huge pages and one streams into the next."""
 
-    def __init__(self, data: NDArray[np.uint8], filled: bool, on_progress: Callable[[float], None]) -> None:
+    def __init__(self, data: NDArray[np.uint8], filled: bool, on_progress: Progress) -> None:
         super().__init__()
         self.data = data
         self.filled = filled
@@ -73,7 +74,7 @@ class Region(Tally):
         return self.data[start : start + size]
 
 
-def private(size: int, on_progress: Callable[[float], None]) -> Region:
+def private(size: int, on_progress: Progress) -> Region:
     try:
         whole = _map(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, writable=True)
     except OSError:
@@ -82,7 +83,7 @@ def private(size: int, on_progress: Callable[[float], None]) -> Region:
 
 
 @contextlib.contextmanager
-def cached(label: Label, threads: int, on_progress: Callable[[float], None]) -> Iterator[Region]:
+def cached(label: Label, threads: int, on_progress: Progress) -> Iterator[Region]:
     """A region that was not filled is kept, if the block ends well. A cache that cannot be used is only a warning."""
     key = xxhash.xxh3_128_hexdigest(repr((label.model, label.commit, label.form)).encode())
     path = _folder() / f"{key}.packed"

@@ -6,9 +6,10 @@ from tokenmill.checkpoint.base import CONFIG, Checkpoint
 from tokenmill.checkpoint.folder import CARD, INDEX_FILE, Folder
 from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
 from tokenmill.checkpoint.hub import Repository
+from tokenmill.checkpoint.layouts import MODEL_INDEX, Diffusion, Voice
 from tokenmill.checkpoint.names import tag_of
 from tokenmill.checkpoint.pins import pinned
-from tokenmill.checkpoint.tasks import MODEL_INDEX, MODULES, Diffusion, Voice, companions
+from tokenmill.checkpoint.tasks import MODULES, companions
 from tokenmill.errors import CheckpointError
 from tokenmill.settings.values import did_you_mean
 

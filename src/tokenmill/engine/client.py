@@ -23,10 +23,11 @@ from tokenmill.engine.messages import (
 )
 from tokenmill.engine.process import EngineProcess
 from tokenmill.engine.profiler import HttpProfiler
-from tokenmill.engine.supervisor import Child, Progress, Supervisor
+from tokenmill.engine.supervisor import Child, Supervisor
 from tokenmill.errors import TokenmillError
 from tokenmill.telemetry.metrics import Metrics
 from tokenmill.telemetry.profile import Profile
+from tokenmill.telemetry.progress import Progress
 from tokenmill.text.tokenizer import Tokenizer
 
 

@@ -7,25 +7,20 @@ import contextlib
 import hmac
 import secrets
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 
 from tokenmill.arrays import Array
-from tokenmill.engine.messages import Address
-
-Message = TypeVar("Message")
+from tokenmill.engine.messages import LENGTH, Address, Message, frame
 
 _GREETING = b"TMLK\x01"
 _NONCE = _PROOF = 32
-_LENGTH = struct.Struct("<I")
 _LONGEST_MESSAGE = 256 << 20
 _HANDSHAKE_SECONDS, _MOST_LINKS = 5, 256
-_encode = msgspec.msgpack.Encoder().encode
 
 
 class Refused(ConnectionError):
@@ -70,16 +65,16 @@ class Link:
 
     def send(self, message: object, payload: Array | None = None) -> None:
         """The other end must know from the message how long a payload is."""
-        body = _encode(message)
+        framed = frame(message)
         with self._sending:
             # Else the other end would be woken for the message, and again for its payload.
             more = socket.MSG_MORE if payload is not None and payload.size else 0
-            self.socket.sendall(_LENGTH.pack(len(body)) + body, more)
+            self.socket.sendall(framed, more)
             if payload is not None:
                 self.socket.sendall(payload.data.cast("B"))
 
     def receive(self, kinds: "msgspec.msgpack.Decoder[Message]") -> Message:
-        if (size := _LENGTH.unpack(self._read(_LENGTH.size))[0]) > _LONGEST_MESSAGE:
+        if (size := LENGTH.unpack(self._read(LENGTH.size))[0]) > _LONGEST_MESSAGE:
             raise Refused("its message is too long")
         try:
             return kinds.decode(self._read(size))

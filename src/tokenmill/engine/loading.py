@@ -1,10 +1,10 @@
 """Brings a model's weights into the CPU backend, through the cache of packed weights."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -23,6 +23,7 @@ from tokenmill.settings import KvDtype, Quantization
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.parallel import Part
 from tokenmill.sizing.shape import Shape
+from tokenmill.telemetry.progress import Progress
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -48,6 +49,12 @@ class Model(msgspec.Struct, frozen=True):
 class Measure:
     size: int
     notices: list[str]
+
+
+class Held(NamedTuple):
+    architecture: Architecture
+    program: CpuProgram
+    weight_bytes: int
 
 
 def measure(
@@ -79,9 +86,9 @@ def load(
     threads: int,
     instruction_set: str,
     kv_dtype: KvDtype,
-    on_progress: Callable[[float], None],
+    on_progress: Progress,
     part: Part | None = None,
-) -> tuple[Architecture, CpuProgram]:
+) -> Held:
     checkpoint = open_checkpoint(Path(model.path))
     architecture = read_architecture(checkpoint).at(limits.max_model_len)
     size = measure(model, checkpoint, architecture, instruction_set, part).size
@@ -89,7 +96,7 @@ def load(
     with region_for(model, checkpoint, size, threads, instruction_set, on_progress, layers) as region:
         backend = CpuBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region)
         forward = build(architecture, checkpoint.weights(), backend, part)
-    return architecture, backend.compile(forward, *own_sizes(architecture.shape, limits, part))
+    return Held(architecture, backend.compile(forward, *own_sizes(architecture.shape, limits, part)), size)
 
 
 def region_for(
@@ -98,7 +105,7 @@ def region_for(
     size: int,
     threads: int,
     instruction_set: str,
-    on_progress: Callable[[float], None],
+    on_progress: Progress,
     which: str,
 ) -> contextlib.AbstractContextManager[packed.Region]:
     """`which` tells apart the parts or uses of a model that are packed differently."""

@@ -233,14 +233,14 @@ class Failed(msgspec.Struct, array_like=True, tag=True):
 Command = Job | Abort
 Notice = Report | Loading | Ready | Failed | Profile
 
-_LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 Message = TypeVar("Message")
 
 
-def frame(message: msgspec.Struct) -> bytes:
+def frame(message: object) -> bytes:
     body = _encode(message)
-    return _LENGTH.pack(len(body)) + body
+    return LENGTH.pack(len(body)) + body
 
 
 class Frames(Generic[Message]):
@@ -252,11 +252,11 @@ class Frames(Generic[Message]):
 
     def feed(self, data: bytes) -> list[Message]:
         # Nearly always, what arrives is exactly one message.
-        if not self._buffer and len(data) - _LENGTH.size == int.from_bytes(data[: _LENGTH.size], "little"):
-            return [self._decoder.decode(data[_LENGTH.size :])]
+        if not self._buffer and len(data) - LENGTH.size == int.from_bytes(data[: LENGTH.size], "little"):
+            return [self._decoder.decode(data[LENGTH.size :])]
         buffer, messages = self._buffer, []
         buffer += data
-        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
-            messages.append(self._decoder.decode(buffer[_LENGTH.size : end]))
+        while len(buffer) >= LENGTH.size and len(buffer) >= (end := LENGTH.size + LENGTH.unpack_from(buffer)[0]):
+            messages.append(self._decoder.decode(buffer[LENGTH.size : end]))
             del buffer[:end]
         return messages

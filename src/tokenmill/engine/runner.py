@@ -18,8 +18,7 @@ from tokenmill.models.architecture import Architecture
 from tokenmill.scheduler.cache import ColdTier
 from tokenmill.sizing.cost_fit import Sample
 from tokenmill.sizing.limits import Limits
-
-Progress = Callable[[float], None]
+from tokenmill.telemetry.progress import Progress
 
 
 class Runner(Protocol):
@@ -104,14 +103,14 @@ class WithWeights:
 class ModelRunner(WithWeights):
     def __init__(self, spec: Spec, on_progress: Progress) -> None:
         settings = spec.limits, spec.threads, spec.instruction_set, spec.kv_dtype, on_progress
-        architecture, self.program = load(spec.model, *settings)
+        architecture, self.program, _ = load(spec.model, *settings)
         check_finite(self.program.run, spec.limits, spec.model.path)
         setting = (spec.model, spec.fingerprint, spec.threads, architecture.shape) if spec.model.cached else None
         self.probes = time_probes(self.program.run, spec.limits, setting)
         self._step: Step = []
         super().__init__(spec, self.program.cache)
         if spec.draft:
-            small, program = load(spec.draft, *settings)
+            small, program, _ = load(spec.draft, *settings)
             self._add_draft(spec, spec.limits, program.run, architecture, small)
 
     def submit(self, step: Step) -> None:

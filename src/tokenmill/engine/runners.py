@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from tokenmill.engine.messages import Spec
-from tokenmill.engine.runner import ModelRunner, Progress, Runner
+from tokenmill.engine.runner import ModelRunner, Runner
+from tokenmill.telemetry.progress import Progress
 
 
 def load_runner(spec: Spec, on_progress: Progress) -> Runner:

@@ -6,16 +6,14 @@ import logging
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Literal
 
 from tokenmill.engine.process import EngineProcess
 from tokenmill.errors import EngineError, TokenmillError
+from tokenmill.telemetry.progress import Progress
 from tokenmill.telemetry.serving import ServerMetrics
 
 log = logging.getLogger(__name__)
-
-Progress = Callable[[float], None]
 
 _LONGEST_PAUSE = 30
 

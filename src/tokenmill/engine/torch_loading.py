@@ -25,6 +25,7 @@ from tokenmill.models.families import read_architecture
 from tokenmill.models.sharding import build
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.memory import format_bytes
+from tokenmill.telemetry.progress import Progress
 
 # CUDA's context is there before anything can be measured. Headroom is for fragments, and kernels loaded later.
 _CONTEXT_BYTES, _HEADROOM = 512 << 20, 512 << 20
@@ -45,7 +46,7 @@ def take_device(on: OnTorch, threads: int, gpu: int | None = None) -> None:
 class TorchModels:
     """The spec's model, or a team's part of it, and then any draft model."""
 
-    def __init__(self, spec: Spec, on_progress: Callable[[float], None], team: Team | None = None) -> None:
+    def __init__(self, spec: Spec, on_progress: Progress, team: Team | None = None) -> None:
         assert spec.torch is not None
         self._spec, self._on, self._team = spec, spec.torch, team
         self.is_gpu = self._on.device == "cuda"
@@ -70,7 +71,7 @@ class TorchModels:
         free, total = self._memory
         return DeviceUse(total - free, total, busy_seconds)
 
-    def _start(self, on_progress: Callable[[float], None]) -> None:
+    def _start(self, on_progress: Progress) -> None:
         spec, on, team = self._spec, self._on, self._team
         loaded = [self._load(model, on_progress) for model in (spec.model, spec.draft) if model]
         self.architectures = [architecture for architecture, _, _ in loaded]
@@ -91,7 +92,7 @@ class TorchModels:
             for step in [*trial_steps(self.limits), *(step for step, _ in probe_steps(self.limits, GPU_PROBES))]:
                 self._rehearse(program, step)
 
-    def _load(self, model: Model, on_progress: Callable[[float], None]) -> tuple[Architecture, TorchBackend, Forward]:
+    def _load(self, model: Model, on_progress: Progress) -> tuple[Architecture, TorchBackend, Forward]:
         spec, on, checkpoint = self._spec, self._on, open_checkpoint(Path(model.path))
 
         def count(size: int) -> None:

@@ -8,9 +8,10 @@ from tokenmill.backends.torch.host_tier import HostTier
 from tokenmill.backends.torch.program import Pending, is_out_of_memory
 from tokenmill.engine.messages import DeviceUse, Spec
 from tokenmill.engine.probes import GPU_PROBES, PROBES, check_finite, time_probes
-from tokenmill.engine.runner import Progress, WithWeights
+from tokenmill.engine.runner import WithWeights
 from tokenmill.engine.torch_loading import TorchModels, take_device
 from tokenmill.errors import SettingsError
+from tokenmill.telemetry.progress import Progress
 
 
 class TorchRunner(WithWeights):

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from tokenmill.checkpoint.base import CONFIG
 from tokenmill.checkpoint.folder import INDEX_FILE, Folder
+from tokenmill.checkpoint.layouts import MODEL_INDEX
 from tokenmill.checkpoint.source import Source
-from tokenmill.checkpoint.tasks import MODEL_INDEX, MODULES, task_of
+from tokenmill.checkpoint.tasks import MODULES, task_of
 from tokenmill.errors import CheckpointError, HubAwayError, SettingsError
 from tokenmill.fleet.engines import Flags, Place, given_settings, other_command, our_command, our_settings
 from tokenmill.fleet.state import MAIN, Form, Needs, Spec

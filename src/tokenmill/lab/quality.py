@@ -98,7 +98,7 @@ def measure_quality(settings: QualitySettings) -> Quality:
         limits = Limits(settings.context, 1, _STEP_TOKENS, _STEP_TOKENS, blocks_for(settings.context))
         threads = settings.threads or usable_threads().amount
         with progress_bar("Loading weights") as show:
-            return load(model, limits, threads, instruction_set, kv_dtype, show)[1]
+            return load(model, limits, threads, instruction_set, kv_dtype, show).program
 
     programs, columns = [start(models[0], "float16"), start(models[1], settings.kv_dtype)], []
     with progress_bar("Scoring", len(chunks)) as show:

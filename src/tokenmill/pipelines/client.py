@@ -7,10 +7,11 @@ from typing import Any
 
 from tokenmill.engine.messages import Failed, Frames, Loading, frame
 from tokenmill.engine.process import EngineProcess
-from tokenmill.engine.supervisor import Child, Progress, Supervisor
+from tokenmill.engine.supervisor import Child, Supervisor
 from tokenmill.errors import EngineError, InvalidRequestError, TokenmillError, UnavailableError
 from tokenmill.pipelines.messages import WORKER, Batch, Cancel, Done, Item, Notice, Ready, Spec
 from tokenmill.pipelines.queue import Queue, Waiter
+from tokenmill.telemetry.progress import Progress
 from tokenmill.telemetry.serving import ServerMetrics
 from tokenmill.telemetry.stages import Stage, StageMetrics, Stages
 

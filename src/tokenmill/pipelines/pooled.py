@@ -1,7 +1,6 @@
 """Runs an embedder or a classifier on our own kernels. A batch's texts lie end to end, with no padding."""
 
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +17,7 @@ from tokenmill.models.pooled import Built, Pooled, read_pooled
 from tokenmill.pipelines.messages import Ready, Spec, Text, Tick
 from tokenmill.sizing.limits import Limits, Paging, blocks_for
 from tokenmill.sizing.shape import Shape
+from tokenmill.telemetry.progress import Progress
 
 _UNUSED = Sampling()
 
@@ -64,7 +64,7 @@ def measure(spec: Spec, checkpoint: Checkpoint, model: Pooled) -> Measure:
 
 
 class PooledPipeline:
-    def __init__(self, spec: Spec, on_progress: Callable[[float], None]) -> None:
+    def __init__(self, spec: Spec, on_progress: Progress) -> None:
         checkpoint = open_checkpoint(Path(spec.model.path))
         model, where = read_pooled(checkpoint, spec.task), (spec.threads, spec.instruction_set)
         size, shape = measure(spec, checkpoint, model).size, model.architecture.shape

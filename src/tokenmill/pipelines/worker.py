@@ -6,12 +6,12 @@ import importlib
 import logging
 import socket
 import time
-from collections.abc import Callable
 
 from tokenmill.engine.child import Channel, run_child
 from tokenmill.engine.messages import Loading, frame
 from tokenmill.errors import InvalidRequestError
 from tokenmill.pipelines.messages import Batch, Cancel, Done, Pipeline, Spec, Tick, Working
+from tokenmill.telemetry.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class _Cancelled(BaseException):
     """Not an `Exception`, so that no library handles it."""
 
 
-def _load(spec: Spec, on_progress: Callable[[float], None]) -> Pipeline:
+def _load(spec: Spec, on_progress: Progress) -> Pipeline:
     if spec.task in _BORROWED:
         from tokenmill.pipelines.borrowed.loading import explained
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tokenmill.engine.process import EngineProcess
-from tokenmill.engine.supervisor import Progress, Supervisor
+from tokenmill.engine.supervisor import Supervisor
 from tokenmill.errors import SettingsError, UnavailableError
 from tokenmill.protocol.request import check_model
 from tokenmill.server.admission import Admission
@@ -16,6 +16,7 @@ from tokenmill.server.exchange import Exchange
 from tokenmill.settings import ServerSettings
 from tokenmill.settings.tasks import Task
 from tokenmill.sizing.memory import format_bytes
+from tokenmill.telemetry.progress import Progress
 from tokenmill.telemetry.serving import ServerMetrics
 from tokenmill.telemetry.tracing import Tracing
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.engine.client import EngineClient
 from tokenmill.engine.process import EngineProcess
 from tokenmill.engine.setup import Setup
-from tokenmill.engine.supervisor import Progress, Supervisor
+from tokenmill.engine.supervisor import Supervisor
 from tokenmill.params import Conversation, Prompt
 from tokenmill.pipelines.client import PipelineClient
 from tokenmill.pipelines.messages import Spec
@@ -21,6 +21,7 @@ from tokenmill.settings import ServerSettings
 from tokenmill.sizing.limits import BLOCK_SIZE
 from tokenmill.telemetry.metrics import Metrics
 from tokenmill.telemetry.profile import write_trace
+from tokenmill.telemetry.progress import Progress
 from tokenmill.text.messages import check_messages
 from tokenmill.text.pictures import Picture
 

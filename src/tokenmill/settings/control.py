@@ -4,15 +4,15 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenmill.settings.units import FlagSeconds
+from tokenmill.settings.units import PlainSeconds
 from tokenmill.settings.values import Amount, Count, Section, Text
 
 
 class ChangeSettings(Section):
     dry_run: bool = Field(default=False, description="Check it, and say what would change and what would fit.")
     wait: bool = Field(default=True, description="Wait for the outcome.")
-    timeout: FlagSeconds | None = Field(
-        default=None, description="Seconds to wait; the change goes on. Unset: no limit."
+    timeout: PlainSeconds | None = Field(
+        default=None, gt=0, description="Seconds to wait; the change goes on. Unset: no limit."
     )
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from tokenmill.settings.units import FlagSeconds
+from tokenmill.settings.units import PlainSeconds
 from tokenmill.settings.values import Location, Names, Section, Text
 
 
@@ -48,6 +48,6 @@ class ProbeSettings(StoreSettings):
     model: Names = Field(default=[], description="A model that must answer; repeat for several. Unset: all listed.")
     origin: Text | None = Field(default=None, description="A web origin whose preflight must pass.")
     ca_file: Location | None = Field(default=None, description="PEM certificates to trust instead of the system's.")
-    timeout: FlagSeconds = Field(default=60, description="Seconds that a reply may take.")
+    timeout: PlainSeconds = Field(default=60, gt=0, description="Seconds that a reply may take.")
     watch: bool = Field(default=False, description="Go on until interrupted, and print what changes.")
-    interval: FlagSeconds = Field(default=30, description="Seconds between the rounds of --watch.")
+    interval: PlainSeconds = Field(default=30, gt=0, description="Seconds between the rounds of --watch.")

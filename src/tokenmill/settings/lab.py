@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokenmill.settings.units import FlagSeconds, Milliseconds, Share
+from tokenmill.settings.units import Milliseconds, PlainSeconds, Share
 from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens
 
 
@@ -24,7 +24,7 @@ class EndpointSettings(AccessSettings):
     api: Literal["auto", "chat", "completions", "messages"] = Field(
         default="auto", description="The API to speak. auto follows the URL or the list of models, and else is chat."
     )
-    timeout: FlagSeconds = Field(default=600, description="Seconds that a whole reply may take.")
+    timeout: PlainSeconds = Field(default=600, gt=0, description="Seconds that a whole reply may take.")
 
 
 class WorkloadSettings(Section):
@@ -140,7 +140,7 @@ class PlanSettings(WorkloadSettings):
 
 
 class DiagnoseSettings(WorkloadSettings, AccessSettings):
-    duration: FlagSeconds = Field(default=10, description="Seconds to watch a live server for.")
+    duration: PlainSeconds = Field(default=10, gt=0, description="Seconds to watch a live server for.")
     metric_names: Location | None = Field(default=None, description="A YAML file that maps another engine's metrics.")
     dcgm: Text | None = Field(default=None, description="A DCGM exporter's URL, or a file of its metrics.")
 
@@ -153,9 +153,9 @@ class TuneSettings(WorkloadSettings):
     knob: Names = Field(
         default=[], description="A setting and its values, as in max_num_seqs=8,32; repeat for several."
     )
-    budget: FlagSeconds = Field(default=1800, description="Seconds that this run may take.")
+    budget: PlainSeconds = Field(default=1800, gt=0, description="Seconds that this run may take.")
     repeats: Count = Field(default=3, ge=2, le=100, description="Load tests of each setting, to tell gain from noise.")
-    start_timeout: FlagSeconds = Field(default=600, description="Seconds that the engine may take to start.")
+    start_timeout: PlainSeconds = Field(default=600, gt=0, description="Seconds that the engine may take to start.")
     output: Location = Field(
         default=Path("tuning"), description="A folder for the config, the report and the state to resume from."
     )

@@ -122,6 +122,5 @@ Factor = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(lambda value: _pl
 Price = Annotated[float, Field(ge=0), BeforeValidator(_price)]
 Span = Annotated[Seconds, Field(gt=0)]
 Rise = Annotated[float, BeforeValidator(_rise), PlainSerializer(lambda rise: f"{rise * 100:.10g}%")]
-PlainSeconds = Annotated[float, _in_units_of(1)]
+PlainSeconds = Annotated[float, Field(le=1e9), _in_units_of(1)]
 Milliseconds = Annotated[float, _in_units_of(0.001)]
-FlagSeconds = Annotated[Seconds, Field(gt=0), BeforeValidator(flag_seconds)]

@@ -123,6 +123,15 @@ def at_gateway(signal: str) -> str:
     return BACKEND_PREFIX + signal + {"counter": "_total", "histogram": "_latency_seconds"}.get(SIGNALS[signal], "")
 
 
+def at_engine(engine: str, signal: str) -> str:
+    """The metric in which that engine's newest release gives it, or nothing."""
+    # Only llama.cpp's older releases give their KV use.
+    if (engine, signal) == ("llama.cpp", "kv_usage"):
+        return ""
+    names = {"tokenmill": _VLLM | _TOKENMILL, "vllm": _VLLM, "sglang": _SGLANG, "llama.cpp": _LLAMA_CPP}.get(engine, {})
+    return names[signal][0][0].name if signal in names else ""
+
+
 _GATEWAY = _named("", **{signal: at_gateway(signal) for signal in SIGNALS})
 
 # Ours come before vLLM's, which we export too.

@@ -5,7 +5,6 @@ import secrets
 import select
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from tokenmill.engine.link import Link, decoder, reason
@@ -13,6 +12,7 @@ from tokenmill.engine.messages import Failed, Loading, Parallel
 from tokenmill.engine.parallel.launch import LOOPBACK, LocalRanks, Ranks
 from tokenmill.engine.parallel.messages import Alive, Notice, Purpose
 from tokenmill.errors import EngineError
+from tokenmill.telemetry.progress import Progress
 
 Answer = TypeVar("Answer")
 
@@ -24,7 +24,7 @@ _BLAME_SECONDS = 0.2
 
 
 class Group:
-    def __init__(self, parallel: Parallel, on_gpus: bool, on_progress: Callable[[float], None]) -> None:
+    def __init__(self, parallel: Parallel, on_gpus: bool, on_progress: Progress) -> None:
         count = len(parallel.needs)
         self._timeout, self._on_progress = parallel.timeout, on_progress
         self._secret = secrets.token_bytes(32)

@@ -14,10 +14,11 @@ from tokenmill.engine.parallel.blocks import After, RankBlocks
 from tokenmill.engine.parallel.group import Group
 from tokenmill.engine.parallel.messages import Assignment, Done, Loaded, Machine, Run, own_version, stamp_of
 from tokenmill.engine.probes import GPU_PROBES, PROBES, check_finite, time_probes
-from tokenmill.engine.runner import Progress, WithWeights
+from tokenmill.engine.runner import WithWeights
 from tokenmill.errors import SettingsError
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.memory import format_bytes
+from tokenmill.telemetry.progress import Progress
 
 
 class ParallelRunner(WithWeights):

@@ -2,7 +2,6 @@
 
 import queue
 import time
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -10,13 +9,12 @@ import numpy as np
 from tokenmill.backends.cpu import choose_instruction_set
 from tokenmill.backends.ops import BlockMemory
 from tokenmill.backends.step import Step
-from tokenmill.checkpoint import open_checkpoint
 from tokenmill.engine.link import Link
-from tokenmill.engine.loading import load, measure
+from tokenmill.engine.loading import load
 from tokenmill.engine.messages import RankUse, Spec
 from tokenmill.engine.parallel.messages import Done, Loaded
-from tokenmill.engine.runner import Progress
 from tokenmill.sizing.parallel import Part
+from tokenmill.telemetry.progress import Progress
 
 Passed = queue.SimpleQueue[bytearray]
 
@@ -35,11 +33,10 @@ class CpuStage:
 
     def __init__(self, spec: Spec, part: Part, on_progress: Progress, before: Passed, after: Link | None) -> None:
         kernels = choose_instruction_set(spec.instruction_set)
-        architecture, self._program = load(
+        architecture, self._program, size = load(
             spec.model, spec.limits, spec.threads, kernels, spec.kv_dtype, on_progress, part
         )
         self._part, self._hidden, self._before, self._after = part, architecture.shape.hidden, before, after
-        size = measure(spec.model, open_checkpoint(Path(spec.model.path)), architecture, kernels, part).size
         self.loaded = Loaded(size, spec.limits.blocks, self._program.cache.block_bytes, None)
 
     def run(self, step: Step) -> Done:

@@ -17,11 +17,11 @@ from tokenmill.backends.torch.team import Team
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.engine.messages import RankUse
 from tokenmill.engine.parallel.messages import Assignment, Done, Loaded
-from tokenmill.engine.runner import Progress
 from tokenmill.engine.torch_loading import TorchModels, take_device
 from tokenmill.errors import EngineError
 from tokenmill.models.families import read_architecture
 from tokenmill.sizing.parallel import Part
+from tokenmill.telemetry.progress import Progress
 
 # The driver decides when a rank has been waited for too long, and another's load may take very long.
 _PATIENCE = timedelta(hours=6)

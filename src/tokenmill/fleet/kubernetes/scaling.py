@@ -5,21 +5,8 @@ import math
 from tokenmill.errors import SettingsError
 from tokenmill.fleet.kubernetes.site import Json, Pool, Site
 from tokenmill.gateway.observe.names import PREFIX
-from tokenmill.telemetry.engine_names import at_gateway
+from tokenmill.telemetry.engine_names import at_engine, at_gateway
 
-_VLLM = (
-    "vllm:num_requests_running",
-    "vllm:num_requests_waiting",
-    "vllm:kv_cache_usage_perc",
-    "vllm:request_success_total",
-)
-# Running, waiting, KV use and requests.
-_ENGINES: dict[str, tuple[str, ...]] = {
-    "tokenmill": _VLLM,
-    "vllm": _VLLM,
-    "sglang": ("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage", "sglang:num_requests_total"),
-    "llama.cpp": ("llamacpp:requests_processing", "llamacpp:requests_deferred", "", ""),
-}
 # Kubernetes' own limit on the window for scaling down.
 _LONGEST_DELAY = 3600
 # A rate needs a few scrapes.
@@ -53,7 +40,8 @@ def _of_gateway(site: Site, pool: Pool, window: str) -> dict[str, str]:
 
 
 def _of_engines(site: Site, pool: Pool, service: str, window: str) -> dict[str, str]:
-    running, waiting, kv, requests = _ENGINES.get(pool.declared.runs, ("",) * 4)
+    signals = ("running", "waiting", "kv_usage", "finished")
+    running, waiting, kv, requests = (at_engine(pool.declared.runs, signal) for signal in signals)
     labels = _labels(site, service)
 
     def mean(name: str) -> str:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import torch
 
-from tokenmill.checkpoint.tasks import Diffusion
+from tokenmill.checkpoint.layouts import Diffusion
 from tokenmill.errors import CheckpointError, InvalidRequestError
 from tokenmill.pipelines.borrowed.device import Device
 from tokenmill.pipelines.messages import Paint, Painted, Ready, Spec, Tick

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tokenmill.engine.supervisor import Progress
 from tokenmill.pipelines.client import Call, PipelineClient
 from tokenmill.pipelines.messages import Item
 from tokenmill.pipelines.setup import PipelineSetup
@@ -14,6 +13,7 @@ from tokenmill.protocol.body import Body
 from tokenmill.server.admission import Account, Admission, Claim
 from tokenmill.server.base import BaseService, Result
 from tokenmill.server.exchange import Exchange, deadline
+from tokenmill.telemetry.progress import Progress
 from tokenmill.telemetry.serving import ServerMetrics
 from tokenmill.telemetry.stages import Stage, Stages
 from tokenmill.telemetry.tracing import request_attributes, span_name
