@@ -8,6 +8,8 @@ import pytest
 from support.worlds import engine, machines
 
 from tokenmill.errors import SettingsError
+from tokenmill.fleet.status import read_status
+from tokenmill.fleet.waiting import take_down
 
 GPUS = {"hardware": {"big": {"gpu": "h100"}}}
 QUICK = {"step": "5s", "samples": 20, "hold": "20s", "timeout": "100s"}
@@ -262,6 +264,33 @@ def test_down_stops_everything_and_keeps_the_history(world):
     assert world.processes == {"local": {}}
     world.deploy(engine("two"))
     world.until(ready(world, 1, 2), lambda: not world.replicas(version=1))
+
+
+def test_down_keeps_the_copies_of_secrets_until_the_gateway_has_drained(world, monkeypatch):
+    monkeypatch.setenv("OWN_TOKEN", "hunter2")
+    bring_up(world, 1, secrets={"TOKEN": {"env": "OWN_TOKEN"}})
+    copy, world.lingering = world.path / "secrets/OWN_TOKEN", {"gateway"}
+    take_down(world, False)
+    world.run(60, copy.exists)
+    world.lingering = set()
+    while world.step():
+        pass
+    assert not copy.exists()
+
+
+@pytest.mark.parametrize(("trait", "outcome"), [("crash", "failed"), ("smoke", "rolled back")])
+def test_status_tells_of_a_bad_version_only_until_down(world, trait, outcome):
+    def notes():
+        return [note.partition(":")[0] for each in read_status(world).deployments for note in each.notes]
+
+    for number in (2, 3):
+        bring_up(world, 1)
+        assert notes() == []
+        world.deploy(engine(trait, rollout=QUICK), "rollout")
+        world.until(lambda number=number: world.outcomes()[number - 1 :] == [outcome])
+        assert notes() == [f"v{number} {outcome}"]
+        world.down()
+        assert notes() == []
 
 
 @pytest.mark.parametrize("seed", range(12))

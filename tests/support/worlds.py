@@ -40,7 +40,7 @@ class _Runtime:
             if launch.id not in own:
                 world.launches.append((world.now, launch))
                 own[launch.id] = launch, world.now, f"h{len(world.launches)}:1"
-        for name in own.keys() - demand.keep:
+        for name in own.keys() - demand.keep - world.lingering:
             del own[name]
         alive = {each.id for each in world.machines.get(self._name, [])}
         return Survey(world.machines.get(self._name, []), {n: world.seen(*each, alive) for n, each in own.items()})
@@ -58,6 +58,8 @@ class World(Folder):
         self.processes, self.launches, self.killed, self.sick, self.unreachable = {}, [], set(), set(), set()
         self.open, self.held, self.arrivals, self.kv = {}, 0, Counter(), 0.1
         self.load, self.has_traffic, self.has_gateway, self.control = 0, True, True, None
+        self.lingering = set()
+        """Processes that go on although they have been told to stop."""
         self._config, self._samples = (0, {}), {}
 
     def apply(self, how="update", **fleet):

@@ -93,6 +93,7 @@ class Reconciler:
             if deployed.rollout:
                 history.end(name, deployed, "abandoned", "the fleet was taken down")
             deployed.scale, deployed.scale_reasons, deployed.room = {}, {}, 0
+            deployed.past = deployed.versions[-1].number
             for version in deployed.versions:
                 version.has_served, version.may_serve, version.troubles = False, False, {}
 

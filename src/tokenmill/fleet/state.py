@@ -171,6 +171,8 @@ class Deployed(Struct):
     """Places that it has held, and still wants."""
     shares: dict[int, int] = {}
     """Each version's requests in a thousand."""
+    past: int = 0
+    """The latest version when the fleet last went down. How it ended is then only history."""
 
     def numbered(self, number: int) -> Version:
         return next(each for each in self.versions if each.number == number)

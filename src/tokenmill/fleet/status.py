@@ -119,7 +119,7 @@ def _deployment(
     notes += [f"v{target.number}, {rollout.stage}: {rollout.detail}"] if rollout and rollout.detail else []
     notes += [f"Last scaled{f' ({role})' * (role != MAIN)}: {why}" for role, why in deployed.scale_reasons.items()]
     latest = deployed.versions[-1]
-    if latest.outcome in ("failed", "rolled back"):
+    if latest.outcome in ("failed", "rolled back") and latest.number > deployed.past:
         notes.append(f"v{latest.number} {latest.outcome}: {latest.reason}")
     is_settled = not rollout and ready == wanted and all(each.state in good for each in own if each.state in LIVE)
     is_settled &= all(each.version == target.number for each in replicas if each.state in LIVE)
