@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+from itertools import pairwise
 
 import pytest
 import yaml
@@ -210,6 +211,39 @@ def test_a_model_that_only_the_cluster_has_is_taken_on_trust(exported):
     ours, theirs = (" ".join(pod(objects, name)["containers"][0]["command"]) for name in ("fleet-m", "fleet-n"))
     assert "--device cuda" in ours
     assert "llama-server --model /weights/absent.gguf" in theirs
+
+
+def test_requests_are_held_for_a_whole_start_only_by_a_pool_that_scales_to_zero(exported):
+    text = "deployments:\n  awake: {model: TINY, replicas: 1-2, start_timeout: 10m}\n"
+    objects = exported(text + "  asleep: {model: TINY, replicas: 0-2, start_timeout: 10m}")
+    config = Fleet.model_validate(yaml.safe_load(objects["ConfigMap", "fleet-gateway"]["data"]["fleet.yaml"]))
+    assert {name: each.hold for name, each in config.deployments.items()} == {"awake": 60, "asleep": 600}
+
+
+def test_across_nodes_each_rank_gets_its_share_of_the_kv_and_one_nodes_memory_is_no_ceiling(exported):
+    text = "deployments:\n  one: {model: TINY, parallel: {pipeline: 2}, resources: {memory: 4GiB}}\n"
+    objects = exported(text + "  two: {model: TINY, parallel: {pipeline: 2, nodes: 2}, resources: {memory: 2GiB}}")
+    leader = objects["LeaderWorkerSet", "fleet-two"]["spec"]["leaderWorkerTemplate"]["leaderTemplate"]["spec"]
+    one, two = (dict(pairwise(each["containers"][0]["command"])) for each in (pod(objects, "fleet-one"), leader))
+    assert int(two["--kv-cache-memory-bytes"]) == int(one["--kv-cache-memory-bytes"]) // 2
+    assert (one["--max-memory-bytes"], two.get("--max-memory-bytes")) == (str(4 << 30), None)
+
+
+def test_across_nodes_a_pod_asks_for_all_the_kv_that_settings_give_its_rank(exported):
+    own = "model: TINY, parallel: {pipeline: 2, nodes: 2}, settings: {kv_cache_memory_bytes: 8GiB}"
+    group = exported(f"deployments: {{m: {{{own}}}}}")["LeaderWorkerSet", "fleet-m"]["spec"]["leaderWorkerTemplate"]
+    [leader] = group["leaderTemplate"]["spec"]["containers"]
+    assert dict(pairwise(leader["command"]))["--kv-cache-memory-bytes"] == str(8 << 30)
+    assert 8 << 10 < int(leader["resources"]["requests"]["memory"].removesuffix("Mi")) < 16 << 10
+
+
+def test_llama_cpp_is_also_looked_for_where_its_own_image_has_it(exported, tmp_path):
+    objects = exported("deployments: {m: {model: /weights/a b.gguf, engine: llama.cpp, image: llama}}")
+    (stand_in := tmp_path / "llama-server").write_text('#!/bin/sh\nprintf "%s\\n" "$PATH" "$LD_LIBRARY_PATH" "$@"')
+    stand_in.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:/bin", "LD_LIBRARY_PATH": "/cuda"}
+    said = subprocess.check_output(pod(objects, "fleet-m")["containers"][0]["command"], env=env, text=True)
+    assert said.splitlines()[:4] == [f"{tmp_path}:/bin:/app", "/app:/cuda", "--model", "/weights/a b.gguf"]
 
 
 def test_engines_of_two_users_share_no_cache_and_a_budget_covers_a_groups_workers(exported):

@@ -58,7 +58,9 @@ def on_cpus(source: Source, settings: ServerSettings, memory: int | None, nodes:
             model.shape, context, weights, sized, free, settings.threads or 8, None, model.windows, parts, beside
         )
 
-    kv = settings.kv_cache_memory_bytes
+    # On Ray, each rank is sized by itself, so the flag is for one rank's KV.
+    shares = settings.ranks if nodes > 1 else 1
+    kv = settings.kv_cache_memory_bytes and settings.kv_cache_memory_bytes * shares
     if memory:
         plan = planned(memory * nodes, kv)
         most = planned(_PLENTY, None).kv
@@ -71,8 +73,7 @@ def on_cpus(source: Source, settings: ServerSettings, memory: int | None, nodes:
         overhead = plan.overhead - plan.requests + _REQUESTS
         memory = int(1.1 * (weights + overhead + kv) / nodes) + _SLACK * (nodes > 1)
     text = f"{format_bytes(weights)} of weights, {format_bytes(kv)} of KV and {format_bytes(overhead)} to run"
-    # On Ray, each rank is sized by itself.
-    return Footprint(memory, text, kv if nodes == 1 else kv // settings.ranks)
+    return Footprint(memory, text, kv // shares)
 
 
 def of_pipeline(source: Source, task: Task, settings: ServerSettings, memory: int | None) -> Footprint:
