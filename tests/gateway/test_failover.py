@@ -5,11 +5,14 @@ import re
 import signal
 
 import pytest
+from aiohttp import web
 from support.endpoints import refusal
 from support.gateways import Backend, fine
 from support.servers import CHAT, COMPLETIONS, HELLO, Reply, Server, eventually, finish
 
-from tokenmill.protocol import resumption
+from tokenmill.fleet.folder import Folder
+from tokenmill.gateway.view import Question
+from tokenmill.protocol import handoff, resumption
 
 RESUMABLE = {"X-Tokenmill-Resume": "1"}
 QUICK = {"health": {"interval": "200ms"}}
@@ -88,6 +91,36 @@ def test_a_fallback_is_named_and_gets_only_its_own_secret(gateway, backend):
     told = failed.text + front.stderr + front.request("/metrics").text + str([each.headers for each in hosted.seen])
     assert "own-secret" not in told
     assert key not in told + str([each.headers for each in own.seen])
+
+
+def test_a_reply_has_none_of_a_failed_attempts_headers(gateway, backend):
+    prefill = backend(lambda *_: web.json_response({handoff.FIELD: "sealed"}), owner="tokenmill")
+    own = backend(lambda *_: web.Response(text="{", headers={"X-Tokenmill-Ignored-Fields": "store"}), owner="tokenmill")
+    front = gateway(
+        deployments={
+            "own": {"endpoints": own.url, "prefill": {"deployment": "reader", "min_tokens": 1}},
+            "reader": {"endpoints": prefill.url},
+            "other": {"endpoints": backend().url},
+        },
+        services={"chat": {"deployments": "own", "fallback": "spare"}, "spare": {"deployments": "other"}},
+    )
+    reply = front.chat("a long prompt " * 99, model="chat")
+    assert (reply.content, own.seen[0].body[handoff.FIELD]) == ("fine", "sealed")
+    assert [reply.headers[f"X-Tokenmill-{name}"] for name in ("Ignored-Fields", "Prefill")] == [None, None]
+
+
+def test_a_missed_deadline_counts_once_against_a_version(gateway, backend, lab, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(lab.folder))
+    (folder := Folder("fleet")).path.mkdir(parents=True)
+    missed = web.json_response({"error": {"code": "deadline_exceeded", "message": "too late"}}, status=504)
+    late = backend(lambda _, number: [600] if number else missed)
+    text = f"deployments: {{main: {{endpoints: '{late.url}'}}}}\ngateway: {{timeouts: {{whole: 500ms}}}}"
+    front = gateway(flags=["--config", lab.write("fleet.yaml", text), "--control-socket", folder.socket])
+    # The replica's own deadline, and then the gateway's.
+    for count in (1, 2):
+        assert front.chat("x").json["error"]["code"] == "deadline_exceeded"
+        eventually(lambda count=count: front.total("requests_total") == count)
+        assert [each.failed for each in folder.view(Question({"main": 0})).samples["main"]] == [True] * count
 
 
 def test_a_backend_that_is_down_at_the_start_is_found_later(gateway, backend):
@@ -210,6 +243,24 @@ def test_a_backend_whose_first_model_cannot_chat_is_healthy(gateway):
 
     with Mixed(routes={"/v1/models": {"data": [{"id": "embed"}, {"id": "chat"}]}}) as mixed:
         assert "chat: 1 of 1 replicas are healthy" in gateway(mixed).stderr
+
+
+def test_a_backend_is_not_ejected_for_lacking_the_model_of_a_service_that_has_gone(gateway):
+    class Strict(Backend):
+        async def _handle(self, request):
+            if request.method == "POST" and {"id": (await request.json())["model"]} not in listed:
+                return refusal(404, "no such model")
+            return await super()._handle(request)
+
+    with Strict(routes={"/v1/models": {"data": (listed := [{"id": "old"}, {"id": "new"}])}}) as strict:
+        front = gateway(strict, services={"old": {"deployments": "main"}}, settings=QUICK)
+        del front.fleet["services"]
+        front.reload()
+        del listed[0]
+        before = strict.tests
+        eventually(lambda: strict.tests > before + 1 or "is ejected" in front.stderr)
+        assert "is ejected" not in front.stderr
+        assert front.chat("x", model="new").content == "fine"
 
 
 def test_a_key_is_judged_by_generating_and_not_by_listing(gateway):

@@ -14,6 +14,8 @@ from support.endpoints import Mock, refusal
 from support.gateways import streamed
 from support.servers import CHAT, INSTANT, eventually, free_port
 
+from tokenmill.gateway.observe.prometheus import rules
+
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="prometheus is not installed")
 
 
@@ -154,6 +156,27 @@ def test_alerts_fire_when_they_should_and_only_then(lab):
     for command in ("check config prometheus.yml", "test rules tests.yml"):
         done = subprocess.run(["promtool", *command.split()], cwd=lab.folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_prometheus
+def test_a_model_that_has_scaled_to_zero_pages_only_once_a_request_has_failed(lab):
+    def case(holds, errors, pages):
+        series = {'healthy_replicas{model="m"}': "0x20", 'holds_requests{model="m"}': f"{holds}x20"}
+        series |= {'requests_total{model="m",outcome="error"}': errors}
+        series |= {
+            'requests_total{model="m",outcome="ok"}': "0+1x20",
+            'requests_total{model="n",outcome="error"}': "0+1x20",
+        }
+        firing = 'count(ALERTS{alertname="TokenmillNoReplica",alertstate="firing"})'
+        check = {"expr": firing, "eval_time": "10m", "exp_samples": [{"value": 1}] * pages}
+        inputs = [{"series": f"tokenmill:gateway_{name}", "values": values} for name, values in series.items()]
+        return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+
+    tests = [case(1, "3x20", pages=False), case(1, "3x7 4x12", pages=True), case(0, "3x20", pages=True)]
+    lab.write("rules.yml", yaml.safe_dump(rules()))
+    lab.write("tests.yml", yaml.safe_dump({"rule_files": ["rules.yml"], "tests": tests}))
+    done = subprocess.run(["promtool", "test", "rules", "tests.yml"], cwd=lab.folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def verdicts(printed):

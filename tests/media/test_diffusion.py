@@ -3,6 +3,7 @@
 import base64
 import io
 import signal
+import subprocess
 
 import av
 import numpy as np
@@ -183,14 +184,18 @@ def test_a_gateway_finds_each_callers_own_jobs_and_bench_times_them(studio, pain
     assert not list(videos.list())
 
 
-def test_draining_lets_a_job_finish_and_be_fetched(studio):
+def test_draining_lets_a_job_finish_and_be_fetched_and_a_head_is_no_fetch(studio):
     videos = studio.sdk().videos
     for earlier in videos.list():
         videos.delete(earlier.id)
     job = studio.request(VIDEOS, {"prompt": "fox", "num_frames": 2, "num_inference_steps": 30}).json["id"]
     studio.process.send_signal(signal.SIGTERM)
     assert videos.poll(job, poll_interval_ms=200).status == "completed"
-    assert videos.download_content(job).content[4:8] == b"ftyp"
+    head = studio.request(f"{VIDEOS}/{job}/content", method="HEAD")
+    with pytest.raises(subprocess.TimeoutExpired):
+        studio.process.wait(1)
+    file = videos.download_content(job).content
+    assert (file[4:8], head.status, head.headers["Content-Length"]) == (b"ftyp", 200, str(len(file)))
     assert studio.process.wait(60) == 0
 
 
