@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tokenmill.fleet.folder import Folder
 from tokenmill.fleet.runtimes.ray import CONNECTING
-from tokenmill.fleet.state import HEALTHY, LIVE, MAIN, Deployed, Replica, State, Version, Wanted
+from tokenmill.fleet.state import HEALTHY, LIVE, MAIN, Deployed, Order, Replica, State, Version, Wanted
 from tokenmill.gateway.view import View, stamp_of
 
 Condition = Literal["ready", "changing", "trouble", "down"]
@@ -90,7 +90,7 @@ def _replica(replica: Replica, view: View | None, now: float) -> ReplicaStatus:
 
 
 def _deployment(
-    name: str, deployed: Deployed, replicas: list[ReplicaStatus], is_used: bool, now: float
+    name: str, deployed: Deployed, order: Order | None, replicas: list[ReplicaStatus], is_used: bool, now: float
 ) -> DeploymentStatus:
     target, rollout, troubles, notes = deployed.target, deployed.rollout, list[str](), list[str]()
     wanted = {role: deployed.scale.get(role, 0) * bool(deployed.scale.get(MAIN)) for role in target.spec.forms}
@@ -119,7 +119,8 @@ def _deployment(
     notes += [f"v{target.number}, {rollout.stage}: {rollout.detail}"] if rollout and rollout.detail else []
     notes += [f"Last scaled{f' ({role})' * (role != MAIN)}: {why}" for role, why in deployed.scale_reasons.items()]
     latest = deployed.versions[-1]
-    if latest.outcome in ("failed", "rolled back") and latest.number > deployed.past:
+    is_news = latest.number > deployed.past or (order and order.in_file == latest.spec.digest)
+    if latest.outcome in ("failed", "rolled back") and is_news:
         notes.append(f"v{latest.number} {latest.outcome}: {latest.reason}")
     is_settled = not rollout and ready == wanted and all(each.state in good for each in own if each.state in LIVE)
     is_settled &= all(each.version == target.number for each in replicas if each.state in LIVE)
@@ -161,7 +162,12 @@ def read_status(folder: Folder) -> Status:
     used = wanted.fleet.used
     deployments = [
         _deployment(
-            name, deployed, [each for each in replicas if each.deployment == name], name in used & state.used, now
+            name,
+            deployed,
+            wanted.orders.get(name),
+            [each for each in replicas if each.deployment == name],
+            name in used & state.used,
+            now,
         )
         for name, deployed in state.deployments.items()
         if name in wanted.orders or name in state.used
