@@ -23,6 +23,8 @@ from tokenmill.telemetry.engine_names import ENGINES
 from tokenmill.telemetry.engines import Scrape, parse_samples
 
 _POLL, _LISTING, _HOSTED_LISTING, _POLL_TIMEOUT = 1, 10, 300, 10
+# Pages are read on the event loop, so a longer one would hold every stream up.
+_LONGEST_PAGE = 4 << 20
 _MOST_MODELS, _LONGEST_NAME = 1000, 256
 _SOONEST_RETEST, _MODELS_TRIED = 0.5, 8
 # llama.cpp counts a reply's tokens only once it has ended.
@@ -60,9 +62,9 @@ class Watcher:
     async def _get(self, path: str) -> bytes | None:
         """Raises OSError if nothing answers."""
         replica = self._replica
-        status, body = await replica.origin.fetch(replica.request(path), _POLL_TIMEOUT)
+        status, body = await replica.origin.fetch(replica.request(path), _POLL_TIMEOUT, most=_LONGEST_PAGE)
         replica.heard, replica.is_silent = time.monotonic(), False
-        return body if status == 200 else None
+        return body if status == 200 and len(body) < _LONGEST_PAGE else None
 
     async def _list(self) -> None:
         replica, self._listed, self._has_metrics = self._replica, time.monotonic(), True
