@@ -78,8 +78,11 @@ def check_extra(own: Environment, extra: str) -> None:
         case "torch":
             own.serves(MODEL, "--backend", "torch", "--device", "cpu", "--dtype", "float32", "--max-model-len", "512")
         case _:
-            pytest = [sys.executable, "-m", "pytest", "-q", "-k", *TESTS[extra]]
+            results = own.folder / "results.xml"
+            pytest = [sys.executable, "-m", "pytest", "-q", "-rs", "--junit-xml", results, "-k", *TESTS[extra]]
             subprocess.run(pytest, cwd=ROOT, env=os.environ | {"TEST_PYTHON": f"{own.folder}/bin/python"}, check=True)
+            if "<skipped" in results.read_text():
+                sys.exit(f"The {extra} extra was not checked, since its tests were skipped.")
 
 
 def main() -> None:

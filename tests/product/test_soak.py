@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.crowd import Crowd, judge
+from support.crowd import CLIENT_SECONDS, Crowd, judge
 from support.endpoints import TOKENMILL
 from support.hub import real_model
 from support.servers import Server, eventually, free_port
@@ -29,7 +29,7 @@ def disk(tmp_path):
     """A small file system, which holds the store, the logs and the KV."""
     (folder := tmp_path / "disk").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "soak", folder], capture_output=True).returncode:
-        pytest.skip("mounting a small disk needs root")
+        (pytest.fail if MINUTES else pytest.skip)("mounting a small disk needs root")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
 
@@ -43,6 +43,7 @@ class Stack:
         self.kept, self.killed = self._replica(0), self._replica(1)
         settings = {"store": {"sqlite": str(disk / "gateway.db")}, "access_log": str(disk / "gateway.log")}
         settings |= {"health": {"interval": "2s"}, "queue": {"size": 16, "timeout": "10s"}}
+        settings["timeouts"] = {"client": f"{CLIENT_SECONDS}s"}
         services = {"main": {"deployments": "main"}}
         self.front = gateway(self.kept, self.killed, settings=settings, main={"max_in_flight": 12}, services=services)
         self.key, self.done = self.front.lock(), collections.Counter()
@@ -162,7 +163,10 @@ def test_every_request_ends_plainly_and_nothing_is_left_behind(disk, serve, gate
     print(*(f"{name}: {before[name]:g}, then {after[name]:g}" for name in before), sep="\n")
     assert not crowd.faults()
     assert all(map(crowd.count, ("whole", "hung up", "error 400", "error 503")))
-    assert not crowd.count("error 500")
+    # A short run has only a few slow readers, who may all be turned away.
+    assert not MINUTES or (crowd.ends["slow", "whole"] and crowd.ends["stopped", "cut off"])
+    # So a kill met an open request.
+    assert stack.front.total("attempts_failed_total", trouble="lost")
     assert stack.done["evals that were graded"]
     assert stack.kept.metric("tokenmill:engine_restarts_total") == 0
     assert {name: own for name, own in after.items() if own > before[name] + SLACK[name.split()[-1]]} == {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import json
 import random
 import socket
@@ -16,6 +17,10 @@ TOOL = {"type": "function", "function": {"name": "weather", "parameters": CITY, 
 LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 # Only to end a request that has been lost.
 PATIENCE = 240
+# How long the gateway is set to bear with a client that reads nothing.
+CLIENT_SECONDS = 4
+# What a good request may be told, when there is too much load or a replica dies.
+TURNED_AWAY = {"error 502", "error 503", "error 529", "error in a stream"}
 
 
 def is_error(body):
@@ -46,6 +51,8 @@ def judge(status, text, is_stream):
 def _narrow(address):
     """A socket that holds little, so that a slow reader is soon felt."""
     (raw := socket.socket(*address[:3])).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    # The sender's buffer is sized by the segment, and on loopback would take any reply whole.
+    raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
     return raw
 
 
@@ -78,16 +85,18 @@ class Crowd:
         )
         return path, {"model": "main", "stream": choose([True, True, False]), **body}
 
-    async def _send(self, session, path, body, pause=0.0):
+    async def _send(self, session, path, body, pause=0.0, stop_seconds=0):
+        is_bad, data = body.get("messages") == 7 or len(json.dumps(body)) > 20_000, b""
         try:
             async with session.post(self._url + path, json=body) as reply:
-                data = b""
-                while piece := await reply.content.read(512 if pause else 1 << 16):
-                    data += piece
-                    await asyncio.sleep(pause)
-                return judge(reply.status, data.decode(), reply.content_type == "text/event-stream")
+                while piece := await reply.content.read(4096 if pause else 1 << 16):
+                    is_first, data = len(data) < 1000 <= len(data + piece), data + piece
+                    await asyncio.sleep(pause + stop_seconds * is_first)
+                end = judge(reply.status, data.decode(), reply.content_type == "text/event-stream")
         except (aiohttp.ClientError, TimeoutError, ValueError, KeyError) as error:
-            return f"{path}: {error!r}"
+            is_cut = stop_seconds and len(data) >= 1000 and isinstance(error, aiohttp.ClientPayloadError)
+            return "cut off" if is_cut else f"{path}: {error!r}"
+        return end if end in TURNED_AWAY or end == ("error 400" if is_bad else "whole") else f"wrongly: {end}"
 
     def _session(self, **options):
         connector = aiohttp.TCPConnector(limit=0, **options)
@@ -101,13 +110,19 @@ class Crowd:
                 await asyncio.sleep(0.2)
 
     async def slow_reader(self, stop):
+        """Its replies are more than the gateway holds for a client. In every other one, it stops reading."""
         async with self._session(socket_factory=_narrow) as session:
-            while not stop.is_set():
-                body = {"prompt": self._words(5), "max_tokens": 64, "ignore_eos": True, "logprobs": 20}
-                self.ends[
-                    "slow", await self._send(session, COMPLETIONS, {"model": "main", "stream": True, **body}, 0.1)
-                ] += 1
-                await asyncio.sleep(0.2)
+            for kind, stop_seconds in itertools.cycle([("stopped", 2 * CLIENT_SECONDS), ("slow", 0)]):
+                body = {
+                    "model": "main",
+                    "stream": True,
+                    "prompt": [self._random.randrange(99, 9999) for _ in range(600)],
+                }
+                body |= {"echo": True, "logprobs": 20, "max_tokens": 600 if stop_seconds else 16, "ignore_eos": True}
+                self.ends[kind, await self._send(session, COMPLETIONS, body, 0.02, stop_seconds)] += 1
+                await asyncio.sleep(1)
+                if stop.is_set():
+                    return
 
     async def leaver(self, stop):
         """Hangs up at any stage, from connecting to the last token."""
@@ -130,6 +145,5 @@ class Crowd:
         return sum(number for (_, end), number in self.ends.items() if end.startswith(prefix))
 
     def faults(self):
-        return {
-            key: number for key, number in self.ends.items() if not key[1].startswith(("whole", "error ", "hung up"))
-        }
+        fine = {"whole", "hung up", "cut off", "error 400", *TURNED_AWAY}
+        return {key: number for key, number in self.ends.items() if key[1] not in fine}
