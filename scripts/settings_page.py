@@ -139,7 +139,7 @@ def command_sections(command: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
         flags = [f"`{each.opts[0]}`" for each in command.params if each not in own or each.name == "json_file"]
         listed = (
             ", ".join(flags)
-            if len(flags) < 30
+            if len(flags) < 32
             else f"{', '.join(each for each in flags if each in _COMMON)} and [its settings](settings.md)"
         )
         yield f"\n## {' '.join(path)}\n\n{command.help}{f' Takes {listed}.' * bool(flags)}\n"

@@ -271,7 +271,7 @@ def test_tls_is_verified(lab, mock):
     [
         ("--rate 2 --concurrency 2", "--rate: give a concurrency or a rate, not both"),
         ("--requests 0", "--requests: input should be greater than 0"),
-        ("--input-tokens many", "--input-tokens: 'many' is not a size"),
+        ("--input-tokens many", "--input-tokens: 'many' is not a whole number"),
         ("--arrivals replay --rate 1", "replay needs a trace"),
         ("--trace absent.csv", "absent.csv: No such file"),
         ("--repeats 5", "no effect without --sweep"),

@@ -214,7 +214,7 @@ def test_round_durations_are_found_and_luck_is_not():
 def test_the_command_explains_a_bench_with_its_gpu_metrics(lab, mock):
     gpu = mock(routes={"/metrics": page(dcgm(SM_ACTIVE=0.5))})
     server = mock(lambda body, number: tokens(body) if number % 3 else [*tokens(body)[:6], DROP])
-    run = lab.bench(server, f"--requests 30 --dcgm-url {gpu.url}/metrics")
+    run = lab.bench(server, f"--requests 30 --dcgm {gpu.url}/metrics")
     found = lab.result("diagnose", run["path"])
     assert found["hypotheses"][0]["cause"] == "cut_streams"
     assert "DCGM_FI_PROF_SM_ACTIVE" in (lab.folder / run["record"]).read_text()

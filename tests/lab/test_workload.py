@@ -96,7 +96,7 @@ def test_spellings_read_alike(lab, saved):
         ("targets", "targts", "line 6: targts: .*Did you mean targets"),
         ("8000", "300-100", "line 3: .*300 is more than 100"),
         ("8000", "{median: 5}", "line 3: .*should be a number, a range"),
-        ("8000", "lots", "line 3: .*'lots' is not a size"),
+        ("8000", "lots", "line 3: .*'lots' is not a whole number"),
         ("8000", "", "line 3: .*has no value"),
         ("rate: 2", "rate: 2\n  concurrency: 4", "line 5: load.rate: .*not both"),
         ("rate: 2", "rate: 2\n  Rate: 3", "line 5: .*set twice"),

@@ -7,14 +7,18 @@ import re
 import struct
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
+from support import media
 from support.agents import ADD, dress, function, past_call, user
 from support.fuzzing import capped
 from support.gateways import Gateway
 from support.servers import CHAT, COMPLETIONS, INSTANT, MESSAGES, RESPONSES, Server
 
 from tokenmill import LLM, CheckpointError, InvalidRequestError, SettingsError
+from tokenmill.batch.run import run_batch
 from tokenmill.errors import FileError
 from tokenmill.gateway.relay.events import Splitter
 from tokenmill.gateway.relay.reading import BrokenError
@@ -23,7 +27,10 @@ from tokenmill.lab.client.reply import Ask, Reply, StreamError
 from tokenmill.lab.client.stream import Stream
 from tokenmill.lab.traces.trace import Trace
 from tokenmill.lab.workload.file import load_workload
+from tokenmill.media import audio, images
 from tokenmill.protocol import form
+from tokenmill.settings import BatchSettings
+from tokenmill.telemetry.engines import Scrape, parse_samples
 from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
 from tokenmill.text.tools import formats
 from tokenmill.text.tools.definitions import read_tool_use
@@ -69,12 +76,12 @@ REFUSED = {
     "biases": lambda: (CHAT, HELLO | {"logit_bias": dict.fromkeys(map(str, range(200_000)), 1)}),
     "text to count": lambda: ("/tokenize", {"prompt": "ab " * 2 * MIB}),
 }
-# About ten times what a coding agent sends.
+# At size 1, about what a coding agent sends.
 TAKEN = {
-    "prompt": lambda: (COMPLETIONS, {"prompt": "ab " * 40_000, "max_tokens": 1}),
-    "calls": lambda: (CHAT, HELLO | {"messages": turns(800), "tools": [ADD]}),
-    "tools": lambda: (CHAT, HELLO | {"tools": [function(f"f{number}") for number in range(400)]}),
-    "notes": lambda: (CHAT, HELLO | {"metadata": {"note": "a" * 7 * MIB}}),
+    "prompt": lambda size: (COMPLETIONS, {"prompt": "ab " * 4000 * size, "max_tokens": 1}),
+    "calls": lambda size: (CHAT, HELLO | {"messages": turns(80 * size), "tools": [ADD]}),
+    "tools": lambda size: (CHAT, HELLO | {"tools": [function(f"f{number}") for number in range(40 * size)]}),
+    "notes": lambda size: (CHAT, HELLO | {"metadata": {"note": "a" * 700_000 * size}}),
 }
 
 
@@ -89,26 +96,34 @@ def servers(tiny, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def costing_little(servers, seconds=15, megabytes=300):
-    processes = [psutil.Process(each.process.pid) for each in servers]
+def costing_little(servers, seconds=3, megabytes=200):
+    """Holds each of their processes to the cap. Afterwards, the list has their seconds."""
+    roots = [psutil.Process(each.process.pid) for each in servers]
 
-    def spent(process):
-        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-        return sum(process.cpu_times()[:2]), int(peak) >> 10
+    def spent():
+        found = {}
+        for process in (each for root in roots for each in (root, *root.children(recursive=True))):
+            peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            # With its children that have ended.
+            found[process.pid] = sum(process.cpu_times()[:4]), int(peak[1]) >> 10 if peak else 0
+        return found
 
-    for process in processes:
+    for pid in spent():
         # Resets the peak.
-        Path(f"/proc/{process.pid}/clear_refs").write_text("5")
-    before = list(map(spent, processes))
-    yield
-    for (time, peak), (time_before, peak_before) in zip(map(spent, processes), before, strict=True):
-        assert time - time_before < seconds
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    before, times = spent(), []
+    yield times
+    for pid, (time, peak) in spent().items():
+        time_before, peak_before = before.get(pid, (0, 0))
+        times.append(time - time_before)
+        assert times[-1] < seconds
         assert peak - peak_before < megabytes
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_request_past_a_limit_is_refused(servers, name):
-    with costing_little(servers):
+    # A history's length is known only once its template has been rendered, here twice.
+    with costing_little(servers, 10 if name in ("messages", "items", "calls", "tools") else 3):
         for each in servers:
             reply = each.request(*REFUSED[name]())
             assert reply.status in (400, 413), reply.text[:300]
@@ -116,10 +131,16 @@ def test_a_request_past_a_limit_is_refused(servers, name):
 
 
 @pytest.mark.parametrize("name", TAKEN)
-def test_a_large_request_is_taken(servers, name):
-    with costing_little(servers):
-        reply = servers[1].request(*TAKEN[name]())
-        assert reply.status == 200, reply.text[:300]
+def test_ten_times_the_usual_size_costs_in_proportion(servers, name):
+    costs = {}
+    # The first warms it up.
+    for size in (2, 1, 10):
+        with costing_little(servers) as times:
+            reply = servers[1].request(*TAKEN[name](size))
+            assert reply.status == 200, reply.text[:300]
+        costs[size] = sum(times)
+    # The clock ticks each 10 ms, and a square would be a hundred times.
+    assert costs[10] < 20 * (costs[1] + 0.02)
 
 
 def test_a_schema_that_multiplies_is_answered_or_refused(servers):
@@ -148,6 +169,32 @@ def test_a_call_that_writes_a_large_file_is_read_a_few_characters_at_a_time(form
             False
         )
     assert json.loads("".join(own for part, own in events if part in (Part.ARGUMENTS, Part.FINISHED))) == arguments
+
+
+@pytest.mark.parametrize("labels", ["a", 'a="', '\\"', "} 1"])
+def test_a_long_line_of_metrics_is_read_in_one_pass(labels):
+    with capped(2, 200):
+        assert Scrape(parse_samples(f"vllm:num_requests_running{{{labels * 300_000}}} 1")).signals() == {"running": 1}
+
+
+def test_a_batch_fails_a_line_that_is_too_long_and_goes_on(tiny, lab):
+    line = json.dumps({"custom_id": "a", "method": "POST", "url": CHAT, "body": HELLO}).encode()
+    with (path := lab.folder / "in.jsonl").open("wb") as file:
+        file.write(b'{"custom_id": "')
+        file.seek(1024 * MIB)
+        file.write(b'"}\n' + line)
+    with capped(5, 200):
+        tally = run_batch(BatchSettings.parse({"model": str(tiny), "simulate": True}), path, lab.folder / "out.jsonl")
+    assert (tally.answered, tally.failed) == (1, 1)
+
+
+def test_a_small_file_of_a_huge_image_or_of_endless_silence_is_refused():
+    picture = media.image_file(Image.new("1", (12_000, 12_000)))
+    sound = media.audio_file(np.zeros(2000 * 8000), 8000, "flac", "flac")
+    with capped(2, 100), pytest.raises(InvalidRequestError, match="pixels"):
+        images.decode(picture, "image", 64_000_000)
+    with capped(2, 100), pytest.raises(InvalidRequestError, match="seconds"):
+        audio.decode(sound, "file", 60)
 
 
 def test_a_form_of_endless_parts_is_refused():

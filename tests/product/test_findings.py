@@ -7,13 +7,14 @@ from support import checkpoints, records
 from support.gateways import Backend
 from support.servers import CHAT
 
-from tokenmill import LLM, CheckpointError
+from tokenmill import LLM, CheckpointError, SettingsError
 from tokenmill.errors import FileError
 from tokenmill.lab.client import anthropic, openai
 from tokenmill.lab.client.reply import Ask, Reply, StreamError
 from tokenmill.lab.client.stream import Stream
 from tokenmill.lab.runs.run import load_run
 from tokenmill.lab.traces.trace import Trace
+from tokenmill.settings import ServerSettings
 
 
 def test_a_gateway_passes_on_no_body_that_is_not_utf8(gateway):
@@ -60,3 +61,9 @@ def test_a_checkpoint_with_an_absurd_setting_is_refused(tiny, tmp_path, name, va
     checkpoints.edit_json((folder := checkpoints.copy(tiny, tmp_path)) / name, **values)
     with pytest.raises(CheckpointError, match=words):
         LLM(folder)
+
+
+@pytest.mark.parametrize("number", ["9" * 400, 10**400], ids=["text", "number"])
+def test_a_count_too_long_for_a_float_is_refused(number):
+    with pytest.raises(SettingsError, match="max_model_len: is too long"):
+        ServerSettings.parse({"model": "m", "max_model_len": number})

@@ -23,6 +23,7 @@ from tokenmill.lab.runs.run import load_run
 from tokenmill.lab.traces.trace import Trace
 from tokenmill.lab.tune.state import open_state
 from tokenmill.lab.workload.file import load_workload
+from tokenmill.settings.files import read_config
 from tokenmill.settings.fleet import Storage
 
 MODEL, COMMIT = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -129,3 +130,12 @@ def test_a_block_of_kv(first):
     with contextlib.closing(DiskTier(first / "blocks-v1", 1 << 20, memory := Memory())) as tier:
         assert tier.load(bytes(range(32)), 0)
     np.testing.assert_array_equal(memory.written, np.arange(256))
+
+
+def test_a_newer_config_or_batch_says_that_it_is_newer(first, tiny, lab):
+    assert read_config(lab.write("one.yaml", "version: 1\nthreads: 1"))[0] == {"threads": 1}
+    newer = lab.write("two.yaml", "threads: 1\nversion: 2")
+    assert "line 2: version: this Tokenmill reads version 1, not 2" in lab.run("serve", "--config", newer, status=1)
+    results = lab.write("out.jsonl", (first / "results.jsonl").read_text().replace('"version":1', '"version":2'))
+    flags = "--model", tiny, "--simulate"
+    assert "has format 2" in lab.run("batch", first / "requests.jsonl", results, *flags, status=1)

@@ -1,10 +1,15 @@
 """Each of our parsers takes or refuses mutated input, and never crashes or spins. `make fuzz` runs longer."""
 
+import base64
 import contextlib
 import json
+import math
+import shutil
+from pathlib import Path
 
 import pytest
-from support import checkpoints, ggufs, records
+import yaml
+from support import checkpoints, ggufs, media, records
 from support.agents import ADD, dress, for_anthropic, for_responses, function, hermes, past_call, user
 from support.fuzzing import fuzz
 from support.gateways import Backend
@@ -12,16 +17,24 @@ from support.servers import CHAT, COMPLETIONS, INSTANT, MESSAGES, RESPONSES, Ser
 
 from tokenmill import LLM, InvalidRequestError, SamplingParams, TokenmillError
 from tokenmill.errors import EngineError, FileError
+from tokenmill.fleet.submit import FleetFile
 from tokenmill.gateway.relay.events import Splitter, data_of
 from tokenmill.gateway.relay.readers import read_event
 from tokenmill.gateway.relay.reading import BrokenError, Reading
 from tokenmill.lab.client import anthropic, openai
 from tokenmill.lab.client.reply import Ask, Reply, StreamError
 from tokenmill.lab.client.stream import Stream
+from tokenmill.lab.diagnose.names import load_names
+from tokenmill.lab.evals.suite import load_suite
+from tokenmill.lab.plan.hardware import load_catalogue
 from tokenmill.lab.report.tables import tables
 from tokenmill.lab.runs.run import load_run
 from tokenmill.lab.traces.trace import Trace
+from tokenmill.lab.workload.file import load_workload
 from tokenmill.protocol import form
+from tokenmill.settings import ServerSettings
+from tokenmill.settings.files import read_config
+from tokenmill.telemetry.engines import Scrape, parse_samples
 from tokenmill.text import harmony
 from tokenmill.text.reply import Part, ReplyParser, ReplyShape, Tags
 from tokenmill.text.tools import formats
@@ -94,6 +107,58 @@ def fuzz_requests(server, rounds, requests, **added):
 def test_requests_to_a_server(serve, dressed):
     server = serve("--max-model-len", 1024, "--default-max-tokens", 4, model=dressed)
     fuzz_requests(server, 300, REQUESTS)
+    assert server.metric("tokenmill:engine_restarts_total") == 0
+
+
+def test_what_a_gateway_sends_to_continue_a_stream(serve):
+    server, header = serve("--simulate"), {"X-Tokenmill-Resume": "1"}
+    body = {"prompt": "a", "n": 2, "max_tokens": 4, "stream": True}
+    ticket = json.loads(base64.b64decode(server.request(COMPLETIONS, body, header).headers["X-Tokenmill-Resume"]))
+
+    def make(fuzzer):
+        resume = fuzzer.value({"ticket": ticket, "tokens": {"0": [5, 6], "1": [7]}, "events": 3})
+        return resume | {"ticket": base64.b64encode(json.dumps(resume.get("ticket")).encode()).decode()}
+
+    def check(resume):
+        reply = server.request(COMPLETIONS, body | {"tokenmill_resume": resume}, header)
+        assert reply.status in (200, 400, 409), reply.text
+        assert not any("error" in each for each in reply.events), reply.text
+        return reply.status == 200
+
+    fuzz(150, make, check)
+
+
+ASKED = {"truncate_prompt_tokens": -1, "user": "u"}
+PICTURE = {"prompt": "fox", "size": "16x16", "seed": 1, "num_inference_steps": 1, "guidance_scale": 2.0}
+OTHER_TASKS = {
+    "embed": ("/v1/embeddings", {"input": ["a", "b"], "dimensions": 8, "encoding_format": "base64", **ASKED}),
+    "rerank": ("/v1/rerank", {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1, **ASKED}),
+    "speak": ("/v1/audio/speech", {"input": "Hi.", "voice": "alloy", "speed": 2.0, "response_format": "wav"}),
+    "image": ("/v1/images/generations", PICTURE | {"n": 1, "negative_prompt": "dog", "output_format": "png"}),
+    "video": ("/v1/videos", PICTURE | {"seconds": "1", "fps": 2}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", OTHER_TASKS)
+def test_requests_to_other_kinds_of_model(serve, tmp_path, task):
+    if task == "speak":
+        media.from_hub(media.VOICE)
+        server = serve(model=media.VOICE)
+    elif task in ("embed", "rerank"):
+        server = serve(model=media.save_pooled(tmp_path / "model", labels=int(task == "rerank")))
+    else:
+        server = serve("--max-output-pixels", 2000, model=media.save_diffusion(tmp_path / "model", task == "video"))
+    path, body = OTHER_TASKS[task]
+
+    def check(data):
+        with contextlib.closing(server.open(path, data)) as connection:
+            text = (reply := connection.getresponse()).read()
+        # Video jobs may come faster than they end.
+        assert reply.status in (200, 400, 404) or (task, reply.status) == ("video", 503), text
+        return reply.status == 200
+
+    fuzz(100, lambda fuzzer: fuzzer.lines([body]), check)
     assert server.metric("tokenmill:engine_restarts_total") == 0
 
 
@@ -210,6 +275,46 @@ def test_records_of_runs(tmp_path):
         return fuzzer.choice([json.dumps(header).encode() + b"\n" + fuzzer.lines(rows), fuzzer.lines([header, *rows])])
 
     fuzz(60, make, check, TokenmillError)
+
+
+YAML = {
+    "workload": lambda path: load_workload(str(path)),
+    "fleet": FleetFile.read,
+    "suite": lambda path: load_suite(str(path)),
+    "hardware": load_catalogue,
+    "metric-names": load_names,
+    "serve": lambda path: ServerSettings.parse(*read_config(path)),
+}
+
+
+@pytest.mark.parametrize("name", YAML)
+def test_the_files_that_people_write(tmp_path, name):
+    samples = Path(__file__).with_name("formats") / "1"
+    shutil.copy(samples / "graders.py", tmp_path)
+    seed = (samples / f"{name}.yaml").read_bytes()
+
+    def make(fuzzer):
+        return fuzzer.choice([fuzzer.data(seed), yaml.safe_dump(fuzzer.value(yaml.safe_load(seed))).encode()])
+
+    def check(data):
+        (path := tmp_path / "file.yaml").write_bytes(data)
+        YAML[name](path)
+
+    fuzz(80, make, check, TokenmillError)
+
+
+def test_pages_of_metrics():
+    ttft = "vllm:time_to_first_token_seconds"
+    lines = [f'{ttft}_bucket{{a="\\"",le="0.5"}} 1', f"{ttft}_count 2", f"{ttft}_sum 1e0 17", "sglang:token_usage 0.5"]
+
+    def check(text):
+        scrape = Scrape(parse_samples(text))
+        found = scrape.histogram("ttft")
+        assert all(map(math.isfinite, scrape.signals().values()))
+        assert not found or not any(map(math.isnan, found.buckets))
+        return bool(found)
+
+    fuzz(300, lambda fuzzer: fuzzer.text("\n".join(lines)), check)
 
 
 def test_forms():

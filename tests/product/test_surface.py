@@ -1,28 +1,31 @@
 """What other programs rely on is pinned in `surface.txt`, and the docs name all of it."""
 
-import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from support import surface
-from support.gateways import Backend, Gateway
+from support.gateways import Gateway
+from support.servers import INSTANT, Server, eventually
 
-from tokenmill.settings import ServerSettings
-from tokenmill.telemetry.engine_names import SIGNALS
+from tokenmill.telemetry.engine_names import BACKEND_PREFIX, SIGNALS, at_gateway
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 DOCS = "\n".join(PAGES.values())
 QUOTED = " ".join(re.findall(r"`([^`\n]+)`", DOCS))
+# Those of other engines, and of benchmarks.
+OTHERS_FLAGS = {"--enable-metrics", "--metrics", "--engines", "--skip-checks"}
 
 
 @pytest.fixture(scope="module")
-def metrics(tmp_path_factory):
-    with Backend() as backend, Gateway(tmp_path_factory.mktemp("surface"), backend) as gateway:
-        return surface.metrics([gateway.request("/metrics").text, *surface.server_metrics()])
+def metrics(tiny, tmp_path_factory):
+    """Of the backends' repeated series, one stands for all."""
+    folder, example = tmp_path_factory.mktemp("surface"), at_gateway("running")
+    with Server(tiny, folder, *INSTANT) as server, Gateway(folder, server) as gateway:
+        eventually(lambda: example in gateway.request("/metrics").text)
+        found = surface.metrics(gateway.request("/metrics").text)
+    return {name: own for name, own in found.items() if name == example or not name.startswith(BACKEND_PREFIX)}
 
 
 def test_the_surface_is_the_pinned_one(metrics, tmp_path):
@@ -31,8 +34,9 @@ def test_the_surface_is_the_pinned_one(metrics, tmp_path):
         "command": surface.flags(),
         "key": (key for name, kind in surface.FILES.items() for key in surface.keys(kind, name)),
         "route": surface.routes(),
-        "metric": metrics,
-        "signal": SIGNALS,
+        "metric": (" ".join([name, kind, *sorted(labels)]) for name, (kind, labels) in metrics.items()),
+        "signal": (f"{signal} {kind} {at_gateway(signal)}" for signal, kind in SIGNALS.items()),
+        "json": (field for name, kind in surface.RESULTS.items() for field in surface.fields(kind, name)),
     }
     lines = sorted({f"{part} {entry}" for part, entries in parts.items() for entry in entries})
     (now := tmp_path / "surface.txt").write_text("\n".join(lines) + "\n")
@@ -45,13 +49,31 @@ def unnamed(names):
     return {name for name in names if not re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", QUOTED)}
 
 
-def test_the_docs_name_every_route_metric_key_and_python_name(metrics):
+def test_the_docs_name_every_route_signal_key_and_python_name():
     assert not unnamed(SIGNALS)
     assert not unnamed(route.split()[-1] for route in surface.routes())
-    assert not unnamed(re.sub(r"^\w+:(gateway_)?", "", name.split()[0]) for name in metrics)
     assert not unnamed(key.split(".")[-1] for name, kind in surface.FILES.items() for key in surface.keys(kind, name))
     python = (re.match(r"(?:\w+\.)?(\w+)", name)[1] for name in surface.python_names())
     assert not unnamed(name for name in python if name[0] != "_")
+
+
+def test_the_tables_of_metrics_list_just_those_that_exist(metrics):
+    tables = re.findall(r"^\| Prefix `(.*?)`.*\n((?:\|.*\n)+)", DOCS, re.MULTILINE)
+    cells = [(prefix, row.split("|")[1]) for prefix, rows in tables for row in rows.splitlines()]
+    listed = {prefix + name for prefix, cell in cells for name in re.findall(r"`(\w+)`", cell)}
+    listed |= {at_gateway("running"), *re.findall(r"\bprocess_\w+", QUOTED)}
+    assert listed == set(metrics)
+    # Beside prefixes, these are the gateway's repeats, a key in Valkey and an image's tag.
+    others = {"tokenmill:gateway_", "tokenmill:backend_SIGNAL", "tokenmill:version"}
+    assert set(re.findall(r"\btokenmill:[a-z]\w+", DOCS)) <= listed | others
+
+
+def test_each_route_in_the_docs_exists():
+    own = {tuple(route.split()[1:]) for route in surface.routes()}
+    named = re.findall(r"`(?:(GET|POST|DELETE) )?(/v1/[\w/]+)[`?]", DOCS) + re.findall(
+        r"`(GET|POST|DELETE) (/[\w/]*)", DOCS
+    )
+    assert not {(method, path) for method, path in named if not any(e[1] == path and method in ("", e[0]) for e in own)}
 
 
 def test_the_docs_name_every_flag_and_each_flag_in_our_commands_exists():
@@ -60,6 +82,7 @@ def test_the_docs_name_every_flag_and_each_flag_in_our_commands_exists():
         for name, command in surface.commands()
     }
     assert not unnamed(flag for flags in own.values() for flag in flags if flag[:2] == "--" and flag[:5] != "--no-")
+    assert set(re.findall(r"`(--[\w-]*\w)(?!-)\b", DOCS)) - set().union(*own.values()) == OTHERS_FLAGS
     for name, rest in re.findall(r"(?:^|`|\$\()tokenmill ([a-z]+)\b([^`\n#]*)", DOCS, re.MULTILINE):
         known = {"--help"}.union(*(flags for path, flags in own.items() if path.split(" ")[0] == name))
         assert name in own
@@ -79,40 +102,3 @@ def test_every_link_in_the_docs_leads_somewhere():
     places = [(page.name, page.parent / file if file else page, anchor) for page, file, anchor in links]
     assert not [own for own in places if not own[1].exists() or (own[2] and own[2] not in anchors(own[1]))]
     assert {path.resolve() for name, path, _ in places if name == "README.md"} >= set(PAGES) - {ROOT / "README.md"}
-
-
-def test_commands_spell_the_same_things_alike():
-    for name, command in surface.commands():
-        options = {flag: each for each in command.params for flag in each.opts}
-        assert "--json" not in options or options["--json"].metavar == "[FILE]", name
-        assert ("--output" in options) == ("-o" in options), name
-        assert all(each.help for each in command.params), name
-
-
-@pytest.mark.parametrize(
-    "name", [n for n in ServerSettings.model_fields if re.search("_(ms|timeout|interval|seconds)$", n)]
-)
-def test_a_duration_takes_any_unit(name):
-    needs = {"simulate": True, "role": "decode", "kv_transfer_key": "k" * 16, "pipeline_parallel_size": 2, "model": "m"}
-    number = 1500 if name.endswith("_ms") else 1.5
-    assert {getattr(ServerSettings.parse(needs | {name: each}), name) for each in ("1.5s", "1500ms", str(number))} == {
-        number
-    }
-
-
-def test_json_replaces_only_an_earlier_result(lab, tmp_path):
-    (fleet := tmp_path / "fleet.yaml").write_text("name: mine\n")
-    assert "no earlier result" in lab.run("status", "--json", fleet, status=1)
-    assert fleet.read_text() == "name: mine\n"
-    for _ in range(2):
-        lab.run("models", "--json", tmp_path / "models.json")
-    assert '"version": 1' in lab.run("models", "--json")
-    assert lab.result("models")["version"] == json.loads((tmp_path / "models.json").read_text())["version"] == 1
-
-
-def test_the_list_of_commands_imports_none_of_them():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "tokenmill", "--help"], capture_output=True, text=True
-    )
-    assert "rollout" in done.stdout
-    assert not re.search(r"\| +(pydantic|numpy|rich|yaml|tokenmill\.cli\.\w+)$", done.stderr, re.MULTILINE)

@@ -46,7 +46,7 @@ def test_values_are_read_as_people_write_them(read, text, name, value):
         ("api-key: 12345", "put it in quotes"),
         ("threads: yes", "should be a number"),
         ("port: yes", "should be a number"),
-        ("max-model-len: lots", "'lots' is not a size"),
+        ("max-model-len: lots", "'lots' is not a whole number"),
         ("allowed-origins: https://a.example/", "is not an origin"),
         ("simulate-step-ms: 5", "no effect without --simulate"),
         ("kv-disk-bytes: 1GiB", "no effect without --kv-disk-path"),

@@ -14,7 +14,24 @@ import psutil
 # `make fuzz` multiplies the rounds, and takes another seed.
 SCALE, SEED = int(os.environ.get("FUZZ_SCALE", 1)), os.environ.get("FUZZ_SEED", "0")
 _NUMBERS = [0, 1, -1, 2, 3, 7, 255, 65_536, 2**31, 2**32 + 1, 2**63, -(2**63) - 1, 10**40, 0.5, -0.0, 1e-320, 1e308]
-_TEXTS = ["", " ", "a", "\0", "\n", "😀", "%s{0}", "../x", "9" * 5000, "<|turn|>", "null", "{", "-1", "nan", "1e999"]
+_TEXTS = [
+    "",
+    " ",
+    "a",
+    "\0",
+    "\n",
+    "😀",
+    "%s{0}",
+    "../x",
+    "9" * 400,
+    "9" * 5000,
+    "<|turn|>",
+    "null",
+    "{",
+    "-1",
+    "nan",
+    "1e999",
+]
 _VALUES = [None, True, False, *_NUMBERS, *_TEXTS, [], {}, [[]], [None], [{}], {"": None}]
 _BYTES = [b"\0", b"\xff", b"\n", b"\r", b"\n\n", b'"', b"\\", b",", b"{", b"]", b"\\ud800", b"\xff" * 8, b"[" * 2000]
 

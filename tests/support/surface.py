@@ -5,15 +5,34 @@ import inspect
 import re
 import typing
 
+import msgspec
 import typer
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 import tokenmill
 from tokenmill import cli
+from tokenmill.engine.library import Held
+from tokenmill.fleet.state import Form
+from tokenmill.fleet.status import Status, VersionStatus
 from tokenmill.gateway import routes as gateway
+from tokenmill.gateway.observe.metrics import Metrics as GatewayMetrics
+from tokenmill.gateway.observe.state import State
+from tokenmill.gateway.probe import Finding
+from tokenmill.gateway.quota.totals import Total
+from tokenmill.lab.compare.verdict import Comparison
+from tokenmill.lab.diagnose.diagnosis import Diagnosis
 from tokenmill.lab.diagnose.names import MetricNames
+from tokenmill.lab.evals.smoke import Result
 from tokenmill.lab.evals.suite import SuiteFile
 from tokenmill.lab.plan.hardware import Catalogue
+from tokenmill.lab.plan.result import Plan
+from tokenmill.lab.quality import Quality
+from tokenmill.lab.runs.capacity import Capacity
+from tokenmill.lab.runs.rows import Agreement, Server
+from tokenmill.lab.runs.scores import Score
+from tokenmill.lab.runs.summary import Summary
+from tokenmill.lab.tune.outcome import Outcome
 from tokenmill.lab.workload.schema import Workload
 from tokenmill.net import page
 from tokenmill.server import about
@@ -26,6 +45,26 @@ from tokenmill.telemetry.serving import ServerMetrics
 from tokenmill.telemetry.stages import StageMetrics
 
 FILES = {"workload": Workload, "fleet": Fleet, "suite": SuiteFile, "hardware": Catalogue, "metric-names": MetricNames}
+# The parts of --json that have a type. `test_commands.py` holds the keys around them.
+RESULTS = {
+    "status": Status,
+    "compare": Comparison,
+    "diagnose": Diagnosis,
+    "plan": Plan,
+    "tune": Outcome,
+    "quality": Quality,
+    "history.deployments": VersionStatus,
+    "dry-run.deployments.forms": Form,
+    "smoke.checks": Result,
+    "probe.checks": Finding,
+    "models.models": Held,
+    "usage.total": Total,
+    "bench.stages": Summary,
+    "bench.capacity": Capacity,
+    "bench.server": Server,
+    "eval.quality": Score,
+    "eval.agreement": Agreement,
+}
 # What only the web page uses.
 _INTERNAL = {*page.FILES, page.STATS, "/auth", "/auth/login", "/auth/logout"} - {"/"}
 
@@ -99,17 +138,43 @@ def routes():
             yield f"gateway {method} {path}"
 
 
-def server_metrics():
-    """The text of each kind of server's page, with everything that can appear on it."""
+def _registries():
+    """Of each kind of server, and of the gateway but for what it gathers at each scrape."""
     (full := Metrics("m", 8, 8, {"num_gpu_blocks": "8"}, pulls=True)).used_gpu(1, 1, 1)
     full.ranks.started([1], 1)
     full.ranks.used(0, 1, [1])
     StageMetrics(full, "generate")
-    yield full.render(0, 0, 0).decode()
+    yield full.registry
     for task in tasks.ROUTES:
         StageMetrics(own := ServerMetrics("m"), task)
-        yield own.text(0, 0).decode()
+        yield own.registry
+    yield GatewayMetrics(None, None, None)._registry
 
 
-def metrics(pages):
-    return {found for text in pages for found in re.findall(r"^# TYPE (.*)", text, re.MULTILINE)}
+def metrics(gateways_page):
+    """Each one's type and labels, by its name."""
+    found = {}
+
+    def note(family, labels=()):
+        name = family.name + "_total" * (family.type == "counter")
+        labels = {*labels, *(label for sample in family.samples for label in sample.labels)} - {"le"}
+        found[name] = family.type, labels | found.get(name, ("", set()))[1]
+
+    for collector in (each for registry in _registries() for each in registry._collector_to_names):
+        # A series with labels may not exist until it first counts.
+        for family in collector.collect() if not isinstance(collector, State) else ():
+            note(family, getattr(collector, "_labelnames", ()))
+    for family in text_string_to_metric_families(gateways_page):
+        note(family)
+    return found
+
+
+def fields(kind, path):
+    """Of JSON, as paths without the names that vary."""
+    kind = kind if isinstance(kind, msgspec.inspect.Type) else msgspec.inspect.type_info(kind)
+    for field in getattr(kind, "fields", ()):
+        yield (own := f"{path}.{field.encode_name}")
+        yield from fields(field.type, own)
+    inner = [getattr(kind, name, None) for name in ("item_type", "value_type", "type")]
+    for each in filter(None, (*inner, *getattr(kind, "types", ()), *getattr(kind, "item_types", ()))):
+        yield from fields(each, path)

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -32,7 +32,7 @@ class _Result(msgspec.Struct):
     id: str
     custom_id: str | None
     response: _Response | None
-    version: Literal[1]
+    version: int
 
 
 class OutputFile:
@@ -89,6 +89,9 @@ class OutputFile:
                 result = msgspec.json.decode(data, type=_Result)
             except (msgspec.DecodeError, UnicodeError):
                 raise SettingsError(f"{self._path}, line {number}: this is not a result of ours. {way_out}") from None
+            if result.version != 1:
+                fault = f"this result has format {result.version}, but this Tokenmill reads 1"
+                raise SettingsError(f"{self._path}, line {number}: {fault}. {way_out}")
             if result.response is None or result.id in self.done:
                 dropped.add(number)
             elif result.id not in wanted:

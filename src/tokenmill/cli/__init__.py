@@ -35,6 +35,8 @@ COMMANDS = {
     "compare": ("compare.command", "Say what changed from one run to another."),
     "report": ("report.command", "Make one HTML page of some runs."),
 }
+# The first may be left out.
+_SUBCOMMANDS = {"rollout": ("start", "history", "undo"), "models": ("list", "rm")}
 
 
 def _print_version(asked: bool) -> None:
@@ -78,10 +80,8 @@ def _normalised(name: str, rest: list[str]) -> list[str]:
         from tokenmill.settings import ServerSettings
 
         rest = repeat_list_flags(ServerSettings, [name, *rest])[1:]
-    elif name == "rollout":
-        from tokenmill.cli.rollout import with_start
-
-        rest = with_start(rest)
+    elif (own := _SUBCOMMANDS.get(name)) and not set(rest[:1]) & {*own, "--help", "-h"}:
+        rest = [own[0], *rest]
     return [name, *with_json_file(rest)]
 
 

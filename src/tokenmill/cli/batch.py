@@ -1,13 +1,12 @@
 """`tokenmill batch`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tokenmill.cli.flags import read_settings, with_flags
-from tokenmill.cli.output import FAILED, JsonFile, check_writable, write_json
+from tokenmill.cli.output import FAILED, JsonFile, check_writable, show, write_json
 from tokenmill.settings import BatchSettings
 
 
@@ -26,8 +25,8 @@ def command(
     named, fault = (None, "") if flags["model"] else first_model(source)
     missing = f"{source} has no valid line that names a model, so give --model. {fault}".strip()
     tally = run_batch(read_settings(BatchSettings, flags, {"model": named} if named else {}, missing), source, target)
-    write_json(json_file, {"version": 1, "answered": tally.answered, "failed": tally.failed, "earlier": tally.earlier})
+    write_json(json_file, {"answered": tally.answered, "failed": tally.failed, "earlier": tally.earlier})
     earlier = f", {tally.earlier:,} done in an earlier run" if tally.earlier else ""
-    print(f"{tally.answered:,} answered, {tally.failed:,} failed{earlier}. Results are in {target}.", file=sys.stderr)
+    show([f"{tally.answered:,} answered, {tally.failed:,} failed{earlier}. Results are in {target}."], json_file)
     if tally.failed:
         raise typer.Exit(FAILED)

@@ -40,11 +40,7 @@ def command(
 
     run = run_eval(url, settings, workload)
     show_run(run, json_file)
-    if run.quality_met is False:
+    if (passed := run.eval_passed) is False:
         raise typer.Exit(FAILED)
-    if workload.quality.min_score is not None:
-        decided = bool(run.quality_met)
-    else:
-        decided = run.score is not None and 2 * run.score.not_measured <= len(run.answers)
-    if not decided or (settings.against and not run.agreement):
+    if not passed or (settings.against and not run.agreement):
         raise typer.Exit(UNDECIDED)

@@ -8,18 +8,11 @@ import typer
 import yaml
 
 from tokenmill.cli.fleet import DEFAULT_FILE, FleetPath
-from tokenmill.cli.output import check_writable, warnings_text, write_json, writing
-from tokenmill.errors import FileError
+from tokenmill.cli.output import check_folder, check_new, check_writable, json_text, warnings_text, writing
 
 app = typer.Typer(no_args_is_help=True, help="Write files for other tools.", rich_markup_mode=None)
 
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
-
-
-def _check_new(paths: list[Path], force: bool) -> None:
-    for path in paths:
-        if path.exists() and not force:
-            raise FileError(f"{path} exists. Give another --output, or --force.")
 
 
 @app.command("prometheus")
@@ -39,9 +32,11 @@ def prometheus(
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.gateway.observe.prometheus import KEY_FILE, RULES_FILE, find_gateways, rules, scrape_config
 
+    check_folder(output)
     urls, needs_key = find_gateways(config, gateway or [])
     files = {output / "prometheus.yml": scrape_config(urls, needs_key), output / RULES_FILE: rules()}
-    _check_new(list(files), force)
+    for path in files:
+        check_new(path, force)
     for path, content in files.items():
         with writing(path) as file:
             yaml.safe_dump(content, file, sort_keys=False, width=200)
@@ -60,8 +55,9 @@ def grafana(
     """Write a dashboard to import."""
     from tokenmill.gateway.observe.grafana import dashboard
 
-    _check_new([output] * (str(output) != "-"), force)
-    write_json(output, dashboard())
+    check_new(output, force)
+    with writing(output) as file:
+        file.write(json_text(dashboard()))
 
 
 @app.command("kubernetes")
@@ -80,7 +76,7 @@ def kubernetes(
     from tokenmill.fleet.submit import FleetFile
 
     check_writable(output, [file])
-    _check_new([output] * (str(output) != "-"), force)
+    check_new(output, force)
     text, warnings = export(FleetFile.read(file), cluster)
     with writing(output) as own:
         own.write(text)

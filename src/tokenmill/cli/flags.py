@@ -114,10 +114,10 @@ def repeat_list_flags(settings: type[Section], arguments: list[str]) -> list[str
 
 
 def with_json_file(arguments: list[str]) -> list[str]:
-    """Rewrites a `--json` that names no file as `--json -`."""
+    """Rewrites a `--json` that names no file as `--json -`. A URL is no file."""
     following = [*arguments[1:], "--"]
     return [
-        "--json=-" if own == "--json" and after != "-" and after.startswith("-") else own
+        "--json=-" if own == "--json" and after != "-" and (after.startswith("-") or "://" in after) else own
         for own, after in zip(arguments, following, strict=False)
     ]
 

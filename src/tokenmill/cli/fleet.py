@@ -68,7 +68,7 @@ def _rehearse(proposal: "Proposal", json_file: Path | None) -> None:
     specs = {name: order.spec for name, order in proposal.wanted.orders.items()}
     pinned = {name: {"model": own.model, "commit": own.commit, "forms": own.forms} for name, own in specs.items()}
     found = {"changes": proposal.changes, "warnings": proposal.warnings, "faults": faults, "deployments": pinned}
-    write_json(json_file, {"version": 1, "name": proposal.folder.name, **found})
+    write_json(json_file, {"name": proposal.folder.name, **found})
     changes = "\n".join(proposal.changes) or "Nothing would change."
     show([*blocks, changes, warnings_text(proposal.warnings), "This was a dry run."], json_file)
     if faults:
@@ -97,14 +97,8 @@ def change(
         return None
     ensure_controller(folder)
     if settings.wait:
-        orders, before = proposal.wanted.orders, proposal.state.deployments
-        for own in _follow(folder, events, settings.timeout, json_file).deployments:
-            is_ours = own.name in orders and (
-                own.name not in before or before[own.name].serial != orders[own.name].serial
-            )
-            was_open = own.name in before and before[own.name].rollout
-            if own.name in orders and (is_ours or was_open) and own.stable.digest != orders[own.name].spec.digest:
-                raise typer.Exit(FAILED)
+        if proposal.was_turned_back(_follow(folder, events, settings.timeout, json_file)):
+            raise typer.Exit(FAILED)
     elif json_file:
         from tokenmill.fleet.status import read_status
 

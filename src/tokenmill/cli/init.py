@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli.output import writing
-from tokenmill.errors import FileError
+from tokenmill.cli.output import check_new, is_stdout, writing
 from tokenmill.lab.workload.file import PRESETS
 from tokenmill.lab.workload.template import write_template
 
@@ -22,9 +21,8 @@ def command(
 ) -> None:
     """Write a commented workload file to edit."""
     text = write_template(preset, model)
-    if path.exists() and not force:
-        raise FileError(f"{path} exists. Give another name, or --force.")
+    check_new(path, force)
     with writing(path) as file:
         file.write(text)
-    if str(path) != "-":
+    if not is_stdout(path):
         print(f"Wrote {path}. Edit it, then run: tokenmill bench URL --workload {path}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """`tokenmill keys`."""
 
+import os
 import sys
 import time
 from datetime import UTC, datetime
@@ -8,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import JsonFile, show, write_json
-from tokenmill.errors import SettingsError
+from tokenmill.cli.output import JsonFile, holds_other, show, write_json
+from tokenmill.errors import FileError, SettingsError
 from tokenmill.settings.gateway import KeySettings, StoreSettings
 from tokenmill.settings.units import moment
+from tokenmill.table import Table
 
 if TYPE_CHECKING:
     from tokenmill.gateway.store.base import Key
@@ -31,8 +33,14 @@ def _shown(key: "Key") -> dict[str, Any]:
 
 @app.command("create")
 @with_options(KeySettings)
-def create(caller: Annotated[str, typer.Argument(metavar="CALLER", help="Whom it is for.")], **flags: Any) -> None:
-    """Print a new key, which cannot be shown again."""
+def create(
+    caller: Annotated[str, typer.Argument(metavar="CALLER", help="Whom it is for.")],
+    json_file: JsonFile = None,
+    **flags: Any,
+) -> None:
+    """Print a new key, which cannot be shown again. A file for --json must be new, and is made private."""
+    if holds_other(json_file, lambda _: False):
+        raise FileError(f"{json_file} may hold the only copy of a key. Give another name.")
     settings = parse_flags(KeySettings, flags)
     from tokenmill.gateway.config import check_scope, find_storage
     from tokenmill.gateway.identity.keys import check_name, issue
@@ -44,8 +52,16 @@ def create(caller: Annotated[str, typer.Argument(metavar="CALLER", help="Whom it
         raise SettingsError(f"--expires {settings.expires} is in the past.")
     models, store = check_scope(settings), open_store(find_storage(settings))
     text, key = issue(store, *names, models=models, expires=expires)
+    try:
+        os.umask(0o077)
+        write_json(json_file, {"key": text, **_shown(key)})
+        if not json_file:
+            show([text], None)
+    except (FileError, BrokenPipeError):
+        # Nobody has it.
+        store.revoke_key(key.id, time.time())
+        raise
     print(f"Key {key.id} for {caller} is in {store.name}. Copy it now, since only its hash is kept.", file=sys.stderr)
-    print(text)
 
 
 @app.command("list")
@@ -55,10 +71,9 @@ def list_keys(json_file: JsonFile = None, **flags: Any) -> None:
     settings = parse_flags(StoreSettings, flags)
     from tokenmill.gateway.config import find_storage
     from tokenmill.gateway.store import open_store
-    from tokenmill.lab.report.tables import Table
 
     keys = list(map(_shown, open_store(find_storage(settings), create=False).keys()))
-    write_json(json_file, {"version": 1, "keys": keys})
+    write_json(json_file, {"keys": keys})
     rows = [
         [
             key["id"],
@@ -78,7 +93,11 @@ def list_keys(json_file: JsonFile = None, **flags: Any) -> None:
 
 @app.command("revoke")
 @with_options(StoreSettings)
-def revoke(key: Annotated[str, typer.Argument(metavar="KEY", help="Its id, or its caller.")], **flags: Any) -> None:
+def revoke(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="Its id, or its caller.")],
+    json_file: JsonFile = None,
+    **flags: Any,
+) -> None:
     """Refuse a key from now on. Its open streams finish."""
     settings = parse_flags(StoreSettings, flags)
     from tokenmill.gateway.config import find_storage
@@ -86,4 +105,5 @@ def revoke(key: Annotated[str, typer.Argument(metavar="KEY", help="Its id, or it
     from tokenmill.gateway.store import open_store
 
     found = keys.revoke(open_store(find_storage(settings), create=False), key)
-    print(f"Key {found.id} of {found.caller} {'was already' if found.revoked else 'is'} revoked.")
+    write_json(json_file, {"id": found.id, "caller": found.caller, "was_revoked": bool(found.revoked)})
+    show([f"Key {found.id} of {found.caller} {'was already' if found.revoked else 'is'} revoked."], json_file)

@@ -6,19 +6,18 @@ import typer
 
 from tokenmill.cli.output import JsonFile, show, write_json
 from tokenmill.sizing.memory import format_bytes
+from tokenmill.table import Table
 
 app = typer.Typer(help="List and remove cached models.", rich_markup_mode=None)
 
 
-@app.callback(invoke_without_command=True)
-def _listing(context: typer.Context, json_file: JsonFile = None) -> None:
-    if context.invoked_subcommand:
-        return
+@app.command("list")
+def list_models(json_file: JsonFile = None) -> None:
+    """Show what is downloaded, pinned and packed. `list` may be left out."""
     from tokenmill.engine.library import held_models
-    from tokenmill.lab.report.tables import Table
 
     held = held_models()
-    write_json(json_file, {"version": 1, "models": held})
+    write_json(json_file, {"models": held})
     rows = [
         [
             each.model,
@@ -36,8 +35,10 @@ def _listing(context: typer.Context, json_file: JsonFile = None) -> None:
 def remove(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="As it is listed.")],
     packed_only: Annotated[bool, typer.Option("--packed-only", help="Keep its download and its pin.")] = False,
+    json_file: JsonFile = None,
 ) -> None:
     """Remove a model's packed weights, its pin, and its files in the Hugging Face cache."""
     from tokenmill.engine import library
 
-    print(f"Removed {format_bytes(library.remove(model, packed_only))} of {model}.")
+    write_json(json_file, {"model": model, "removed_bytes": (size := library.remove(model, packed_only))})
+    show([f"Removed {format_bytes(size)} of {model}."], json_file)

@@ -1,10 +1,11 @@
 """What commands print and write."""
 
 import contextlib
+import contextvars
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -12,9 +13,9 @@ import msgspec
 import typer
 
 from tokenmill.errors import FileError
+from tokenmill.table import Table
 
 if TYPE_CHECKING:
-    from tokenmill.lab.report.tables import Table
     from tokenmill.lab.runs.run import Run
 
 FAILED, UNDECIDED, INTERRUPTED = 3, 4, 130
@@ -24,13 +25,20 @@ Url = Annotated[str, typer.Argument(metavar="URL", help="An OpenAI- or Anthropic
 _LARGEST_RESULT = 64 << 20
 
 
+_command = contextvars.ContextVar[str]("command")
+
+
 class _Result(msgspec.Struct):
-    version: int
+    result_of: str
+
+
+def is_stdout(path: Path | None) -> bool:
+    return str(path) == "-"
 
 
 def check_writable(path: Path | None, others: Iterable[Path | None] = ()) -> None:
     """Before a long run, not after it. `others` are files that it must not replace."""
-    if path is None or str(path) == "-":
+    if path is None or is_stdout(path):
         return
     if not path.is_dir() and any(other and other.resolve() == path.resolve() for other in others):
         raise FileError(f"{path} is also one of this command's other files. Give another name.")
@@ -39,15 +47,35 @@ def check_writable(path: Path | None, others: Iterable[Path | None] = ()) -> Non
         raise FileError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder is not writable'}.")
 
 
-def _replaceable(path: Path | None) -> Path | None:
+def check_new(path: Path, force: bool) -> None:
+    if not is_stdout(path) and path.exists() and not force:
+        raise FileError(f"{path} exists. Give another name, or --force.")
+
+
+def check_folder(output: Path) -> None:
+    if is_stdout(output):
+        raise FileError("--output is a folder for several files, so it cannot be standard output.")
+
+
+def holds_other(path: Path | None, is_own: Callable[[bytes], bool]) -> bool:
+    """Whether writing there would lose something other than this command's earlier output."""
+    if not path or is_stdout(path) or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return bool(data := file.read(_LARGEST_RESULT)) and not is_own(data)
+    except (OSError, ValueError, RecursionError):
+        return True
+
+
+def _replaceable(context: typer.Context, path: Path | None) -> Path | None:
     """In `--json fleet.yaml`, the file may have been meant as the command's argument."""
+    _command.set(name := context.command_path.partition(" ")[2])
     check_writable(path)
-    if path and str(path) != "-" and path.is_file() and path.stat().st_size:
-        try:
-            with path.open("rb") as file:
-                msgspec.json.decode(file.read(_LARGEST_RESULT), type=_Result)
-        except (msgspec.DecodeError, UnicodeError, RecursionError, OSError):
-            raise FileError(f"--json would replace {path}, which is no earlier result. Give another name.") from None
+    if holds_other(path, lambda data: msgspec.json.decode(data, type=_Result).result_of == name):
+        raise FileError(
+            f"--json would replace {path}, which is no earlier result of {name}. Give another name, or put --json last."
+        )
     return path
 
 
@@ -58,11 +86,26 @@ JsonFile = Annotated[
 
 
 @contextlib.contextmanager
-def writing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
+def printing() -> Iterator[TextIO]:
     try:
-        if str(path) == "-":
-            yield sys.stdout
-            return
+        yield sys.stdout
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Its reader has seen enough, which typer takes quietly.
+        raise
+    except OSError as error:
+        # Else Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise FileError(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
+    if is_stdout(path):
+        with printing() as out:
+            yield out
+        return
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding=encoding, errors="replace", newline="") as file:
             yield file
@@ -70,30 +113,21 @@ def writing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
         raise FileError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def write_json(path: Path | None, value: object) -> None:
+def json_text(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
+
+
+def write_json(path: Path | None, result: object) -> None:
     if path:
         with writing(path) as file:
-            file.write(msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
+            file.write(json_text({"version": 1, "result_of": _command.get(), **msgspec.to_builtins(result)}))
 
 
-def show(blocks: Iterable["Table | str | None"], json_file: Path | None) -> None:
+def show(blocks: Iterable[Table | str | None], json_file: Path | None) -> None:
     """On standard error if the JSON has standard output."""
-    out = sys.stderr if str(json_file) == "-" else sys.stdout
-    texts = [block if isinstance(block, str) else _laid_out(block) for block in blocks if block]
-    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n\n".join(texts))
-    print(text.encode(out.encoding, "replace").decode(out.encoding), file=out, flush=True)
-
-
-def _laid_out(table: "Table") -> str:
-    rows = [row for row in (table.head, *table.rows) if row]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if table.figures and index else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
+    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n\n".join(map(str, filter(None, blocks))))
+    with contextlib.nullcontext(sys.stderr) if is_stdout(json_file) else printing() as out:
+        print(text.encode(out.encoding, "replace").decode(out.encoding), file=out)
 
 
 def warnings_text(warnings: Iterable[str]) -> str:

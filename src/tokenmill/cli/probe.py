@@ -11,6 +11,7 @@ from tokenmill.cli.flags import parse_flags, with_options
 from tokenmill.cli.output import FAILED, INTERRUPTED, UNDECIDED, JsonFile, show, write_json
 from tokenmill.errors import SettingsError
 from tokenmill.settings.gateway import ProbeSettings
+from tokenmill.table import Table
 
 if TYPE_CHECKING:
     from tokenmill.gateway.probe import Probe
@@ -18,16 +19,14 @@ if TYPE_CHECKING:
 
 def _prepare(url: str, settings: ProbeSettings) -> "Probe":
     # Imported here, so that --help and a mistyped flag answer at once.
-    from tokenmill.gateway.config import find_storage, read_authority
+    from tokenmill.gateway.config import find_storage
     from tokenmill.gateway.probe import Probe
     from tokenmill.gateway.store import open_store
     from tokenmill.lab.client.endpoint import check_key, check_url
+    from tokenmill.net.client import authority_of_flag
 
     address, key = check_url(url), settings.api_key or os.environ.get("TOKENMILL_API_KEY")
-    try:
-        authority = read_authority(settings.ca_file) if settings.ca_file else None
-    except ValueError as error:
-        raise SettingsError(f"--ca-file: {error}.") from None
+    authority = authority_of_flag(settings.ca_file)
     # Only when asked: a key that it makes would work on the store's gateway, and is sent to this URL.
     store = open_store(find_storage(settings), create=False) if settings.config or settings.store else None
     return Probe(address, settings, key and check_key(key, "--api-key"), store, authority)
@@ -46,13 +45,11 @@ def command(
     probe, known = _prepare(url, settings), dict[str, str]()
     import uvloop
 
-    from tokenmill.lab.report.tables import Table
-
     try:
         while True:
             findings = uvloop.run(probe.run())
             verdicts = {each.verdict for each in findings}
-            write_json(json_file, {"version": 1, "passed": verdicts == {"passed"}, "checks": findings})
+            write_json(json_file, {"passed": verdicts == {"passed"}, "checks": findings})
             stamp = [f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"] * settings.watch
             if rows := [[*stamp, e.check, e.verdict, e.detail] for e in findings if known.get(e.check) != e.verdict]:
                 show([Table([], rows)], json_file)

@@ -26,5 +26,5 @@ def command(
     if pull.size:
         show([f"Weights: {format_bytes(pull.size)}"], json_file)
     pull.finish()
-    write_json(json_file, {"version": 1, "model": model, "commit": pull.commit, "licence": pull.licence})
+    write_json(json_file, {"model": model, "commit": pull.commit, "licence": pull.licence})
     show([f"Pinned {model} at {pull.commit}."], json_file)

@@ -17,7 +17,7 @@ def command(json_file: JsonFile = None, **flags: Any) -> None:
     from tokenmill.lab.quality import measure_quality
 
     result = measure_quality(settings)
-    asked = {"version": 1, "model": settings.model, "kv_cache_dtype": settings.kv_dtype}
+    asked = {"model": settings.model, "kv_cache_dtype": settings.kv_dtype}
     write_json(json_file, asked | dataclasses.asdict(result))
     rows = {
         "Tokens scored": f"{result.tokens:,}, from {result.chunks:,} x {settings.context:,} of text",

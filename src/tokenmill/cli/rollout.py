@@ -14,11 +14,6 @@ app = typer.Typer(
 )
 
 
-def with_start(arguments: list[str]) -> list[str]:
-    """Of what follows `rollout`."""
-    return arguments if set(arguments[:1]) & {"start", "history", "undo", "--help", "-h"} else ["start", *arguments]
-
-
 @app.command("start")
 @with_options(FileSettings)
 def start(file: FleetPath = DEFAULT_FILE, json_file: JsonFile = None, **flags: Any) -> None:
@@ -42,7 +37,7 @@ def history(fleet: FleetName = None, json_file: JsonFile = None) -> None:
 
     deployments = Folder.find(fleet).state().deployments
     versions = {name: list(map(VersionStatus.of, own.versions)) for name, own in deployments.items()}
-    write_json(json_file, {"version": 1, "deployments": versions})
+    write_json(json_file, {"deployments": versions})
     show([history_table(versions)], json_file)
 
 

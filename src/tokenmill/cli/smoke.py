@@ -7,6 +7,7 @@ import typer
 from tokenmill.cli.flags import parse_flags, with_options
 from tokenmill.cli.output import FAILED, JsonFile, Url, show, write_json
 from tokenmill.settings.lab import SmokeSettings
+from tokenmill.table import Table
 
 
 @with_options(SmokeSettings)
@@ -18,11 +19,10 @@ def command(url: Url, json_file: JsonFile = None, **flags: Any) -> None:
 
     from tokenmill.lab.evals.smoke import smoke
     from tokenmill.lab.measure import open_session
-    from tokenmill.lab.report.tables import Table
 
     results = uvloop.run(smoke(open_session(url, settings), settings.model, settings.long_tokens))
     passed = all(result.passed for result in results)
-    write_json(json_file, {"version": 1, "passed": passed, "checks": results})
+    write_json(json_file, {"passed": passed, "checks": results})
     show([Table([], [[each.check, "passed" if each.passed else "FAILED", each.detail] for each in results])], json_file)
     if not passed:
         raise typer.Exit(FAILED)

@@ -6,7 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import FAILED, INTERRUPTED, UNDECIDED, JsonFile, check_writable, show, write_json
+from tokenmill.cli.output import (
+    FAILED,
+    INTERRUPTED,
+    UNDECIDED,
+    JsonFile,
+    check_folder,
+    check_writable,
+    show,
+    write_json,
+)
 from tokenmill.lab.workload.file import load_workload, read_changes
 from tokenmill.settings.lab import TuneSettings
 
@@ -28,6 +37,7 @@ def command(
     from tokenmill.lab.tune.run import run_tune
     from tokenmill.lab.tune.state import FILES
 
+    check_folder(settings.output)
     own = [settings.output / name for name in FILES]
     check_writable(json_file, [settings.config, workload.trace, Path(settings.workload or ""), *own])
     progress = LiveLine(sweep=False)

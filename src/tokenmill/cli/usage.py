@@ -1,16 +1,16 @@
 """`tokenmill usage`."""
 
 import math
-import sys
 from typing import Any
 
 import msgspec
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import JsonFile, show, write_json
+from tokenmill.cli.output import JsonFile, printing, show, write_json
 from tokenmill.errors import SettingsError
 from tokenmill.settings.gateway import UsageSettings
 from tokenmill.settings.units import moment
+from tokenmill.table import Table
 
 _HEAD = ["Requests", "Failed", "Estimated", "Input tokens", "Cached", "Output tokens", "Cost"]
 
@@ -29,14 +29,12 @@ def command(json_file: JsonFile = None, **flags: Any) -> None:
     from tokenmill.gateway.config import find_storage
     from tokenmill.gateway.quota.totals import Total, add_up, read_groups
     from tokenmill.gateway.store import open_store
-    from tokenmill.lab.report.tables import Table
 
     groups, store = read_groups(settings.by), open_store(find_storage(settings), create=False)
     records = (each for each in store.usage(since, until) if settings.caller in (None, each.caller))
     if settings.records:
-        sys.stdout.buffer.writelines(
-            msgspec.json.encode({"v": 1, **msgspec.structs.asdict(each)}) + b"\n" for each in records
-        )
+        with printing() as out:
+            out.buffer.writelines(msgspec.json.encode({"v": 1, **msgspec.structs.asdict(e)}) + b"\n" for e in records)
         return
 
     def cells(total: Total) -> list[str]:
@@ -44,7 +42,7 @@ def command(json_file: JsonFile = None, **flags: Any) -> None:
 
     totals, whole = add_up(records, groups)
     rows = [dict(zip(groups, names, strict=True)) | msgspec.structs.asdict(total) for names, total in totals.items()]
-    write_json(json_file, {"version": 1, "rows": rows, "total": whole})
+    write_json(json_file, {"rows": rows, "total": whole})
     lines = [[*names, *cells(total)] for names, total in totals.items()]
     table = Table([*map(str.title, groups), *_HEAD], [*lines, ["All", *[""] * (len(groups) - 1), *cells(whole)]], True)
     show([table if totals else f"{store.name} has no such usage."], json_file)

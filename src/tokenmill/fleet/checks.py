@@ -32,7 +32,10 @@ def result_of(check: Check, seen: Seen, folder: Folder) -> Checked:
     """Of a check whose process has ended."""
     try:
         result: dict[str, Any] = json.loads(_result_file(folder, check).read_bytes())
-    except (OSError, ValueError):
+        # The controller that started it may have been of another release.
+        if result["version"] != 1:
+            raise ValueError
+    except (OSError, ValueError, KeyError):
         return Checked({f"{check.kind} on v{check.replica.version}": f"the test {seen.words}"})
     if check.kind == "smoke":
         return Checked({each["check"]: each["detail"] for each in result["checks"] if not each["passed"]})

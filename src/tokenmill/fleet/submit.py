@@ -11,6 +11,7 @@ from tokenmill.errors import SettingsError, TokenmillError
 from tokenmill.fleet.folder import Folder, as_written, encode, name_from
 from tokenmill.fleet.specs import VERSIONED, Builder, versioned
 from tokenmill.fleet.state import Deployed, How, Order, Spec, State, Version, Wanted
+from tokenmill.fleet.status import Status
 from tokenmill.gateway.config import AT_START, read_references
 from tokenmill.lab.evals.suite import load_suite
 from tokenmill.lab.workload.file import load_workload
@@ -57,6 +58,15 @@ class Proposal:
             if path and not (path.exists() and path.read_text() == text):
                 self.folder.write(path, text.encode())
         self.folder.write(self.folder.wanted_file, encode(self.wanted))
+
+    def was_turned_back(self, settled: Status) -> bool:
+        """Whether a deployment that this changed, or that was rolling out, has not become what was asked."""
+        for own in settled.deployments:
+            order, before = self.wanted.orders.get(own.name), self.state.deployments.get(own.name)
+            is_ours = order and (not before or before.serial != order.serial or before.rollout)
+            if order and is_ours and own.stable.digest != order.spec.digest:
+                return True
+        return False
 
 
 def propose(file: FleetFile, how: How, is_offline: bool = False) -> Proposal:

@@ -7,8 +7,8 @@ from tokenmill.fleet.runtimes import Machine, Survey
 from tokenmill.fleet.runtimes.local import this_machine
 from tokenmill.fleet.state import MAIN, Wanted
 from tokenmill.fleet.status import DeploymentStatus, Status, VersionStatus
-from tokenmill.lab.report.tables import Table
 from tokenmill.sizing.memory import format_bytes
+from tokenmill.table import Table
 
 Block = Table | str
 

@@ -1,7 +1,6 @@
 """Reads the gateway's config, with all the secrets and files that it refers to."""
 
 import os
-import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -10,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tokenmill.errors import SettingsError, first_fault
-from tokenmill.net.client import tls_for
+from tokenmill.net.client import read_authority
 from tokenmill.settings.documents import Draft, KeyPath, Part
 from tokenmill.settings.fleet import Fleet, Storage
 from tokenmill.settings.gateway import GatewaySettings, KeySettings, StoreSettings
@@ -38,17 +37,6 @@ def parts_of(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, objec
     yield path, value
     for name, inner in value.items() if isinstance(value, dict) else value if isinstance(value, Part) else ():
         yield from parts_of(inner, (*path, name))
-
-
-def read_authority(path: Path) -> str:
-    """Raises ValueError."""
-    try:
-        tls_for(text := path.read_text("ascii", "ignore") or " ")
-    except (ssl.SSLError, ValueError):
-        raise ValueError(f"{path} holds no PEM certificate") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    return text
 
 
 def _storage(text: str) -> Storage:

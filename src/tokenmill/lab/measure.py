@@ -36,7 +36,7 @@ def key_of(settings: AccessSettings) -> str | None:
 def open_session(url: str, settings: EndpointSettings, fallback_key: str | None = None) -> Session:
     key = key_of(settings) or fallback_key
     api = None if settings.api == "auto" else settings.api
-    return Session(Endpoint.parse(url, api, key, settings.header), settings.timeout)
+    return Session(Endpoint.parse(url, api, key, settings.header), settings.timeout, settings.ca_file)
 
 
 def _labels(pairs: list[str]) -> dict[str, str]:

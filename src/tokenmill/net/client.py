@@ -12,11 +12,14 @@ import socket
 import ssl
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol, cast
 
 import httptools
 from yarl import URL
+
+from tokenmill.errors import SettingsError
 
 # Under the five seconds after which common servers drop an idle connection, which could race with its next use.
 _KEEP_ALIVE = 2
@@ -210,6 +213,24 @@ class Connection(asyncio.Protocol):
 def tls_for(authority: str | None = None) -> ssl.SSLContext:
     """Trusts the certificates in that PEM text, or else the system's."""
     return ssl.create_default_context(cadata=authority)
+
+
+def read_authority(path: Path) -> str:
+    """Raises ValueError."""
+    try:
+        tls_for(text := path.read_text("ascii", "ignore") or " ")
+    except (ssl.SSLError, ValueError):
+        raise ValueError(f"{path} holds no PEM certificate") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return text
+
+
+def authority_of_flag(path: Path | None) -> str | None:
+    try:
+        return read_authority(path) if path else None
+    except ValueError as error:
+        raise SettingsError(f"--ca-file: {error}.") from None
 
 
 class Origin:

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings.addresses import is_host
 from tokenmill.settings.media import MediaSettings
-from tokenmill.settings.units import Milliseconds, PlainSeconds
-from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens, Whole
+from tokenmill.settings.units import Fraction, Milliseconds, PlainSeconds
+from tokenmill.settings.values import Bytes, Count, Location, Names, Section, Text, Tokens, Whole
 
 Quantization = Literal["int8", "int4", "fp8", "none"]
 KvDtype = Literal["float16", "int8", "fp8"]
@@ -97,7 +97,7 @@ class EngineSettings(ModelSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         default="auto", description="The torch backend's floats. auto is bfloat16 where the device has it."
     )
-    gpu_memory_utilization: Number = Field(
+    gpu_memory_utilization: Fraction = Field(
         default=0.9, gt=0, le=1, description="The share of the GPU's memory for weights, activations and KV together."
     )
     enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")

@@ -114,4 +114,6 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     for name, value in values.items():
         if value is None:
             raise SettingsError(f"{places.get(name, name)}: has no value; give one or remove the line.")
+    if (version := values.pop("version", 1)) != 1 or version is True:
+        raise SettingsError(f"{places.get('version', path)}: this Tokenmill reads version 1, not {version}.")
     return values, places

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokenmill.settings.units import Milliseconds, PlainSeconds, Share
-from tokenmill.settings.values import Bytes, Count, Location, Names, Number, Section, Text, Tokens
+from tokenmill.settings.units import Fraction, Milliseconds, PlainSeconds, Share
+from tokenmill.settings.values import Bytes, Count, Location, Names, Section, Text, Tokens
 
 
 class AccessSettings(Section):
@@ -15,6 +15,7 @@ class AccessSettings(Section):
         default=None, repr=False, description="The endpoint's key. Unset: TOKENMILL_API_KEY, if any."
     )
     header: Names = Field(default=[], repr=False, description="A header to send, as 'Name: value'; repeat for several.")
+    ca_file: Location | None = Field(default=None, description="PEM certificates to trust instead of the system's.")
 
 
 class EndpointSettings(AccessSettings):
@@ -57,7 +58,7 @@ class BenchSettings(RunSettings):
     metrics_url: Text | None = Field(
         default=None, description="Where the server's Prometheus metrics are. Unset: /metrics, if it has that."
     )
-    dcgm_url: Text | None = Field(default=None, description="A DCGM exporter's metrics, to record for diagnose.")
+    dcgm: Text | None = Field(default=None, description="A DCGM exporter's URL, to record for diagnose.")
 
 
 class EvalSettings(RunSettings):
@@ -124,7 +125,7 @@ class PlanSettings(WorkloadSettings):
         default="auto", description="auto is 16 bits. fp8 is for GPUs, and int8 for cpu."
     )
     free_windows: bool = Field(default=True, description="Whether a GPU engine frees KV that has left a window.")
-    gpu_memory_utilization: Number | None = Field(
+    gpu_memory_utilization: Fraction | None = Field(
         default=None, gt=0, le=1, description="The share of each GPU that the engine may use. Unset: 0.9."
     )
     kv_cache_memory_bytes: Bytes | None = Field(default=None, description="A cap on each device's KV cache.")

@@ -108,7 +108,7 @@ def _in_units_of(seconds: float) -> BeforeValidator:
 
 def flag_seconds(value: object) -> object:
     """On the command line, a bare number is seconds."""
-    return f"{value}s" if re.fullmatch(r"[\d.]+", str(value)) else value
+    return f"{value}s" if re.fullmatch(r"[-+\d.,e]*\d", str(value)) else value
 
 
 def format_seconds(seconds: float) -> str:
@@ -118,6 +118,8 @@ def format_seconds(seconds: float) -> str:
 Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_seconds), PlainSerializer(format_seconds)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e9), BeforeValidator(_rate)]
 Share = Annotated[float, BeforeValidator(_share), PlainSerializer(lambda share: f"{share * 100:.10g}%")]
+# As vLLM takes it, where 1 is the whole.
+Fraction = Annotated[float, BeforeValidator(lambda value: _share(value) if "%" in str(value) else _plain(value))]
 Factor = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(lambda value: _plain(value))]
 Price = Annotated[float, Field(ge=0), BeforeValidator(_price)]
 Span = Annotated[Seconds, Field(gt=0)]

@@ -20,17 +20,19 @@ def _not_boolean(value: object) -> object:
     return value
 
 
-def _scaled(value: object) -> object:
+def _scaled(value: object, kind: str = "a whole number; write it like 40 or 4k") -> object:
     """Reads vLLM's suffixes, where 1k is 1000 and 1K is 1024, and also 1kB and 1KiB."""
     if isinstance(value, float) and value.is_integer() and 0 < value < 1000:
         raise ValueError(f"has a point, so it could be {value:.0f} or {value:.0f}000; write digits only")
+    if isinstance(value, int | str) and len(str(value)) > 40:
+        raise ValueError("is too long for a number")
     if not isinstance(value, str):
         return _not_boolean(value)
     if re.fullmatch(r"\s*[1-9]\d{0,2}([,_ ]\d{3})+\s*", value):
         return int(re.sub(r"\D", "", value))
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([kmgtKMGT]?)(iB|i|B|)\s*", value)
     if not match or (not match[2] and ("." in match[1] or "i" in match[3])):
-        raise ValueError(f"{value!r} is not a size; write it like 4096, 4K or 2GiB")
+        raise ValueError(f"{value!r} is not {kind}")
     number, prefix, unit = match.groups()
     base = 1024 if "i" in unit or (prefix.isupper() and not unit) else 1000
     return int(float(number) * base ** " kmgt".index(prefix.lower() or " "))
@@ -46,7 +48,7 @@ def _text(value: object) -> object:
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
-Bytes = Count
+Bytes = Annotated[int, Field(gt=0), BeforeValidator(lambda value: _scaled(value, "a size; write it like 4096 or 2GiB"))]
 Amount = Annotated[int, Field(ge=0), BeforeValidator(_scaled)]
 Tokens = Annotated[int, Field(gt=1), BeforeValidator(_scaled)]
 Words = Annotated[str, BeforeValidator(_text)]

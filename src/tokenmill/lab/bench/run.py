@@ -56,7 +56,7 @@ def run_bench(
     suite = load_suite(quality.suite) if quality.under_load and not settings.sweep else None
     # If each tenant has a key, any of them can ask what the endpoint is.
     measurement = Measurement(url, settings, workload, keys[0] if keys and all(keys) else None)
-    scraper = Scraper(measurement.session, settings.metrics_url, settings.dcgm_url, measurement.emit)
+    scraper = Scraper(measurement.session, settings.metrics_url, settings.dcgm, measurement.emit)
 
     async def work() -> None:
         session = measurement.session

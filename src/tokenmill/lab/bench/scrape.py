@@ -18,7 +18,7 @@ _INTERVAL = 1
 class Scraper:
     def __init__(self, session: Session, url: str | None, dcgm_url: str | None, emit: Callable[[Row], None]) -> None:
         self._session, self._emit = session, emit
-        given = {"--metrics-url": url, "--dcgm-url": dcgm_url}
+        given = {"--metrics-url": url, "--dcgm": dcgm_url}
         self._required = {flag: check_url(text) for flag, text in given.items() if text}
         self._urls = {"--metrics-url": session.endpoint.root("/metrics")} | self._required
         self._is_first = True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
@@ -29,14 +30,15 @@ def note_refusal(reply: Reply, body: bytes) -> None:
 
 
 class Session:
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float, ca_file: Path | None = None) -> None:
         self.endpoint = endpoint
         self.api: Api = endpoint.api or "chat"
         self.model: str | None = None
         # Optional fields that the endpoint has turned down, and that are no longer sent.
         self.refused: set[str] = set()
         self.timeout = timeout
-        self._own = http.Origin(endpoint.base)
+        self._authority = http.authority_of_flag(ca_file)
+        self._own = http.Origin(endpoint.base, authority=self._authority)
         self._urls = {api: endpoint.route(route) for api, route in ROUTES.items()}
 
     async def __aenter__(self) -> Self:
@@ -66,7 +68,7 @@ class Session:
         own = url.origin() == self.endpoint.base.origin()
         headers = self._headers(None, self.endpoint.api in (None, "messages")) if own else {}
         request = http.request(url, headers, None if body is None else msgspec.json.encode(body))
-        return await (self._own if own else http.Origin(url)).fetch(request, timeout)
+        return await (self._own if own else http.Origin(url, authority=self._authority)).fetch(request, timeout)
 
     async def ask(self, ask: Ask, reply: Reply | None = None) -> Reply:
         """Never raises for the endpoint's faults. If it is cancelled, `reply` keeps what had come."""

@@ -2,8 +2,9 @@
 
 from tokenmill.lab.compare.differences import Difference
 from tokenmill.lab.compare.verdict import Comparison
-from tokenmill.lab.report.tables import MARKS, Table
+from tokenmill.lab.report.tables import MARKS
 from tokenmill.lab.report.wording import figure, percent
+from tokenmill.table import Table
 
 
 def _row(moved: Difference) -> list[str]:

@@ -69,11 +69,11 @@ async def _fetch(session: Session, url: URL) -> Samples:
     return _page(body, place) if status == 200 else {}
 
 
-async def _gpu_samples(source: str | None) -> Samples:
-    if not source:
+async def _gpu_samples(settings: DiagnoseSettings) -> Samples:
+    if not (source := settings.dcgm):
         return {}
     if _is_url(source):
-        async with Session(Endpoint(url := check_url(source), None), _TIMEOUT) as session:
+        async with Session(Endpoint(url := check_url(source), None), _TIMEOUT, settings.ca_file) as session:
             samples = await _fetch(session, url if url.path != "/" else url.with_path("/metrics"))
     else:
         samples = _page(_read(Path(source)), source)
@@ -107,9 +107,9 @@ async def _watch(text: str, settings: DiagnoseSettings, facts: Facts, names: Nam
     is_page = given.path.rstrip("/").endswith("metrics")
     endpoint = Endpoint.parse(str(given.parent if is_page else given), None, key_of(settings), settings.header)
     url, facts.source = given if is_page else endpoint.root("/metrics"), str(given.with_query(None))
-    async with Session(endpoint, _TIMEOUT) as session:
+    async with Session(endpoint, _TIMEOUT, settings.ca_file) as session:
         first, began = await _fetch(session, url), time.monotonic()
-        facts.window.add(began, first | await _gpu_samples(settings.dcgm))
+        facts.window.add(began, first | await _gpu_samples(settings))
         if not first or _unknown_format(facts.window.last):
             return
         before = Scrape(first, names).signals()
@@ -121,7 +121,7 @@ async def _watch(text: str, settings: DiagnoseSettings, facts: Facts, names: Nam
         while (left := began + settings.duration - time.monotonic()) > 0:
             await asyncio.sleep(min(left, max(_SHORTEST_PAUSE, settings.duration / _SCRAPES)))
             try:
-                facts.window.add(time.monotonic(), await _fetch(session, url) | await _gpu_samples(settings.dcgm))
+                facts.window.add(time.monotonic(), await _fetch(session, url) | await _gpu_samples(settings))
             except TokenmillError as error:
                 facts.missing, facts.doubts = [f"Some scrapes. {error}"], ["it stopped answering while it was watched."]
 
@@ -131,7 +131,7 @@ def _from_metrics(target: str, settings: DiagnoseSettings, workload: Workload, n
     if _is_url(target):
         uvloop.run(_watch(target, settings, facts, names))
     else:
-        window.add(0, _page(_read(Path(target)), target) | uvloop.run(_gpu_samples(settings.dcgm)))
+        window.add(0, _page(_read(Path(target)), target) | uvloop.run(_gpu_samples(settings)))
     if unknown := _unknown_format(window.last):
         raise SettingsError(f"{facts.source}: {unknown}")
     if window.seconds and (window.requests or window.counters.get("output_tokens")):
@@ -203,7 +203,7 @@ def gather(target: str, settings: DiagnoseSettings) -> Facts:
             raise SettingsError(f"Only a language model's run can be diagnosed. {target} times each stage itself.")
         if settings.workload and run.header.kind == "sweep":
             raise SettingsError("A sweep is steered by its own targets, so it cannot be judged by another workload.")
-        facts = from_run(run, names, uvloop.run(_gpu_samples(settings.dcgm)))
+        facts = from_run(run, names, uvloop.run(_gpu_samples(settings)))
     facts.engine = facts.engine or (facts.window.last.engine if facts.window.last else None)
     absent = {signal: name for signal, name in own.items() if not facts.window.has(signal)}
     facts.missing += [f"{name}, which --metric-names gives for {signal}." for signal, name in absent.items()]

@@ -35,7 +35,7 @@ def run_eval(url: str, settings: EvalSettings, workload: Workload, ends: float |
     async def work() -> None:
         if not reference:
             return await examine()
-        async with Session(reference, settings.timeout) as theirs:
+        async with Session(reference, settings.timeout, settings.ca_file) as theirs:
             servers = measurement.server, await discover(theirs, settings.against_model, None, "--against-")
             await examine()
             try:

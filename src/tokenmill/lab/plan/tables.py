@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from tokenmill.lab.plan.hardware import CPU
 from tokenmill.lab.plan.result import Plan
-from tokenmill.lab.report.tables import MARKS, Table, spread
+from tokenmill.lab.report.tables import MARKS, spread
 from tokenmill.lab.report.wording import check_text, figure, percent
 from tokenmill.sizing.memory import format_bytes
+from tokenmill.table import Table
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "tokenmill": "Tokenmill"}
 

@@ -7,9 +7,10 @@ import jinja2
 import yaml
 
 from tokenmill.lab.report import charts
-from tokenmill.lab.report.tables import Table, headline, tables, title
+from tokenmill.lab.report.tables import headline, tables, title
 from tokenmill.lab.report.wording import capacity_text, figure, load_text, percent
 from tokenmill.lab.runs.run import Run
+from tokenmill.table import Table
 
 _ANSWERS_SHOWN = 200
 
@@ -83,3 +84,7 @@ def render_page(runs: Sequence[Run]) -> str:
         unpriced=any(run.main for run in runs) and not any(run.main and run.main[1].cost for run in runs),
         sections=sections,
     )
+
+
+def is_page(data: bytes) -> bool:
+    return b'<meta name="generator" content="Tokenmill">' in data[:1000]

@@ -1,5 +1,6 @@
 """Every request and answer of some runs, as CSV."""
 
+import codecs
 import csv
 import re
 from collections.abc import Sequence
@@ -39,3 +40,7 @@ def write_sheet(paths: Sequence[Path], file: TextIO) -> None:
                     else {}
                 )
                 writer.writerow({name: _cell(value) for name, value in (values | more).items()})
+
+
+def is_sheet(data: bytes) -> bool:
+    return data.removeprefix(codecs.BOM_UTF8).startswith(b'"run","row","stage",')

@@ -1,7 +1,6 @@
 """A run's figures as tables of text, which the terminal and the page both show."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from tokenmill.lab.report.wording import capacity_text, check_text, figure, load_text, outcome_text, percent
 from tokenmill.lab.runs.capacity import load_of
@@ -11,21 +10,13 @@ from tokenmill.lab.runs.samples import Percentiles
 from tokenmill.lab.runs.scores import by_group
 from tokenmill.lab.runs.summary import Summary
 from tokenmill.settings.tasks import POOLED, Task
+from tokenmill.table import Table
 
 MARKS = {True: "met", False: "MISSED", None: "unknown"}
 _COLUMNS = ("p50", "p90", "p95", "p99", "mean", "max")
 _FAULTS_SHOWN = 20
 _FIRST: dict[Task, str] = {"speak": "First audio"}
 _MADE: dict[Task, str] = {"image": "an image", "video": "a video"}
-
-
-@dataclass(frozen=True)
-class Table:
-    """With `figures`, every column but the first holds numbers."""
-
-    head: list[str]
-    rows: list[list[str]] = field(default_factory=list)
-    figures: bool = False
 
 
 def spread(head: str, rows: dict[str, Percentiles | None]) -> Table:

@@ -74,6 +74,13 @@ class Run:
         return self.score.reaches(bar) if self.score and bar is not None else None
 
     @property
+    def eval_passed(self) -> bool | None:
+        """With no bar, it is enough that half of the answers were measured."""
+        if self.workload.quality.min_score is not None:
+            return self.quality_met
+        return True if self.score and 2 * self.score.not_measured <= len(self.answers) else None
+
+    @property
     def targets_met(self) -> bool | None:
         """The quality bar counts too, if a suite was run."""
         met = self.main[1].targets_met if self.main else None

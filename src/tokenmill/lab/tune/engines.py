@@ -112,7 +112,7 @@ class Ours:
         return [sys.executable, "-P", "-m", "tokenmill", "serve", "--config", str(path), "--port", str(port)]
 
     def write(self, config: Config, path: Path) -> str:
-        _save(self._changed(config), path)
+        _save({"version": 1} | self._changed(config), path)
         return shlex.join(["tokenmill", "serve", "--config", str(path)])
 
 

@@ -3,10 +3,10 @@
 import statistics
 from collections.abc import Iterator
 
-from tokenmill.lab.report.tables import Table
 from tokenmill.lab.report.wording import figure
 from tokenmill.lab.tune.knobs import Value
 from tokenmill.lab.tune.outcome import Outcome, Step
+from tokenmill.table import Table
 
 _MET = {True: "met", False: "missed", None: "not decided"}
 
