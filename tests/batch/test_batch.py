@@ -35,7 +35,7 @@ class Batch:
     def run(self, *flags, status=0, **options):
         result = subprocess.run(self.command(*flags, **options), capture_output=True, text=True, timeout=300)
         assert (result.returncode, "Traceback" in result.stderr) == (status, False), result.stderr
-        return result.stderr
+        return result.stderr + result.stdout
 
     @property
     def results(self):

@@ -126,7 +126,9 @@ def test_a_baseline_that_was_moved_is_not_mistaken_for_the_run_in_its_place(lab,
     lab.run("bench", mock(lambda *_: refusal(503, "busy")).url, *flags.split(), status=3)
     found = moved(compare(lab.folder / "baseline/out.json", lab.folder / "ci/out.json", None, None))["error rate"]
     assert (found.a, found.b) == (0, 1)
-    assert "other files" in lab.run("compare", "baseline/out.json", "ci/out.json", "--json", "ci/out.json", status=1)
+    assert "no earlier result" in lab.run(
+        "compare", "baseline/out.json", "ci/out.json", "--json", "ci/out.json", status=1
+    )
     assert "no earlier result" in lab.run(
         "compare", "baseline/out.json", "ci/out.json", "--json", "ci/run.jsonl", status=1
     )

@@ -127,7 +127,7 @@ class World(Folder):
         if "--json" in launch.argv:
             traits = self._traits(launch.argv[launch.argv.index("--json") - 1].removeprefix("http://"))
             checks = [{"check": "stream", "passed": "smoke" not in traits, "detail": "it was cut"}]
-            Path(launch.argv[launch.argv.index("--json") + 1]).write_text(json.dumps({"checks": checks}))
+            Path(launch.argv[launch.argv.index("--json") + 1]).write_text(json.dumps({"version": 1, "checks": checks}))
             return Seen("ended")
         if launch.id in self.killed or ("crash" in launch.argv and self.now > started + 1):
             return Seen("ended", words="ended with status 1: Error: no good")
