@@ -14,14 +14,14 @@ import pytest
 from support.crowd import CLIENT_SECONDS, Crowd, judge
 from support.endpoints import TOKENMILL
 from support.hub import real_model
-from support.servers import Server, eventually, free_port
+from support.servers import INSTANT, Server, eventually, free_port
 
 from tokenmill.server.history import MAX_REQUESTS
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", 0))
 # Allocators keep some of what the busiest moment needed, and recent requests are kept to be explained.
 # A short warm-up may leave pages of the KV cache untouched, and a health test may be open in every reading.
-SLACK = {"MiB": 24 if MINUTES else 72, "sockets": 2, "tasks": 2, "use": 0}
+SLACK = {"MiB": 16 if MINUTES else 72, "sockets": 2, "tasks": 2, "use": 0}
 
 
 @pytest.fixture
@@ -32,6 +32,16 @@ def disk(tmp_path):
         (pytest.fail if MINUTES else pytest.skip)("mounting a small disk needs root")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def _processes(front, replica):
+    server = psutil.Process(replica.process.pid)
+    engine = max(server.children(), key=lambda each: each.memory_info().rss)
+    return {"gateway": psutil.Process(front.process.pid), "server": server, "engine": engine}
+
+
+def _private_mib(process):
+    return (process.memory_info().rss - process.memory_info().shared) >> 20
 
 
 class Stack:
@@ -111,10 +121,7 @@ class Stack:
         """The least of several readings, since a health test or a scrape may be under way."""
         self.wait_until_well()
         eventually(lambda: self.kept.is_idle() and self.killed.is_idle() and not self.front.total("replica_in_flight"))
-        server = psutil.Process(self.kept.process.pid)
-        engine = max(server.children(), key=lambda each: each.memory_info().rss)
-        processes = {"gateway": psutil.Process(self.front.process.pid), "server": server, "engine": engine}
-        least = {}
+        processes, least = _processes(self.front, self.kept), {}
         for _ in range(25):
             now = {
                 "gateway tasks": self.front.total("tasks"),
@@ -122,7 +129,7 @@ class Stack:
                 "KV in use": sum(each.metric("vllm:kv_cache_usage_perc") for each in (self.kept, self.killed)),
             }
             for name, process in processes.items():
-                now[f"{name} MiB"] = (process.memory_info().rss - process.memory_info().shared) >> 20
+                now[f"{name} MiB"] = _private_mib(process)
                 now[f"{name} sockets"] = len(process.net_connections("all"))
             least = {name: min(value, least.get(name, value)) for name, value in now.items()}
             time.sleep(0.2)
@@ -170,6 +177,22 @@ def test_every_request_ends_plainly_and_nothing_is_left_behind(disk, serve, gate
     assert stack.done["evals that were graded"]
     assert stack.kept.metric("tokenmill:engine_restarts_total") == 0
     assert {name: own for name, own in after.items() if own > before[name] + SLACK[name.split()[-1]]} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600 + 60 * MINUTES)
+def test_memory_levels_off(serve, gateway):
+    """With no weights, so that a leak has many more requests to show in."""
+    flags = *INSTANT, "--max-model-len", 2048, "--kv-cache-memory-bytes", "48MiB"
+    server = serve(*flags, model=real_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    front = gateway(server, services={"main": {"deployments": "main"}})
+    crowd, readings = Crowd(front.url, front.lock()), []
+    for count in (8000, 40_000 if MINUTES else 4000):
+        asyncio.run(crowd.rush(count))
+        readings.append({name: _private_mib(process) for name, process in _processes(front, server).items()})
+        print(f"After {crowd.ends.total():,} requests, MiB: {readings[-1]}")
+    assert not crowd.faults()
+    assert {name: own for name, own in readings[1].items() if own > readings[0][name] + 5} == {}
 
 
 def test_the_judge_tells_a_cut_stream_from_a_whole_one():

@@ -111,7 +111,8 @@ class Crowd:
 
     async def slow_reader(self, stop):
         """Its replies are more than the gateway holds for a client. In every other one, it stops reading."""
-        async with self._session(socket_factory=_narrow) as session:
+        # The buffers of a connection that has been used grow to hold them.
+        async with self._session(socket_factory=_narrow, force_close=True) as session:
             for kind, stop_seconds in itertools.cycle([("stopped", 2 * CLIENT_SECONDS), ("slow", 0)]):
                 body = {
                     "model": "main",
@@ -140,6 +141,21 @@ class Crowd:
         async with self._session() as session:
             for end in await asyncio.gather(*(self._send(session, *self._request()) for _ in range(count))):
                 self.ends["flood", end] += 1
+
+    async def rush(self, count):
+        """With no pause, and a quarter of them hang up."""
+
+        async def caller(leaves):
+            for _ in range(count // 8):
+                try:
+                    async with asyncio.timeout(10 ** self._random.uniform(-3, -1) if leaves else None):
+                        end = await self._send(session, *self._request())
+                except TimeoutError:
+                    end = "hung up"
+                self.ends["rush", end] += 1
+
+        async with self._session() as session:
+            await asyncio.gather(*(caller(number < 2) for number in range(8)))
 
     def count(self, prefix):
         return sum(number for (_, end), number in self.ends.items() if end.startswith(prefix))
