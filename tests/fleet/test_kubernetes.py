@@ -235,6 +235,8 @@ def test_across_nodes_a_pod_asks_for_all_the_kv_that_settings_give_its_rank(expo
     [leader] = group["leaderTemplate"]["spec"]["containers"]
     assert dict(pairwise(leader["command"]))["--kv-cache-memory-bytes"] == str(8 << 30)
     assert 8 << 10 < int(leader["resources"]["requests"]["memory"].removesuffix("Mi")) < 16 << 10
+    with pytest.raises(SettingsError, match=r"for each of 2 ranks, and their 16.* GiB does not fit"):
+        exported(f"deployments: {{m: {{{own}, resources: {{memory: 4GiB}}}}}}")
 
 
 def test_llama_cpp_is_also_looked_for_where_its_own_image_has_it(exported, tmp_path):

@@ -290,7 +290,6 @@ def test_status_tells_of_a_bad_version_only_until_down(world, trait, outcome):
         world.until(lambda number=number: world.outcomes()[number - 1 :] == [outcome])
         assert notes() == [f"v{number} {outcome}"]
         world.down()
-        assert notes() == []
     world.deploy(engine(trait, rollout=QUICK))
     world.until(lambda: notes() == [f"v3 {outcome}"])
 

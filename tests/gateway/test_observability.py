@@ -19,6 +19,13 @@ from tokenmill.gateway.observe.prometheus import rules
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="prometheus is not installed")
 
 
+def test_a_page_of_metrics_past_the_limit_is_ignored_and_the_log_says_so(gateway, backend):
+    front = gateway(backend(owner="vllm", routes={"/metrics": "vllm:num_requests_waiting 1\n" + "#" * (4 << 20)}))
+    eventually(lambda: "/metrics is ignored, since it is over 4 MiB" in front.stderr)
+    assert not front.request("/page/stats").json.get("waiting")
+    assert front.ask(None).status == 200
+
+
 def test_backends_metrics_share_one_set_of_names_and_no_label_is_a_clients(gateway, backend):
     pages = {
         "vllm": 'vllm:num_requests_waiting{engine="0"} 1',

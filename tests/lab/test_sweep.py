@@ -69,6 +69,7 @@ def test_a_sweep_finds_the_users_that_a_server_can_hold(lab, mock):
     flags = "--sweep --concurrency 2 --requests 16 --repeats 2 --output-tokens 1 --set targets.ttft.p95=1min"
     result = lab.bench(endpoint, flags)
     assert (result["capacity"]["value"], result["capacity"]["unit"]) == (5, "users")
+    assert set(result["at_capacity"]) == set(result["stages"][0])
     assert result["succeeded"] + result["failed"] == len(rows(result)) - 4
     assert len({tuple(words_of(each.body)[:8]) for each in endpoint.seen}) == len(endpoint.seen)
 

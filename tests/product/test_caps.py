@@ -177,6 +177,12 @@ def test_a_long_line_of_metrics_is_read_in_one_pass(labels):
         assert Scrape(parse_samples(f"vllm:num_requests_running{{{labels * 300_000}}} 1")).signals() == {"running": 1}
 
 
+def test_one_long_label_takes_little_memory():
+    with capped(2, 50):
+        page = f'vllm:num_requests_running{{a="{"x" * 4_000_000}"}} 1'
+        assert Scrape(parse_samples(page)).signals() == {"running": 1}
+
+
 def test_a_batch_fails_a_line_that_is_too_long_and_goes_on(tiny, lab):
     line = json.dumps({"custom_id": "a", "method": "POST", "url": CHAT, "body": HELLO}).encode()
     with (path := lab.folder / "in.jsonl").open("wb") as file:

@@ -74,6 +74,11 @@ def test_json_replaces_only_that_commands_earlier_result(lab, samples):
         assert (samples / name).read_bytes() == before
 
 
+def test_json_is_not_written_over_the_same_commands_other_output(lab, samples):
+    for command in ("batch requests.jsonl new.jsonl", "bench URL --record new.jsonl"):
+        assert "also one of this command's other files" in lab.run(*command.split(), "--json", "new.jsonl", status=1)
+
+
 def test_report_replaces_only_an_earlier_report(lab, samples):
     before = (samples / "eval.jsonl").read_bytes()
     for flag in ("-o", "--csv"):
@@ -84,8 +89,14 @@ def test_report_replaces_only_an_earlier_report(lab, samples):
 
 
 def test_a_dash_is_never_a_files_name(lab):
-    for command in (("export", "prometheus"), ("tune", "m")):
-        assert "cannot be standard output" in lab.run(*command, "-o", "-", status=1)
+    for command in (
+        "export prometheus -o",
+        "tune m -o",
+        "batch in.jsonl",
+        "bench URL --record",
+        "serve m --access-log",
+    ):
+        assert "cannot be standard output" in lab.run(*command.split(), "-", status=1)
     assert not list(lab.folder.iterdir())
     lab.write("-", "")
     assert "traffic:" in lab.run("init", "-")
@@ -107,6 +118,7 @@ def test_a_new_key_is_private_is_never_written_over_and_is_revoked_if_nobody_got
     assert made["key"] not in made["printed"]
     assert stat.S_IMODE(made["path"].stat().st_mode) == 0o600
     assert "only copy" in lab.run("keys", "create", "bo", *store, "--json", made["path"], status=1)
+    assert "Others may read it" in lab.run("keys", "create", "bo", *store, "--json", lab.write("empty", ""), status=1)
     with Path("/dev/full").open("w") as full:
         assert subprocess.run([*TOKENMILL, "keys", "create", "cy", *store], stdout=full).returncode == 1
     states = {each["caller"]: each["state"] for each in lab.result("keys", "list", *store)["keys"]}
@@ -121,6 +133,11 @@ def test_a_private_authority_can_be_trusted_and_a_url_is_not_taken_for_jsons_fil
         assert "certificate" in lab.run("smoke", backend.url, status=1)
         # The mock passes few of the checks.
         assert '"result_of": "smoke"' in lab.run("smoke", "--json", backend.url, "--ca-file", "ca.pem", status=3)
+        lab.write("suite.yaml", "cases: [{id: a, prompt: hi, expect: {exact: x}}]")
+        both = "eval", backend.url, "suite.yaml", "--ca-file", "ca.pem", "--against", backend.url
+        assert "certificate" in lab.run(*both, status=1)
+        assert "--against-ca-file: cannot read" in lab.run(*both, "--against-ca-file", "absent.pem", status=1)
+        assert "gave no log probabilities" in lab.run(*both, "--against-ca-file", "ca.pem", status=4)
 
 
 RUN = "kind record id succeeded failed started server labels workload interrupted warnings"
@@ -159,6 +176,8 @@ def test_the_keys_of_json_that_the_pinned_surface_does_not_have(lab, samples, ti
     figures = typed("bench.stages") - {"role", "repeat", "abandoned"}
     assert keys("bench", server.url, "--requests", 1) == {*RUN.split(), "cache", "warmup"} | figures
     assert keys("eval", server.url, "suite.yaml", "--repeats", 1) == {*RUN.split(), "quality"}
+    quality = lab.result("eval", server.url, "suite.yaml", "--repeats", 1)["quality"]
+    assert set(quality) == typed("eval.quality") | {"met", "groups"}
 
 
 def test_the_list_of_commands_imports_none_of_them():

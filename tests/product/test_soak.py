@@ -186,12 +186,14 @@ def test_memory_levels_off(serve, gateway):
     flags = *INSTANT, "--max-model-len", 2048, "--kv-cache-memory-bytes", "48MiB"
     server = serve(*flags, model=real_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
     front = gateway(server, services={"main": {"deployments": "main"}})
-    crowd, readings = Crowd(front.url, front.lock()), []
+    crowd, processes, readings = Crowd(front.url, front.lock()), _processes(front, server), []
     for count in (8000, 40_000 if MINUTES else 4000):
         asyncio.run(crowd.rush(count))
-        readings.append({name: _private_mib(process) for name, process in _processes(front, server).items()})
+        eventually(server.is_idle)
+        readings.append({name: _private_mib(process) for name, process in processes.items()})
         print(f"After {crowd.ends.total():,} requests, MiB: {readings[-1]}")
     assert not crowd.faults()
+    assert crowd.count("whole") > crowd.ends.total() / 2
     assert {name: own for name, own in readings[1].items() if own > readings[0][name] + 5} == {}
 
 

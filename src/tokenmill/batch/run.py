@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from tokenmill.engine.setup import Setup
 from tokenmill.errors import InvalidRequestError, SettingsError, TokenmillError
 from tokenmill.protocol.request import ReplyContext, check_model, renaming
 from tokenmill.settings import BatchSettings
-from tokenmill.telemetry.progress import progress_bar
+from tokenmill.telemetry.progress import Progress, progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class _Run:
     def engine(self) -> LocalEngine:
         return LocalEngine(self.setup)
 
-    def finish(self, show: Callable[[float], None]) -> None:
+    def finish(self, show: Progress) -> None:
         tally, prepared = self.tally, self._prepared()
         upcoming = next(prepared, None)
         while upcoming or self._open:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.flags import read_settings, with_flags
-from tokenmill.cli.output import FAILED, JsonFile, check_writable, show, write_json
+from tokenmill.cli.output import FAILED, JsonFile, check_named, check_writable, show, write_json
 from tokenmill.settings import BatchSettings
 
 
@@ -21,6 +21,7 @@ def command(
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.batch.run import first_model, run_batch
 
+    check_named(target, "OUT.jsonl", "is read again to resume")
     check_writable(json_file, [source, target])
     named, fault = (None, "") if flags["model"] else first_model(source)
     missing = f"{source} has no valid line that names a model, so give --model. {fault}".strip()

@@ -8,7 +8,7 @@ import typer
 import yaml
 
 from tokenmill.cli.fleet import DEFAULT_FILE, FleetPath
-from tokenmill.cli.output import check_folder, check_new, check_writable, json_text, warnings_text, writing
+from tokenmill.cli.output import check_named, check_new, check_writable, json_text, warnings_text, writing
 
 app = typer.Typer(no_args_is_help=True, help="Write files for other tools.", rich_markup_mode=None)
 
@@ -32,7 +32,7 @@ def prometheus(
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.gateway.observe.prometheus import KEY_FILE, RULES_FILE, find_gateways, rules, scrape_config
 
-    check_folder(output)
+    check_named(output, "--output", "is a folder for several files")
     urls, needs_key = find_gateways(config, gateway or [])
     files = {output / "prometheus.yml": scrape_config(urls, needs_key), output / RULES_FILE: rules()}
     for path in files:

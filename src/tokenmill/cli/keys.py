@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.flags import parse_flags, with_options
-from tokenmill.cli.output import JsonFile, holds_other, show, write_json
+from tokenmill.cli.output import JsonFile, is_stdout, show, write_json
 from tokenmill.errors import FileError, SettingsError
 from tokenmill.settings.gateway import KeySettings, StoreSettings
 from tokenmill.settings.units import moment
@@ -39,8 +39,9 @@ def create(
     **flags: Any,
 ) -> None:
     """Print a new key, which cannot be shown again. A file for --json must be new, and is made private."""
-    if holds_other(json_file, lambda _: False):
-        raise FileError(f"{json_file} may hold the only copy of a key. Give another name.")
+    saved = None if is_stdout(json_file) else json_file
+    if saved and saved.is_file():
+        raise FileError(f"{saved} exists. Others may read it, or it may hold the only copy of a key. Give a new name.")
     settings = parse_flags(KeySettings, flags)
     from tokenmill.gateway.config import check_scope, find_storage
     from tokenmill.gateway.identity.keys import check_name, issue
@@ -61,7 +62,8 @@ def create(
         # Nobody has it.
         store.revoke_key(key.id, time.time())
         raise
-    print(f"Key {key.id} for {caller} is in {store.name}. Copy it now, since only its hash is kept.", file=sys.stderr)
+    advice = f"Keep {saved}" if saved else "Copy it now"
+    print(f"Key {key.id} for {caller} is in {store.name}. {advice}, since only its hash is kept.", file=sys.stderr)
 
 
 @app.command("list")

@@ -52,9 +52,9 @@ def check_new(path: Path, force: bool) -> None:
         raise FileError(f"{path} exists. Give another name, or --force.")
 
 
-def check_folder(output: Path) -> None:
-    if is_stdout(output):
-        raise FileError("--output is a folder for several files, so it cannot be standard output.")
+def check_named(path: Path, name: str, why: str) -> None:
+    if is_stdout(path):
+        raise FileError(f"{name} {why}, so it cannot be standard output.")
 
 
 def holds_other(path: Path | None, is_own: Callable[[bytes], bool]) -> bool:

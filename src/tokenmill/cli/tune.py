@@ -11,7 +11,6 @@ from tokenmill.cli.output import (
     INTERRUPTED,
     UNDECIDED,
     JsonFile,
-    check_folder,
     check_writable,
     show,
     write_json,
@@ -37,7 +36,6 @@ def command(
     from tokenmill.lab.tune.run import run_tune
     from tokenmill.lab.tune.state import FILES
 
-    check_folder(settings.output)
     own = [settings.output / name for name in FILES]
     check_writable(json_file, [settings.config, workload.trace, Path(settings.workload or ""), *own])
     progress = LiveLine(sweep=False)

@@ -30,13 +30,14 @@ def launch_of(check: Check, deployed: Deployed, folder: Folder, key: str) -> Lau
 
 def result_of(check: Check, seen: Seen, folder: Folder) -> Checked:
     """Of a check whose process has ended."""
+    name = f"{check.kind} on v{check.replica.version}"
     try:
         result: dict[str, Any] = json.loads(_result_file(folder, check).read_bytes())
-        # The controller that started it may have been of another release.
-        if result["version"] != 1:
-            raise ValueError
-    except (OSError, ValueError, KeyError):
-        return Checked({f"{check.kind} on v{check.replica.version}": f"the test {seen.words}"})
+    except (OSError, ValueError):
+        return Checked({name: f"the test {seen.words}"})
+    # The controller that started it may have been of another release.
+    if (version := result.get("version")) != 1:
+        return Checked({name: f"this Tokenmill reads version 1 of its result, not {version}"})
     if check.kind == "smoke":
         return Checked({each["check"]: each["detail"] for each in result["checks"] if not each["passed"]})
     failures, quality = {}, result.get("quality") or {}

@@ -226,11 +226,11 @@ def read_authority(path: Path) -> str:
     return text
 
 
-def authority_of_flag(path: Path | None) -> str | None:
+def authority_of_flag(path: Path | None, flag: str = "--ca-file") -> str | None:
     try:
         return read_authority(path) if path else None
     except ValueError as error:
-        raise SettingsError(f"--ca-file: {error}.") from None
+        raise SettingsError(f"{flag}: {error}.") from None
 
 
 class Origin:

@@ -8,7 +8,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationError, model_validator
 
 from tokenmill.errors import SettingsError, first_fault
-from tokenmill.settings.files import line_of, plain_key, read_yaml
+from tokenmill.settings.files import first_version, line_of, plain_key, read_yaml
 from tokenmill.settings.lenient import LenientLoader, Unsure, tidied
 from tokenmill.settings.values import Section, Whole, did_you_mean
 
@@ -24,12 +24,6 @@ class KeyFault(ValueError):
         self.path = path
 
 
-def _first_version(version: int) -> int:
-    if version != 1:
-        raise ValueError(f"this Tokenmill reads version 1, not {version}")
-    return version
-
-
 def _sure(value: Any, *path: str | int) -> Any:
     if isinstance(value, Unsure):
         raise KeyFault(f"{value} could be text or not. Put it in quotes, or write true, false or plain digits", *path)
@@ -40,7 +34,7 @@ def _sure(value: Any, *path: str | int) -> Any:
 
 # Passed on as it is, so nothing else can tell what a bare word in it means.
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _sure(value))]
-Version = Annotated[Whole, AfterValidator(_first_version)]
+Version = Annotated[Whole, AfterValidator(first_version)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 # Left out of a file or left empty, a part has its defaults.
 MayBeEmpty = BeforeValidator(lambda value: {} if value is None else value)

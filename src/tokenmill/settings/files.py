@@ -99,6 +99,13 @@ def line_of(node: yaml.Node | None, path: Iterable[str | int]) -> int:
     return found.start_mark.line + 1 if found else 1
 
 
+def first_version(version: object) -> int:
+    """Raises ValueError."""
+    if str(version) != "1":
+        raise ValueError(f"this Tokenmill reads version 1, not {version}")
+    return 1
+
+
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """A config file's settings, and the place where each was written."""
     document, root = read_yaml(path)
@@ -114,6 +121,8 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     for name, value in values.items():
         if value is None:
             raise SettingsError(f"{places.get(name, name)}: has no value; give one or remove the line.")
-    if (version := values.pop("version", 1)) != 1 or version is True:
-        raise SettingsError(f"{places.get('version', path)}: this Tokenmill reads version 1, not {version}.")
+    try:
+        first_version(values.pop("version", 1))
+    except ValueError as error:
+        raise SettingsError(f"{places.get('version', path)}: {error}.") from None
     return values, places

@@ -69,6 +69,7 @@ class EvalSettings(RunSettings):
     against: Text | None = Field(default=None, description="A reference endpoint, to compare log probabilities with.")
     against_model: Text | None = Field(default=None, description="The reference's model. Unset: its only one.")
     against_api_key: Text | None = Field(default=None, repr=False, description="The reference's key.")
+    against_ca_file: Location | None = Field(default=None, description="The reference's --ca-file.")
     text: Location | None = Field(
         default=None, description="A UTF-8 file for both to score. Unset: Python's help topics."
     )

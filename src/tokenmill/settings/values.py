@@ -45,6 +45,12 @@ def _text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _located(path: Path) -> Path:
+    if str(path) == "-":
+        raise ValueError("is a file or a folder, so it cannot be standard output or input")
+    return path.expanduser()
+
+
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
@@ -54,7 +60,7 @@ Tokens = Annotated[int, Field(gt=1), BeforeValidator(_scaled)]
 Words = Annotated[str, BeforeValidator(_text)]
 Text = Annotated[Words, Field(min_length=1)]
 Names = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
-Location = Annotated[Path, AfterValidator(Path.expanduser)]
+Location = Annotated[Path, AfterValidator(_located)]
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:

@@ -128,7 +128,7 @@ def at_engine(engine: str, signal: str) -> str:
     # Only llama.cpp's older releases give their KV use.
     if (engine, signal) == ("llama.cpp", "kv_usage"):
         return ""
-    names = {"tokenmill": _VLLM | _TOKENMILL, "vllm": _VLLM, "sglang": _SGLANG, "llama.cpp": _LLAMA_CPP}.get(engine, {})
+    names = {"tokenmill": _VLLM, "vllm": _VLLM, "sglang": _SGLANG, "llama.cpp": _LLAMA_CPP}.get(engine, {})
     return names[signal][0][0].name if signal in names else ""
 
 

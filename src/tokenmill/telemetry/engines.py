@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tokenmill.telemetry.engine_names import ENGINES, KNOWN, SIGNALS, Names, Series
 
 _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*(?:\{.*\})?)[ \t]+([-+\d.eE]+)(?:[ \t]+-?\d+)?[ \t\r]*$", re.MULTILINE)
-_LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
+_LABEL = re.compile(r'\b(\w+)="((?:[^"\\]++|\\.)*+)"')
 # SGLang may report one figure from every rank.
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
 

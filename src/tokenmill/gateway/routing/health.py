@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from tokenmill.settings.fleet import Api, Engine
 from tokenmill.settings.tasks import ROUTES
 from tokenmill.telemetry.engine_names import ENGINES
 from tokenmill.telemetry.engines import Scrape, parse_samples
+
+log = logging.getLogger(__name__)
 
 _POLL, _LISTING, _HOSTED_LISTING, _POLL_TIMEOUT = 1, 10, 300, 10
 # Pages are read on the event loop, so a longer one would hold every stream up.
@@ -49,6 +52,7 @@ class Watcher:
         self._worked = self._unanswered = -math.inf
         """When its count of tokens last rose, and when the polls that it has not answered began."""
         self._model: str | None = None
+        self._too_long: set[str] = set()
         self.tested = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
@@ -64,6 +68,9 @@ class Watcher:
         replica = self._replica
         status, body = await replica.origin.fetch(replica.request(path), _POLL_TIMEOUT, most=_LONGEST_PAGE)
         replica.heard, replica.is_silent = time.monotonic(), False
+        if len(body) >= _LONGEST_PAGE and path not in self._too_long:
+            self._too_long.add(path)
+            log.warning("%s's %s is ignored, since it is over %d MiB.", replica.name, path, _LONGEST_PAGE >> 20)
         return body if status == 200 and len(body) < _LONGEST_PAGE else None
 
     async def _list(self) -> None:

@@ -14,6 +14,7 @@ from tokenmill.lab.runs.rows import Answer
 from tokenmill.lab.traffic.plan import block_id
 from tokenmill.lab.traffic.text import Gauge, made_up
 from tokenmill.net.client import printable
+from tokenmill.telemetry.progress import Progress
 
 _LONGEST_KEPT = 4000
 
@@ -70,7 +71,7 @@ class Examiner:
             schema=case.expect.json_schema if case.constrain else None,
         )
 
-    async def ask_all(self, at_once: int, advance: Callable[[float], None] = lambda _: None) -> None:
+    async def ask_all(self, at_once: int, advance: Progress = lambda _: None) -> None:
         questions = enumerate(self._questions)
 
         async def ask_some() -> None:

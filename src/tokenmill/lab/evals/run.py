@@ -11,14 +11,16 @@ from tokenmill.lab.evals.suite import load_suite
 from tokenmill.lab.measure import Measurement
 from tokenmill.lab.runs.run import Run
 from tokenmill.lab.workload.schema import Workload
+from tokenmill.net.client import authority_of_flag
 from tokenmill.settings.lab import EvalSettings
 from tokenmill.telemetry.progress import progress_bar
 
 
 def run_eval(url: str, settings: EvalSettings, workload: Workload, ends: float | None = None) -> Run:
-    for name in ("against_model", "against_api_key", "text"):
+    for name in ("against_model", "against_api_key", "against_ca_file", "text"):
         if getattr(settings, name) and not settings.against:
             raise SettingsError(f"--{name.replace('_', '-')} has no effect without --against.")
+    authority_of_flag(settings.against_ca_file, "--against-ca-file")
     suite = load_suite(workload.quality.suite)
     measurement = Measurement(url, settings, workload)
     # The reference gets only its own key.
@@ -35,7 +37,7 @@ def run_eval(url: str, settings: EvalSettings, workload: Workload, ends: float |
     async def work() -> None:
         if not reference:
             return await examine()
-        async with Session(reference, settings.timeout, settings.ca_file) as theirs:
+        async with Session(reference, settings.timeout, settings.against_ca_file) as theirs:
             servers = measurement.server, await discover(theirs, settings.against_model, None, "--against-")
             await examine()
             try:

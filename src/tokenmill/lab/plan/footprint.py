@@ -62,6 +62,11 @@ def on_cpus(source: Source, settings: ServerSettings, memory: int | None, nodes:
     shares = settings.ranks if nodes > 1 else 1
     kv = settings.kv_cache_memory_bytes and settings.kv_cache_memory_bytes * shares
     if memory:
+        if shares > 1 and kv and kv > memory * nodes - weights - planned(_PLENTY, kv).overhead:
+            raise SettingsError(
+                f"kv_cache_memory_bytes is for each of {shares} ranks, and their {format_bytes(kv)} does not fit "
+                f"beside the weights in resources.memory, which is {format_bytes(memory)} on each of {nodes} nodes."
+            )
         plan = planned(memory * nodes, kv)
         most = planned(_PLENTY, None).kv
         kv = kv or max(plan.kv, min(most, int(0.9 * (memory * nodes - weights - plan.overhead))))
