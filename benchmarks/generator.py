@@ -10,8 +10,8 @@ import argparse
 import asyncio
 import contextlib
 import json
-import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -27,6 +27,13 @@ from tokenmill.telemetry.engines import parse_samples
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
+# A process starts with its parent's peak memory, so the parent must be small.
+WATCHER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=2)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
 
 
 def url_of(session: aiohttp.ClientSession) -> str:
@@ -43,16 +50,12 @@ async def mock(folder: Path, first_ms: float, gap_ms: float) -> AsyncIterator[ai
 
 def run(command: list[object], folder: Path, environment: dict[str, str] | None = None) -> float:
     """Returns the peak memory, in MiB."""
-    log = folder / "client.log"
-    output = [
-        (os.POSIX_SPAWN_OPEN, 1, str(log), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600),
-        (os.POSIX_SPAWN_DUP2, 1, 2),
-    ]
-    child = os.posix_spawnp(str(command[0]), list(map(str, command)), environment or os.environ, file_actions=output)
-    _, status, usage = os.wait4(child, 0)
-    if status:
+    with (log := folder / "client.log").open("wb") as output:
+        watched = [sys.executable, "-c", WATCHER, *map(str, command)]
+        done = subprocess.run(watched, env=environment, stdout=subprocess.PIPE, stderr=output)
+    if done.returncode:
         sys.exit(log.read_text()[-2000:])
-    return usage.ru_maxrss / 1024
+    return int(done.stdout) / 1024
 
 
 def bench(url: str, folder: Path, flags: str, pin: list[str] = ONE_CORE) -> dict:
