@@ -206,7 +206,8 @@ def test_weka_sub_agents_run_beside_their_parent(lab):
 def test_our_access_log_replays_with_its_lengths_and_cache_hits(lab, serve):
     log = lab.folder / "access.log"
     server = serve("--simulate", "--simulate-step-ms", 0, "--simulate-token-ms", 0, "--access-log", log)
-    flags = "--requests 12 --concurrency 1 --input-tokens 100 --output-tokens 4-9 --set traffic.prefix_tokens=400"
+    # The log's hashes round a shared prefix down to 64 tokens, so it must be many times that long.
+    flags = "--requests 12 --concurrency 1 --input-tokens 100 --output-tokens 4-9 --set traffic.prefix_tokens=800"
     first = lab.bench(server, flags)
     copy = lab.write("copy.log", log.read_text() + "Draining.\n")
     again = lab.bench(server, f"--trace {copy} --concurrency 1")
