@@ -8,8 +8,9 @@ import pytest
 from support.worlds import engine, machines
 
 from tokenmill.errors import SettingsError
+from tokenmill.fleet.logs import Logs
 from tokenmill.fleet.status import read_status
-from tokenmill.fleet.waiting import take_down
+from tokenmill.fleet.waiting import take_down, wait
 
 GPUS = {"hardware": {"big": {"gpu": "h100"}}}
 QUICK = {"step": "5s", "samples": 20, "hold": "20s", "timeout": "100s"}
@@ -264,6 +265,22 @@ def test_down_stops_everything_and_keeps_the_history(world):
     assert world.processes == {"local": {}}
     world.deploy(engine("two"))
     world.until(ready(world, 1, 2), lambda: not world.replicas(version=1))
+
+
+def test_a_controller_that_ends_while_status_is_read_is_not_taken_to_have_left_work(world, monkeypatch):
+    bring_up(world, 1)
+    take_down(world, False)
+    running = [123]
+
+    def slow_view(*_):
+        monkeypatch.delattr(world, "view")
+        while world.step():
+            pass
+        running[0] = None
+
+    monkeypatch.setattr(world, "controller", lambda: running[0])
+    monkeypatch.setattr(world, "view", slow_view)
+    assert wait(world, Logs(world, "controller", 0), print, 30).condition == "down"
 
 
 def test_down_keeps_the_copies_of_secrets_until_the_gateway_has_drained(world, monkeypatch):

@@ -145,13 +145,9 @@ def _is_current(state: State, wanted: Wanted, view: View | None, folder: Folder)
 
 
 def read_status(folder: Folder) -> Status:
-    wanted, state, view, controller, now = (
-        folder.wanted(),
-        folder.state(),
-        folder.view(),
-        folder.controller(),
-        time.time(),
-    )
+    # Asked first: a controller that has ended by now has also stored its last state.
+    controller = folder.controller()
+    wanted, state, view, now = folder.wanted(), folder.state(), folder.view(), time.time()
     assert wanted
     url = view.url if view else None
     replicas = [_replica(each, view, now) for each in state.replicas.values()]
