@@ -1,6 +1,7 @@
 """What fuzzing has found, each as its smallest input."""
 
 import json
+import re
 
 import pytest
 from support import checkpoints, records
@@ -12,6 +13,7 @@ from tokenmill.errors import FileError
 from tokenmill.lab.client import anthropic, openai
 from tokenmill.lab.client.reply import Ask, Reply, StreamError
 from tokenmill.lab.client.stream import Stream
+from tokenmill.lab.report.tables import tables
 from tokenmill.lab.runs.run import load_run
 from tokenmill.lab.traces.trace import Trace
 from tokenmill.settings import ServerSettings
@@ -37,17 +39,41 @@ def test_a_logged_priority_beyond_64_bits_is_refused(tmp_path):
         Trace(path)
 
 
-def test_a_record_whose_rate_is_text_is_refused(tmp_path):
-    path = records.record(tmp_path / "run.jsonl", records.stage(records.requests(count=2), rate=77))
-    path.write_text(path.read_text().replace('"rate":77', '"rate":"a"'))
-    with pytest.raises(FileError, match="rate is not a number"):
-        load_run(path)
+def test_a_date_with_forty_digits_of_minutes_is_refused(tmp_path):
+    (path := tmp_path / "trace").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-12 23:{10**40}:58,1,1\n")
+    with pytest.raises(FileError, match="not a date or a number"):
+        Trace(path)
+
+
+def record_with(folder, name, value):
+    path = records.record(folder / "run.jsonl", records.stage(records.requests(count=2)))
+    header, rows = path.read_text().split("\n", 1)
+    rows, changed = re.subn(rf'"{name}":[^,}}]+', f'"{name}":{json.dumps(value)}', rows)
+    assert changed
+    path.write_text(f"{header}\n{rows}")
+    return path
+
+
+@pytest.mark.parametrize("value", ["a", -1, 10**400], ids=["text", "negative", "huge"])
+@pytest.mark.parametrize("name", ["rate", "asked_input", "asked_output", "input_tokens", "output_tokens"])
+def test_a_record_with_a_count_or_rate_that_cannot_be_is_refused(tmp_path, name, value):
+    with pytest.raises(FileError, match=name):
+        load_run(record_with(tmp_path, name, value))
+
+
+@pytest.mark.parametrize(("name", "value"), [("wait_ms", -1000), ("ttft_ms", 1e308), ("asked_input", 0)])
+def test_a_record_with_an_absurd_figure_is_still_shown(tmp_path, name, value):
+    run = load_run(record_with(tmp_path, name, value))
+    assert list(tables(run))
+    assert run.result()["succeeded"] == 2
 
 
 @pytest.mark.parametrize(
     ("name", "values", "words"),
     [
         ("config.json", {"rope_parameters": {"rope_theta": 1e40}}, "rope_theta"),
+        ("config.json", {"rope_parameters": {"rope_type": "yarn", "beta_fast": 1e-320}}, "beta_fast"),
+        ("config.json", {"rope_parameters": {"rope_type": "yarn", "beta_slow": 1e308}}, "beta_slow"),
         ("config.json", {"rms_norm_eps": 10**400}, "rms_norm_eps"),
         ("tokenizer_config.json", {"chat_template": "{{ a" + "[" * 2000}, "nested too deeply"),
         (

@@ -30,8 +30,8 @@ def read_rope(config: Config, head_size: int) -> Positions:
     if not 0 < turned <= head_size or turned % 2:
         raise config.fault(key, f"is {share}, which does not turn whole pairs of a head of {head_size}")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
-    if not 1 < theta < 1e38:
-        raise config.fault("rope_theta", f"should be above 1 and below 1e38, not {theta}")
+    if theta <= 1:
+        raise config.fault("rope_theta", f"should be above 1, not {theta}")
     context = config.count("max_position_embeddings")
     original = config.count(key := "original_max_position_embeddings", rope.count(key, context))
     frequencies = 1 / np.float32(theta) ** (np.arange(0, turned, 2, dtype=np.float32) / turned)
@@ -68,7 +68,7 @@ def read_rope(config: Config, head_size: int) -> Positions:
 
 def _factors(rope: Config, key: str, turned: int) -> Array:
     values = rope.items(key)
-    if len(values) != turned // 2 or not all(type(value) in (int, float) and 0 < value < 1e30 for value in values):
+    if len(values) != turned // 2 or not all(type(value) in (int, float) and 1e-30 < value < 1e30 for value in values):
         raise rope.fault(key, f"should be {turned // 2} numbers above zero")
     return np.array(values, np.float32)
 

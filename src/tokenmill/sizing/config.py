@@ -1,7 +1,6 @@
 """Checked access to a checkpoint's JSON files."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -66,8 +65,9 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default, (int, float), "a number")
-        if not 0 < value <= sys.float_info.max:
-            raise self.fault(key, f"should be above zero and finite, not {value!s:.30}")
+        # These end up in float32, some as divisors.
+        if not 1e-30 <= value <= 1e30:
+            raise self.fault(key, f"should be above zero, from 1e-30 to 1e30, not {value!s:.30}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

@@ -12,7 +12,7 @@ _LABELS = {f"{name}_ms": label.capitalize() for name, label in LATENCIES.items()
 
 def figure(value: float | None) -> str:
     """Three significant digits, and never an exponent."""
-    if value is None:
+    if value is None or not math.isfinite(value):
         return "-"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}" if abs(value) > 1e-12 else "0"
 

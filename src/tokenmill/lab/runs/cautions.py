@@ -51,7 +51,8 @@ def _of_replies(tally: Tally, stage: Summary) -> Iterator[str]:
             f"Replies had only {work.output_tokens / asked.output_tokens:.0%} of the tokens asked for, so the load was "
             "lighter than the workload's. The endpoint may not honour ignore_eos."
         )
-    if tally.is_text and abs(work.input_tokens - asked.input_tokens) > 0.1 * asked.input_tokens + 20 * work.requests:
+    is_off = abs(work.input_tokens - asked.input_tokens) > 0.1 * asked.input_tokens + 20 * work.requests
+    if tally.is_text and asked.input_tokens and is_off:
         yield f"The server counted {work.input_tokens / asked.input_tokens:.0%} of the planned prompt tokens."
     if tally.unstreamed > 0.5 * work.requests:
         yield "Most replies came all at once, so something buffers the stream and the time a token means nothing."

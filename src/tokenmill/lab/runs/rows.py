@@ -1,6 +1,6 @@
 """The lines of a run's record. A change that an older record could not satisfy needs a new `VERSION`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -8,6 +8,8 @@ from tokenmill.lab.client.reply import Outcome
 
 VERSION = 1
 Scalar = str | int | float | bool
+_MOST = 2**63 - 1
+Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
 
 
 class Server(msgspec.Struct, kw_only=True):
@@ -55,8 +57,8 @@ class Stage(_Row):
 
     def __post_init__(self) -> None:
         for name in ("rate", "concurrency", "requests"):
-            if not isinstance(self.load.get(name) or 0, int | float):
-                raise ValueError(f"its {name} is not a number")
+            if not isinstance(value := self.load.get(name) or 0, int | float) or not 0 <= value <= _MOST:
+                raise ValueError(f"its {name} is not a number that a load could have")
 
 
 class Request(_Row):
@@ -66,10 +68,10 @@ class Request(_Row):
     outcome: Outcome
     conversation: int
     turn: int
-    asked_input: int
-    asked_output: int
-    input_tokens: int
-    output_tokens: int
+    asked_input: Count
+    asked_output: Count
+    input_tokens: Count
+    output_tokens: Count
     e2e_ms: float
     wait_ms: float
     connect_ms: float
@@ -77,8 +79,8 @@ class Request(_Row):
     first_visible_ms: float | None = None
     tpot_ms: float | None = None
     gaps_ms: list[float] = []
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
     # The server gave no usage, so the token counts are ours.
     estimated: bool = False
     slow_reader: bool = False
@@ -88,7 +90,7 @@ class Request(_Row):
     request_id: str | None = None
     error: str | None = None
     # For a model that is not a language model: its texts, files or images, and the server's own times.
-    inputs: int = 0
+    inputs: Count = 0
     audio_s: float | None = None
     stages_ms: dict[str, float] = {}
 
@@ -105,13 +107,13 @@ class Talk(_Row):
     """A conversation that was sent to its end. The tokens are those of its requests that succeeded."""
 
     conversation: int
-    requests: int = 0
-    failed: int = 0
+    requests: Count = 0
+    failed: Count = 0
     seconds: float = 0
     waited_seconds: float = 0
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
+    input_tokens: Count = 0
+    cached_tokens: Count = 0
+    output_tokens: Count = 0
 
 
 class Metrics(_Row):
@@ -131,7 +133,7 @@ class Strain(msgspec.Struct, kw_only=True):
 
 
 class StageEnd(_Row):
-    peak_in_flight: int
+    peak_in_flight: Count
     strain: Strain
     # Sending stopped once the targets could no longer be met.
     abandoned: bool = False
@@ -153,7 +155,7 @@ class Agreement(_Row):
 
     reference: Server
     method: Literal["text", "replies"]
-    tokens: int
+    tokens: Count
     same_top_token: float
     same_top_token_low: float
     same_top_token_high: float

@@ -136,7 +136,7 @@ class Tally:
         self.seconds = max(self.seconds, request.end_s + request.connect_ms / 1000)
         if not request.turn:
             self._last_due = max(self._last_due, request.start_s)
-            self._last_sent = max(self._last_sent, request.start_s + request.wait_ms / 1000)
+            self._last_sent = max(self._last_sent, request.start_s + max(0, request.wait_ms) / 1000)
         self._waited += request.wait_ms > 50
         if request.failed:
             kind = (request.outcome, request.status)

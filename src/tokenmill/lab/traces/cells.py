@@ -67,8 +67,9 @@ class Clock:
     def read(self, value: object) -> float:
         try:
             seconds, kind = self._read(value)
-        except (ValueError, OverflowError) as error:
-            reason = "it is not a date or a number" if isinstance(error, parser.ParserError) else error
+        except (ValueError, ArithmeticError) as error:
+            is_unread = isinstance(error, parser.ParserError | ArithmeticError)
+            reason = "it is not a date or a number" if is_unread else error
             raise ValueError(f"{self._name} is {value!r:.60}, but {reason}") from None
         if kind != (self._kind or kind):
             raise ValueError(f"{self._name} is {kind}, but earlier rows have {self._kind}; use one spelling")
