@@ -57,17 +57,17 @@ void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
   int items = task.items, streams = ceil_div(task.units() - item, items);
   bool near = task.reading == Reading::near;
   auto tile = items == task.units() ? stream_tile<T, Block, true> : stream_tile<T, Block, false>;
-  Inputs inputs(x, task.first);
   F32 sums[kStreams][T][2];
   if (!weights.gated) {
-    tile(weights, task.first_panel() + item, items, streams, near, inputs, sums);
+    tile(weights, task.first_panel() + item, items, streams, near, x, task.first, sums);
     for (int s = 0; s < streams; s++)
       store_sums(sums[s], out.row(task.first) + task.column + (item + s * items) * kPanelRows, out.groups * kGroup);
     return;
   }
   alignas(kCacheLine) GateAndUp both[kStreams][T];
   for (int p = 0; p < kGatedPanels; p++) {
-    tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, near, inputs, sums);
+    tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, near, x, task.first,
+         sums);
     for (int s = 0; s < streams; s++) store_sums(sums[s], both[s][0] + p * kPanelRows, 2 * kGroup);
   }
   for (int s = 0; s < streams; s++) activate(both[s], weights.activation, task.first, T, item + s * items, out);
@@ -83,7 +83,7 @@ void multiply_panel(const Matrix& weights, int panel, const Buffer& x, int first
   for (int done = 0; done < tokens; tiles--, next += lines * x.groups * kCacheLine) {
     int count = ceil_div(tokens - done, tiles);
     with_constant<kTileTokens>(count, [&]<int T>() {
-      tile<T, Block>(weights, panel, {x, first + done}, next, next < end ? lines : 0, to + done * to_stride, to_stride);
+      tile<T, Block>(weights, panel, x, first + done, next, next < end ? lines : 0, to + done * to_stride, to_stride);
     });
     done += count;
   }

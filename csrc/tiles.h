@@ -4,7 +4,8 @@
 
 namespace TOKENMILL {
 
-// Rows of activations.
+// Rows of activations. A tile makes its own: passing one copies it through the stack, and that load waits for the
+// last tile's results to reach the cache.
 struct Inputs {
   const std::byte* rows;
   size_t stride;
@@ -93,21 +94,29 @@ void store_sums(const F32 (&sums)[T][2], float* to, size_t stride) {
   }
 }
 
+template <size_t kBytes, int kLocality>
+[[gnu::always_inline]] inline void fetch(const char* from) {
+  // Or else the compiler works out every address ahead of the branch between localities, and runs out of registers.
+  asm volatile("" : "+r"(from));
+  UNROLL for (size_t at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(from + at, 0, kLocality);
+}
+
 // All T tokens against `streams` panels that lie `apart` panels from each other.
 template <int T, class Block, bool kAhead>
-[[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, bool near,
-                                   const Inputs inputs, F32 (*__restrict sums)[T][2]) {
+[[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, bool near, const Buffer& x,
+                                   int first, F32 (*__restrict sums)[T][2]) {
   constexpr int kBytesAhead = 4096;
   if (kAhead) streams = 1;
   for (int s = 0; s < streams; s++) start_sums(weights, panel + s * apart, sums[s]);
+  const Inputs inputs(x, first);
   const Block* w = weights.panel<Block>(panel);
   size_t distance = weights.panel<Block>(panel + apart) - w;
   for (unsigned group = 0; group < inputs.groups; group++) {
     auto* ahead = reinterpret_cast<const char*>(w) + group * kGroupBytes<Block> + kBytesAhead;
     if (kAhead && near) {
-      UNROLL for (size_t at = 0; at < kGroupBytes<Block>; at += kCacheLine) __builtin_prefetch(ahead + at, 0, 3);
+      fetch<kGroupBytes<Block>, 3>(ahead);
     } else if (kAhead) {
-      UNROLL for (size_t at = 0; at < kGroupBytes<Block>; at += kCacheLine) __builtin_prefetch(ahead + at, 0, 2);
+      fetch<kGroupBytes<Block>, 2>(ahead);
     }
     for (int s = 0; s < streams; s++) add_group<T>(w + s * distance, inputs, group, sums[s]);
   }
@@ -115,10 +124,11 @@ template <int T, class Block, bool kAhead>
 
 // T tokens against one panel. Fetches `lines` cache lines from `next` on for each group.
 template <int T, class Block>
-[[gnu::noinline]] void tile(const Matrix& weights, int panel, const Inputs inputs, const char* next, int lines,
+[[gnu::noinline]] void tile(const Matrix& weights, int panel, const Buffer& x, int first, const char* next, int lines,
                             float* to, size_t to_stride) {
   F32 sums[T][2];
   start_sums(weights, panel, sums);
+  const Inputs inputs(x, first);
   const Block* w = weights.panel<Block>(panel);
   for (unsigned group = 0; group < inputs.groups; group++) {
     for (int line = 0; line < lines; line++, next += kCacheLine) __builtin_prefetch(next);
