@@ -55,19 +55,19 @@ template <int T, class Block>
 void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
   const Matrix& weights = *task.weights;
   int items = task.items, streams = ceil_div(task.units() - item, items);
-  bool near = task.reading == Reading::near;
-  auto tile = items == task.units() ? stream_tile<T, Block, true> : stream_tile<T, Block, false>;
+  auto tile = items != task.units()           ? stream_tile<T, Block, Reading::streams>
+              : task.reading == Reading::near ? stream_tile<T, Block, Reading::near>
+                                              : stream_tile<T, Block, Reading::ahead>;
   F32 sums[kStreams][T][2];
   if (!weights.gated) {
-    tile(weights, task.first_panel() + item, items, streams, near, x, task.first, sums);
+    tile(weights, task.first_panel() + item, items, streams, x, task.first, sums);
     for (int s = 0; s < streams; s++)
       store_sums(sums[s], out.row(task.first) + task.column + (item + s * items) * kPanelRows, out.groups * kGroup);
     return;
   }
   alignas(kCacheLine) GateAndUp both[kStreams][T];
   for (int p = 0; p < kGatedPanels; p++) {
-    tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, near, x, task.first,
-         sums);
+    tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, x, task.first, sums);
     for (int s = 0; s < streams; s++) store_sums(sums[s], both[s][0] + p * kPanelRows, 2 * kGroup);
   }
   for (int s = 0; s < streams; s++) activate(both[s], weights.activation, task.first, T, item + s * items, out);

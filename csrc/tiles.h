@@ -94,18 +94,12 @@ void store_sums(const F32 (&sums)[T][2], float* to, size_t stride) {
   }
 }
 
-template <size_t kBytes, int kLocality>
-[[gnu::always_inline]] inline void fetch(const char* from) {
-  // Or else the compiler works out every address ahead of the branch between localities, and runs out of registers.
-  asm volatile("" : "+r"(from));
-  UNROLL for (size_t at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(from + at, 0, kLocality);
-}
-
 // All T tokens against `streams` panels that lie `apart` panels from each other.
-template <int T, class Block, bool kAhead>
-[[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, bool near, const Buffer& x,
-                                   int first, F32 (*__restrict sums)[T][2]) {
-  constexpr int kBytesAhead = 4096;
+template <int T, class Block, Reading kReading>
+[[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, const Buffer& x, int first,
+                                   F32 (*__restrict sums)[T][2]) {
+  constexpr bool kAhead = kReading != Reading::streams;
+  constexpr int kBytesAhead = 4096, kLocality = kReading == Reading::near ? 3 : 2;
   if (kAhead) streams = 1;
   for (int s = 0; s < streams; s++) start_sums(weights, panel + s * apart, sums[s]);
   const Inputs inputs(x, first);
@@ -113,11 +107,8 @@ template <int T, class Block, bool kAhead>
   size_t distance = weights.panel<Block>(panel + apart) - w;
   for (unsigned group = 0; group < inputs.groups; group++) {
     auto* ahead = reinterpret_cast<const char*>(w) + group * kGroupBytes<Block> + kBytesAhead;
-    if (kAhead && near) {
-      fetch<kGroupBytes<Block>, 3>(ahead);
-    } else if (kAhead) {
-      fetch<kGroupBytes<Block>, 2>(ahead);
-    }
+    UNROLL for (size_t at = 0; kAhead && at < kGroupBytes<Block>; at += kCacheLine)
+        __builtin_prefetch(ahead + at, 0, kLocality);
     for (int s = 0; s < streams; s++) add_group<T>(w + s * distance, inputs, group, sums[s]);
   }
 }
