@@ -62,7 +62,18 @@ def test_the_faster_way_of_reading_wins_and_is_followed_when_it_changes():
     trial = load_kernels("portable").ReadingTrial()
     for faster in ("streams", "ahead", "near", "streams"):
         used = []
-        for _ in range(2000):
+        for _ in range(3000):
             used.append(trial.next().name)
             trial.record(1 if used[-1] == faster else 1.2)
-        assert used[-1000:].count(faster) > 985
+        assert used[-1000:].count(faster) > 980
+
+
+@pytest.mark.parametrize("faster", ["ahead", "near"])
+def test_a_small_lead_in_reading_is_found_through_larger_noise(faster):
+    costs = {"ahead": 1.04, "near": 1.04, "streams": 1.4, faster: 1}
+    for seed in range(20):
+        trial, paid = load_kernels("portable").ReadingTrial(), []
+        for noise in np.random.default_rng(seed).lognormal(0, 0.08, 6000):
+            paid.append(costs[trial.next().name])
+            trial.record(paid[-1] * noise)
+        assert np.mean(paid[1000:]) < 1.01

@@ -36,11 +36,14 @@ def run_forward(backend, forward, shape, tokens, chunk_size=None, whole=True):
         step = [Chunk(0, tokens[:b], b, a, b, b - a, blocks, Sampling(temperature=0)) for a, b in pieces]
         program.run(step)
         rows.append(program.logits())
-        # A program's second step of a few tokens reads its weights the other way, and must give the same bits.
+        # A program's first four steps of a few tokens read its weights in every way, and must give the same bits.
         if isinstance(program, CpuProgram) and not start and size <= 6:
-            program.run(step)
-            assert size > 2 or program._native.reading.name == "streams"
-            assert np.array_equal(program.logits(), rows[0], equal_nan=True)
+            ways = {program._native.reading.name}
+            for _ in range(3):
+                program.run(step)
+                ways.add(program._native.reading.name)
+                assert np.array_equal(program.logits(), rows[0], equal_nan=True)
+            assert size > 2 or ways == {"ahead", "streams", "near"}
     return np.concatenate(rows)
 
 
