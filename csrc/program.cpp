@@ -249,10 +249,10 @@ void Program::check(const Step& step) const {
 const std::vector<Draw>& Program::run(const Step& step) {
   check(step);
   attention_.plan(step, cache_->heads, pool_->threads(), causal_);
-  // A larger step reads this way only for its few logit rows, which its time says nothing about.
+  // A larger step reads this way only for its logit rows and its less used experts, so its time is no trial.
   bool few = step.rows.size() <= kTileTokens;
   ReadingTrial& trial = trials_[few ? step.rows.size() : 1];
-  reading_ = trial.next();
+  reading_ = few ? trial.next() : trial.best();
   double start = now();
   if (timings_.empty()) {
     for (const Operation& operation : operations_) operation.run(step);

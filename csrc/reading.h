@@ -16,6 +16,7 @@ enum class Reading {
 // the best two ways may differ, so it averages, and tries a way more often the closer it is.
 class ReadingTrial {
  public:
+  Reading best() const { return Reading(best_); }
   Reading next() const { return Reading(next_); }
 
   void record(double seconds) {
@@ -35,7 +36,7 @@ class ReadingTrial {
  private:
   static constexpr int kWays = 3, kRemembered = 16;
   static constexpr double kOutlier = 0.2;
-  // Once a way is known, trying it costs about one step in this many.
+  // Once a way is known, trying it costs about one step in this many, or more if it is an outlier.
   static constexpr double kPatience = 800;
 
   struct Way {

@@ -40,7 +40,7 @@ def test_one_long_sequence_with_one_kv_head_has_work_for_64_threads(isa, tokens,
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("quantization", ["int4", "int8", "none"])
-def test_both_ways_of_reading_weights_give_the_same_bits(isa, quantization):
+def test_every_way_of_reading_weights_gives_the_same_bits(isa, quantization):
     rng = np.random.default_rng(0)
     backend, norm = CpuBackend(quantization, 2, isa), np.ones(96)
     table, down = (backend.matrix(linear([rng.standard_normal(size, np.float32)])) for size in ((8, 96), (1001, 700)))
@@ -56,6 +56,20 @@ def test_both_ways_of_reading_weights_give_the_same_bits(isa, quantization):
     together = run_forward(backend, forward, shape, list(range(8)))
     for count in range(1, 7):
         assert np.array_equal(run_forward(backend, forward, shape, list(range(count))), together[:count])
+
+
+def test_a_large_step_reads_the_best_way_and_not_one_on_trial():
+    backend = CpuBackend("int8", 1, INSTRUCTION_SETS[0])
+    table = backend.matrix(linear([np.ones((8, 32), np.float32)]))
+    shape, limits = Shape(1, 16, 16, 1, 1, 16, 16), Limits(16, 1, 16, 1, 1)
+    program = backend.compile(lambda ops: ops.select_logit_rows(ops.embed(table)), shape, limits)
+
+    def way(count):
+        program.run([Chunk(0, [1] * count, count, 0, count, 1, [0], Sampling(temperature=0))])
+        return program._native.reading
+
+    # After one step of one token, no other way has been timed, and one waits for its turn.
+    assert way(1) == way(16) != way(1)
 
 
 def test_the_faster_way_of_reading_wins_and_is_followed_when_it_changes():

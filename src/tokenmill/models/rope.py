@@ -69,7 +69,7 @@ def read_rope(config: Config, head_size: int) -> Positions:
 def _factors(rope: Config, key: str, turned: int) -> Array:
     values = rope.items(key)
     if len(values) != turned // 2 or not all(type(value) in (int, float) and 1e-30 < value < 1e30 for value in values):
-        raise rope.fault(key, f"should be {turned // 2} numbers above zero")
+        raise rope.fault(key, f"should be {turned // 2} numbers between 1e-30 and 1e30")
     return np.array(values, np.float32)
 
 
