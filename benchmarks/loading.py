@@ -10,6 +10,7 @@ from pathlib import Path
 
 from servers import TOKENMILL, peak_bytes, running
 
+from tokenmill.checkpoint.source import Source
 from tokenmill.files import cache_folder
 
 
@@ -30,6 +31,9 @@ def main() -> None:
         "| Model | Packed (MiB) | Peak above that (MiB) | First start (s) | Later starts (s) |\n|---|--:|--:|--:|--:|"
     )
     for model in options.models:
+        # Else the first start would include the download.
+        Source(model, None).fetch_weights()
+        os.sync()
         with tempfile.TemporaryDirectory(dir=home) as folder:
             os.environ["XDG_CACHE_HOME"], log = folder, Path(folder, "log")
             first, peak = asyncio.run(start(model, log))
