@@ -35,10 +35,14 @@ def painter(still, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def studio(tmp_path_factory):
-    folder = media.save_diffusion(tmp_path_factory.mktemp("moving"), moving=True)
+def moving(tmp_path_factory):
+    return media.save_diffusion(tmp_path_factory.mktemp("moving"), moving=True)
+
+
+@pytest.fixture(scope="module")
+def studio(moving, tmp_path_factory):
     with Server(
-        folder, tmp_path_factory.mktemp("studio"), "--api-key", "other", "--max-num-queued-reqs", 2, key="k"
+        moving, tmp_path_factory.mktemp("studio"), "--api-key", "other", "--max-num-queued-reqs", 2, key="k"
     ) as running:
         yield running
 
@@ -197,6 +201,18 @@ def test_draining_lets_a_job_finish_and_be_fetched_and_a_head_is_no_fetch(studio
     file = videos.download_content(job).content
     assert (file[4:8], head.status, head.headers["Content-Length"]) == (b"ftyp", 200, str(len(file)))
     assert studio.process.wait(60) == 0
+
+
+def test_draining_waits_until_a_failed_jobs_error_is_read_and_a_head_is_no_reading(moving, tmp_path):
+    with Server(moving, tmp_path) as server:
+        job = server.request(VIDEOS, {"prompt": "fox", "size": "17x16"}).json["id"]
+        eventually(lambda: server.sdk().videos.list().data[0].status == "failed")
+        server.process.send_signal(signal.SIGTERM)
+        assert server.request(f"{VIDEOS}/{job}", method="HEAD").status == 200
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(1)
+        assert "divisible by 8" in server.request(f"{VIDEOS}/{job}").json["error"]["message"]
+        assert server.process.wait(60) == 0
 
 
 def test_a_pipeline_with_code_of_its_own_or_only_pickles_is_refused(still, tmp_path):
