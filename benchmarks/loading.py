@@ -31,11 +31,11 @@ def main() -> None:
         "| Model | Packed (MiB) | Peak above that (MiB) | First start (s) | Later starts (s) |\n|---|--:|--:|--:|--:|"
     )
     for model in options.models:
-        # Else the first start would include the download.
-        Source(model, None).fetch_weights()
-        os.sync()
         with tempfile.TemporaryDirectory(dir=home) as folder:
             os.environ["XDG_CACHE_HOME"], log = folder, Path(folder, "log")
+            # Else the first start would include the download.
+            Source(model, None).fetch_weights()
+            os.sync()
             first, peak = asyncio.run(start(model, log))
             [packed] = (path.stat().st_size for path in Path(folder).rglob("*.packed"))
             # Else writing the new file back would compete with the later starts.
