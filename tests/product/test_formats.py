@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,12 @@ from valkey import Valkey
 
 from tokenmill.checkpoint import packed, pins
 from tokenmill.engine.disk import DiskTier
+from tokenmill.engine.script import _read_rules
+from tokenmill.errors import SettingsError
+from tokenmill.fleet.checks import result_of
 from tokenmill.fleet.folder import Folder
+from tokenmill.fleet.rollout import Check
+from tokenmill.fleet.runtimes import Seen
 from tokenmill.fleet.runtimes.local import Host
 from tokenmill.fleet.submit import FleetFile
 from tokenmill.gateway.store import open_store
@@ -91,6 +97,16 @@ def test_a_fleet(first, lab):
     ]
 
 
+def test_the_results_of_a_rollouts_checks(first):
+    folder, replica = Folder.find(None), SimpleNamespace(version=2)
+    # A load test's result is a run's JSON.
+    shutil.copy(first / "bench.json", folder.jobs / "smol-v2-2-load-v2.json")
+    smoke, load = (
+        result_of(Check(f"smol-v2-2-{kind}-v2", kind, replica), Seen("ended"), folder) for kind in ("smoke", "load")
+    )
+    assert (smoke.failures, load.failures) == ({}, {})
+
+
 def assert_whole(store):
     keys = store.keys()
     assert [(key.caller, key.models, bool(key.revoked)) for key in keys] == [
@@ -139,3 +155,22 @@ def test_a_newer_config_or_batch_says_that_it_is_newer(first, tiny, lab):
     results = lab.write("out.jsonl", (first / "results.jsonl").read_text().replace('"version":1', '"version":2'))
     flags = "--model", tiny, "--simulate"
     assert "has format 2" in lab.run("batch", first / "requests.jsonl", results, *flags, status=1)
+
+
+@pytest.mark.parametrize("change", ["", "a_new_key: 1", "name: [1]", "replies: {}\ngpus: []\ncases: {}"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        pytest.param(lambda path: load_workload(str(path)), id="workload"),
+        pytest.param(lambda path: load_suite(str(path)), id="suite"),
+        FleetFile.read,
+        load_catalogue,
+        load_names,
+        read_config,
+        _read_rules,
+    ],
+)
+def test_a_newer_file_is_refused_for_its_version_whatever_else_has_changed(tmp_path, read, change):
+    (path := tmp_path / "newer.yaml").write_text(f"{change}\nversion: 2\n")
+    with pytest.raises(SettingsError, match=r"line \d: version: this Tokenmill reads version 1, not 2"):
+        read(path)

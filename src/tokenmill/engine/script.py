@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -10,6 +10,7 @@ from tokenmill.engine.messages import Reply, Simulation
 from tokenmill.errors import InvalidRequestError, SettingsError, first_fault
 from tokenmill.params import TokenId
 from tokenmill.settings import EngineSettings
+from tokenmill.settings.documents import Version
 from tokenmill.settings.files import line_of, read_yaml
 from tokenmill.settings.values import Number, Section, Words
 from tokenmill.text.prompts import check_token_ids
@@ -41,7 +42,7 @@ class _Rule(Section):
 
 
 class _Script(Section):
-    version: Literal[1] = 1
+    version: Version = 1
     replies: list[_Rule]
 
 

@@ -70,6 +70,10 @@ class Part(Section):
         return values
 
 
+class _Stamp(Part):
+    version: Version = 1
+
+
 class Draft(Generic[Document]):
     """A document as it was written, which flags may change before it is checked."""
 
@@ -125,6 +129,9 @@ class Draft(Generic[Document]):
 
     def check(self) -> Document:
         try:
+            # First, since whatever else is wrong with a newer file follows from that.
+            if "version" in self._kind.model_fields:
+                _Stamp.model_validate({key: item for key, item in self.values.items() if plain_key(key) == "version"})
             return self._kind.model_validate(self.values, context={"folder": self._folder})
         except ValidationError as error:
             fault = error.errors()[0]
