@@ -34,6 +34,8 @@ def test_the_surface_is_the_pinned_one(metrics, tmp_path):
         "command": surface.flags(),
         "key": (key for name, kind in surface.FILES.items() for key in surface.keys(kind, name)),
         "route": surface.routes(),
+        "header": surface.headers(),
+        "variable": surface.variables(),
         "metric": (" ".join([name, kind, *sorted(labels)]) for name, (kind, labels) in metrics.items()),
         "signal": (f"{signal} {kind} {at_gateway(signal)}" for signal, kind in SIGNALS.items()),
         "json": (field for name, kind in surface.RESULTS.items() for field in surface.fields(kind, name)),
@@ -47,6 +49,11 @@ def test_the_surface_is_the_pinned_one(metrics, tmp_path):
 
 def unnamed(names):
     return {name for name in names if not re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", QUOTED)}
+
+
+def test_the_docs_name_just_the_headers_and_variables_that_exist():
+    named = set(re.findall(f"{surface.HEADER}|{surface.VARIABLE}", DOCS))
+    assert named == surface.headers() | surface.variables()
 
 
 def test_the_docs_name_every_route_signal_key_and_python_name():

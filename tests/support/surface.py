@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 import typing
+from pathlib import Path
 
 import msgspec
 import typer
@@ -44,6 +45,8 @@ from tokenmill.telemetry.metrics import Metrics
 from tokenmill.telemetry.serving import ServerMetrics
 from tokenmill.telemetry.stages import StageMetrics
 
+HEADER, VARIABLE = r"X-Tokenmill(?:-[A-Z][a-z]+)+", r"TOKENMILL(?:_[A-Z]+)+"
+BETWEEN_PROCESSES = {"X-Tokenmill-Resume", "TOKENMILL_RAY_GROUP", "TOKENMILL_RAY_NAMESPACE", "TOKENMILL_REPLICA_KEY"}
 FILES = {"workload": Workload, "fleet": Fleet, "suite": SuiteFile, "hardware": Catalogue, "metric-names": MetricNames}
 # The parts of --json that have a type. `test_commands.py` holds the keys around them.
 RESULTS = {
@@ -178,3 +181,16 @@ def fields(kind, path):
     inner = [getattr(kind, name, None) for name in ("item_type", "value_type", "type")]
     for each in filter(None, (*inner, *getattr(kind, "types", ()), *getattr(kind, "item_types", ()))):
         yield from fields(each, path)
+
+
+def _in_source(pattern):
+    files = Path(tokenmill.__file__).parent.rglob("*.py")
+    return {name for path in files for name in re.findall(pattern, path.read_text())} - BETWEEN_PROCESSES
+
+
+def headers():
+    return _in_source(HEADER)
+
+
+def variables():
+    return _in_source(VARIABLE)
