@@ -20,8 +20,8 @@ from tokenmill.text.tokenizer import Tokenizer
 PROMPT, OUTPUTS, USERS = 32, 96, 16
 
 
-def bandwidth(sustained: bool) -> float:
-    return measure_ceilings(choose_instruction_set("auto"), usable_threads().amount, 1 << 30, sustained).memory
+def bandwidth() -> float:
+    return measure_ceilings(choose_instruction_set("auto"), usable_threads().amount, 1 << 30, sustained=True).memory
 
 
 async def measure(model: str, quantization: str, rounds: int, log: Path) -> None:
@@ -33,17 +33,15 @@ async def measure(model: str, quantization: str, rounds: int, log: Path) -> None
         load = Load(session, words, 0)
         await load.send(load.prompt(PROMPT), OUTPUTS)
         for _ in range(rounds):
-            burst, before = bandwidth(sustained=False), bandwidth(sustained=True)
+            before = bandwidth()
             one = await load.send(load.prompt(PROMPT), OUTPUTS)
-            memory = (before + bandwidth(sustained=True)) / 2
+            memory = (before + bandwidth()) / 2
             many = await asyncio.gather(*(load.send(load.prompt(PROMPT), OUTPUTS) for _ in range(USERS)))
             alone = (OUTPUTS - 1) / (one.to_last_token - one.to_first_token)
             # The crowd's time includes its prompts, and the lone user's does not.
             together = USERS * OUTPUTS / max(timing.to_last_token for timing in many)
-            rows.append(
-                (alone, memory / 1e9, alone * active / memory, alone * active / burst, together, together / alone)
-            )
-    cells = map(format, map(median, zip(*rows, strict=True)), (".1f", ".0f", ".0%", ".0%", ".1f", ".1f"))
+            rows.append((alone, memory / 1e9, alone * active / memory, together, together / alone))
+    cells = map(format, map(median, zip(*rows, strict=True)), (".1f", ".0f", ".0%", ".1f", ".1f"))
     print(f"| {quantization} | {active >> 20} | {' | '.join(cells)}x |")
 
 
@@ -53,10 +51,8 @@ def main() -> None:
     parser.add_argument("--quantization", nargs="+", choices=["int8", "int4"], default=["int8", "int4"])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print(
-        "| Weights | Active (MiB) | One user | Memory (GB/s) | Share of that | Of its best burst | 16 users | Ratio |"
-    )
-    print("|---" + "|--:" * 7 + "|")
+    print("| Weights | Active (MiB) | One user | Memory (GB/s) | Share of that | 16 users | Ratio |")
+    print("|---" + "|--:" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for quantization in options.quantization:
             asyncio.run(measure(options.model, quantization, options.rounds, Path(folder, "log")))
