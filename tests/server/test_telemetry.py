@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 from support.programs import random_tokens
 from support.servers import INSTANT, eventually, refusal
@@ -64,3 +65,24 @@ def test_a_log_file_can_be_rotated(serve, tiny, tmp_path):
         request_id = server.complete("a").headers["X-Request-Id"]
         assert json.loads(eventually(lambda: path.exists() and path.read_text()))["request_id"] == request_id
         path.rename(tmp_path / "old.log")
+
+
+@pytest.mark.parametrize("to_file", [True, False])
+def test_a_full_disk_costs_whole_lines_of_the_log(serve, tmp_path, to_file):
+    path = tmp_path / "access.jsonl"
+    server = serve(*INSTANT, *["--access-log", path] * to_file)
+
+    def text():
+        return path.read_text() if to_file else server.stdout
+
+    def send(name, room):
+        psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (room, psutil.RLIM_INFINITY))
+        server.request("/v1/models", headers={"X-Request-Id": name})
+
+    send("first", psutil.RLIM_INFINITY)
+    eventually(lambda: text().endswith("\n"))
+    send("lost", len(text()) + 20)
+    eventually(lambda: server.metric("tokenmill:access_log_lost_total") == 1)
+    send("last", psutil.RLIM_INFINITY)
+    eventually(lambda: "last" in text())
+    assert [json.loads(line)["request_id"] for line in text().splitlines()] == ["first", "last"]

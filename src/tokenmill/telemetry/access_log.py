@@ -45,6 +45,19 @@ class Record:
     cache_salt: str | None = None
 
 
+def _write_whole(descriptor: int, line: bytes) -> None:
+    written = 0
+    try:
+        while written < len(line):
+            written += os.write(descriptor, line[written:])
+    except OSError:
+        # The part that a full disk took would spoil the next line, and no reader would get past it.
+        if written:
+            with contextlib.suppress(OSError):
+                os.ftruncate(descriptor, os.lseek(descriptor, -written, os.SEEK_CUR))
+        raise
+
+
 class AccessLog:
     """Writes from its own thread, so that a slow disk or a full pipe delays no request."""
 
@@ -86,12 +99,11 @@ class AccessLog:
 
     def _append(self, line: bytes) -> None:
         if self._path is None:
-            while line:
-                line = line[os.write(sys.stdout.fileno(), line) :]
+            _write_whole(sys.stdout.fileno(), line)
             return
         # Opened each time, so that rotating the file needs no signal.
         with self._path.open("ab") as file:
-            file.write(line)
+            _write_whole(file.fileno(), line)
 
     def _line(self, record: Record) -> dict[str, Any]:
         line = {
