@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import contextlib
+import json
 import os
 import signal
+import sqlite3
 import subprocess
 import time
 from pathlib import Path
@@ -89,6 +91,11 @@ class Stack:
     def fill_disk(self):
         lost, path = self.front.total("access_log_lost_total"), self._disk / "filler"
 
+        def empty_the_journal():
+            """SQLite writes over its old journal, and would need no new space for minutes."""
+            with contextlib.closing(sqlite3.connect(self._disk / "gateway.db")) as db:
+                return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
         def is_felt():
             # The KV tier frees space as it evicts.
             with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
@@ -96,9 +103,15 @@ class Stack:
                     pass
             return self.front.total("access_log_lost_total") > lost and not self.front.total("store_up")
 
+        eventually(empty_the_journal)
         eventually(is_felt, 120)
         time.sleep(3)
         path.unlink()
+
+    def logged(self):
+        """Raises if a full disk left part of a line."""
+        files = (self._disk / name for name in ("gateway.log", "0.log"))
+        return [len(list(map(json.loads, path.read_text().splitlines()))) for path in files]
 
     async def evaluate(self, stop):
         """Its requests may be turned away too, which it must report. The last run has the gateway to itself."""
@@ -175,6 +188,7 @@ def test_every_request_ends_plainly_and_nothing_is_left_behind(disk, serve, gate
     # So a kill met an open request.
     assert stack.front.total("attempts_failed_total", trouble="lost")
     assert stack.done["evals that were graded"]
+    assert all(stack.logged())
     assert stack.kept.metric("tokenmill:engine_restarts_total") == 0
     assert {name: own for name, own in after.items() if own > before[name] + SLACK[name.split()[-1]]} == {}
 
