@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import socket
 import subprocess
 import threading
 import time
@@ -66,8 +67,9 @@ class Mock:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         self._loop.run_until_complete(self._runner.setup())
+        self._listener = socket.create_server(("127.0.0.1", 0))
         self._loop.run_until_complete(
-            web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048, ssl_context=self._tls).start()
+            web.SockSite(self._runner, self._listener, backlog=2048, ssl_context=self._tls).start()
         )
         self.url = f"http{'s' * bool(self._tls)}://127.0.0.1:{self._runner.addresses[0][1]}"
         self._thread = threading.Thread(target=self._loop.run_forever)
@@ -82,6 +84,9 @@ class Mock:
 
     async def _close(self):
         """A connection that is accepted just as the listener closes would else stay open, and fail a later test."""
+        # asyncio drops a connection unclosed if the server closes between accepting it and making its transport.
+        self._loop.remove_reader(self._listener)
+        await asyncio.sleep(0)
         await self._runner.cleanup()
         # Only the loop knows of one that aiohttp has not yet been told of, or has let go of with bytes unsent.
         while (transports := self._open_transports()) or len(asyncio.all_tasks()) > 1:
