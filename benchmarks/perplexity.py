@@ -17,6 +17,15 @@ CONTEXT, PIECE = 512, 200_000
 ODD_TEXTS = ["żółć 你好 🙂 ٣٤٥ ½", "  tabs\t\tand\r\n\r\n 1234567 x", "<|im_start|>user\nI'LL it's<|im_end|> "]
 
 
+def llama_perplexity(binary: str, file: object, chunks: int, *more: object) -> str:
+    """What it prints for the text that `tokenmill quality` scores."""
+    with tempfile.NamedTemporaryFile("w") as copy:
+        print(default_text(), file=copy, flush=True)
+        flags = ["-m", file, "-f", copy.name, "-c", CONTEXT, "--chunks", chunks, "--no-escape", *more]
+        done = subprocess.run([binary, *map(str, flags)], capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", metavar="GGUF")
@@ -36,13 +45,9 @@ def main() -> None:
         results = llm.generate(chunks, SamplingParams(max_tokens=0, echo=True, logprobs=0), progress=False)
         scores = [each.logprob for result in results for each in result.choices[0].logprobs[CONTEXT // 2 + 1 :]]
         ours = np.exp(-np.mean(scores))
-        with tempfile.NamedTemporaryFile("w") as copy:
-            print(text, file=copy, flush=True)
-            flags = ["-m", file, "-f", copy.name, "-c", CONTEXT, "--chunks", options.chunks, "--no-escape"]
-            done = subprocess.run(
-                [options.llama_perplexity, *map(str, flags)], capture_output=True, text=True, check=True
-            )
-        theirs = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+        theirs = float(
+            re.findall(r"PPL = ([\d.]+)", llama_perplexity(options.llama_perplexity, file, options.chunks))[-1]
+        )
         print(
             f"| {Path(file).name} | {'yes' if same else 'NO'} | {ours:.3f} | {theirs:.3f} | {ours / theirs - 1:+.2%} |"
         )
