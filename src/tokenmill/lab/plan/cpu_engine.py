@@ -22,7 +22,7 @@ from tokenmill.sizing.memory import (
 QUANTIZATIONS = ("int8", "int4", "none")
 SHARED_SETTINGS = ("kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens", "threads")
 # The largest error in capacity or throughput that benchmarks/planner.py found.
-CAPACITY_ERROR = 0.12
+CAPACITY_ERROR = 0.21
 # Outside the kernels: Python in each step, HTTP for each stream's token, and a new request's template and tokenizer.
 _STEP_SECONDS, _STREAM_SECONDS, _REQUEST_SECONDS = 300e-6, 100e-6, 3e-3
 
