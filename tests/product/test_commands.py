@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import shutil
 import ssl
 import stat
@@ -109,6 +110,36 @@ def test_a_full_standard_output_is_one_error(samples, command):
             [*TOKENMILL, *command.split()], cwd=samples, stdout=full, stderr=subprocess.PIPE, text=True
         )
     assert (done.returncode, done.stderr) == (1, "Error: Cannot write to standard output: No space left on device.\n")
+
+
+def with_room(folder, command, room):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    return subprocess.run([*TOKENMILL, *command.split()], cwd=folder, preexec_fn=limit, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("command", ["init --force out", "export grafana --force -o out", "models --json out"])
+def test_a_full_disk_leaves_the_earlier_output_or_none(lab, samples, command):
+    def files():
+        return {path.name: path.read_bytes() for path in samples.iterdir() if path.is_file()}
+
+    for _ in ("with no earlier output", "with one"):
+        before, done = files(), with_room(samples, command, 20)
+        assert (done.returncode, done.stderr) == (1, "Error: Cannot write out: File too large.\n")
+        assert files() == before
+        lab.run(*command.split())
+
+
+def test_output_goes_through_a_link_or_a_stream_and_stays_private(lab):
+    (private := lab.write("private", "")).chmod(0o600)
+    (link := lab.folder / "link").symlink_to(private)
+    lab.run("init", "--force", link)
+    assert (link.is_symlink(), stat.S_IMODE(private.stat().st_mode)) == (True, 0o600)
+    assert "traffic:" in private.read_text()
+    with (lab.folder / "printed").open("w+") as printed:
+        subprocess.run([*TOKENMILL, "export", "grafana", "--force", "-o", "/dev/stdout"], stdout=printed, check=True)
+        assert json.load(printed)["panels"]
 
 
 def test_a_new_key_is_private_is_never_written_over_and_is_revoked_if_nobody_got_it(lab):

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import io
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ import msgspec
 import typer
 
 from tokenmill.errors import FileError
+from tokenmill.files import open_whole
 from tokenmill.table import Table
 
 if TYPE_CHECKING:
@@ -106,8 +108,7 @@ def writing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
             yield out
         return
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding=encoding, errors="replace", newline="") as file:
+        with open_whole(path) as raw, io.TextIOWrapper(raw, encoding, "replace", newline="") as file:
             yield file
     except OSError as error:
         raise FileError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,6 +1,5 @@
 """What is tuned: our engine, from a config file, or another, from a command with placeholders."""
 
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 import yaml
 
 from tokenmill.errors import SettingsError
+from tokenmill.files import write_whole
 from tokenmill.lab.tune.knobs import Config, Knob, Value, read_knobs
 from tokenmill.lab.workload.schema import Workload
 from tokenmill.settings import ServerSettings
@@ -48,9 +48,9 @@ class Tunable(Protocol):
 
 
 def _save(values: dict[str, Any], path: Path) -> None:
+    text = yaml.safe_dump({name.replace("_", "-"): value for name, value in values.items()}, sort_keys=False)
     # A config may hold API keys.
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-        yaml.safe_dump({name.replace("_", "-"): value for name, value in values.items()}, file, sort_keys=False)
+    write_whole(path, text.encode(), mode=0o600)
 
 
 def _ladders(settings: ServerSettings, workload: Workload) -> dict[str, tuple[Value, ...]]:

@@ -3,6 +3,7 @@
 import signal
 
 from tokenmill.errors import SettingsError
+from tokenmill.files import write_whole
 from tokenmill.lab.bench.driver import Progress
 from tokenmill.lab.evals.suite import load_suite
 from tokenmill.lab.runs.judge import Judge
@@ -65,5 +66,5 @@ def run_tune(model: str | None, settings: TuneSettings, workload: Workload, prog
                     file.write("# Tuning stopped before it had confirmed these changes together.\n")
         if edited:
             outcome.notes.append(f"The config had been edited, so that copy is now {edited}.")
-        (folder / REPORT).write_text(markdown(outcome, workload.name), "utf-8", "replace")
+        write_whole(folder / REPORT, markdown(outcome, workload.name).encode("utf-8", "replace"))
     return outcome
