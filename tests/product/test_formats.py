@@ -152,12 +152,13 @@ def test_a_newer_config_or_batch_says_that_it_is_newer(first, tiny, lab):
     assert read_config(lab.write("one.yaml", "version: 1\nthreads: 1"))[0] == {"threads": 1}
     newer = lab.write("two.yaml", "threads: 1\nversion: 2")
     assert "line 2: version: this Tokenmill reads version 1, not 2" in lab.run("serve", "--config", newer, status=1)
-    results = lab.write("out.jsonl", (first / "results.jsonl").read_text().replace('"version":1', '"version":2'))
+    changed = (first / "results.jsonl").read_text().replace('"version":1', '"version":2').replace("custom_id", "name")
+    results = lab.write("out.jsonl", changed)
     flags = "--model", tiny, "--simulate"
     assert "has format 2" in lab.run("batch", first / "requests.jsonl", results, *flags, status=1)
 
 
-@pytest.mark.parametrize("change", ["", "a_new_key: 1", "name: [1]", "replies: {}\ngpus: []\ncases: {}"])
+@pytest.mark.parametrize("change", ["", "a_new_key: 1", "a_new_key:", "name: [1]", "replies: {}\ngpus: []\ncases: {}"])
 @pytest.mark.parametrize(
     "read",
     [

@@ -28,11 +28,14 @@ class _Response(msgspec.Struct):
     body: _Reply
 
 
+class _Stamp(msgspec.Struct):
+    version: int
+
+
 class _Result(msgspec.Struct):
     id: str
     custom_id: str | None
     response: _Response | None
-    version: int
 
 
 class OutputFile:
@@ -86,12 +89,12 @@ class OutputFile:
                 dropped.add(number)
                 continue
             try:
+                if (version := msgspec.json.decode(data, type=_Stamp).version) != 1:
+                    fault = f"this result has format {version}, but this Tokenmill reads 1"
+                    raise SettingsError(f"{self._path}, line {number}: {fault}. {way_out}")
                 result = msgspec.json.decode(data, type=_Result)
             except (msgspec.DecodeError, UnicodeError):
                 raise SettingsError(f"{self._path}, line {number}: this is not a result of ours. {way_out}") from None
-            if result.version != 1:
-                fault = f"this result has format {result.version}, but this Tokenmill reads 1"
-                raise SettingsError(f"{self._path}, line {number}: {fault}. {way_out}")
             if result.response is None or result.id in self.done:
                 dropped.add(number)
             elif result.id not in wanted:

@@ -118,11 +118,11 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         str(key.value).replace("-", "_"): f"{path}, line {key.start_mark.line + 1}: {key.value}"
         for key, _ in root.value
     }
-    for name, value in values.items():
-        if value is None:
-            raise SettingsError(f"{places.get(name, name)}: has no value; give one or remove the line.")
     try:
         first_version(values.pop("version", 1))
     except ValueError as error:
         raise SettingsError(f"{places.get('version', path)}: {error}.") from None
+    for name, value in values.items():
+        if value is None:
+            raise SettingsError(f"{places.get(name, name)}: has no value; give one or remove the line.")
     return values, places
