@@ -46,15 +46,17 @@ class Record:
 
 
 def _write_whole(descriptor: int, line: bytes) -> None:
-    written = 0
+    if (written := os.write(descriptor, line)) == len(line):
+        return
+    start = os.fstat(descriptor).st_size - written
     try:
         while written < len(line):
             written += os.write(descriptor, line[written:])
     except OSError:
-        # The part that a full disk took would spoil the next line, and no reader would get past it.
-        if written:
-            with contextlib.suppress(OSError):
-                os.ftruncate(descriptor, os.lseek(descriptor, -written, os.SEEK_CUR))
+        # The part that a full disk took would spoil the next line. It stays if standard error has written after it.
+        with contextlib.suppress(OSError):
+            if os.fstat(descriptor).st_size == start + written:
+                os.ftruncate(descriptor, os.lseek(descriptor, start, os.SEEK_SET))
         raise
 
 
