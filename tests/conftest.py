@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 
 import huggingface_hub.constants
 import pytest
@@ -14,6 +15,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("TOKENMILL_API_KEY", None)
 # Otherwise a GPU would be chosen by default. `benchmarks/gpu.py` runs the tests that can use one.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Under nohup, the commands that tests hang up on would inherit its deafness. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
