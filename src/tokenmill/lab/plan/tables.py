@@ -72,7 +72,7 @@ def _memory(plan: Plan) -> Iterator[Table | str]:
 def _speed(plan: Plan) -> Iterator[Table | str]:
     if not (prediction := plan.prediction) or not plan.capacity:
         return
-    errors = f"Its capacity was within {percent(prediction.capacity_error)} of measured."
+    errors = f"Its capacity and rates were within {percent(prediction.capacity_error)} of measured."
     if prediction.tpot_error is not None:
         errors = (
             f"On models left out of the fit, its median error is {percent(prediction.tpot_error)} for the time a "
