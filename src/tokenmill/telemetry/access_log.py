@@ -46,7 +46,7 @@ class Record:
 
 
 def _write_whole(descriptor: int, line: bytes) -> None:
-    if (written := os.write(descriptor, line)) == len(line):
+    if not line or (written := os.write(descriptor, line)) == len(line):
         return
     start = os.fstat(descriptor).st_size - written
     try:
