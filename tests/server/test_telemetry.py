@@ -1,9 +1,14 @@
+import errno
 import json
+import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from support.programs import random_tokens
 from support.servers import INSTANT, eventually, refusal
+
+from tokenmill.telemetry import access_log
 
 
 def test_metrics_count_what_happened_under_vllms_names(serve):
@@ -86,3 +91,19 @@ def test_a_full_disk_costs_whole_lines_of_the_log(serve, tmp_path, to_file):
     send("last", psutil.RLIM_INFINITY)
     eventually(lambda: "last" in text())
     assert [json.loads(line)["request_id"] for line in text().splitlines()] == ["first", "last"]
+
+
+def test_a_cut_line_is_not_taken_back_over_another_writers(tmp_path, monkeypatch):
+    path, write = tmp_path / "both.log", os.write
+
+    def fill(descriptor, data):
+        if not path.stat().st_size:
+            return write(descriptor, data[:3])
+        write(descriptor, b"a warning\n")
+        raise OSError(errno.ENOSPC, "No space")
+
+    with path.open("ab") as file, monkeypatch.context() as patch:
+        patch.setattr(access_log, "os", SimpleNamespace(**vars(os) | {"write": fill}))
+        with pytest.raises(OSError, match="No space"):
+            access_log._write_whole(file.fileno(), b"a whole line\n")
+    assert path.read_text() == "a wa warning\n"
