@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import hashlib
 import json
 import re
 import struct
@@ -189,6 +190,9 @@ def test_a_batch_fails_a_line_that_is_too_long_and_goes_on(tiny, lab):
         file.write(b'{"custom_id": "')
         file.seek(1024 * MIB)
         file.write(b'"}\n' + line)
+    # The first read fills the page cache, which can take a virtual machine seconds that are not the batch's.
+    with path.open("rb") as file:
+        hashlib.file_digest(file, "sha256")
     with capped(5, 200):
         tally = run_batch(BatchSettings.parse({"model": str(tiny), "simulate": True}), path, lab.folder / "out.jsonl")
     assert (tally.answered, tally.failed) == (1, 1)

@@ -15,6 +15,8 @@ from tokenmill.protocol.request import Request
 from tokenmill.protocol.responses_requests import read_response
 
 MAX_LINE_BYTES = 16 << 20
+# Small enough for the allocator to reuse. Larger pieces get fresh pages, which cost more than the reading.
+_PIECE = 1 << 16
 
 _READERS: dict[str, Callable[[Body], Request]] = {
     "/v1/chat/completions": read_chat,
@@ -48,14 +50,14 @@ def _numbered(path: Path) -> Iterator[tuple[int, bytes]]:
     try:
         if path.exists() and not path.is_file():
             raise SettingsError(f"{path} should be a plain file, since it is read more than once.")
-        with path.open("rb") as file:
+        with path.open("rb", buffering=_PIECE) as file:
             if b"\0" in (start := file.read(len(codecs.BOM_UTF8) + 1)):
                 raise SettingsError(f"{path} is not UTF-8 text. If it is UTF-16 or compressed, convert it.")
             file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
             for number, data in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
                 rest = data
                 while rest and not rest.endswith(b"\n"):
-                    rest = file.readline(MAX_LINE_BYTES)
+                    rest = file.readline(_PIECE)
                 if data.strip():
                     yield number, data
     except OSError as error:
