@@ -117,6 +117,15 @@ def test_a_fault_names_its_file_line_and_cause(lab, saved, message):
         Trace(lab.write("trace", saved))
 
 
+@pytest.mark.parametrize(("saved", "line"), [(LINES, 3), (azure(), 4)], ids=["json", "table"])
+@pytest.mark.parametrize("length", [70_000, 1_500_000])
+def test_a_long_title_costs_no_request_and_counts_as_one_line(lab, saved, line, length):
+    saved = "x" * length + "\n" + saved
+    assert shape(read(lab.write("trace", saved))) == EXPECTED
+    with pytest.raises(FileError, match=f"line {line}:"):
+        read(lab.write("bad", saved.replace("40,", "-40,")))
+
+
 def test_digits_alone_can_be_a_date_and_lost_seconds_are_reported(lab):
     assert [each.start for each in read(lab.write("a", azure(lambda time: f"{time:%Y%m%d%H%M%S}")))] == [0, 1, 4]
     with contextlib.closing(Trace(lab.write("b", azure(lambda time: f"{time:%m/%d/%Y %H:%M}")))) as trace:

@@ -43,8 +43,14 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise FileError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def title_lines(file: TextIO, most: int) -> int | None:
-    """How many lines come before the JSON, if any begins within `most`."""
+def skip_title(file: TextIO, pieces: int, size: int) -> int:
+    """Gives the number of lines passed. A title is found in pieces of `size`, and a long line takes several."""
+    file.seek(0)
+    return sum(file.readline(size).endswith("\n") for _ in range(pieces))
+
+
+def title_pieces(file: TextIO, most: int) -> int | None:
+    """How many lines, or pieces of long ones, come before the JSON, if any begins within `most`."""
     lines = [file.readline(_CHUNK) for _ in range(most)]
     file.seek(0)
     return next((number for number, line in enumerate(lines) if _OPENS_JSON.match(line)), None)
@@ -63,10 +69,8 @@ def json_values(file: TextIO, path: Path, skip: int) -> Iterator[tuple[int, Any]
 
     A line of plain text between values is given as a string.
     """
-    for _ in range(skip):
-        file.readline()
     decoder = json.JSONDecoder(object_pairs_hook=_unique)
-    text, at, line, ended, in_list = "", 0, skip + 1, False, False
+    text, at, line, ended, in_list = "", 0, skip_title(file, skip, _CHUNK) + 1, False, False
 
     def advance(to: int) -> None:
         nonlocal at, line

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from tokenmill.errors import FileError
 from tokenmill.lab.traces.cells import EMPTY, Clock, whole
+from tokenmill.lab.traces.files import skip_title
 from tokenmill.lab.traffic.plan import Conversation, Turn, block_id
 from tokenmill.settings.values import closest
 
@@ -31,6 +32,7 @@ def _plain(name: str) -> str:
 
 # Beyond the longest cell that csv takes.
 _LONGEST_LINE = 1 << 20
+_LONGEST_HEADER = 1 << 16
 _KNOWN = {_plain(name) for name in (*_FORMATS["Azure"], *_FORMATS["BurstGPT"], "Total tokens")}
 
 
@@ -42,7 +44,7 @@ class Table:
         headers = [
             (number, delimiter, list(map(_plain, line.split(delimiter))))
             for number in range(HEADER_WITHIN)
-            for line in [file.readline(1 << 16)]
+            for line in [file.readline(_LONGEST_HEADER)]
             for delimiter in ",;\t|"
         ]
 
@@ -50,7 +52,8 @@ class Table:
             return sum(_plain(name) in choice[0][2] for name in _FORMATS[choice[1]])
 
         best = max(itertools.product(headers, _FORMATS), key=found)
-        (self._skip, self._delimiter, self._header), self.format = best
+        (self._title, self._delimiter, self._header), self.format = best
+        self._skip = skip_title(file, self._title, _LONGEST_HEADER)
         if not found(best):
             known = " or ".join(f"{kind}'s columns ({', '.join(names)})" for kind, names in _FORMATS.items())
             raise FileError(f"{path}, line 1: this is not a trace. It should be JSON, or CSV with {known}.")
@@ -66,9 +69,9 @@ class Table:
         self._columns = [self._header.index(_plain(name)) for name in self._names]
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        self._file.seek(0)
+        skip_title(self._file, self._title, _LONGEST_HEADER)
         # By readline, since iterating over a file rules out asking where it stands.
-        lines = itertools.islice(iter(lambda: self._file.readline(_LONGEST_LINE), ""), self._skip + 1, None)
+        lines = itertools.islice(iter(lambda: self._file.readline(_LONGEST_LINE), ""), 1, None)
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._delimiter != "\t")
         at, width = self._columns[0], len(self._header)
         try:
