@@ -118,12 +118,28 @@ def test_a_fault_names_its_file_line_and_cause(lab, saved, message):
 
 
 @pytest.mark.parametrize(("saved", "line"), [(LINES, 3), (azure(), 4)], ids=["json", "table"])
-@pytest.mark.parametrize("length", [70_000, 1_500_000])
+@pytest.mark.parametrize("length", [70_000, 2**20 - 1])
 def test_a_long_title_costs_no_request_and_counts_as_one_line(lab, saved, line, length):
     saved = "x" * length + "\n" + saved
     assert shape(read(lab.write("trace", saved))) == EXPECTED
     with pytest.raises(FileError, match=f"line {line}:"):
         read(lab.write("bad", saved.replace("40,", "-40,")))
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (lambda: "x" * 2**20 + "\n" + LINES, "line 1: .* over 1,048,576"),
+        (lambda: "x" * 2**20 + "x" + LINES, "line 1: .* over 1,048,576"),
+        (lambda: "a title\n" + "x" * 2**20 + "\n" + azure(), "line 2: .* over 1,048,576"),
+        (lambda: azure() + "\n" * 60 + "#" * 2**20 + azure().splitlines()[1], "line 65: .* over 1,048,576"),
+        (lambda: "a,b,c," + "n" * 70_000 + ",Timestamp,Request tokens,Response tokens\n5,6,7,8,1,9,9", "up to 65,536"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_piece_of_a_long_line_never_passes_for_a_line(lab, saved, message):
+    with pytest.raises(FileError, match=message):
+        read(lab.write("trace", saved()))
 
 
 def test_digits_alone_can_be_a_date_and_lost_seconds_are_reported(lab):

@@ -16,6 +16,8 @@ from typing import IO, Any, TextIO
 from tokenmill.errors import FileError
 
 _CHUNK = 1 << 20
+# Beyond the longest cell that csv takes.
+_LONGEST_LINE = 1 << 20
 _LARGEST_VALUE = 256 << 20
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*\n)*")
 # The last form is a damaged entry, which must not pass for a title.
@@ -43,17 +45,24 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise FileError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def skip_title(file: TextIO, pieces: int, size: int) -> int:
-    """Gives the number of lines passed. A title is found in pieces of `size`, and a long line takes several."""
+def whole_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """From the file's start. A longer line is refused, since its pieces could pass for lines."""
     file.seek(0)
-    return sum(file.readline(size).endswith("\n") for _ in range(pieces))
+    # By readline, since iterating over a file rules out asking where it stands.
+    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
+        if len(line) > _LONGEST_LINE:
+            raise FileError(f"{path}, line {number}: a title or a row is over {_LONGEST_LINE:,} characters.")
+        yield line
 
 
-def title_pieces(file: TextIO, most: int) -> int | None:
-    """How many lines, or pieces of long ones, come before the JSON, if any begins within `most`."""
-    lines = [file.readline(_CHUNK) for _ in range(most)]
-    file.seek(0)
-    return next((number for number, line in enumerate(lines) if _OPENS_JSON.match(line)), None)
+def title_lines(file: TextIO, most: int) -> int | None:
+    """How many lines come before the JSON, if any begins within `most`."""
+    for number in range(most):
+        if _OPENS_JSON.match(line := file.readline(_LONGEST_LINE + 1)):
+            return number
+        if len(line) > _LONGEST_LINE:
+            break
+    return None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -69,8 +78,11 @@ def json_values(file: TextIO, path: Path, skip: int) -> Iterator[tuple[int, Any]
 
     A line of plain text between values is given as a string.
     """
+    file.seek(0)
+    for _ in range(skip):
+        file.readline()
     decoder = json.JSONDecoder(object_pairs_hook=_unique)
-    text, at, line, ended, in_list = "", 0, skip_title(file, skip, _CHUNK) + 1, False, False
+    text, at, line, ended, in_list = "", 0, skip + 1, False, False
 
     def advance(to: int) -> None:
         nonlocal at, line

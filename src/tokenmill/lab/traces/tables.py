@@ -10,7 +10,7 @@ from typing import TextIO
 
 from tokenmill.errors import FileError
 from tokenmill.lab.traces.cells import EMPTY, Clock, whole
-from tokenmill.lab.traces.files import skip_title
+from tokenmill.lab.traces.files import whole_lines
 from tokenmill.lab.traffic.plan import Conversation, Turn, block_id
 from tokenmill.settings.values import closest
 
@@ -30,8 +30,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-# Beyond the longest cell that csv takes.
-_LONGEST_LINE = 1 << 20
+# Splitting longer lines at each delimiter, to find the header, would be slow.
 _LONGEST_HEADER = 1 << 16
 _KNOWN = {_plain(name) for name in (*_FORMATS["Azure"], *_FORMATS["BurstGPT"], "Total tokens")}
 
@@ -41,10 +40,10 @@ class Table:
 
     def __init__(self, file: TextIO, path: Path, scope: int) -> None:
         self._file, self._path, self._scope = file, path, scope
+        opening = list(itertools.islice(whole_lines(file, path), HEADER_WITHIN)) or [""]
         headers = [
-            (number, delimiter, list(map(_plain, line.split(delimiter))))
-            for number in range(HEADER_WITHIN)
-            for line in [file.readline(_LONGEST_HEADER)]
+            (number, delimiter, list(map(_plain, line.split(delimiter))) if len(line) <= _LONGEST_HEADER else [])
+            for number, line in enumerate(opening)
             for delimiter in ",;\t|"
         ]
 
@@ -52,11 +51,12 @@ class Table:
             return sum(_plain(name) in choice[0][2] for name in _FORMATS[choice[1]])
 
         best = max(itertools.product(headers, _FORMATS), key=found)
-        (self._title, self._delimiter, self._header), self.format = best
-        self._skip = skip_title(file, self._title, _LONGEST_HEADER)
+        (self._skip, self._delimiter, self._header), self.format = best
         if not found(best):
             known = " or ".join(f"{kind}'s columns ({', '.join(names)})" for kind, names in _FORMATS.items())
-            raise FileError(f"{path}, line 1: this is not a trace. It should be JSON, or CSV with {known}.")
+            long = any(len(line) > _LONGEST_HEADER for line in opening)
+            limit = f", in a header of up to {_LONGEST_HEADER:,} characters" if long else ""
+            raise FileError(f"{path}, line 1: this is not a trace. It should be JSON, or CSV with {known}{limit}.")
         self._names = _FORMATS[self.format]
         for name in (*self._names, _SESSION):
             place = f"{path}, line {self._skip + 1}: the column {name}"
@@ -69,9 +69,7 @@ class Table:
         self._columns = [self._header.index(_plain(name)) for name in self._names]
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        skip_title(self._file, self._title, _LONGEST_HEADER)
-        # By readline, since iterating over a file rules out asking where it stands.
-        lines = itertools.islice(iter(lambda: self._file.readline(_LONGEST_LINE), ""), 1, None)
+        lines = itertools.islice(whole_lines(self._file, self._path), self._skip + 1, None)
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._delimiter != "\t")
         at, width = self._columns[0], len(self._header)
         try:

@@ -11,7 +11,7 @@ import xxhash
 
 from tokenmill.errors import FileError
 from tokenmill.lab.traces.entries import Entries
-from tokenmill.lab.traces.files import json_values, open_text, title_pieces
+from tokenmill.lab.traces.files import json_values, open_text, title_lines
 from tokenmill.lab.traces.tables import HEADER_WITHIN, Table
 from tokenmill.lab.traffic.plan import Conversation, count
 from tokenmill.telemetry.progress import progress_bar
@@ -73,7 +73,7 @@ class Trace:
 
     def _read(self, path: Path, index: int) -> Iterator[Conversation]:
         with open_text(path) as file:
-            skip = title_pieces(file, HEADER_WITHIN)
+            skip = title_lines(file, HEADER_WITHIN)
             if skip is None:
                 table = Table(file, path, index)
                 yield from table.conversations(self._skipped)
