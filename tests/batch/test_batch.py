@@ -12,6 +12,7 @@ from openai.types.chat import ChatCompletion
 from support.servers import CHAT, COMPLETIONS, HELLO, INSTANT, eventually
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.batch.lines import MAX_LINE_BYTES, read_lines
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "requests.jsonl"
 
@@ -142,3 +143,8 @@ def test_an_unusable_input_is_refused_whole(batch, data, cause):
 def test_with_no_model_to_be_found_the_first_bad_line_is_shown(batch):
     batch.write(line("a", model="m", max_tokens="8"))
     assert "give --model. Line 1: max_tokens" in batch.run(named=False, status=1)
+
+
+def test_a_line_too_long_is_not_taken_for_a_blank_one(tmp_path):
+    (path := tmp_path / "in.jsonl").write_bytes(b" " * (MAX_LINE_BYTES + 1) + b'{"custom_id": "a"}\n\n{}')
+    assert [(line.number, "has over" in str(line.error)) for line in read_lines(path)] == [(1, True), (3, False)]

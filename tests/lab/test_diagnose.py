@@ -5,7 +5,7 @@ from support.endpoints import DROP, Mock, tokens
 from support.engine_metrics import dcgm, histogram, llama_cpp, page, sglang, vllm
 from support.records import answers, record, request, requests, stage
 
-from tokenmill.errors import EndpointError, SettingsError
+from tokenmill.errors import EndpointError, FileError, SettingsError
 from tokenmill.lab.diagnose.deadlines import find_deadline
 from tokenmill.lab.diagnose.diagnosis import diagnose
 from tokenmill.lab.diagnose.gather import gather
@@ -102,6 +102,13 @@ def test_gpu_activity_says_what_the_limit_is(of_page, lab):
     assert any("GPU_UTIL" in line for line in of_page(vllm() | {"DCGM_FI_DEV_GPU_UTIL": 100}).missing)
     with pytest.raises(SettingsError, match="no DCGM metrics"):
         of_page(vllm(), dcgm=str(lab.folder / "metrics.txt"))
+
+
+def test_a_page_too_large_to_read_whole_is_refused_but_a_run_is_not(of_page, of_run, monkeypatch):
+    monkeypatch.setattr("tokenmill.lab.diagnose.gather._LARGEST_PAGE", 100)
+    with pytest.raises(FileError, match="too large for a page"):
+        of_page(vllm())
+    assert of_run(requests()).targets[0].met
 
 
 def test_experiments_name_the_engines_own_flags(of_page):

@@ -58,7 +58,7 @@ def _numbered(path: Path) -> Iterator[tuple[int, bytes]]:
                 rest = data
                 while rest and not rest.endswith(b"\n"):
                     rest = file.readline(_PIECE)
-                if data.strip():
+                if data.strip() or len(data) > MAX_LINE_BYTES:
                     yield number, data
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None

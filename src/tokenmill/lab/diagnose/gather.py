@@ -33,6 +33,7 @@ from tokenmill.telemetry.engine_names import KNOWN, SIGNALS, Names
 from tokenmill.telemetry.engines import Scrape, parse_samples
 
 _SCRAPES, _SHORTEST_PAUSE, _TIMEOUT = 100, 0.5, 10
+_LARGEST_PAGE = 64 << 20
 _ENGINE_SIGNALS = [signal for signal, kind in SIGNALS.items() if kind != "peak"]
 Samples = dict[str, float]
 
@@ -52,9 +53,15 @@ def _page(data: bytes, place: str) -> Samples:
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(64 << 20)
+            return file.read(_LARGEST_PAGE + 1)
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _saved_page(path: str) -> Samples:
+    if len(data := _read(Path(path))) > _LARGEST_PAGE:
+        raise FileError(f"{path} is over {_LARGEST_PAGE >> 20} MiB, which is too large for a page of metrics.")
+    return _page(data, path)
 
 
 async def _fetch(session: Session, url: URL) -> Samples:
@@ -76,7 +83,7 @@ async def _gpu_samples(settings: DiagnoseSettings) -> Samples:
         async with Session(Endpoint(url := check_url(source), None), _TIMEOUT, settings.ca_file) as session:
             samples = await _fetch(session, url if url.path != "/" else url.with_path("/metrics"))
     else:
-        samples = _page(_read(Path(source)), source)
+        samples = _saved_page(source)
     if not (own := {series: value for series, value in samples.items() if series.startswith("DCGM_")}):
         raise SettingsError(f"--dcgm: {source.partition('?')[0]} has no DCGM metrics.")
     return own
@@ -131,7 +138,7 @@ def _from_metrics(target: str, settings: DiagnoseSettings, workload: Workload, n
     if _is_url(target):
         uvloop.run(_watch(target, settings, facts, names))
     else:
-        window.add(0, _page(_read(Path(target)), target) | uvloop.run(_gpu_samples(settings)))
+        window.add(0, _saved_page(target) | uvloop.run(_gpu_samples(settings)))
     if unknown := _unknown_format(window.last):
         raise SettingsError(f"{facts.source}: {unknown}")
     if window.seconds and (window.requests or window.counters.get("output_tokens")):
