@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from datetime import datetime
+from types import SimpleNamespace
 
 import huggingface_hub
 import openai
@@ -72,12 +74,14 @@ def test_sixteen_users_stream_from_a_cached_model_while_offline(folder, serve):
     assert "Paris" in answer
 
 
-def test_granite_moe_matches_transformers_and_calls_a_tool():
+def test_granite_moe_matches_transformers_and_calls_a_tool(monkeypatch):
     """It is 2.7 GB, so this runs only where it has been pulled."""
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
         pytest.skip(f"run `tokenmill pull {name}` first")
-    greedy, messages = SamplingParams(temperature=0, max_tokens=48, logprobs=0), [user(QUESTIONS[1])]
+    # The template's own system message has today's date, which would make this another test each day.
+    system = {"role": "system", "content": "You are a helpful assistant."}
+    greedy, messages = SamplingParams(temperature=0, max_tokens=48, logprobs=0), [system, user(QUESTIONS[1])]
     [result] = LLM(name, quantization="none", weight_cache=False).chat(messages, greedy)
     prompt, [choice] = result.prompt_token_ids, result.choices
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -92,7 +96,9 @@ def test_granite_moe_matches_transformers_and_calls_a_tool():
     assert errors.max() < 0.15
 
     weather = function("get_weather", description="Get the current weather in a city.", city={"type": "string"})
+    monkeypatch.setattr("tokenmill.text.jinja.datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
     [called] = LLM(name, weight_cache=False).chat([user("What is the weather in Oslo?")], greedy, tools=[weather])
+    assert "January 01, 2025" in tokenizer.decode(called.prompt_token_ids)
     [call] = called.choices[0].tool_calls
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
 
