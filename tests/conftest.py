@@ -22,17 +22,22 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# The files that `make test` leaves to `make test-slow`.
+# The files and tests that `make test` leaves to `make test-slow`.
 SLOW = (
     "agents/test_through_gateway",
     "fleet/test_processes",
     "fleet/test_ray",
+    "gateway/test_failover",
+    "gateway/test_observability",
+    "gateway/test_routing.py::test_memory_is_flat",
     "gpu/",
     "lab/test_bench",
+    "lab/test_evals",
     "lab/test_tune",
     *(f"media/test_{name}" for name in ("audio", "diffusion", "pooling_routes", "vision")),
     *(f"parallel/test_{name}" for name in ("disaggregation", "ranks", "ray", "real_models")),
     "product/test_caps",
+    "server/test_load",
     "test_real_model",
 )
 
