@@ -104,10 +104,12 @@ def test_gpu_activity_says_what_the_limit_is(of_page, lab):
         of_page(vllm(), dcgm=str(lab.folder / "metrics.txt"))
 
 
-def test_a_page_too_large_to_read_whole_is_refused_but_a_run_is_not(of_page, of_run, monkeypatch):
-    monkeypatch.setattr("tokenmill.lab.diagnose.gather._LARGEST_PAGE", 100)
+def test_a_page_too_large_to_read_whole_is_refused_but_a_run_is_not(of_page, of_run, mock, monkeypatch):
+    monkeypatch.setattr("tokenmill.lab.diagnose.gather.LONGEST_BODY", 100)
     with pytest.raises(FileError, match="too large for a page"):
         of_page(vllm())
+    with pytest.raises(FileError, match="too large for a page"):
+        diagnosed(mock(routes={"/metrics": page(vllm())}).url, duration="1s")
     assert of_run(requests()).targets[0].met
 
 

@@ -26,7 +26,7 @@ _KEEP_ALIVE = 2
 _ADDRESS_LIFE = _PROBE_SECONDS = 30
 _NARROW_BUFFER = 2048
 _LONGEST_HEAD = 1 << 20
-_LONGEST_BODY = 64 << 20
+LONGEST_BODY = 64 << 20
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -44,7 +44,7 @@ class Receiver(Protocol):
 class Collector:
     """Keeps the beginning of any reply."""
 
-    def __init__(self, most: int = _LONGEST_BODY) -> None:
+    def __init__(self, most: int = LONGEST_BODY) -> None:
         self.status, self.data, self._most = 0, bytearray(), most
 
     def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
@@ -251,7 +251,7 @@ class Origin:
         return None
 
     async def fetch(
-        self, request: bytes, timeout: float, reuse: bool = False, most: int = _LONGEST_BODY
+        self, request: bytes, timeout: float, reuse: bool = False, most: int = LONGEST_BODY
     ) -> tuple[int, bytes]:
         """The status, and the body up to about `most` bytes."""
         reply = Collector(most)

@@ -27,13 +27,12 @@ from tokenmill.lab.runs.run import Run, load_run
 from tokenmill.lab.traffic.source import open_source
 from tokenmill.lab.workload.file import load_workload, read_changes
 from tokenmill.lab.workload.schema import Workload
-from tokenmill.net.client import printable, why
+from tokenmill.net.client import LONGEST_BODY, printable, why
 from tokenmill.settings.lab import DiagnoseSettings
 from tokenmill.telemetry.engine_names import KNOWN, SIGNALS, Names
 from tokenmill.telemetry.engines import Scrape, parse_samples
 
 _SCRAPES, _SHORTEST_PAUSE, _TIMEOUT = 100, 0.5, 10
-_LARGEST_PAGE = 64 << 20
 _ENGINE_SIGNALS = [signal for signal, kind in SIGNALS.items() if kind != "peak"]
 Samples = dict[str, float]
 
@@ -43,6 +42,9 @@ def _is_url(text: str) -> bool:
 
 
 def _page(data: bytes, place: str) -> Samples:
+    # Files and URLs are both read only this far.
+    if len(data) >= LONGEST_BODY:
+        raise FileError(f"{place} is {LONGEST_BODY >> 20} MiB or more, which is too large for a page of metrics.")
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
     if not (samples := parse_samples(text)) and lines:
@@ -53,15 +55,9 @@ def _page(data: bytes, place: str) -> Samples:
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(_LARGEST_PAGE + 1)
+            return file.read(LONGEST_BODY)
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _saved_page(path: str) -> Samples:
-    if len(data := _read(Path(path))) > _LARGEST_PAGE:
-        raise FileError(f"{path} is over {_LARGEST_PAGE >> 20} MiB, which is too large for a page of metrics.")
-    return _page(data, path)
 
 
 async def _fetch(session: Session, url: URL) -> Samples:
@@ -83,7 +79,7 @@ async def _gpu_samples(settings: DiagnoseSettings) -> Samples:
         async with Session(Endpoint(url := check_url(source), None), _TIMEOUT, settings.ca_file) as session:
             samples = await _fetch(session, url if url.path != "/" else url.with_path("/metrics"))
     else:
-        samples = _saved_page(source)
+        samples = _page(_read(Path(source)), source)
     if not (own := {series: value for series, value in samples.items() if series.startswith("DCGM_")}):
         raise SettingsError(f"--dcgm: {source.partition('?')[0]} has no DCGM metrics.")
     return own
@@ -138,7 +134,7 @@ def _from_metrics(target: str, settings: DiagnoseSettings, workload: Workload, n
     if _is_url(target):
         uvloop.run(_watch(target, settings, facts, names))
     else:
-        window.add(0, _saved_page(target) | uvloop.run(_gpu_samples(settings)))
+        window.add(0, _page(_read(Path(target)), target) | uvloop.run(_gpu_samples(settings)))
     if unknown := _unknown_format(window.last):
         raise SettingsError(f"{facts.source}: {unknown}")
     if window.seconds and (window.requests or window.counters.get("output_tokens")):
