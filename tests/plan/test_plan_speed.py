@@ -6,7 +6,7 @@ import pytest
 from support.plans import DATA, LARGE, SMALL, needs_data
 from support.plans import plan as plan_of
 
-from tokenmill.lab.plan import lane, machine, roofline
+from tokenmill.lab.plan import machine, roofline, simulated_engine
 
 FOUR = {"gpu": "h100", "tensor_parallel_size": 4}
 
@@ -53,7 +53,7 @@ def test_the_scheduler_and_the_formula_agree_on_steady_traffic(plan, layout, use
 def test_taking_steps_in_strides_changes_little(plan, monkeypatch, kv):
     flags = {"workload": "chat", "kv_cache_memory_bytes": kv, "users": 12, **FOUR}
     quick = plan(LARGE, **flags)
-    monkeypatch.setattr(lane, "_LONGEST_STRIDE", 1)
+    monkeypatch.setattr(simulated_engine, "_LONGEST_STRIDE", 1)
     exact = plan(LARGE, **flags)
     assert quick.percentiles["e2e_ms"].mean == pytest.approx(exact.percentiles["e2e_ms"].mean, rel=0.05)
     assert any("preempted" in note for note in quick.notes) == (kv == "300MiB")

@@ -41,7 +41,7 @@ class _Stamp(msgspec.Struct):
     version: int
 
 
-class _Result(msgspec.Struct):
+class _BatchResultLine(msgspec.Struct):
     id: str
     custom_id: str | None
     response: _Response | None
@@ -53,13 +53,13 @@ def _is_torn(data: bytes) -> bool:
     return not data.endswith(b"\n") and _OPENING.startswith(data.rstrip(b"\0")[: len(_OPENING)])
 
 
-def _decode(data: bytes, place: str) -> _Result | None:
+def _decode(data: bytes, place: str) -> _BatchResultLine | None:
     """None for a line that is blank or torn."""
     try:
         version = msgspec.json.decode(data, type=_Stamp).version
         if version != 1:
             raise SettingsError(f"{place}: this result has format {version}, but this Tokenmill reads 1. {_WAY_OUT}")
-        return msgspec.json.decode(data, type=_Result)
+        return msgspec.json.decode(data, type=_BatchResultLine)
     except (msgspec.DecodeError, UnicodeError) as error:
         is_whole = isinstance(error, msgspec.ValidationError)
         if not data.strip() or (_is_torn(data) and not is_whole):

@@ -27,7 +27,7 @@ _SPARE_SEQUENCES = 4
 
 
 @dataclass
-class Tally:
+class BatchCounts:
     earlier: int = 0
     answered: int = 0
     failed: int = 0
@@ -44,7 +44,7 @@ def first_model(source: Path) -> tuple[str | None, str]:
     return None, fault
 
 
-def run_batch(settings: BatchSettings, source: Path, target: Path) -> Tally:
+def run_batch(settings: BatchSettings, source: Path, target: Path) -> BatchCounts:
     ids: set[str] = set()
     renamed: dict[str, str] = {}
     for line in read_lines(source):
@@ -66,7 +66,7 @@ def run_batch(settings: BatchSettings, source: Path, target: Path) -> Tally:
 
 class _Run:
     def __init__(self, settings: BatchSettings, origin: Origin, source: Path, output: OutputFile) -> None:
-        self.tally = Tally(earlier=len(output.done))
+        self.tally = BatchCounts(earlier=len(output.done))
         self._settings = settings
         self._origin = origin
         self._source = source

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tokenmill.fleet.folder import FleetFolder
     from tokenmill.fleet.logs import Logs
     from tokenmill.fleet.status import Status
-    from tokenmill.fleet.submit import Proposal
+    from tokenmill.fleet.submit import ProposedChange
 
 FleetPath = Annotated[Path, typer.Argument(metavar="FILE", help="The fleet file.")]
 FleetName = Annotated[
@@ -58,7 +58,7 @@ def _follow(folder: "FleetFolder", events: "Logs", timeout: float | None, json_f
     return status
 
 
-def _rehearse(proposal: "Proposal", json_file: Path | None) -> None:
+def _rehearse(proposal: "ProposedChange", json_file: Path | None) -> None:
     from tokenmill.fleet.tables import fit_blocks
 
     blocks, faults = fit_blocks(proposal.wanted)
@@ -73,7 +73,7 @@ def _rehearse(proposal: "Proposal", json_file: Path | None) -> None:
 
 
 def change(
-    folder: "FleetFolder", propose: "Callable[[], Proposal]", settings: ChangeSettings, json_file: Path | None
+    folder: "FleetFolder", propose: "Callable[[], ProposedChange]", settings: ChangeSettings, json_file: Path | None
 ) -> None:
     """Stores a change, and sees it through."""
     from tokenmill.fleet.logs import Logs

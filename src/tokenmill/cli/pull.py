@@ -19,9 +19,9 @@ def command(
 ) -> None:
     """Download a model, show its licence, and pin its commit."""
     # Imported here, so that --help and a mistyped flag answer at once.
-    from tokenmill.frontend.library import Pull
+    from tokenmill.frontend.library import ModelPull
 
-    pull = Pull(model, revision)
+    pull = ModelPull(model, revision)
     show([f"Licence: {pull.licence or 'not stated; see the model card before you use it'}"], json_file)
     if pull.size:
         show([f"Weights: {format_bytes(pull.size)}"], json_file)

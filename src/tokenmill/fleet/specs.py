@@ -91,7 +91,7 @@ class SpecBuilder:
             if source:
                 model = source.name
                 commit = source.commit
-            pinned = _Model(name=model or "", commit=commit, source=source)
+            pinned = _ModelFacts(name=model or "", commit=commit, source=source)
             forms = {
                 role: self._templates(deployment, role, pinned, names or [name], place) for role in deployment.pools
             }
@@ -174,7 +174,7 @@ class SpecBuilder:
         return source
 
     def _templates(
-        self, deployment: Deployment, role: str, model: "_Model", names: list[str], place: Place
+        self, deployment: Deployment, role: str, model: "_ModelFacts", names: list[str], place: Place
     ) -> dict[str, ReplicaTemplate]:
         pool = deployment.pools[role]
         place_of_pool = place if role == MAIN else partial(place, role)
@@ -231,7 +231,7 @@ class SpecBuilder:
         deployment: Deployment,
         role: str,
         kind: str,
-        model: "_Model",
+        model: "_ModelFacts",
         settings: ServeSettings | None,
         command: list[str],
         names: list[str],
@@ -293,7 +293,7 @@ class SpecBuilder:
         return False
 
     def _on_gpus(
-        self, model: "_Model", kind: str, deployment: Deployment, role: str, given: Mapping[str, object]
+        self, model: "_ModelFacts", kind: str, deployment: Deployment, role: str, given: Mapping[str, object]
     ) -> footprint.Footprint:
         pool = deployment.pools[role]
         try:
@@ -324,7 +324,7 @@ class SpecBuilder:
 
 
 @dataclass(frozen=True)
-class _Model:
+class _ModelFacts:
     name: str
     commit: str | None
     source: Source | None

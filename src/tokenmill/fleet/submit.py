@@ -54,7 +54,7 @@ class FleetFile:
 
 
 @dataclass
-class Proposal:
+class ProposedChange:
     folder: FleetFolder
     wanted: DesiredState
     state: FleetState
@@ -83,7 +83,7 @@ class Proposal:
         return False
 
 
-def propose(file: FleetFile, how: ChangeKind, is_offline: bool = False) -> Proposal:
+def propose(file: FleetFile, how: ChangeKind, is_offline: bool = False) -> ProposedChange:
     folder = FleetFolder(file.name)
     fleet = file.fleet
     latest = folder.wanted()
@@ -109,7 +109,7 @@ def propose(file: FleetFile, how: ChangeKind, is_offline: bool = False) -> Propo
 
     builder = SpecBuilder(draft=file.draft, fleet=fleet, folder=file.path.parent, is_offline=is_offline)
     serial = (latest.serial if latest else 0) + 1
-    proposal = Proposal(
+    proposal = ProposedChange(
         folder=folder,
         wanted=DesiredState(serial=serial, file=str(file.path), fleet=fleet, orders={}),
         state=state,
@@ -143,7 +143,11 @@ def propose(file: FleetFile, how: ChangeKind, is_offline: bool = False) -> Propo
 
 
 def _next_order(
-    name: str, new: DesiredDeployment, previous: DesiredDeployment, deployed: DeploymentState | None, proposal: Proposal
+    name: str,
+    new: DesiredDeployment,
+    previous: DesiredDeployment,
+    deployed: DeploymentState | None,
+    proposal: ProposedChange,
 ) -> DesiredDeployment:
     if not deployed or deployed.serial != previous.serial:
         # The controller has not taken that one yet.
@@ -174,7 +178,7 @@ def _next_order(
 
 
 def _is_held_back(
-    name: str, new: DesiredDeployment, previous: DesiredDeployment, deployed: DeploymentState, proposal: Proposal
+    name: str, new: DesiredDeployment, previous: DesiredDeployment, deployed: DeploymentState, proposal: ProposedChange
 ) -> bool:
     """`up` also restarts a controller, so it must not by itself push what a rollout has not passed."""
     tried = next((each for each in reversed(deployed.versions) if each.spec.digest == new.spec.digest), None)
@@ -276,7 +280,7 @@ def _check_rules(file: FleetFile, name: str, rules: RolloutRules) -> None:
         raise SettingsError(f"{file.draft.place('deployments', name, 'rollout', key)}: {error}") from None
 
 
-def propose_undo(folder: FleetFolder, name: str | None, number: int | None) -> Proposal:
+def propose_undo(folder: FleetFolder, name: str | None, number: int | None) -> ProposedChange:
     before = folder.wanted()
     state = folder.state()
     if not before or before.down:
@@ -292,7 +296,7 @@ def propose_undo(folder: FleetFolder, name: str | None, number: int | None) -> P
     )
     wanted = msgspec.structs.replace(before, serial=order.serial, orders=before.orders | {name: order})
     change = f"{name}: goes back to v{version.number}: {_differences(deployed.target.spec, version.spec)}."
-    return Proposal(folder=folder, wanted=wanted, state=state, changes=[change])
+    return ProposedChange(folder=folder, wanted=wanted, state=state, changes=[change])
 
 
 def choose_deployment(state: FleetState, name: str | None) -> str:

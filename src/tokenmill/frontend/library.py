@@ -23,7 +23,7 @@ from tokenmill.worker.platforms.cpu import CpuPlatform
 LEFTOVERS = "leftovers"
 
 
-class Pull:
+class ModelPull:
     """Refuses a model that cannot be served before its weights download."""
 
     def __init__(self, model: str, revision: str | None) -> None:

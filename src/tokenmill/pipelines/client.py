@@ -10,7 +10,15 @@ from tokenmill.frontend.supervisor import Supervisor
 from tokenmill.ipc.async_channel import AsyncChannel
 from tokenmill.ipc.process import ChildProcess
 from tokenmill.pipelines import PIPELINE_MODULE
-from tokenmill.pipelines.messages import Batch, BatchProgress, BatchResult, Cancel, Item, PipelineConfig, PipelineReady
+from tokenmill.pipelines.messages import (
+    BatchProgress,
+    BatchResult,
+    Cancel,
+    Item,
+    PipelineBatch,
+    PipelineConfig,
+    PipelineReady,
+)
 from tokenmill.pipelines.queue import BatchQueue, Waiter
 from tokenmill.telemetry.progress import Progress
 from tokenmill.telemetry.serving import ServerMetrics
@@ -114,7 +122,7 @@ class PipelineClient(Supervisor):
             self._timer = asyncio.get_running_loop().call_later(wait_seconds, self._dispatch, True)
             return
         batch = self._queue.take()
-        self._send_work(Batch([call.items[index] for call, index in batch]))
+        self._send_work(PipelineBatch([call.items[index] for call, index in batch]))
         self._in_flight = [call for call, _ in batch]
         self.metrics.batch_size.observe(len(batch))
         self._report_progress(0)

@@ -23,7 +23,7 @@ class PipelineConfig(msgspec.Struct, frozen=True, tag=True):
     dtype: str = "auto"
 
 
-class _Item(msgspec.Struct, array_like=True, tag=True):
+class _PipelineItem(msgspec.Struct, array_like=True, tag=True):
     @property
     def cost(self) -> int:
         return 1
@@ -34,7 +34,7 @@ class _Item(msgspec.Struct, array_like=True, tag=True):
         return type(self)
 
 
-class TextInput(_Item):
+class TextInput(_PipelineItem):
     """Gives its vector, as 32-bit floats."""
 
     tokens: list[int]
@@ -45,13 +45,13 @@ class TextInput(_Item):
         return len(self.tokens)
 
 
-class ImageTile(_Item):
+class ImageTile(_PipelineItem):
     """A square of RGB bytes. Gives its embeddings, as 32-bit floats."""
 
     pixels: bytes
 
 
-class AudioClip(_Item):
+class AudioClip(_PipelineItem):
     """Up to 30 s of 16-bit samples. Gives `Transcription`."""
 
     samples: bytes
@@ -64,7 +64,7 @@ class AudioClip(_Item):
         return self.prompt, self.temperature, self.language is None
 
 
-class Phonemize(_Item):
+class Phonemize(_PipelineItem):
     """Gives each sentence's phonemes."""
 
     text: str
@@ -74,14 +74,14 @@ class Phonemize(_Item):
         return 0
 
 
-class Synthesize(_Item):
+class Synthesize(_PipelineItem):
     """Gives 16-bit samples."""
 
     phonemes: list[int]
     speaker: int | None
 
 
-class DiffusionInput(_Item):
+class DiffusionInput(_PipelineItem):
     """None is the pipeline's own default. Gives `DiffusionOutput`."""
 
     prompt: str
@@ -109,7 +109,7 @@ class DiffusionOutput(msgspec.Struct):
     """RGB."""
 
 
-class Batch(msgspec.Struct, tag=True):
+class PipelineBatch(msgspec.Struct, tag=True):
     items: list[Item]
 
 

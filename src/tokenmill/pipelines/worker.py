@@ -7,12 +7,20 @@ import time
 
 from tokenmill.errors import CheckpointError, InvalidRequestError
 from tokenmill.ipc.channel import Channel, run_child
-from tokenmill.pipelines.messages import Batch, BatchProgress, BatchResult, Cancel, Pipeline, PipelineConfig, Tick
+from tokenmill.pipelines.messages import (
+    BatchProgress,
+    BatchResult,
+    Cancel,
+    Pipeline,
+    PipelineBatch,
+    PipelineConfig,
+    Tick,
+)
 from tokenmill.telemetry.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_Message = PipelineConfig | Batch | Cancel
+_Message = PipelineConfig | PipelineBatch | Cancel
 _ADAPTERS = {
     "generate": "vision",
     "transcribe": "whisper",
@@ -41,7 +49,7 @@ def _load(config: PipelineConfig, on_progress: Progress) -> Pipeline:
     return PooledPipeline(config, on_progress)
 
 
-def _run(pipeline: Pipeline, batch: Batch, tick: Tick) -> BatchResult:
+def _run(pipeline: Pipeline, batch: PipelineBatch, tick: Tick) -> BatchResult:
     started_at = time.monotonic()
     result = BatchResult(seconds=0, results=[])
     try:
@@ -78,9 +86,9 @@ def _serve(channel: Channel[_Message]) -> None:
     channel.send(pipeline.ready)
     while True:
         messages = channel.receive_all(wait=True)
-        if isinstance(messages[-1], Batch):
+        if isinstance(messages[-1], PipelineBatch):
             channel.send(_run(pipeline, messages[-1], tick))
-        elif any(isinstance(message, Batch) for message in messages):
+        elif any(isinstance(message, PipelineBatch) for message in messages):
             # It was cancelled before it began.
             channel.send(BatchResult(seconds=0, results=[]))
 

@@ -19,7 +19,7 @@ class Account(NamedTuple):
         return Account(batch=self.batch, tenant=self.tenant, user=None)
 
 
-class Admission:
+class RequestAdmission:
     def __init__(self, max_sequences: int, max_bytes: int) -> None:
         self.max_sequences = max_sequences
         self.max_bytes = max_bytes
@@ -76,9 +76,9 @@ class Admission:
 
 
 class Claim:
-    """One request's part of what `Admission` bounds, given back on exit."""
+    """One request's part of what `RequestAdmission` bounds, given back on exit."""
 
-    def __init__(self, admission: Admission, tenant: str) -> None:
+    def __init__(self, admission: RequestAdmission, tenant: str) -> None:
         self.account = Account(batch=False, tenant=tenant, user="")
         """Must be settled before the claim holds a sequence."""
         self.is_waiting: Callable[[], bool] = bool

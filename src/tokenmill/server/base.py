@@ -12,7 +12,7 @@ from tokenmill.frontend.supervisor import Supervisor
 from tokenmill.ipc.process import ChildProcess
 from tokenmill.net.shell import OpenRequests
 from tokenmill.protocol.request import check_model
-from tokenmill.server.admission import Admission
+from tokenmill.server.admission import RequestAdmission
 from tokenmill.server.exchange import Exchange
 from tokenmill.settings import EngineSettings, ServerSettings
 from tokenmill.settings.tasks import Task
@@ -47,7 +47,9 @@ class BaseService(ABC):
     metrics: ServerMetrics
     engine: Supervisor
 
-    def __init__(self, settings: ServerSettings, names: list[str], admission: Admission, reads_media: bool) -> None:
+    def __init__(
+        self, settings: ServerSettings, names: list[str], admission: RequestAdmission, reads_media: bool
+    ) -> None:
         """`names` are those under which the model is served."""
         if reads_media and "max_body_bytes" not in settings.model_fields_set:
             size = max(settings.max_body_bytes, min(_MEDIA_BODY_BYTES, admission.max_bytes))

@@ -16,7 +16,7 @@ from tokenmill.params import Conversation, Prompt
 from tokenmill.pipelines.client import PipelineClient
 from tokenmill.pipelines.messages import PipelineConfig
 from tokenmill.protocol.request import ImageSupport
-from tokenmill.server.admission import Admission
+from tokenmill.server.admission import RequestAdmission
 from tokenmill.server.base import BaseService, Result
 from tokenmill.server.history import History
 from tokenmill.settings import ServerSettings
@@ -44,7 +44,7 @@ class GenerationService(BaseService):
         self.commit = model.commit
         self.metrics = _create_metrics(settings, model, names[0])
         self.engine = EngineClient(model.engine_config, model.tokenizer, settings.stall_timeout, self.metrics)
-        admission = Admission(settings.max_num_queued_reqs, model.plan.requests)
+        admission = RequestAdmission(settings.max_num_queued_reqs, model.plan.requests)
         super().__init__(settings, names, admission, reads_media=bool(model.vision))
         self.history = History()
         self.image_support = ImageSupport.ALL if model.vision else ImageSupport.NONE

@@ -7,7 +7,7 @@ from tokenmill.escaping import escaped
 from tokenmill.lab.plan.cpu_engine import SHARED_SETTINGS
 from tokenmill.lab.plan.gpu_engine import UTILIZATION
 from tokenmill.lab.plan.hardware import CPU
-from tokenmill.lab.plan.layout import Engine, Layout
+from tokenmill.lab.plan.layout import EngineModel, Layout
 from tokenmill.lab.plan.subject import Subject
 from tokenmill.settings.lab import PlanSettings
 from tokenmill.sizing.parallel import tensor_fault
@@ -33,7 +33,7 @@ def _over_one(count: int) -> int | None:
     return None
 
 
-def _tokenmill(subject: Subject, layout: Layout, engine: Engine, settings: PlanSettings, per_node: int) -> str:
+def _tokenmill(subject: Subject, layout: Layout, engine: EngineModel, settings: PlanSettings, per_node: int) -> str:
     flags: Flags = {"revision": subject.revision, "max_model_len": settings.max_model_len}
     if layout.gpu == CPU:
         flags |= {"quantization": layout.quantization, "kv_cache_memory_bytes": engine.memory.kv}
@@ -66,7 +66,9 @@ def _is_served(subject: Subject, layout: Layout) -> bool:
     return layout.gpu == CPU or (layout.quantization in ("bf16", "fp8") and not layout.gpu.startswith("mi"))
 
 
-def commands(subject: Subject, layout: Layout, engine: Engine, settings: PlanSettings, per_node: int) -> dict[str, str]:
+def commands(
+    subject: Subject, layout: Layout, engine: EngineModel, settings: PlanSettings, per_node: int
+) -> dict[str, str]:
     """For one engine of each kind, with a line for each role under a split."""
     is_served = _is_served(subject, layout)
     ours = {}

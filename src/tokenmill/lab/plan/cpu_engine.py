@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from tokenmill.lab.plan.layout import Engine, Layout, MemoryBreakdown
+from tokenmill.lab.plan.layout import EngineModel, Layout, MemoryBreakdown
 from tokenmill.lab.plan.subject import Subject
 from tokenmill.settings import EngineSettings
 from tokenmill.settings.lab import PlanSettings
@@ -33,7 +33,7 @@ def threads_of(settings: PlanSettings) -> int:
     return settings.threads or usable_threads().amount
 
 
-def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engine:
+def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> EngineModel:
     model = subject.served
     assert not isinstance(model, str)
     threads = threads_of(settings)
@@ -71,7 +71,7 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
     def step_bytes(tokens: float) -> int:
         return step_weight_bytes(model, tokens, own.precision(), subject.stored_width)
 
-    return Engine(
+    return EngineModel(
         memory=MemoryBreakdown(total=free.amount, weights=weights, overhead=overhead, kv=kv),
         weights_bytes=weights,
         kv_bytes_per_token=per_token,

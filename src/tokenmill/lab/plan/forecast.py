@@ -10,7 +10,7 @@ import msgspec
 from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.lab.plan.demand import Demand
 from tokenmill.lab.plan.formula import Formula
-from tokenmill.lab.plan.layout import Engine, Layout
+from tokenmill.lab.plan.layout import EngineModel, Layout
 from tokenmill.lab.plan.simulation import Simulated, Simulation, Size
 from tokenmill.lab.plan.steady import Steady
 from tokenmill.lab.runs.capacity import held
@@ -73,7 +73,7 @@ class PredictedCapacity(msgspec.Struct):
 class Forecaster:
     """For one engine, with any number of replicas."""
 
-    def __init__(self, engine: Engine, layout: Layout, demand: Demand, network_ms: float) -> None:
+    def __init__(self, engine: EngineModel, layout: Layout, demand: Demand, network_ms: float) -> None:
         self._engine = engine
         self._layout = layout
         self._demand = demand

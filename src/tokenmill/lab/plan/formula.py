@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
 from tokenmill.lab.plan.demand import Demand, TargetGroup
-from tokenmill.lab.plan.layout import Engine, Layout
+from tokenmill.lab.plan.layout import EngineModel, Layout
 from tokenmill.lab.plan.roofline import FITTED
 from tokenmill.lab.plan.steady import Lengths, Steady, max_running, steady
 from tokenmill.lab.runs.judge import TargetCheck
@@ -31,7 +31,7 @@ def _largest(holds: Callable[[int], bool], most: int) -> int:
 
 
 class Formula:
-    def __init__(self, engine: Engine, layout: Layout, demand: Demand, network: float) -> None:
+    def __init__(self, engine: EngineModel, layout: Layout, demand: Demand, network: float) -> None:
         self._demand = demand
         self._network_s = network
         # Requests bunch up only where users start together and never pause. That is so on any hardware.

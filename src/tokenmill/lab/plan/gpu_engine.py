@@ -3,7 +3,7 @@
 from tokenmill.errors import SettingsError
 from tokenmill.kv.spec import BLOCK_SIZE, blocks_for
 from tokenmill.lab.plan.hardware import CatalogueGpu
-from tokenmill.lab.plan.layout import Engine, Layout, MemoryBreakdown
+from tokenmill.lab.plan.layout import EngineModel, Layout, MemoryBreakdown
 from tokenmill.lab.plan.roofline import FITTED, Constants, Roofline
 from tokenmill.lab.plan.subject import Subject
 from tokenmill.settings.lab import PlanSettings
@@ -69,7 +69,7 @@ def gpu_engine(
     settings: PlanSettings,
     context: int,
     constants: Constants = FITTED,
-) -> Engine:
+) -> EngineModel:
     anatomy = subject.anatomy
     ways = layout.tensor_parallel_size
     stages = layout.pipeline_parallel_size
@@ -101,7 +101,7 @@ def gpu_engine(
 
     roofline = Roofline(anatomy, precision, kv_width, gpu, layout, constants)
     handover = gpu.exchange_rate(2 * layout.engine_devices) * constants.bandwidth_efficiency
-    return Engine(
+    return EngineModel(
         memory=memory,
         weights_bytes=weights,
         kv_bytes_per_token=anatomy.kv_bytes_per_token(kv_width),

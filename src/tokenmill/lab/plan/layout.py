@@ -60,7 +60,7 @@ class MemoryBreakdown(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineModel:
     memory: MemoryBreakdown
     weights_bytes: int
     """The whole model's."""

@@ -12,7 +12,7 @@ from tokenmill.lab.plan.demand import Demand
 from tokenmill.lab.plan.forecast import Forecaster
 from tokenmill.lab.plan.gpu_engine import gpu_engine
 from tokenmill.lab.plan.hardware import CPU, Catalogue
-from tokenmill.lab.plan.layout import Engine, Layout
+from tokenmill.lab.plan.layout import EngineModel, Layout
 from tokenmill.lab.plan.subject import Subject
 from tokenmill.settings.lab import PlanSettings
 
@@ -31,7 +31,7 @@ class Problem:
     catalogue: Catalogue
     settings: PlanSettings
     simulates: bool
-    _engines: dict[Layout, Engine] = field(default_factory=dict, init=False)
+    _engines: dict[Layout, EngineModel] = field(default_factory=dict, init=False)
 
     @property
     def context(self) -> int:
@@ -83,7 +83,7 @@ class Problem:
             split=settings.prefill_decode,
         )
 
-    def engine(self, layout: Layout) -> Engine:
+    def engine(self, layout: Layout) -> EngineModel:
         key = replace(layout, replicas=1, split=None)
         if key not in self._engines:
             if layout.gpu == CPU:
@@ -92,15 +92,17 @@ class Problem:
                 self._engines[key] = self._gpu_engine(key)
         return self._engines[key]
 
-    def _gpu_engine(self, layout: Layout) -> Engine:
+    def _gpu_engine(self, layout: Layout) -> EngineModel:
         engine = gpu_engine(self.subject, self.catalogue.gpus[layout.gpu], layout, self.settings, self.context)
         # Engines refuse a context that they cannot hold, and a pipeline has no more batches than sequences.
         if engine.conversations(engine.context):
             context = engine.context
         else:
             context = self._least_context
-        lanes = max(1, min(engine.num_microbatches, engine.max_seqs, engine.conversations(self.conversation_tokens)))
-        return dataclasses.replace(engine, context=context, num_microbatches=lanes)
+        num_microbatches = max(
+            1, min(engine.num_microbatches, engine.max_seqs, engine.conversations(self.conversation_tokens))
+        )
+        return dataclasses.replace(engine, context=context, num_microbatches=num_microbatches)
 
     @property
     def _least_context(self) -> int:

@@ -13,8 +13,8 @@ import msgspec
 from tokenmill.kv.block_pool import EvictionPriority
 from tokenmill.kv.request_cache import RequestCache
 from tokenmill.lab.plan.demand import Demand, Piece, Prompts, judged_as
-from tokenmill.lab.plan.lane import Clock, Job, Lane, pacing_cost
-from tokenmill.lab.plan.layout import Engine, Layout
+from tokenmill.lab.plan.layout import EngineModel, Layout
+from tokenmill.lab.plan.simulated_engine import Clock, Job, SimulatedEngine, pacing_cost
 from tokenmill.lab.runs.rows import ClientStrain, RequestRow, StageEndRow, StageRow
 from tokenmill.lab.runs.summary import Summary
 from tokenmill.lab.runs.tally import StageStats
@@ -101,7 +101,7 @@ class Simulation:
     """A replica stands for all, each with an even part of the load and with conversations that stay on it."""
 
     def __init__(
-        self, engine: Engine, layout: Layout, demand: Demand, load: Load, size: Size, network_s: float
+        self, engine: EngineModel, layout: Layout, demand: Demand, load: Load, size: Size, network_s: float
     ) -> None:
         self._engine = engine
         self._demand = demand
@@ -112,8 +112,8 @@ class Simulation:
         cost = pacing_cost(engine)
         # With no split, the one prefill engine also decodes.
         num_prefill, num_decode = layout.split or (1, 0)
-        self._prefill_lanes = [Lane(self._clock, engine, typical_tokens, cost) for _ in range(num_prefill)]
-        self._decode_lanes = [Lane(self._clock, engine, typical_tokens, None) for _ in range(num_decode)]
+        self._prefill_engines = [SimulatedEngine(self._clock, engine, typical_tokens, cost) for _ in range(num_prefill)]
+        self._decode_engines = [SimulatedEngine(self._clock, engine, typical_tokens, None) for _ in range(num_decode)]
         # Hashing every block is most of the work, and is of no use where nothing is shared.
         self._root_key = b"root" if demand.lengths.cached else None
 
@@ -156,12 +156,12 @@ class Simulation:
 
         self._clock.run(ended)
         stats.add(StageEndRow(peak_in_flight=0, strain=ClientStrain(), abandoned=abandoned))
-        lanes = self._prefill_lanes + self._decode_lanes
+        engines = self._prefill_engines + self._decode_engines
         return Simulated(
             summary=stats.summary(),
             phases=self._phases,
-            preemptions=sum(lane.preemptions for lane in lanes),
-            effort=sum(lane.effort for lane in lanes),
+            preemptions=sum(each.preemptions for each in engines),
+            effort=sum(each.effort for each in engines),
         )
 
     def _sleep(self, seconds: float) -> Callable[[Resume], None]:
@@ -238,18 +238,18 @@ class Simulation:
             return Job(request=request, token_id=reply_identity & _TOKEN_MASK)
 
         yield self._sleep(self._network_s + self._engine.request_seconds)
-        prefill_lane = self._prefill_lanes[number % len(self._prefill_lanes)]
-        if num_prompt_tokens + num_output_tokens > prefill_lane.context:
+        prefill_engine = self._prefill_engines[number % len(self._prefill_engines)]
+        if num_prompt_tokens + num_output_tokens > prefill_engine.context:
             row.status = 400
-            row.error = f"longer than the context of {prefill_lane.context:,} tokens"
+            row.error = f"longer than the context of {prefill_engine.context:,} tokens"
         else:
-            jobs = [job(self._root_key, 1 if self._decode_lanes else num_output_tokens)]
-            yield partial(prefill_lane.submit, jobs[0])
-            if self._decode_lanes:
+            jobs = [job(self._root_key, 1 if self._decode_engines else num_output_tokens)]
+            yield partial(prefill_engine.submit, jobs[0])
+            if self._decode_engines:
                 yield self._sleep(self._engine.handover_seconds(num_prompt_tokens))
                 jobs.append(job(None, num_output_tokens))
-                decode_lane = min(self._decode_lanes, key=lambda lane: len(lane.jobs))
-                yield partial(decode_lane.submit, jobs[1])
+                decode_engine = min(self._decode_engines, key=lambda each: len(each.jobs))
+                yield partial(decode_engine.submit, jobs[1])
             row.outcome = "cancelled" if turn.cancel_after else "ok"
             row.output_tokens = num_output_tokens
             phases = self._time_reply(row, jobs, sent_at)

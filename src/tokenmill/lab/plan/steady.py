@@ -4,7 +4,7 @@ import bisect
 import math
 from typing import NamedTuple
 
-from tokenmill.lab.plan.layout import Engine, Layout
+from tokenmill.lab.plan.layout import EngineModel, Layout
 from tokenmill.lab.plan.roofline import FITTED
 from tokenmill.sizing.cost import Work
 
@@ -31,7 +31,7 @@ class Steady(NamedTuple):
         return self.queue + self.prefill
 
 
-def _step_seconds(engine: Engine, lengths: Lengths, num_decodes: int, prefill_tokens: int = 0) -> float:
+def _step_seconds(engine: EngineModel, lengths: Lengths, num_decodes: int, prefill_tokens: int = 0) -> float:
     context = num_decodes * (lengths.prompt + lengths.output // 2)
     position = (lengths.cached + lengths.prompt) // 2
     prompts = -(-prefill_tokens // (lengths.prompt - lengths.cached))
@@ -42,20 +42,22 @@ def _step_seconds(engine: Engine, lengths: Lengths, num_decodes: int, prefill_to
     )
 
 
-def _chunks(engine: Engine, lengths: Lengths, num_decodes: int) -> tuple[int, int]:
+def _chunks(engine: EngineModel, lengths: Lengths, num_decodes: int) -> tuple[int, int]:
     """How many steps a prompt takes, and its tokens in each."""
     uncached = lengths.prompt - lengths.cached
     count = math.ceil(uncached / max(1, engine.max_step_tokens - num_decodes))
     return count, -(-uncached // count)
 
 
-def max_running(engine: Engine, lengths: Lengths) -> int:
-    """Sequences that run at once in one lane. On average, each has half of its reply."""
+def max_running(engine: EngineModel, lengths: Lengths) -> int:
+    """Sequences that run at once in one microbatch. On average, each has half of its reply."""
     held = engine.conversations(max(1, lengths.prompt - lengths.shared) + lengths.output // 2)
     return max(1, min(engine.max_seqs, held) // engine.num_microbatches)
 
 
-def steady(engine: Engine, layout: Layout, lengths: Lengths, users: int, bunching: float = FITTED.bunching) -> Steady:
+def steady(
+    engine: EngineModel, layout: Layout, lengths: Lengths, users: int, bunching: float = FITTED.bunching
+) -> Steady:
     """`users` are those of one replica."""
     if layout.split:
         return _disaggregated(engine, layout.split, lengths, users, bunching)
@@ -90,13 +92,15 @@ def steady(engine: Engine, layout: Layout, lengths: Lengths, users: int, bunchin
     )
 
 
-def _batched_prefill_seconds(engine: Engine, lengths: Lengths) -> float:
+def _batched_prefill_seconds(engine: EngineModel, lengths: Lengths) -> float:
     """One prompt's part of steps that are full of prompts."""
     tokens = engine.max_step_tokens
     return _step_seconds(engine, lengths, 0, tokens) * (lengths.prompt - lengths.cached) / tokens
 
 
-def _disaggregated(engine: Engine, split: tuple[int, int], lengths: Lengths, users: int, bunching: float) -> Steady:
+def _disaggregated(
+    engine: EngineModel, split: tuple[int, int], lengths: Lengths, users: int, bunching: float
+) -> Steady:
     num_prefill_engines, num_decode_engines = (count * engine.num_microbatches for count in split)
     chunks, chunk = _chunks(engine, lengths, 0)
     alone = chunks * _step_seconds(engine, lengths, 0, chunk)

@@ -33,11 +33,11 @@ class ServerInfo(msgspec.Struct, kw_only=True):
         self.simulated |= self.settings.get("simulate") is True
 
 
-class _Row(msgspec.Struct, tag_field="row", kw_only=True, omit_defaults=True):
+class _RecordRow(msgspec.Struct, tag_field="row", kw_only=True, omit_defaults=True):
     pass
 
 
-class HeaderRow(_Row, tag="header"):
+class HeaderRow(_RecordRow, tag="header"):
     version: int
     kind: Literal["bench", "sweep", "eval"]
     started: str
@@ -53,7 +53,7 @@ class HeaderRow(_Row, tag="header"):
     id: str = ""
 
 
-class StageRow(_Row, tag="stage"):
+class StageRow(_RecordRow, tag="stage"):
     """Begins a stretch at one load. The rows up to the next `StageRow` belong to it."""
 
     role: Literal["warmup", "probe", "measure"]
@@ -67,7 +67,7 @@ class StageRow(_Row, tag="stage"):
                 raise ValueError(f"its {name} is not a number that a load could have")
 
 
-class RequestRow(_Row, tag="request"):
+class RequestRow(_RecordRow, tag="request"):
     """`start_s` is when it was due, from the stage's start. Latencies count from then."""
 
     start_s: float
@@ -109,7 +109,7 @@ class RequestRow(_Row, tag="request"):
         return self.start_s + self.e2e_ms / 1000
 
 
-class ConversationRow(_Row, tag="talk"):
+class ConversationRow(_RecordRow, tag="talk"):
     """A conversation that was sent to its end. The tokens are those of its requests that succeeded."""
 
     conversation: int
@@ -122,7 +122,7 @@ class ConversationRow(_Row, tag="talk"):
     output_tokens: Count = 0
 
 
-class MetricsRow(_Row, tag="metrics"):
+class MetricsRow(_RecordRow, tag="metrics"):
     """The server's samples that changed since the stage's last such row."""
 
     at_s: float
@@ -138,7 +138,7 @@ class ClientStrain(msgspec.Struct, kw_only=True):
     limited: bool = False
 
 
-class StageEndRow(_Row, tag="stageend"):
+class StageEndRow(_RecordRow, tag="stageend"):
     peak_in_flight: Count
     strain: ClientStrain
     # Sending stopped once the targets could no longer be met.
@@ -146,7 +146,7 @@ class StageEndRow(_Row, tag="stageend"):
     interrupted: bool = False
 
 
-class AnswerRow(_Row, tag="answer"):
+class AnswerRow(_RecordRow, tag="answer"):
     case: str
     group: str
     repeat: int
@@ -156,7 +156,7 @@ class AnswerRow(_Row, tag="answer"):
     under_load: bool = False
 
 
-class AgreementRow(_Row, tag="agreement"):
+class AgreementRow(_RecordRow, tag="agreement"):
     """`reference` is the other endpoint."""
 
     reference: ServerInfo
@@ -169,15 +169,15 @@ class AgreementRow(_Row, tag="agreement"):
     reference_perplexity: float
 
 
-class NoteRow(_Row, tag="note"):
+class NoteRow(_RecordRow, tag="note"):
     text: str
 
 
-class SimulatedRow(_Row, tag="simulated"):
+class SimulatedRow(_RecordRow, tag="simulated"):
     """A reply came from a simulation, though the header's server had not said so."""
 
 
-class EndRow(_Row, tag="end"):
+class EndRow(_RecordRow, tag="end"):
     interrupted: bool
 
 

@@ -10,7 +10,7 @@ from tokenmill.media import images
 from tokenmill.pipelines.messages import DiffusionInput, DiffusionOutput
 from tokenmill.protocol.pictures import read_images
 from tokenmill.server.base import LIGHT_BYTES
-from tokenmill.server.work.service import Work
+from tokenmill.server.work.service import WorkRequest
 
 _DEFAULT_PIXELS = 1024 * 1024
 # The pixels, the file and its base64.
@@ -31,7 +31,7 @@ def checked_output(result: Any, item: DiffusionInput) -> DiffusionOutput:
     return made
 
 
-async def generate_images(work: Work) -> None:
+async def generate_images(work: WorkRequest) -> None:
     taken = work.service.engine.ready.options
     parsed = await work.read(lambda body: read_images(body, taken, work.settings.max_output_pixels))
     items = [

@@ -12,7 +12,7 @@ from tokenmill.pipelines.messages import TextInput
 from tokenmill.protocol import pooling
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.pooling import Inputs
-from tokenmill.server.work.service import Work
+from tokenmill.server.work.service import WorkRequest
 from tokenmill.text.prompts import check_token_ids
 
 # A token is a Python number, and a reply's number is one too and then text.
@@ -22,7 +22,7 @@ _NUMBER_BYTES = 56
 Write = Callable[[Array], dict[str, Any]]
 
 
-async def embed(work: Work) -> None:
+async def embed(work: WorkRequest) -> None:
     model = work.service.setup.pooled
 
     def read(body: Body) -> tuple[list[TextInput], Write]:
@@ -36,7 +36,7 @@ async def embed(work: Work) -> None:
     await _pool(work, "embd", read)
 
 
-async def classify(work: Work) -> None:
+async def classify(work: WorkRequest) -> None:
     model = work.service.setup.pooled
 
     def read(body: Body) -> tuple[list[TextInput], Write]:
@@ -48,7 +48,7 @@ async def classify(work: Work) -> None:
     await _pool(work, "classify", read)
 
 
-async def rerank(work: Work) -> None:
+async def rerank(work: WorkRequest) -> None:
     def read(body: Body) -> tuple[list[TextInput], Write]:
         query = body.required("query", str)
         inputs = _inputs(work, body, "documents")
@@ -61,15 +61,15 @@ async def rerank(work: Work) -> None:
     await _pool(work, "rerank", read)
 
 
-def _inputs(work: Work, body: Body, field: str) -> Inputs:
+def _inputs(work: WorkRequest, body: Body, field: str) -> Inputs:
     return pooling.read_inputs(body, field, work.service.setup.config.context, work.settings.max_inputs)
 
 
-def _scores(work: Work, inputs: Inputs, logits: Array) -> Array:
+def _scores(work: WorkRequest, inputs: Inputs, logits: Array) -> Array:
     return pooling.probabilities(logits, work.service.setup.pooled.exclusive) if inputs.activated else logits
 
 
-def _texts(work: Work, inputs: Inputs, query: str | None = None) -> list[TextInput]:
+def _texts(work: WorkRequest, inputs: Inputs, query: str | None = None) -> list[TextInput]:
     setup = work.service.setup
     limit = inputs.limit
     if isinstance(inputs.items[0], str):
@@ -92,7 +92,7 @@ def _texts(work: Work, inputs: Inputs, query: str | None = None) -> list[TextInp
     return texts
 
 
-async def _pool(work: Work, prefix: str, read: Callable[[Body], tuple[list[TextInput], Write]]) -> None:
+async def _pool(work: WorkRequest, prefix: str, read: Callable[[Body], tuple[list[TextInput], Write]]) -> None:
     texts, write = await work.read(read)
     service = work.service
     tokens = sum(text.cost for text in texts)

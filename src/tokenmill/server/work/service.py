@@ -11,7 +11,7 @@ from tokenmill.pipelines.setup import PipelineSetup
 from tokenmill.protocol import form
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.metering import Tokens
-from tokenmill.server.admission import Account, Admission, Claim
+from tokenmill.server.admission import Account, Claim, RequestAdmission
 from tokenmill.server.base import BaseService, Result
 from tokenmill.server.exchange import Exchange, deadline
 from tokenmill.telemetry.progress import Progress
@@ -32,7 +32,7 @@ class PipelineService(BaseService):
         self.engine_settings = settings
         self.metrics = ServerMetrics(settings.names[0])
         self.engine = PipelineClient(setup.config, settings.stall_timeout, self.metrics)
-        admission = Admission(settings.max_num_queued_reqs, setup.requests)
+        admission = RequestAdmission(settings.max_num_queued_reqs, setup.requests)
         super().__init__(settings, settings.names, admission, reads_media=self.task == "transcribe")
 
     def metrics_text(self) -> bytes:
@@ -49,7 +49,7 @@ class PipelineService(BaseService):
         return [f"Running with {self.engine.ready.device}"]
 
 
-class Work:
+class WorkRequest:
     """One request or job. It holds a place in the queue, and its stages are timed apart."""
 
     def __init__(self, service: PipelineService, exchange: Exchange) -> None:
@@ -125,9 +125,11 @@ class Work:
         await self.exchange.send(data, content_type)
 
 
-async def answer(handler: Callable[[Work], Awaitable[None]], service: PipelineService, exchange: Exchange) -> None:
+async def answer(
+    handler: Callable[[WorkRequest], Awaitable[None]], service: PipelineService, exchange: Exchange
+) -> None:
     service.check_ready()
-    work = Work(service, exchange)
+    work = WorkRequest(service, exchange)
     error = None
     try:
         with work.claim:

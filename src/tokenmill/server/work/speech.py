@@ -9,7 +9,7 @@ from tokenmill.media.audio import AudioEncoder, at_speed
 from tokenmill.pipelines.messages import Phonemize, Synthesize
 from tokenmill.protocol.audio import SPEECH_TYPES, read_speech
 from tokenmill.server.base import LIGHT_BYTES
-from tokenmill.server.work.service import Work
+from tokenmill.server.work.service import WorkRequest
 
 # A voice leaves almost none between sentences.
 _PAUSE_SECONDS = 0.2
@@ -23,7 +23,7 @@ class Speaker:
         speakers = config.section("speaker_id_map")
         self._speakers = {name: speakers.count(name, least=0) for name in speakers.values}
 
-    async def __call__(self, work: Work) -> None:
+    async def __call__(self, work: WorkRequest) -> None:
         parsed = await work.read(lambda body: read_speech(body, self._name, self._speakers))
         exchange = work.exchange
         exchange.report_ignored(parsed.ignored + work.ignored)

@@ -8,7 +8,7 @@ from tokenmill.media.clips import RATE, clips
 from tokenmill.pipelines.messages import AudioClip, Transcription
 from tokenmill.protocol.audio import Segment, read_transcription, transcript
 from tokenmill.server.base import LIGHT_BYTES
-from tokenmill.server.work.service import Work
+from tokenmill.server.work.service import WorkRequest
 
 
 def _within(clip: range, seconds: float) -> float:
@@ -21,7 +21,7 @@ class Transcriber:
         names = config.section("lang_to_id").values if config.flag("is_multilingual") else ["en"]
         self._languages = {name.strip("<|>") for name in names}
 
-    async def __call__(self, work: Work) -> None:
+    async def __call__(self, work: WorkRequest) -> None:
         parsed = await work.read(lambda body: read_transcription(body, self._languages), is_form=True)
 
         def cut() -> tuple[float, dict[range, AudioClip]]:

@@ -16,7 +16,7 @@ from tokenmill.protocol.pictures import read_video
 from tokenmill.server.base import LIGHT_BYTES, Route
 from tokenmill.server.exchange import Exchange, deadline
 from tokenmill.server.work.images import checked_output
-from tokenmill.server.work.service import PipelineService, Work, answer
+from tokenmill.server.work.service import PipelineService, WorkRequest, answer
 from tokenmill.settings.tasks import VIDEOS
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _CRASHED = Fault(status=500, code="internal_error", message="The server failed; 
 
 
 class _Job:
-    def __init__(self, work: Work, item: DiffusionInput, rate: int) -> None:
+    def __init__(self, work: WorkRequest, item: DiffusionInput, rate: int) -> None:
         self.owner = _owner(work.exchange)
         self.file = b""
         self.shown: dict[str, Any] = {
@@ -120,7 +120,7 @@ class Jobs:
             ("GET", f"{VIDEOS}/{{id}}/content", self._content),
         ]
 
-    async def _create(self, work: Work) -> None:
+    async def _create(self, work: WorkRequest) -> None:
         settings = work.settings
         exchange = work.exchange
         limits = work.service.engine.ready.options, settings.max_output_pixels, settings.max_output_frames
@@ -129,7 +129,7 @@ class Jobs:
         # The request shows that there is room, and then leaves its place to the job.
         work.hold(work.size + _JOB_BYTES)
         work.claim.resize(0)
-        own = Work(work.service, exchange)
+        own = WorkRequest(work.service, exchange)
         own.size = work.size
         job = _Job(own, DiffusionInput(**parsed.options), parsed.rate)
         name = job.shown["id"]

@@ -9,7 +9,7 @@ from functools import partial
 
 from tokenmill.backends.step import SampledToken
 from tokenmill.kv.spec import BLOCK_SIZE, blocks_for
-from tokenmill.lab.plan.layout import Engine
+from tokenmill.lab.plan.layout import EngineModel
 from tokenmill.scheduler.output import SchedulerEvents, SchedulerOutput
 from tokenmill.scheduler.request import Request
 from tokenmill.scheduler.scheduler import Scheduler
@@ -53,7 +53,7 @@ class Job:
     on_done: Callable[[], None] | None = None
 
 
-def pacing_cost(engine: Engine) -> StepCost:
+def pacing_cost(engine: EngineModel) -> StepCost:
     probes = []
     for num_tokens, num_rows, context in _PROBES:
         work = Work()
@@ -63,10 +63,10 @@ def pacing_cost(engine: Engine) -> StepCost:
     return CostFit(probes).cost
 
 
-class Lane:
+class SimulatedEngine:
     """One engine, or one microbatch of a pipeline. With no `cost` it is a decode engine, whose prefills are free."""
 
-    def __init__(self, clock: Clock, engine: Engine, typical_tokens: int, cost: StepCost | None) -> None:
+    def __init__(self, clock: Clock, engine: EngineModel, typical_tokens: int, cost: StepCost | None) -> None:
         # Windows and recurrent states make bytes uneven over tokens, so blocks are sized for a typical conversation.
         engine_blocks = blocks_for(typical_tokens) * engine.memory.kv // engine.conversation_bytes(typical_tokens)
         num_blocks = max(1, engine_blocks // engine.num_microbatches)
