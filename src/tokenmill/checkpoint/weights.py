@@ -15,16 +15,25 @@ from tokenmill.stored import Stored
 
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _TYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": "<f2", "F32": "<f4", "I32": "<u4", "I64": "<i8"}
-_TENSOR_NAME = re.compile(r"(model\.layers\.\d+\.|)(.*)(\.\w+)")
+_MATRIX_TENSORS = ("weight", "qweight", "weight_packed")
+_TENSOR_NAME = re.compile(r"(model\.layers\.\d+\.|)(.*)")
 
 
-def rename_tensor(name: str, module_names: Mapping[str, str]) -> str:
-    """A layer's modules are looked up without the layer's prefix."""
+def rename_tensor(name: str, names: Mapping[str, str]) -> str:
+    """Replaces the longest start of `name` that is in `names`: the tensor itself, its module, or a module around that.
+
+    A layer's names are looked up without the layer's prefix.
+    """
     match = _TENSOR_NAME.fullmatch(name)
     if not match:
         return name
-    layer, module, tensor = match.groups()
-    return f"{layer}{module_names.get(module, module)}{tensor}"
+    layer, path = match.groups()
+    start = path
+    while start:
+        if start in names:
+            return f"{layer}{names[start]}{path.removeprefix(start)}"
+        start = start.rpartition(".")[0]
+    return name
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,7 @@ class Weights:
         return self._own_name(name) in self._entries
 
     def has_matrix(self, module: str) -> bool:
-        return any(f"{module}.{tensor}" in self for tensor in ("weight", "qweight", "weight_packed"))
+        return any(f"{module}.{tensor}" in self for tensor in _MATRIX_TENSORS)
 
     def peek(self, name: str) -> Entry:
         name = self._own_name(name)
@@ -95,6 +104,13 @@ class Weights:
     def matrices(self, name: str, copies: int, rows: int, columns: int) -> list[Stored]:
         """From one tensor of three dimensions."""
         return self._stored(name, copies, rows, columns).split(*[rows] * copies)
+
+    def skip(self, module: str) -> None:
+        """For a module that a checkpoint may hold although the model never runs it, in any quantization."""
+        for tensor in _MATRIX_TENSORS:
+            if f"{module}.{tensor}" in self:
+                prefix = self._own_name(f"{module}.{tensor}").removesuffix(tensor)
+                self._unread = {name for name in self._unread if not name.startswith(prefix)}
 
     def check_all_read(self, spare: str = "") -> None:
         """A tensor that nothing asked for, unless it matches `spare`, means that we would run a different model."""
