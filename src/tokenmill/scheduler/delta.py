@@ -7,13 +7,17 @@ from tokenmill.kv.block_tables import TableChanges
 
 
 class Tile(msgspec.Struct, array_like=True):
-    """Part of an image, whose embeddings replace those of some tokens."""
+    """An image or a part of one, whose embeddings replace those of some tokens."""
 
     start: int
     digest: bytes
     rows: bytes = b""
     """32-bit floats."""
     count: int = 0
+    num_columns: int = 1
+    """Its tokens form a grid of this width, row by row."""
+    is_bidirectional: bool = False
+    """Whether its tokens attend to each other, so that no chunk may end among them."""
 
 
 class NewRequest(msgspec.Struct, array_like=True, kw_only=True):

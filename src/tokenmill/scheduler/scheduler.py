@@ -257,7 +257,7 @@ class Scheduler:
             if not self.kv.can_compute(request.kv):
                 self._admission.preempt(request, output, self._spans(output))
                 return False
-            num_tokens = max(output.budget.num_affordable_tokens(request), int(must_advance))
+            num_tokens = output.budget.num_affordable_tokens(request, must_advance)
             if num_tokens:
                 self._add_chunk(output, request, num_tokens)
                 return True
