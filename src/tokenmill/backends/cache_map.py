@@ -1,14 +1,15 @@
-"""Finds the attention and convolution layers of a forward pass, and each one's bytes in the cache's blocks."""
+"""Finds the attention and recurrent layers of a forward pass, and each one's bytes in the cache's blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenmill.backends.ops import AttentionLayer, ConvLayer, Forward
+from tokenmill.backends.ops import AttentionLayer, ConvLayer, DeltaRuleLayer, Forward
 from tokenmill.backends.step import Chunk
 from tokenmill.backends.tracing import trace
-from tokenmill.kv.layout import AttentionPlace, CacheLayout
+from tokenmill.kv.layout import AttentionPlace, CacheLayout, StatePlace
 from tokenmill.kv.spec import CacheSpec, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from tokenmill.models.spec import delta_rule_state_spec
 from tokenmill.settings import KvDtype
 from tokenmill.sizing.limits import Limits
 
@@ -32,16 +33,33 @@ class ConvPlace:
     snapshot: Ring
 
 
+@dataclass(frozen=True)
+class DeltaRulePlace:
+    """A state has the matrices as float32 [value head, key, value], then the convolution's ring, then the gates'.
+
+    A request's own matrices never take in a draft: a chunk leaves them as at `end - drafted`. Its drafts' inputs stay
+    in the rings, and the next chunk first runs the `num_replayed` that were accepted again, with no output.
+    """
+
+    own_offset: int
+    """Of the matrices, in bytes within a request's own state."""
+    snapshot_offset: int
+    conv: ConvPlace
+    gates: Ring
+    """Only in a request's own state. A row holds a draft's b and a, as they came. Without drafts, there is no row."""
+    gate_row_bytes: int
+
+
 class CacheMap:
     def __init__(self, forward: Forward, limits: Limits, kv_dtype: KvDtype = "float16", widening: int = 1) -> None:
         """Keys and values take `widening` times the bytes of `kv_dtype`, as float32 does twice those of float16."""
         arguments = [argument for call in trace(forward) for argument in call.arguments]
         attentions = [each for each in arguments if isinstance(each, AttentionLayer)]
-        convs = [each for each in arguments if isinstance(each, ConvLayer)]
-        if len(set(convs)) < len(convs):
-            raise ValueError("a convolution has one state, so it can run only once in a forward pass")
+        recurrents = [each for each in arguments if isinstance(each, ConvLayer | DeltaRuleLayer)]
+        if len(set(recurrents)) < len(recurrents):
+            raise ValueError("a recurrent layer has one state, so it can run only once in a forward pass")
         owners = _kv_owners(attentions)
-        specs = [*map(_kv_spec, owners.values()), *map(_state_spec, convs)]
+        specs = [*map(_kv_spec, owners.values()), *map(_state_spec, recurrents)]
         layout = CacheLayout.of(limits.cache, specs, kv_dtype)
 
         self.num_blocks = limits.blocks
@@ -52,16 +70,43 @@ class CacheMap:
             place = layout.attention_places[list(owners).index(layer.cache_index)]
             self.kv_places[layer] = replace(place, offset_bytes=place.offset_bytes * widening)
 
+        self._has_bidirectional_images = any(layer.bidirectional_images for layer in attentions)
+
+        self.max_draft_tokens = limits.cache.max_draft_tokens
         self.conv_places: dict[ConvLayer, ConvPlace] = {}
+        """Those of the delta rules' convolutions too."""
+        self.delta_rule_places: dict[DeltaRuleLayer[Any], DeltaRulePlace] = {}
         self.own_state_bytes = 0
         self.snapshot_bytes = 0
-        for index, conv in enumerate(convs, len(owners)):
-            history = conv.kernel_size - 1
-            own = Ring(layout.state_places[index].state_offset_bytes, rows=history + limits.cache.max_draft_tokens)
-            snapshot = Ring(layout.state_places[index].snapshot_offset_bytes, rows=history)
-            self.conv_places[conv] = ConvPlace(own=own, snapshot=snapshot)
-            self.own_state_bytes = own.offset + own.rows * conv.width * FLOAT32_BYTES
-            self.snapshot_bytes = snapshot.offset + snapshot.rows * conv.width * FLOAT32_BYTES
+        for index, recurrent in enumerate(recurrents, len(owners)):
+            state = layout.state_places[index]
+            if isinstance(recurrent, ConvLayer):
+                self._place_conv(recurrent, state, skipped_bytes=0)
+            else:
+                self._place_delta_rule(recurrent, state)
+            spec = _state_spec(recurrent)
+            self.own_state_bytes = state.state_offset_bytes + spec.running_bytes(self.max_draft_tokens)
+            self.snapshot_bytes = state.snapshot_offset_bytes + spec.state_bytes
+
+    def _place_conv(self, layer: ConvLayer, state: StatePlace, skipped_bytes: int) -> ConvPlace:
+        history = layer.kernel_size - 1
+        self.conv_places[layer] = ConvPlace(
+            own=Ring(state.state_offset_bytes + skipped_bytes, rows=history + self.max_draft_tokens),
+            snapshot=Ring(state.snapshot_offset_bytes + skipped_bytes, rows=history),
+        )
+        return self.conv_places[layer]
+
+    def _place_delta_rule(self, layer: DeltaRuleLayer[Any], state: StatePlace) -> None:
+        matrix_bytes = layer.value_width * layer.key_head_size * FLOAT32_BYTES
+        input_bytes = layer.conv.width * FLOAT32_BYTES
+        conv = self._place_conv(layer.conv, state, skipped_bytes=matrix_bytes)
+        self.delta_rule_places[layer] = DeltaRulePlace(
+            own_offset=state.state_offset_bytes,
+            snapshot_offset=state.snapshot_offset_bytes,
+            conv=conv,
+            gates=Ring(conv.own.offset + conv.own.rows * input_bytes, rows=self.max_draft_tokens),
+            gate_row_bytes=_state_spec(layer).log_bytes_per_draft - input_bytes,
+        )
 
     def stripe_bytes(self, unit_bytes: Callable[[AttentionLayer[Any]], int]) -> int:
         """Backends interleave blocks in stripes of the unit that their kernels read, if all layers have the same."""
@@ -69,6 +114,10 @@ class CacheMap:
         if len(set(units)) == 1 and self.block_bytes % units[0] == 0:
             return units[0]
         return self.block_bytes
+
+    def check_images(self, chunk: Chunk) -> None:
+        if self._has_bidirectional_images and chunk.visible_end(chunk.end - 1) > chunk.end:
+            raise ValueError("a chunk ends inside an image whose tokens attend to each other")
 
     def check_state(self, chunk: Chunk) -> None:
         """Raises unless the chunk's state lies within the cache. The native kernels do the same for themselves."""
@@ -80,10 +129,19 @@ class CacheMap:
             self._check_blocks(state.read, self.snapshot_bytes)
         elif chunk.start:
             raise ValueError("a chunk after the first has no state to read")
+        if self.delta_rule_places:
+            self._check_drafts(chunk, continues=state.read == state.write)
         for position, blocks in state.snapshots:
             if not chunk.start < position <= chunk.end:
                 raise ValueError("a snapshot lies outside its chunk")
             self._check_blocks(blocks, self.snapshot_bytes)
+
+    def _check_drafts(self, chunk: Chunk, continues: bool) -> None:
+        if not 0 <= chunk.drafted <= min(self.max_draft_tokens, chunk.end - chunk.start):
+            raise ValueError("a chunk has more drafts than its state can take back")
+        max_replayed = min(self.max_draft_tokens, chunk.start) if continues else 0
+        if not 0 <= chunk.num_replayed <= max_replayed:
+            raise ValueError("a chunk replays more drafts than its state has logged")
 
     def _check_blocks(self, blocks: list[int], num_bytes: int) -> None:
         if len(blocks) * self.block_bytes < num_bytes:
@@ -108,6 +166,14 @@ def _kv_spec(layer: AttentionLayer[Any]) -> CacheSpec:
     return FullAttentionSpec(num_kv_heads=layer.num_kv_heads, head_size=layer.head_size)
 
 
-def _state_spec(layer: ConvLayer) -> CacheSpec:
+def _state_spec(layer: ConvLayer | DeltaRuleLayer[Any]) -> RecurrentStateSpec:
+    if isinstance(layer, DeltaRuleLayer):
+        return delta_rule_state_spec(
+            num_heads=layer.num_heads,
+            key_head_size=layer.key_head_size,
+            value_head_size=layer.value_head_size,
+            conv_channels=layer.conv.width,
+            kernel_size=layer.conv.kernel_size,
+        )
     input_bytes = layer.width * FLOAT32_BYTES
     return RecurrentStateSpec(state_bytes=(layer.kernel_size - 1) * input_bytes, log_bytes_per_draft=input_bytes)

@@ -15,7 +15,7 @@ from typing_extensions import TypeVar
 from tokenmill.arrays import Array
 from tokenmill.backends.step import SampledToken, Step
 from tokenmill.models.rope import Rope
-from tokenmill.models.spec import SILU, Activation
+from tokenmill.models.spec import GELU_TANH, SILU, Activation
 from tokenmill.stored import Stored
 
 Tensor = NewType("Tensor", object)
@@ -41,6 +41,7 @@ class UngatedActivation:
 
 # Fitted to the exact GELU, from which it differs by less than 3e-5.
 GELU = UngatedActivation(1.5950158, 0.0740113, -0.00070303)
+UNGATED_GELU_TANH = UngatedActivation(slope=GELU_TANH.slope, cubic=GELU_TANH.cubic)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,6 +57,11 @@ class AttentionLayer(Generic[N_co]):
     window: int | None = None
     query_norm: N_co | None = None
     key_norm: N_co | None = None
+    value_norm: N_co | None = None
+    k_equals_v: bool = False
+    """Whether `qkv` has no values: they are its keys, before those are normed and rotated."""
+    bidirectional_images: bool = False
+    """Whether an image's token also sees the rest of its image. The window still hides what lies before it."""
     sinks: NDArray[np.float32] | None = None
     """For each head, a score that takes its share of the softmax and adds nothing."""
     causal: bool = True
@@ -71,9 +77,11 @@ class AttentionLayer(Generic[N_co]):
 
     @property
     def qkv_width(self) -> int:
-        if self.stores_kv:
-            return self.query_width + 2 * self.kv_width
-        return self.query_width
+        if not self.stores_kv:
+            return self.query_width
+        if self.k_equals_v:
+            return self.query_width + self.kv_width
+        return self.query_width + 2 * self.kv_width
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,12 +101,58 @@ class ConvLayer:
         return len(self.bias)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeltaRuleLayer(Generic[N_co]):
+    """Gated DeltaNet, between its projections. For each token and value head, with S its [key, value] matrix:
+
+    q, k, v = silu(conv(q, k, v))
+    q = q / sqrt(q.q + UNIT_EPSILON) / sqrt(key_head_size)
+    k = k / sqrt(k.k + UNIT_EPSILON)
+    S = S * exp(decay_rate * softplus(a + decay_bias))
+    S = S + outer(k, sigmoid(b) * (v - k @ S))
+    out = norm(q @ S) * silu(z)
+    """
+
+    num_key_heads: int
+    key_head_size: int
+    value_head_size: int
+    key_heads: tuple[int, ...]
+    """For each value head, the head of q and k that it uses."""
+    conv: ConvLayer
+    """Over q, k and v, side by side."""
+    decay_rates: NDArray[np.float32]
+    """-exp(A_log), for each value head."""
+    decay_biases: NDArray[np.float32]
+    """dt_bias, for each value head."""
+    norm: N_co
+    """As wide as a value head."""
+
+    @property
+    def num_heads(self) -> int:
+        """Of values."""
+        return len(self.key_heads)
+
+    @property
+    def key_width(self) -> int:
+        return self.num_key_heads * self.key_head_size
+
+    @property
+    def value_width(self) -> int:
+        return self.num_heads * self.value_head_size
+
+
+UNIT_EPSILON = 1e-6
+"""Under the root that scales the delta rule's q and k to unit length, whatever the model's own epsilon."""
+
+
 @dataclass(frozen=True)
 class Update(Generic[N_co]):
     """What happens to a block's output before it joins the residual."""
 
     norm: N_co | None = None
     scale: float = 1
+    sum_scale: float = 1
+    """Multiplies the whole residual, once the output has joined it."""
 
 
 UNCHANGED: Update[Any] = Update()
@@ -120,6 +174,8 @@ class MoEWeights(Generic[M_co]):
     active: int
     normalized: bool
     """Whether the chosen experts' weights add up to one, rather than being shares of a softmax over all."""
+    expert_scales: tuple[float, ...] = ()
+    """If given, multiplies each expert's weight last. It has all experts, even on a rank that holds only some."""
 
 
 class Ops(Protocol[T, M_contra, N_contra]):
@@ -131,12 +187,18 @@ class Ops(Protocol[T, M_contra, N_contra]):
     # A step's inputs and outputs.
 
     def embed(self, table: M_contra) -> T:
-        """The step's tokens, looked up in `table`."""
+        """The step's tokens, looked up in `table`. A chunk's `embeddings` replace some, with their first columns."""
+
+    def lookup(self, table: M_contra) -> T:
+        """As `embed`, but no row is replaced."""
+
+    def image_features(self, first_column: int, width: int) -> T:
+        """Those columns of the chunks' `embeddings`, and zeros for the other tokens."""
 
     def zeros(self, width: int) -> T: ...
 
     def rope_angles(self, rope: Rope) -> T:
-        """The rotation for each token's position."""
+        """The rotation for each token's position. If the rope has `axes`, that is `Chunk.rope_position`."""
 
     def select_logit_rows(self, x: T) -> T:
         """Only the rows whose logits the step asked for."""
@@ -146,6 +208,14 @@ class Ops(Protocol[T, M_contra, N_contra]):
     def add(self, a: T, b: T) -> T: ...
 
     def multiply(self, a: T, b: T) -> T: ...
+
+    def scale(self, x: T, factor: float) -> T: ...
+
+    def softcap(self, x: T, cap: float) -> T:
+        """cap * tanh(x / cap)"""
+
+    def sigmoid_gate(self, x: T, gate: T) -> T:
+        """x * sigmoid(gate). The gate is as wide as `x`, or has one column."""
 
     def split(self, x: T, widths: Sequence[int]) -> Sequence[T]:
         """Runs of columns, which together are all of them."""
@@ -163,8 +233,8 @@ class Ops(Protocol[T, M_contra, N_contra]):
     def linear(self, x: T, weights: M_contra) -> T:
         """Also applies the activation that the matrix was made with, if any."""
 
-    def experts(self, x: T, moe: MoEWeights[M_contra]) -> T:
-        """For each row, the weighted sum of the gated MLPs that the router chooses."""
+    def experts(self, x: T, moe: MoEWeights[M_contra], router_input: T | None = None) -> T:
+        """For each row, the weighted sum of the gated MLPs that the router chooses. By default, it reads `x`."""
 
     # Ops on the cache.
 
@@ -179,9 +249,15 @@ class Ops(Protocol[T, M_contra, N_contra]):
     def causal_conv(self, x: T, layer: ConvLayer) -> T:
         """Reads and writes recurrent state, as each chunk's `StateBlocks` say. Once in a pass for each `layer`."""
 
+    def delta_rule(self, qkvz: T, ba: T, layer: DeltaRuleLayer[N_contra]) -> T:
+        """The inputs' columns are all heads of q, of k, of v and of z, and all of b and of a.
+
+        It keeps state as `causal_conv` does. `DeltaRulePlace` says how drafts are taken back.
+        """
+
 
 class StageOps(Ops[T, M_contra, N_contra], Protocol):
-    """For a pipeline. Slot 0 is a layer's output, and slot 1 the residual."""
+    """For a pipeline. Slot 0 is a layer's output, and slot 1 the residual. Later slots hold activations."""
 
     def receive(self, slot: int, width: int) -> T: ...
 
@@ -207,7 +283,10 @@ class ParallelOps(StageOps[T, M_contra, N_contra], Protocol):
     def embed_shard(self, table: M_contra, first_token: int) -> T:
         """`table` starts at `first_token`, and the other ranks have the rest."""
 
-    def dispatch(self, x: T, moe: MoEWeights[M_contra]) -> T:
+    def lookup_shard(self, table: M_contra, first_token: int) -> T:
+        """As `embed_shard`, but no row is replaced."""
+
+    def dispatch(self, x: T, moe: MoEWeights[M_contra], router_input: T | None = None) -> T:
         """As `experts`, with each rank holding an equal run of them."""
 
 
@@ -242,6 +321,10 @@ class Backend(Protocol[M_co, N_co]):
 
     def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> M_co:
         """`name` labels the profile. A `sensitive` one is a table of the vocabulary."""
+
+    def lookup_table(self, weights: Linear, name: str = "") -> M_co:
+        """A table that only `lookup` reads. A step needs few of its rows, so a backend may leave it on disk."""
+        return self.matrix(weights, name, sensitive=True)
 
     def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> M_co:
         """`linear` gives activation(gate(x), up(x))."""

@@ -43,6 +43,26 @@ class PenaltyCounts(msgspec.Struct):
         self.num_tokens = max(self.num_tokens, end)
 
 
+class ImageSpan(msgspec.Struct, frozen=True):
+    """The tokens that stand for one image."""
+
+    start: int
+    length: int
+    grid_width: int = 0
+    """For M-RoPE: the tokens in each row of the image. With 0, they have the positions that text would have."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def num_rope_positions(self) -> int:
+        """How far it moves the text that follows it."""
+        if not self.grid_width:
+            return self.length
+        return max(self.grid_width, self.length // self.grid_width)
+
+
 class Chunk(msgspec.Struct):
     """Compute `tokens[start:end]` of one request, with logits for the last `logit_rows` of them.
 
@@ -68,8 +88,14 @@ class Chunk(msgspec.Struct):
     """If not negative, the last token is not known yet: it is this row's sample in the step before."""
     embeddings: Sequence[tuple[int, bytes]] = ()
     """Positions, each with rows of 32-bit floats that replace the tokens' embeddings from there on."""
+    embedding_width: int = 0
+    """The floats in each of those rows. With 0, they are as wide as the embedding table."""
+    images: Sequence[ImageSpan] = ()
+    """All of the request's, in order. If images are bidirectional, a chunk may not end inside one."""
     state: StateBlocks | None = None
     """With None, as in a probe, any recurrent state starts from zeros and is not kept."""
+    num_replayed: int = 0
+    """If it continues its own state: how many drafts of its last chunk were accepted. They end at `start`."""
     penalty_counts: PenaltyCounts | None = None
     """Kept from step to step, so that each token is counted once."""
 
@@ -77,6 +103,25 @@ class Chunk(msgspec.Struct):
     def positions(self) -> range:
         """Of the tokens that its rows of logits score or sample."""
         return range(self.end - self.logit_rows + 1, self.end + 1)
+
+    def rope_position(self, position: int) -> tuple[int, int, int]:
+        """A token's time, row and column under M-RoPE. For text, the three are equal."""
+        shift = 0
+        for image in self.images:
+            if position >= image.end:
+                shift += image.num_rope_positions - image.length
+            elif position >= image.start and image.grid_width:
+                row, column = divmod(position - image.start, image.grid_width)
+                time = image.start + shift
+                return time, time + row, time + column
+        return position + shift, position + shift, position + shift
+
+    def visible_end(self, position: int) -> int:
+        """Where a token's context ends, in a layer whose images are bidirectional."""
+        for image in self.images:
+            if image.start <= position < image.end:
+                return image.end
+        return position + 1
 
     def is_given(self, position: int) -> bool:
         return position < len(self.tokens) - self.drafted

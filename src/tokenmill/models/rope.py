@@ -15,6 +15,8 @@ class Rope:
     frequencies: NDArray[np.float32]
     """One for each pair that turns. With fewer than half a head, the rest of it stays as it is."""
     scale: float = 1
+    axes: tuple[int, ...] = ()
+    """For M-RoPE: the part of a position that each frequency takes. 0 is the time, 1 the row and 2 the column."""
 
 
 NO_ROPE = Rope(np.zeros(0, np.float32))

@@ -150,7 +150,13 @@ class DeltaRuleSpec:
 
     @property
     def cache_spec(self) -> RecurrentStateSpec:
-        return _state_spec(self.conv_channels, self.kernel_size, self.recurrent_state_size)
+        return delta_rule_state_spec(
+            num_heads=self.num_heads,
+            key_head_size=self.key_head_size,
+            value_head_size=self.value_head_size,
+            conv_channels=self.conv_channels,
+            kernel_size=self.kernel_size,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -361,6 +367,18 @@ def _state_spec(conv_channels: int, kernel_size: int, recurrent_state_size: int 
     return RecurrentStateSpec(
         state_bytes=input_bytes * (kernel_size - 1) + _FLOAT32_BYTES * recurrent_state_size,
         log_bytes_per_draft=input_bytes,
+    )
+
+
+def delta_rule_state_spec(
+    *, num_heads: int, key_head_size: int, value_head_size: int, conv_channels: int, kernel_size: int
+) -> RecurrentStateSpec:
+    """A draft is logged as its inputs: those of the convolution, and b and a for each head."""
+    spec = _state_spec(conv_channels, kernel_size, num_heads * key_head_size * value_head_size)
+    # Whole rows of a matrix, so that the next layer's matrices are as well aligned as this one's.
+    gate_floats = math.ceil(2 * num_heads / value_head_size) * value_head_size
+    return RecurrentStateSpec(
+        state_bytes=spec.state_bytes, log_bytes_per_draft=spec.log_bytes_per_draft + _FLOAT32_BYTES * gate_floats
     )
 
 

@@ -23,10 +23,13 @@ class Slot(Chunk, kw_only=True):
             apply_changes(self.blocks, changes)
 
     def prepare(self, scheduled: ScheduledChunk) -> None:
+        state = scheduled.state
+        continues = state is not None and state.read == state.write
+        self.num_replayed = scheduled.start - (self.end - self.drafted) if continues else 0
         self.start = scheduled.start
         self.end = scheduled.end
         self.logit_rows = scheduled.num_logit_rows
-        self.state = scheduled.state
+        self.state = state
         self.pending_row = scheduled.pending_row
         if scheduled.pending_row >= 0:
             self.tokens.append(_PLACEHOLDER)
