@@ -21,7 +21,7 @@ from typing import Any
 
 import msgspec
 from report import OURS, write_report
-from roofline import Roofline
+from roofline import Roofline, WeightBytes, state_bytes
 from scenarios import SCENARIOS, Load, one_token_words
 from servers import peak_bytes, running
 
@@ -29,14 +29,17 @@ from tokenmill.backends.cpu import choose_instruction_set, measure_ceilings
 from tokenmill.checkpoint import read_model_spec
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import TokenmillError
+from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import Quantization
 from tokenmill.sizing.host import usable_threads
-from tokenmill.sizing.model_bytes import kv_bytes_per_token
 from tokenmill.text.tokenizer import Tokenizer
 
 PEER_SETTINGS = ["-fa on -kvu", "-fa on", "-fa off"]
 GGUF_TYPES = {"int4": ("Q4_0", 2), "int8": ("Q8_0", 7)}
 KV_TOKENS = 65_536
+NUM_SLOTS = 16
+# llama.cpp's default microbatch, for which it keeps room beyond a sliding window.
+PEER_UBATCH_TOKENS = 512
 # A setting within this factor of the best may be the best, given the noise.
 CLOSE = 1.15
 
@@ -47,6 +50,18 @@ def file_type(gguf: str) -> int | None:
     return int.from_bytes(rest[4:8], "little") if found else None
 
 
+def peer_cache_bytes(model: ModelSpec) -> int:
+    """The KV and states that llama.cpp reserves at start. Its checkpoints and its prompt cache come on top."""
+    total = NUM_SLOTS * state_bytes(model)
+    for attention in model.attentions:
+        num_tokens = KV_TOKENS
+        if attention.sliding_window:
+            num_tokens = min(KV_TOKENS, NUM_SLOTS * attention.sliding_window + PEER_UBATCH_TOKENS)
+        if attention.cache_spec:
+            total += num_tokens * attention.cache_spec.bytes_per_token("float16")
+    return total
+
+
 def contenders(scores: dict[str, list[float]]) -> list[str]:
     medians = {server: statistics.median(runs) for server, runs in scores.items() if server != OURS}
     return [OURS, *(server for server, score in medians.items() if score * CLOSE >= max(medians.values()))]
@@ -55,13 +70,19 @@ def contenders(scores: dict[str, list[float]]) -> list[str]:
 async def race(options: argparse.Namespace, model: str, quantization: Quantization, gguf: str) -> dict[str, Any]:
     checkpoint, threads, isa = Source(model, None).checkpoint, usable_threads().amount, choose_instruction_set("auto")
     spec, words = read_model_spec(checkpoint), one_token_words(Tokenizer(checkpoint))
-    kv_bytes = KV_TOKENS * kv_bytes_per_token(spec)
+    kv_bytes = peer_cache_bytes(spec)
+    weights = WeightBytes.in_gguf(Path(gguf)) if model == gguf else WeightBytes.quantized(spec, quantization)
     ours = (
         f"--quantization {'auto' if model == gguf else quantization} --kv-cache-memory-bytes {kv_bytes} --speculate off"
     )
     commands = {OURS: [sys.executable, "-m", "tokenmill", "serve", model, *ours.split()]}
     for setting in options.settings:
-        commands[setting] = [options.llama_server, "-m", gguf, *f"-t {threads} -np 16 -c {KV_TOKENS} {setting}".split()]
+        commands[setting] = [
+            options.llama_server,
+            "-m",
+            gguf,
+            *f"-t {threads} -np {NUM_SLOTS} -c {KV_TOKENS} {setting}".split(),
+        ]
 
     scores: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in options.only}
     bounds, peaks, ceilings = defaultdict(list), defaultdict(list), []
@@ -70,7 +91,7 @@ async def race(options: argparse.Namespace, model: str, quantization: Quantizati
         seed, quickest = secrets.randbits(32), {}
         ceilings.append(measure_ceilings(isa, threads, 1 << 30))
         for name in options.only:
-            bounds[name].append(SCENARIOS[name].bound(Roofline(spec, quantization, ceilings[-1])))
+            bounds[name].append(SCENARIOS[name].bound(Roofline(spec, quantization, weights, ceilings[-1])))
         for server, command in commands.items():
             if not (names := [name for name in options.only if server in entrants[name]]):
                 continue

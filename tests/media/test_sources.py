@@ -9,7 +9,7 @@ from support.hub import hub_in_process
 from tokenmill.checkpoint.source import Source
 from tokenmill.checkpoint.tasks import task_of
 from tokenmill.errors import CheckpointError
-from tokenmill.frontend.library import Pull, held_models, remove
+from tokenmill.frontend.library import ModelPull, held_models, remove
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_one_voice_is_fetched_pinned_listed_and_removed_alone(hub, tmp_path):
     with pytest.raises(CheckpointError, match="Did you mean en_US-b-low"):
         Source("org/voices:en_US-b-lo", None)
     for voice in "ab":
-        Pull(f"org/voices:en_US-{voice}-low", None).finish()
+        ModelPull(f"org/voices:en_US-{voice}-low", None).finish()
         assert sorted(hub.downloaded) == names[: 2 + 2 * (voice == "b")]
     assert remove("org/voices:en_US-a-low", False) > 0
     assert [(each.model, bool(each.pinned)) for each in held_models()] == [("org/voices:en_US-b-low", True)]
@@ -55,5 +55,5 @@ def test_an_embedder_that_cannot_be_served_is_refused_before_its_weights_downloa
     checkpoints.edit_json(media.save_pooled(tmp_path / "model") / "config.json", hidden_act="mish")
     hub.publish("org/embed", tmp_path / "model")
     with pytest.raises(CheckpointError, match="hidden_act"):
-        Pull("org/embed", None)
+        ModelPull("org/embed", None)
     assert "model.safetensors" not in hub.downloaded
