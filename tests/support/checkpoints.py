@@ -8,6 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from support import qwen_checkpoints
+
 transformers.logging.disable_progress_bar()
 
 VOCABULARY = 400
@@ -95,18 +97,23 @@ def save(folder, family="llama", *, tokenizer=byte_level, dtype=torch.bfloat16, 
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **defaults | config)
-    )
-    # Large enough that attention is sharp, and that a lost bias or norm weight shows.
-    for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name and "gemma" not in family), std=0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    if family in qwen_checkpoints.MODEL_TYPES:
+        qwen_checkpoints.write(folder, family, defaults | config, dtype)
+    else:
+        _write(folder, family, defaults | config, dtype, shard_size)
     tokenizer().save(str(folder / "tokenizer.json"))
     names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps({**names, "chat_template": TEMPLATE}))
     return folder
+
+
+def _write(folder, family, values, dtype, shard_size):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **values))
+    # Large enough that attention is sharp, and that a lost bias or norm weight shows.
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name and "gemma" not in family), std=0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
 
 
 def copy(folder, to):
@@ -124,7 +131,14 @@ def edit_tensors(folder, edit):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
+def load(folder, **options):
+    """The model in transformers."""
+    if json.loads((folder / "config.json").read_text())["model_type"] in qwen_checkpoints.MODEL_TYPES:
+        return qwen_checkpoints.load(folder, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
 def expected_logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = load(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
