@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.checkpoint.gguf.config import format_of
 from tokenmill.json_config import Config
+from tokenmill.models.families.gguf import GgufFormat
 
 _UNKNOWN = 2
 _CONTROL = 3
@@ -18,8 +19,8 @@ _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _words(words: str, digits: int, trailing: str = "") -> dict[str, Any]:
-    pattern = rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+def _words(words: str, digits: int, trailing: str = "", letters: str = r"\p{L}") -> dict[str, Any]:
+    pattern = rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n{trailing}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
@@ -32,12 +33,15 @@ def _bytes(cuts: bool) -> dict[str, Any]:
 
 
 _LETTERS = rf"{_SUFFIX}|{_LEAD}\p{{L}}+"
+_WITH_MARKS = r"\p{L}\p{M}"
+_QWEN2 = ("qwen2", "deepseek-r1-qwen")
 _LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2")
 _RULES = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), (_bytes(True),)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), ({"type": "Digits", "individual_digits": True}, _bytes(True))),
     **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_words(_LETTERS, 3), _bytes(False))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(_LETTERS, 1), _bytes(False))),
+    **dict.fromkeys(_QWEN2, (_words(_LETTERS, 1), _bytes(False))),
+    "qwen35": (_words(f"{_SUFFIX}|{_LEAD}[{_WITH_MARKS}]+", 1, letters=_WITH_MARKS), _bytes(False)),
     "gpt-4o": (_words(_by_case(f"{_SUFFIX}?"), 3, "/"), _bytes(False)),
     "tekken": (_words(_by_case(""), 1, "/"), _bytes(False)),
 }
@@ -46,16 +50,20 @@ _WHOLE_WORDS = (*_LLAMA3, "tekken")
 # A file names one end token or two, while a model may use any of these.
 _ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<|end|>")
 _HARMONY_ENDS = ("<|return|>", "<|call|>", "<|endoftext|>")
+# Gemma 4 ends its reply where a tool's result would start.
+_GEMMA4_ENDS = ("<eos>", "<turn|>", "<|tool_response>")
+# These are special tokens, which the converter marks as plain only so that llama.cpp prints them.
+_GEMMA4_MARKERS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
+_MODELS = ("gpt2", "llama", "gemma4")
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
 class Vocabulary:
     def __init__(self, file: Config) -> None:
         self._file = file
-        _, self._gguf = format_of(file)
         self._model = file.text(f"{_KEY}model")
-        if self._model not in ("gpt2", "llama"):
-            raise file.unsupported(f"{_KEY}model", f"is {self._model!r}; supported: gpt2, llama")
+        if self._model not in _MODELS:
+            raise file.unsupported(f"{_KEY}model", f"is {self._model!r}; supported: {', '.join(_MODELS)}")
         if self._model == "gpt2":
             self._rule = file.text(f"{_KEY}pre", "absent")
         else:
@@ -66,8 +74,14 @@ class Vocabulary:
 
     def end_tokens(self) -> list[int]:
         control = {self._tokens[token]: token for token, kind in self._added.items() if kind == _CONTROL}
-        # In Harmony, <|end|> only closes one of a reply's messages.
-        names = _HARMONY_ENDS if "<|call|>" in control else _ENDS
+        names: tuple[str, ...]
+        if self._model == "gemma4":
+            names = _GEMMA4_ENDS
+        elif "<|call|>" in control:
+            # In Harmony, <|end|> only closes one of a reply's messages.
+            names = _HARMONY_ENDS
+        else:
+            names = _ENDS
         named = (self._id(name) for name in ("eos", "eot", "eom"))
         return sorted({*(control[name] for name in names if name in control), *(t for t in named if t is not None)})
 
@@ -105,18 +119,25 @@ class Vocabulary:
                 )
         if self._model == "gpt2":
             parts = self._byte_level(ids)
+        elif self._model == "gemma4":
+            parts = self._sentencepiece(ids, self._listed_merges(), prefixed=False)
         else:
-            parts = self._sentencepiece(ids)
+            prefixed = self._file.flag(f"{_KEY}add_space_prefix", True)
+            parts = self._sentencepiece(ids, self._merges_by_score(ids), prefixed)
         return {"version": "1.0", "added_tokens": added, "post_processor": self._first_token(), **parts}
+
+    @property
+    def _gguf(self) -> GgufFormat:
+        return format_of(self._file)[1]
 
     @cached_property
     def _added(self) -> dict[int, int]:
         kinds = self._list("token_type", int, len(self._tokens))
         # Some well-known files give their end tokens the wrong type.
-        kinds = [
-            _CONTROL if text in _ENDS or text in _HARMONY_ENDS else kind
-            for text, kind in zip(self._tokens, kinds, strict=True)
-        ]
+        control = {*_ENDS, *_HARMONY_ENDS}
+        if self._model == "gemma4":
+            control = {*_GEMMA4_ENDS, *_GEMMA4_MARKERS}
+        kinds = [_CONTROL if text in control else kind for text, kind in zip(self._tokens, kinds, strict=True)]
         return {token: kind for token, kind in enumerate(kinds) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
 
     def _byte_level(self, ids: dict[str, int]) -> dict[str, Any]:
@@ -124,25 +145,31 @@ class Vocabulary:
         if self._file.items(f"{_KEY}merges"):
             merges = self._list("merges", str)
         whole_words = self._rule in (*_WHOLE_WORDS, "gpt-4o") or self._gguf.ignores_merges
+        composes = self._file.flag(f"{_KEY}normalizer.nfc", self._rule in _QWEN2)
         return {
-            "normalizer": {"type": "NFC"} if "qwen" in self._rule else None,
+            "normalizer": {"type": "NFC"} if composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": _RULES[self._rule]},
             "decoder": _bytes(True),
             "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": whole_words},
         }
 
-    def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
-        """It joins the neighbours whose union scores best, which is BPE with every split of a token as a merge."""
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        pairs = (merge.partition(" ") for merge in self._list("merges", str))
+        return [(left, right) for left, _, right in pairs]
+
+    def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins the neighbours whose union scores best, which is BPE with every split as a merge."""
         tokens = self._tokens
         scores = self._list("scores", float, len(self._tokens))
         best_first = sorted(set(range(len(tokens))) - self._added.keys(), key=lambda token: (-scores[token], token))
-        merges = [
+        return [
             (text[:cut], text[cut:])
             for text in map(tokens.__getitem__, best_first)
             for cut in range(1, len(text))
             if text[:cut] in ids and text[cut:] in ids
         ]
-        prefixed = self._file.flag(f"{_KEY}add_space_prefix", True)
+
+    def _sentencepiece(self, ids: dict[str, int], merges: list[tuple[str, str]], prefixed: bool) -> dict[str, Any]:
         unknown = self._id("unknown")
         normalizers = [_replace(" ", "▁")]
         decoders = [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -153,13 +180,15 @@ class Vocabulary:
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True}
-            | {"unk_token": None if unknown is None else tokens[unknown]},
+            | {"unk_token": None if unknown is None else self._tokens[unknown]},
         }
 
     def _first_token(self) -> dict[str, Any] | None:
         usual = self._model == "llama" or self._rule in _WHOLE_WORDS
         token = self._id("bos")
-        if token is None or not self._file.flag(f"{_KEY}add_bos_token", usual):
+        # Gemma 4 needs it, and its first files wrongly say that it does not.
+        is_added = self._model == "gemma4" or self._file.flag(f"{_KEY}add_bos_token", usual)
+        if token is None or not is_added:
             return None
         first = {"SpecialToken": {"id": "bos", "type_id": 0}}
         a = {"Sequence": {"id": "A", "type_id": 0}}
