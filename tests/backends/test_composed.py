@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support.composed import ComposedOpsTests, Hybrid, attention_layer, mixed_attention, small_ops, tokens_of
+from support.delta_rule import DeltaRuleTests
 from support.instruction_sets import INSTRUCTION_SETS
 from support.programs import linear, run_forward
 
@@ -10,7 +11,7 @@ from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import StateBlocks
 
 
-class TestReference(ComposedOpsTests):
+class TestReference(ComposedOpsTests, DeltaRuleTests):
     # These compare with the reference.
     test_small_ops_match_the_reference = test_layers_differ_in_heads_and_one_reads_anothers_kv = None
 

@@ -50,6 +50,8 @@ class AttentionLayer(Generic[N_co]):
     """The layer, among this rank's, whose place in the cache it uses."""
     stores_kv: bool = True
     """False if it reads another's."""
+    logit_rows_only: bool = False
+    """Whether its queries and angles have been through `select_logit_rows`. Such a layer cannot store KV."""
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -66,6 +68,10 @@ class AttentionLayer(Generic[N_co]):
     """For each head, a score that takes its share of the softmax and adds nothing."""
     causal: bool = True
     """If not, a token sees the whole of its chunk. Only for `EncoderOps`."""
+
+    def __post_init__(self) -> None:
+        if self.logit_rows_only and self.stores_kv:
+            raise ValueError("a layer that stores KV needs every row")
 
     @property
     def query_width(self) -> int:
@@ -221,14 +227,14 @@ class Ops(Protocol[T, M_contra, N_contra]):
         """Runs of columns, which together are all of them."""
 
     def norm(self, x: T, norm: N_contra) -> T:
-        """If `x` is several heads as wide as the norm, each is normed alone."""
+        """If `x` is several heads as wide as the norm, each is normed alone. It may be a `residual`."""
 
     def activate(self, x: T, activation: UngatedActivation) -> T: ...
 
     # Fused ops.
 
-    def add_norm(self, x: T, residual: T, norm: N_contra, update: Update[N_contra] = UNCHANGED) -> T:
-        """Adds `x` to `residual` in place, and returns the sum's norm."""
+    def add_norm(self, x: T, residual: T, norm: N_contra | None, update: Update[N_contra] = UNCHANGED) -> T:
+        """Adds `x` to `residual` in place, and returns the sum's norm. With no `norm`, a copy of the sum."""
 
     def linear(self, x: T, weights: M_contra) -> T:
         """Also applies the activation that the matrix was made with, if any."""

@@ -158,12 +158,14 @@ class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
         return _ungated(x, activation)
 
     def add_norm(
-        self, x: Array, residual: Array, norm: ReferenceNorm, update: Update[ReferenceNorm] = UNCHANGED
+        self, x: Array, residual: Array, norm: ReferenceNorm | None, update: Update[ReferenceNorm] = UNCHANGED
     ) -> Array:
         if update.norm:
             x = update.norm(x)
         residual += x * update.scale
         residual *= update.sum_scale
+        if norm is None:
+            return residual.copy()
         return norm(residual)
 
     def post_norm(self, x: Array, residual: Array, norm: ReferenceNorm) -> Array:
@@ -186,7 +188,7 @@ class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
         return out
 
     def rope_and_store(self, qkv: Array, angles: Array, layer: AttentionLayer[ReferenceNorm]) -> Array:
-        heads = qkv.reshape(len(qkv), -1, layer.head_size)
+        heads = qkv.reshape(len(qkv), layer.qkv_width // layer.head_size, layer.head_size)
         queries, keys, values = np.split(heads, [layer.num_heads, layer.num_heads + layer.num_kv_heads], axis=1)
         if layer.stores_kv:
             cached_keys, cached_values = self._kv(layer)
@@ -203,8 +205,11 @@ class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
 
     def attend(self, queries: Array, layer: AttentionLayer[ReferenceNorm]) -> Array:
         keys, values = self._kv(layer)
-        out = []
-        for query, (chunk, position) in zip(queries, self._rows(), strict=True):
+        rows = self._rows()
+        if layer.logit_rows_only:
+            rows = [(chunk, position - 1) for chunk in self._step for position in chunk.positions]
+        out = np.zeros((len(rows), layer.query_width), np.float32)
+        for row, (query, (chunk, position)) in enumerate(zip(queries, rows, strict=True)):
             first = max(0, position + 1 - layer.window) if layer.window else 0
             end = position + 1 if layer.causal else chunk.end
             if layer.bidirectional_images:
@@ -216,8 +221,8 @@ class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
             if layer.sinks is not None:
                 total = np.logaddexp(total, layer.sinks.reshape(total.shape))
             weights = np.exp(scores - total).astype(np.float32)
-            out.append(np.einsum("hgt,thd->hgd", weights, values[context]).ravel())
-        return np.stack(out)
+            out[row] = np.einsum("hgt,thd->hgd", weights, values[context]).ravel()
+        return out
 
     def causal_conv(self, x: Array, layer: ConvLayer) -> Array:
         pieces = zip(self._step, self._by_chunk(x), strict=True)
