@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # A file's tests share its servers.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: serve test test-slow emulate sanitize fuzz soak dist installs check format docs
+.PHONY: serve test test-slow emulate sanitize fuzz soak dist installs check-gguf check format docs
 
 serve: .venv/built
 	exec $(BIN)/tokenmill serve $(MODEL) $(ARGS)
@@ -24,6 +24,10 @@ test-slow: .venv/built .venv/dev
 
 emulate sanitize dist installs: .venv/built .venv/dev
 	$(BIN)/python scripts/$@.py $(ARGS)
+
+# ARGS gives llama.cpp's source folder, and the folder of its programs.
+check-gguf: .venv/built .venv/dev
+	$(BIN)/python scripts/check_gguf.py $(ARGS)
 
 fuzz: .venv/built .venv/dev
 	FUZZ_SCALE=30 FUZZ_SEED=$$(date +%s) $(BIN)/pytest --timeout 3600 tests/product/test_fuzz.py $(ARGS)
