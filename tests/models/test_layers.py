@@ -9,14 +9,10 @@ from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.checkpoint import open_checkpoint, read_model_spec
 from tokenmill.errors import CheckpointError
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.spec import Mamba2Spec, MoESpec
+from tokenmill.models.spec import Mamba2Spec
 from tokenmill.sizing.limits import Limits
 
 MAMBA = Mamba2Spec(hidden_size=64, num_heads=2, head_size=32, num_groups=1, ssm_state_size=16, kernel_size=4)
-
-
-def with_shared_expert(mlp):
-    return MoESpec(expert=mlp, num_experts=2, num_experts_per_token=1, shared_expert=mlp)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +23,6 @@ def with_shared_expert(mlp):
         ("mixer", lambda attention: replace(attention, k_equals_v=True), "one projection for keys and values"),
         ("feed_forward", lambda _: None, "only one block"),
         ("feed_forward", lambda mlp: replace(mlp, gated=False), "an MLP with no gate"),
-        ("feed_forward", with_shared_expert, "a shared expert"),
     ],
 )
 def test_a_block_with_no_layer_is_refused_by_name(tiny, block, change, named):

@@ -19,7 +19,10 @@ INDEX_FILE = "model.safetensors.index.json"
 CARD = "README.md"
 # Rotary frequencies follow from the config, vision towers are read apart, and we scale activations ourselves.
 _SPARE = re.compile(
-    r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector|vision_model|connector)\..*"
+    r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector|vision_model|connector|visual)\..*"
+    # Qwen's multi-token prediction head only drafts.
+    r"|(model\.)?mtp\.(fc|norm|pre_fc_norm_(embedding|hidden))\..*"
+    r"|(model\.)?mtp\.layers\.\d+\.((input|post_attention)_layernorm|self_attn|mlp)\..*"
     r"|.*\.(input|output|k|v|q|kv|prob)_(scale|zero_point)(_ub)?"
 )
 

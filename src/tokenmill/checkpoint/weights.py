@@ -58,6 +58,9 @@ class Entry:
 
 
 class Weights:
+    tiles_value_heads = False
+    """Whether a delta rule's value head j uses key head j mod the key heads, and not j div the values for each key."""
+
     def __init__(self, place: Path, entries: list[Entry]) -> None:
         self._place = place
         self._entries: dict[str, Entry] = {}

@@ -21,7 +21,11 @@ _ROUTERS = (
     "block_sparse_moe.router",
 )
 # Tensors that stack all experts: the gate with the up matrix, and the down matrix.
-_STACKED = (("input_linear.weight", "output_linear.weight"), ("experts.gate_up_proj", "experts.down_proj"))
+_STACKED = (
+    ("input_linear.weight", "output_linear.weight"),
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("experts.gate_up_proj.weight", "experts.down_proj.weight"),
+)
 
 _ByRole = list[list[Stored]]
 """Every expert's gate, every expert's up matrix, and every expert's down matrix."""
@@ -66,9 +70,7 @@ def _plain_matrices(weights: Weights, prefix: str, spec: MoESpec) -> _ByRole:
     hidden = spec.expert.hidden_size
     for gate_up_name, down_name in _STACKED:
         if f"{prefix}.{gate_up_name}" in weights:
-            gate_ups = weights.matrices(f"{prefix}.{gate_up_name}", count, 2 * width, hidden)
-            gates, ups = zip(*(each.split(width, width) for each in gate_ups), strict=True)
-            return [list(gates), list(ups), weights.matrices(f"{prefix}.{down_name}", count, hidden, width)]
+            return _stacked_matrices(weights, f"{prefix}.{gate_up_name}", f"{prefix}.{down_name}", spec)
 
     experts = f"{prefix}.experts"
     names = ("w1", "w3", "w2") if weights.has_matrix(f"{experts}.0.w1") else _ROLES
@@ -80,16 +82,37 @@ def _plain_matrices(weights: Weights, prefix: str, spec: MoESpec) -> _ByRole:
     ]
 
 
+def _stacked_matrices(weights: Weights, gate_up_name: str, down_name: str, spec: MoESpec) -> _ByRole:
+    count = spec.num_experts
+    width = spec.expert.intermediate_size
+    hidden = spec.expert.hidden_size
+    # Qwen3-VL's releases have each matrix transposed. At least one of the two is not square, and shows that.
+    shapes = (weights.peek(gate_up_name).shape, weights.peek(down_name).shape)
+    if shapes == ((count, hidden, 2 * width), (count, width, hidden)):
+        gate_ups = _transposed(weights, gate_up_name, count, 2 * width, hidden)
+        downs = _transposed(weights, down_name, count, hidden, width)
+    else:
+        gate_ups = weights.matrices(gate_up_name, count, 2 * width, hidden)
+        downs = weights.matrices(down_name, count, hidden, width)
+    gates, ups = zip(*(each.split(width, width) for each in gate_ups), strict=True)
+    return [list(gates), list(ups), downs]
+
+
+def _transposed(weights: Weights, name: str, count: int, rows: int, columns: int) -> list[Stored]:
+    """From a tensor of [expert, input, output]."""
+    entry = weights.entry(name, FLOATS, count, columns, rows)
+
+    def of(expert: int) -> Stored:
+        return Stored(name, rows, columns, FLOATS[entry.kind], lambda at: entry.map()[expert].T[at])
+
+    return [of(expert) for expert in range(count)]
+
+
 def _interleaved_matrices(weights: Weights, prefix: str, spec: MoESpec) -> _ByRole:
     def read(name: str, rows: int, columns: int) -> list[Stored]:
         if f"{name}_blocks" in weights:
             return mxfp4_matrices(weights, name, spec.num_experts, rows, columns)
-        entry = weights.entry(name, FLOATS, spec.num_experts, columns, rows)
-
-        def transposed(expert: int) -> Stored:
-            return Stored(name, rows, columns, FLOATS[entry.kind], lambda at: entry.map()[expert].T[at])
-
-        return [transposed(expert) for expert in range(spec.num_experts)]
+        return _transposed(weights, name, spec.num_experts, rows, columns)
 
     width = spec.expert.intermediate_size
     gate_ups = read(f"{prefix}.gate_up_proj", 2 * width, spec.expert.hidden_size)

@@ -130,6 +130,18 @@ class DeltaRuleSpec:
     key_head_size: int
     value_head_size: int
     kernel_size: int
+    interleaved_projections: bool = False
+    """Whether safetensors hold q, k, v and z in one matrix, and b and a in another, both ordered by key head."""
+
+    @property
+    def values_per_key(self) -> int:
+        """Value heads for each key head."""
+        return self.num_heads // self.num_key_heads
+
+    @property
+    def key_size(self) -> int:
+        """Of all the keys, and of all the queries."""
+        return self.num_key_heads * self.key_head_size
 
     @property
     def inner_size(self) -> int:
@@ -137,7 +149,7 @@ class DeltaRuleSpec:
 
     @property
     def conv_channels(self) -> int:
-        return self.inner_size + 2 * self.num_key_heads * self.key_head_size
+        return self.inner_size + 2 * self.key_size
 
     @property
     def recurrent_state_size(self) -> int:
@@ -231,6 +243,7 @@ class MoESpec:
     num_experts: int
     num_experts_per_token: int
     shared_expert: MLPSpec | None = None
+    """Every token uses it. The engine scales its output by the sigmoid of a score, as Qwen does."""
     renormalize: bool = True
     """Whether the chosen experts' weights add up to one, rather than being shares of a softmax over all."""
     interleaved_gate_up: bool = False
@@ -287,6 +300,8 @@ class ModelSpec:
     min_prompt_tokens: int = 0
     overflows_float16: bool = False
     """Whether the published weights give activations beyond float16's largest number, 65,504."""
+    num_deepstack_layers: int = 0
+    """After each of so many first layers, a further slice of an image's embeddings joins the residual."""
     num_vision_parameters: int = 0
     """An estimate for the vision tower that shares the checkpoint."""
 

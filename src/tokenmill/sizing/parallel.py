@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tokenmill.errors import SettingsError
 from tokenmill.models.spec import (
     AttentionSpec,
+    DeltaRuleSpec,
     FeedForwardSpec,
     LayerSpec,
     MixerSpec,
@@ -107,15 +108,23 @@ class Part:
             case AttentionSpec():
                 num_kv_heads = len(self.kv_heads(mixer.num_kv_heads))
                 return replace(mixer, num_heads=mixer.num_heads // self.split.tp_size, num_kv_heads=num_kv_heads)
+            case DeltaRuleSpec():
+                num_key_heads = len(self.share(mixer.num_key_heads))
+                return replace(mixer, num_key_heads=num_key_heads, num_heads=num_key_heads * mixer.values_per_key)
             case ShortConvSpec():
                 return replace(mixer, num_channels=len(self.share(mixer.num_channels, GROUP)))
         return mixer
 
     def _mlp(self, block: FeedForwardSpec | None) -> FeedForwardSpec | None:
-        """Experts count as whole, since under expert parallelism a rank may be sent every token."""
+        """Routed experts count as whole, since under expert parallelism a rank may be sent every token."""
         if isinstance(block, MLPSpec):
-            return replace(block, intermediate_size=len(self.share(block.intermediate_size, GROUP)))
+            return self._channels_of(block)
+        if isinstance(block, MoESpec) and block.shared_expert:
+            return replace(block, shared_expert=self._channels_of(block.shared_expert))
         return block
+
+    def _channels_of(self, mlp: MLPSpec) -> MLPSpec:
+        return replace(mlp, intermediate_size=len(self.share(mlp.intermediate_size, GROUP)))
 
 
 def divides_heads(num_heads: int, num_kv_heads: int, tp_size: int) -> bool:
@@ -167,7 +176,8 @@ def tensor_fault(model: ModelSpec, tp_size: int, by_expert: bool, is_grouped: bo
     """Why the model cannot be divided among so many tensor-parallel ranks, if it cannot."""
     if tp_size == 1:
         return None
-    for block in (*model.mixers, *model.moes, *model.mlps):
+    shared_experts = [moe.shared_expert for moe in model.moes if moe.shared_expert]
+    for block in (*model.mixers, *model.moes, *model.mlps, *shared_experts):
         reason = _block_fault(block, tp_size, by_expert, is_grouped)
         if reason:
             return reason
@@ -181,6 +191,14 @@ def _block_fault(block: MixerSpec | FeedForwardSpec, tp_size: int, by_expert: bo
                 return f"does not divide the model's {block.num_heads} heads and {block.num_kv_heads} KV heads"
             if is_grouped and block.q_size // tp_size % GROUP:
                 return f"would cut the weights' groups of {GROUP} at every {block.q_size // tp_size} columns"
+            return None
+        case DeltaRuleSpec():
+            if block.num_key_heads % tp_size:
+                return f"does not divide the {block.num_key_heads} key heads of the model's linear attention"
+            # In a GGUF file, a rank's value heads lie in runs of one for each of its key heads.
+            num_columns = block.num_key_heads // tp_size * block.value_head_size
+            if is_grouped and num_columns % GROUP:
+                return f"would cut the weights' groups of {GROUP} at every {num_columns} columns"
             return None
         case ShortConvSpec():
             return _width_fault("a convolution", block.num_channels, tp_size)

@@ -139,7 +139,9 @@ def test_dispatched_rows_use_their_one_expert_with_a_weight_of_one(tmp_path, fus
     folder = checkpoints.save(tmp_path, "gpt_oss", **checkpoints.FAMILIES["gpt_oss"])
     backend, checkpoint = devices.backend(fused), open_checkpoint(folder)
     mixture = (
-        Decoder(read_model_spec(checkpoint), checkpoint.weights(), backend, None).model.layers[0].feed_forward.weights
+        Decoder(read_model_spec(checkpoint), checkpoint.weights(), backend, None)
+        .model.layers[0]
+        .feed_forward.experts.weights
     )
     rows, chosen = torch.randn(7, 64, device=devices.DEVICE), [5, 0, 0, 3, 5, 1, 0]
     scores = torch.eye(6, device=devices.DEVICE)[chosen]

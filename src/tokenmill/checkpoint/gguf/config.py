@@ -51,10 +51,11 @@ def format_of(file: Config) -> tuple[str, GgufFormat]:
 
 def model_config(file: Config, entries: dict[str, Entry], read_factors: ReadFactors) -> dict[str, Any]:
     model_type, gguf = format_of(file)
+    required_keys = {key: name for key, name in _REQUIRED_KEYS.items() if key not in gguf.keys}
     optional_keys = {key: name for key, name in {**_OPTIONAL_KEYS, **gguf.keys}.items() if name}
-    metadata = _one_value_for_all_layers(file.prefixed(f"{gguf.architecture}."), [*_REQUIRED_KEYS, *optional_keys])
+    metadata = _one_value_for_all_layers(file.prefixed(f"{gguf.architecture}."), [*required_keys, *optional_keys])
 
-    config: dict[str, Any] = {name: metadata.count(key) for key, name in _REQUIRED_KEYS.items()}
+    config: dict[str, Any] = {name: metadata.count(key) for key, name in required_keys.items()}
     # Zero means unset. A null window is none, where an absent one would be the family's default.
     config |= {name: metadata.values.get(key) or None for key, name in optional_keys.items()}
     head_size = metadata.count("attention.key_length", config["hidden_size"] // config["num_attention_heads"] or None)
@@ -73,7 +74,7 @@ def model_config(file: Config, entries: dict[str, Entry], read_factors: ReadFact
         "head_dim": head_size,
         "vocab_size": entries["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in entries,
-        "attention_bias": "blk.0.attn_output.bias" in entries,
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in entries),
         "mlp_bias": "blk.0.ffn_down.bias" in entries,
         "partial_rotary_factor": metadata.count("rope.dimension_count", head_size) / head_size,
         "rope_theta": config["rope_theta"] or _DEFAULT_ROPE_THETA,

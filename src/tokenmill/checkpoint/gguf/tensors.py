@@ -1,6 +1,7 @@
 """Finds Llama's tensors under llama.cpp's names, and undoes what its converter did to them."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -31,21 +32,32 @@ _TENSOR_NAMES = {
     "mlp.gate": "ffn_gate_inp",
     "mlp.experts.gate_proj": "ffn_gate_exps",
     "mlp.experts.up_proj": "ffn_up_exps",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
     "mlp.experts.down_proj": "ffn_down_exps",
 }
+_BLOCK_TENSOR = re.compile(r"blk\.(\d+)\.(.+)\.\w+")
+# Beside those of a layer, in a block of a multi-token prediction (MTP) head.
+_MTP_MODULES = ("eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head_head", "shared_head_norm")
 
 
 class GgufWeights(Weights):
     def __init__(self, place: Path, entries: list[Entry], gguf: GgufFormat, config: Config) -> None:
-        super().__init__(place, entries)
+        self.tiles_value_heads = gguf.tiles_value_heads
         self._gguf = gguf
         self._tensor_names = {**_TENSOR_NAMES, **gguf.tensor_names}
+        num_layers = config.count("num_hidden_layers")
+        self._mtp_blocks = range(num_layers, num_layers + config.count("mtp_num_hidden_layers", 0, least=0))
+        self._mtp_modules = {*self._tensor_names.values(), *(f"nextn.{module}" for module in _MTP_MODULES)}
+        super().__init__(place, entries)
         self._head_size = config.count("head_dim")
         num_heads = config.count("num_attention_heads")
         num_kv_heads = config.count("num_key_value_heads", num_heads)
         self._num_rotated_rows = (num_heads + num_kv_heads) * self._head_size
 
     def matrix(self, module: str, rows: int, columns: int) -> Stored:
+        # A matrix of one row may be stored as a vector.
+        if rows == 1 and len(self.peek(f"{module}.weight").shape) == 1:
+            return self._stored(f"{module}.weight", columns)
         stored = super().matrix(module, rows, columns)
         if self._is_interleaved(module):
             return stored.select(self._deinterleaved_rows(rows))
@@ -56,11 +68,20 @@ class GgufWeights(Weights):
         if len(shape) == 3 and shape[1] == 1:
             return super().numbers(name, shape[0], shape[2]).reshape(shape)
         values = super().numbers(name, *shape)
-        if self._gguf.norm_offset and name.endswith("norm.weight"):
+        if name.endswith(".A_log"):
+            return self._log_rates(name, values)
+        if self._gguf.norm_offset and name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight"):
             return values - self._gguf.norm_offset
         if self._is_interleaved(name.removesuffix(".bias")):
             return values[self._deinterleaved_rows(len(values))]
         return values
+
+    def _log_rates(self, name: str, rates: Array) -> Array:
+        """The file has -exp(A_log)."""
+        if rates.max() > 0:
+            raise self.peek(name).fault("is damaged: a rate of decay is above zero")
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log(-rates))
 
     def _is_interleaved(self, module: str) -> bool:
         return self._gguf.interleaves_rope and module.endswith((".q_proj", ".k_proj", ".qkv_proj"))
@@ -91,5 +112,8 @@ class GgufWeights(Weights):
         return rename_tensor(name, self._tensor_names).replace("model.layers.", "blk.", 1)
 
     def _is_spare(self, name: str) -> bool:
-        """These have become part of the config."""
+        """RoPE's factors have become part of the config, and an MTP head only drafts."""
+        match = _BLOCK_TENSOR.fullmatch(name)
+        if match:
+            return int(match[1]) in self._mtp_blocks and match[2] in self._mtp_modules
         return name.startswith("rope_")

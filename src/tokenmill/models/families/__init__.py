@@ -16,7 +16,8 @@ from tokenmill.models.families import (
     phi3,
     qwen2,
     qwen3,
-    qwen3_next,
+    qwen3_5,
+    qwen3_vl,
     smollm3,
 )
 from tokenmill.models.families.base import Family, check_shared_keys
@@ -49,9 +50,11 @@ FAMILIES: dict[str, type[Family]] = {
         qwen2.Qwen2Moe,
         qwen3.Qwen3,
         qwen3.Qwen3Moe,
-        qwen3_next.Qwen3Next,
-        qwen3_next.Qwen35,
-        qwen3_next.Qwen35Moe,
+        qwen3_5.Qwen3Next,
+        qwen3_5.Qwen35,
+        qwen3_5.Qwen35Moe,
+        qwen3_vl.Qwen3Vl,
+        qwen3_vl.Qwen3VlMoe,
         smollm3.SmolLm3,
     )
 }
@@ -133,7 +136,7 @@ def _check_class_names(config: Config, model_type: str) -> None:
     """Another class means another head, or remote code that changes the model."""
     stem = model_type.removesuffix("_text").replace("_", "")
     for name in config.items("architectures"):
-        if str(name).lower() not in (f"{stem}forcausallm", f"{model_type}forconditionalgeneration"):
+        if str(name).lower().replace("_", "") not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
             reason = f"names {name}; only the standard causal {model_type} is supported"
             raise config.unsupported("architectures", reason)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tokenmill.json_config import Config
 
+_DEFAULT_DEEPSTACK_INDEXES = [8, 16, 24]
+
 
 @dataclass(frozen=True)
 class Multimodal:
@@ -12,9 +14,14 @@ class Multimodal:
     is_served: bool = False
     ties_in_outer_config: bool = False
     """Whether transformers reads tie_word_embeddings only beside text_config."""
+    has_deepstack: bool = False
+    """Whether some of the tower's layers each feed one of the language model's."""
 
     def text_config(self, config: Config) -> Config:
         text = config.section("text_config").over({"model_type": self.text_model_type})
+        if self.has_deepstack:
+            tower = config.section("vision_config").over({"deepstack_visual_indexes": _DEFAULT_DEEPSTACK_INDEXES})
+            text = text.under({"num_deepstack_layers": len(tower.items("deepstack_visual_indexes"))})
         tied = config.flag("tie_word_embeddings")
         if self.ties_in_outer_config:
             return text.under({"tie_word_embeddings": tied})
@@ -29,8 +36,10 @@ MULTIMODAL = {
     "idefics3": Multimodal("llama", is_served=True, ties_in_outer_config=True),
     "llava": Multimodal("llama"),
     "mistral3": Multimodal("mistral"),
-    "qwen3_5": Multimodal("qwen3_5_text"),
-    "qwen3_5_moe": Multimodal("qwen3_5_moe_text"),
+    "qwen3_5": Multimodal("qwen3_5_text", is_served=True, ties_in_outer_config=True),
+    "qwen3_5_moe": Multimodal("qwen3_5_moe_text", is_served=True, ties_in_outer_config=True),
+    "qwen3_vl": Multimodal("qwen3_vl_text", is_served=True, ties_in_outer_config=True, has_deepstack=True),
+    "qwen3_vl_moe": Multimodal("qwen3_vl_moe_text", is_served=True, ties_in_outer_config=True, has_deepstack=True),
     "smolvlm": Multimodal("llama", is_served=True, ties_in_outer_config=True),
 }
 

@@ -32,18 +32,14 @@ class Qwen2Moe(Qwen2):
     defaults = Qwen2.defaults | {"num_key_value_heads": 16}
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
-        return mlp_or_moe_with_shared_expert(self, index)
+        if not is_sparse_layer(self.config, index):
+            return self.mlp()
+        moe = self.moe(self.mlp("moe_intermediate_size"))
+        if not self.config.values.get("shared_expert_intermediate_size"):
+            return moe
+        return replace(moe, shared_expert=self.mlp("shared_expert_intermediate_size"))
 
 
 def is_sparse_layer(config: Config, index: int) -> bool:
     step = config.count("decoder_sparse_step", 1)
     return index not in config.items("mlp_only_layers") and (index + 1) % step == 0
-
-
-def mlp_or_moe_with_shared_expert(family: Family, index: int) -> FeedForwardSpec:
-    if not is_sparse_layer(family.config, index):
-        return family.mlp()
-    moe = family.moe(family.mlp("moe_intermediate_size"))
-    if not family.config.values.get("shared_expert_intermediate_size"):
-        return moe
-    return replace(moe, shared_expert=family.mlp("shared_expert_intermediate_size"))

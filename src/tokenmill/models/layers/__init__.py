@@ -7,12 +7,13 @@ from typing import Any, Protocol
 from tokenmill.backends.ops import Ops, Tensor
 from tokenmill.errors import CheckpointError
 from tokenmill.models.layers.attention import Attention
+from tokenmill.models.layers.delta_rule import DeltaRule
 from tokenmill.models.layers.mlp import MLP
 from tokenmill.models.layers.moe import MoE
 from tokenmill.models.layers.short_conv import ShortConv
 from tokenmill.models.loader import Loader
 from tokenmill.models.rope import Rope
-from tokenmill.models.spec import AttentionSpec, LayerSpec, MLPSpec, ModelSpec, MoESpec, ShortConvSpec
+from tokenmill.models.spec import AttentionSpec, DeltaRuleSpec, LayerSpec, MLPSpec, ModelSpec, MoESpec, ShortConvSpec
 
 
 class Mixer(Protocol):
@@ -25,7 +26,11 @@ class FeedForward(Protocol):
 
 
 # Each is made from a loader, its spec and its layer's name in the checkpoint. A mixer also gets its index in the cache.
-MIXERS: dict[type, Callable[[Loader, Any, str, int], Mixer]] = {AttentionSpec: Attention, ShortConvSpec: ShortConv}
+MIXERS: dict[type, Callable[[Loader, Any, str, int], Mixer]] = {
+    AttentionSpec: Attention,
+    DeltaRuleSpec: DeltaRule,
+    ShortConvSpec: ShortConv,
+}
 FEED_FORWARDS: dict[type, Callable[[Loader, Any, str], FeedForward]] = {MLPSpec: MLP, MoESpec: MoE}
 
 
@@ -51,8 +56,6 @@ def _missing_feature(layer: LayerSpec) -> str | None:
     match layer.feed_forward:
         case MLPSpec(gated=False) | MoESpec(expert=MLPSpec(gated=False)):
             return "an MLP with no gate"
-        case MoESpec(shared_expert=MLPSpec()):
-            return "a shared expert"
     return None
 
 
