@@ -19,8 +19,6 @@ MAMBA = Mamba2Spec(hidden_size=64, num_heads=2, head_size=32, num_groups=1, ssm_
     ("block", "change", "named"),
     [
         ("mixer", lambda _: MAMBA, "a block of the kind Mamba2"),
-        ("mixer", lambda attention: replace(attention, output_gate=True), "a gate on attention's output"),
-        ("mixer", lambda attention: replace(attention, k_equals_v=True), "one projection for keys and values"),
         ("feed_forward", lambda _: None, "only one block"),
         ("feed_forward", lambda mlp: replace(mlp, gated=False), "an MLP with no gate"),
     ],

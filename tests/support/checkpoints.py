@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from support import qwen_checkpoints
+from support import gemma_checkpoints, qwen_checkpoints
 
 transformers.logging.disable_progress_bar()
 
@@ -99,6 +99,8 @@ def save(folder, family="llama", *, tokenizer=byte_level, dtype=torch.bfloat16, 
     }
     if family in qwen_checkpoints.MODEL_TYPES:
         qwen_checkpoints.write(folder, family, defaults | config, dtype)
+    elif family in gemma_checkpoints.MODEL_TYPES:
+        gemma_checkpoints.write(folder, family, defaults | config, dtype)
     else:
         _write(folder, family, defaults | config, dtype, shard_size)
     tokenizer().save(str(folder / "tokenizer.json"))
@@ -133,8 +135,11 @@ def edit_tensors(folder, edit):
 
 def load(folder, **options):
     """The model in transformers."""
-    if json.loads((folder / "config.json").read_text())["model_type"] in qwen_checkpoints.MODEL_TYPES:
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    if model_type in qwen_checkpoints.MODEL_TYPES:
         return qwen_checkpoints.load(folder, **options)
+    if model_type in gemma_checkpoints.MODEL_TYPES:
+        return gemma_checkpoints.load(folder, **options)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 

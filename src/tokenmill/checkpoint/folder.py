@@ -17,9 +17,10 @@ from tokenmill.stored import Stored
 
 INDEX_FILE = "model.safetensors.index.json"
 CARD = "README.md"
-# Rotary frequencies follow from the config, vision towers are read apart, and we scale activations ourselves.
+# Rotary frequencies follow from the config, towers are read apart or not at all, and we scale activations ourselves.
 _SPARE = re.compile(
     r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector|vision_model|connector|visual)\..*"
+    r"|(model\.)?(embed_vision|vision_embedder|audio_tower|embed_audio)\..*"
     # Qwen's multi-token prediction head only drafts.
     r"|(model\.)?mtp\.(fc|norm|pre_fc_norm_(embedding|hidden))\..*"
     r"|(model\.)?mtp\.layers\.\d+\.((input|post_attention)_layernorm|self_attn|mlp)\..*"

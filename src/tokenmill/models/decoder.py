@@ -1,14 +1,15 @@
 """The pre-norm decoder that the families share, or one rank's part of it."""
 
-import functools
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import cast
 
 from tokenmill.backends.ops import AnyBackend, Ops, StageOps, Tensor, Update
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.errors import CheckpointError
 from tokenmill.models.layers import FEED_FORWARDS, MIXERS, check_runnable
+from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.linear import VocabParallelTable
+from tokenmill.models.layers.per_layer_embedding import PerLayerEmbedding, PerLayerGate
 from tokenmill.models.loader import Loader
 from tokenmill.models.rope import Rope
 from tokenmill.models.spec import AttentionSpec, ModelSpec
@@ -19,6 +20,38 @@ _OUTPUT_SLOT = 0
 _RESIDUAL_SLOT = 1
 
 
+@dataclass(kw_only=True)
+class Activations:
+    """What one forward pass carries from layer to layer: a row for each token, or once trimmed, for each logit row."""
+
+    ops: Ops
+    x: Tensor
+    """The last block's output, which has yet to join the residual."""
+    residual: Tensor
+    per_layer_inputs: dict[int, Tensor] = field(default_factory=dict)
+    """By layer. These always have every token's row."""
+    is_trimmed: bool = False
+    _angles: dict[tuple[Rope, bool], Tensor] = field(default_factory=dict)
+
+    def trim(self) -> None:
+        self.x = self.ops.select_logit_rows(self.x)
+        self.residual = self.ops.select_logit_rows(self.residual)
+        self.is_trimmed = True
+
+    def kept_rows(self, whole: Tensor) -> Tensor:
+        if self.is_trimmed:
+            return self.ops.select_logit_rows(whole)
+        return whole
+
+    def angles_of(self, rope: Rope) -> Tensor:
+        """Each rotation is computed once for all layers."""
+        if (rope, False) not in self._angles:
+            self._angles[rope, False] = self.ops.rope_angles(rope)
+        if (rope, self.is_trimmed) not in self._angles:
+            self._angles[rope, self.is_trimmed] = self.kept_rows(self._angles[rope, False])
+        return self._angles[rope, self.is_trimmed]
+
+
 class DecoderLayer:
     """A block's output joins the residual in the next block's norm, which one kernel fuses with the addition."""
 
@@ -26,6 +59,7 @@ class DecoderLayer:
         model = load.model
         spec = model.layers[index]
         name = f"model.layers.{index}"
+        self.index = index
         self.input_update = _update_before(load, index)
         self.mixer_norm = load.norm(f"{name}.input_layernorm", model.hidden_size)
         post_mixer_norm = load.norm(f"{name}.post_attention_layernorm", model.hidden_size)
@@ -38,38 +72,59 @@ class DecoderLayer:
         self.mixer = MIXERS[type(spec.mixer)](load, spec.mixer, name, cache_index)
         self.feed_forward = FEED_FORWARDS[type(spec.feed_forward)](load, spec.feed_forward, name)
 
-    def run_mixer(self, ops: Ops, x: Tensor, residual: Tensor, angles_of: Callable[[Rope], Tensor]) -> Tensor:
-        x = ops.add_norm(x, residual, self.mixer_norm, self.input_update)
-        return self.mixer(ops, x, angles_of)
+        self.per_layer_gate = None
+        if model.per_layer_embedding_size:
+            self.per_layer_gate = PerLayerGate(load, name)
+        # An image's embedding is the input's slice, and then one for each DeepStack layer.
+        self.deepstack_columns = None
+        if index < model.num_deepstack_layers:
+            self.deepstack_columns = range((index + 1) * model.hidden_size, (index + 2) * model.hidden_size)
 
-    def run_feed_forward(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
-        x = ops.add_norm(x, residual, self.feed_forward_norm, self.mixer_update)
-        return self.feed_forward(ops, x)
+    def run_mixer(self, ops: Ops, state: Activations) -> None:
+        x = ops.add_norm(state.x, state.residual, self.mixer_norm, self.input_update)
+        state.x = self.mixer(ops, x, state.angles_of)
+
+    def run_feed_forward(self, ops: Ops, state: Activations) -> None:
+        x = ops.add_norm(state.x, state.residual, self.feed_forward_norm, self.mixer_update)
+        x = self.feed_forward(ops, x, state.residual)
+        if self.per_layer_gate:
+            x = self.per_layer_gate(ops, x, state.residual, state.kept_rows(state.per_layer_inputs[self.index]))
+        if self.deepstack_columns:
+            features = ops.image_features(self.deepstack_columns.start, len(self.deepstack_columns))
+            x = ops.add(x, state.kept_rows(features))
+        state.x = x
 
 
 class BaseModel:
     """A rank's layers and the final norm, without the embedding or the head."""
 
-    def __init__(self, load: Loader, *, norm_scale: float = 1, reuses_kv: bool = False) -> None:
-        """If it `reuses_kv`, all layers take turns in one layer's place in the cache."""
+    def __init__(self, load: Loader, *, norm_scale: float = 1, reuses_kv: bool = False, trims: bool = False) -> None:
+        """If it `reuses_kv`, all layers take turns in one layer's place in the cache.
+
+        If it `trims`, only logit rows go on once the last mixer that has a cache has written to it.
+        """
         check_runnable(load.model)
         self.layers = [DecoderLayer(load, index, _cache_index(load, index, reuses_kv)) for index in load.part.layers]
+        self._last_whole_layer = None
+        if trims:
+            cache_specs = load.model.cache_specs
+            self._last_whole_layer = max(index for index in load.part.layers if cache_specs[index])
+            for layer in self.layers:
+                if layer.index > self._last_whole_layer:
+                    cast(Attention, layer.mixer).take_logit_rows_only()
         if load.part.is_last:
             self._final_update = _update_before(load, load.model.num_layers)
             self._final_norm = load.norm("model.norm", load.model.hidden_size, norm_scale)
 
-    def run_to_last_mixer(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
-        angles_of = functools.cache(ops.rope_angles)
-        for layer in self.layers[:-1]:
-            x = layer.run_mixer(ops, x, residual, angles_of)
-            x = layer.run_feed_forward(ops, x, residual)
-        return self.layers[-1].run_mixer(ops, x, residual, angles_of)
+    def run_layers(self, ops: Ops, state: Activations) -> None:
+        for layer in self.layers:
+            layer.run_mixer(ops, state)
+            if layer.index == self._last_whole_layer:
+                state.trim()
+            layer.run_feed_forward(ops, state)
 
-    def run_last_feed_forward(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
-        return self.layers[-1].run_feed_forward(ops, x, residual)
-
-    def run_final_norm(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
-        return ops.add_norm(x, residual, self._final_norm, self._final_update)
+    def run_final_norm(self, ops: Ops, state: Activations) -> Tensor:
+        return ops.add_norm(state.x, state.residual, self._final_norm, self._final_update)
 
 
 class Decoder:
@@ -80,46 +135,59 @@ class Decoder:
         load = Loader(model, weights, backend, part or _whole(model))
         self._part = load.part
         self._hidden_size = model.hidden_size
+        self._logit_softcap = model.logit_softcap
         # The tables are the largest tensors, so reading them first keeps the peak of memory low.
         embedding, head = load.tables()
-        if self._part.is_first:
+        # Per-layer inputs come partly from the embedding, so then every stage looks that up.
+        has_embedding = self._part.is_first or bool(model.per_layer_embedding_size)
+        if has_embedding:
             self.embedding = VocabParallelTable(load, embedding, name="head")
         if self._part.is_last:
-            is_loaded = head is embedding and self._part.is_first
+            is_loaded = head is embedding and has_embedding
             self.head = self.embedding if is_loaded else VocabParallelTable(load, head, name="head")
-        self.model = BaseModel(load, norm_scale=model.logit_scale)
+        self.per_layer_embedding = None
+        if model.per_layer_embedding_size:
+            self.per_layer_embedding = PerLayerEmbedding(load)
+        self.model = BaseModel(load, norm_scale=model.logit_scale, trims=self._part.is_last and self.trims_early)
         if self._part.is_first and self._part.is_last:
             weights.check_all_read()
 
     def __call__(self, ops: Ops) -> Tensor | None:
-        x, residual = self._inputs(ops)
-        x = self.model.run_to_last_mixer(ops, x, residual)
+        state = self._inputs(ops)
+        self.model.run_layers(ops, state)
         if not self._part.is_last:
             stage = cast(StageOps, ops)
-            stage.send(_OUTPUT_SLOT, self.model.run_last_feed_forward(ops, x, residual))
-            stage.send(_RESIDUAL_SLOT, residual)
+            stage.send(_OUTPUT_SLOT, state.x)
+            stage.send(_RESIDUAL_SLOT, state.residual)
             return None
 
-        if not self.trims_early:
-            x = self.model.run_last_feed_forward(ops, x, residual)
-        x = ops.select_logit_rows(x)
-        residual = ops.select_logit_rows(residual)
-        if self.trims_early:
-            x = self.model.run_last_feed_forward(ops, x, residual)
-        return self.head.logits(ops, self.model.run_final_norm(ops, x, residual))
+        if not state.is_trimmed:
+            state.trim()
+        logits = self.head.logits(ops, self.model.run_final_norm(ops, state))
+        if self._logit_softcap:
+            return ops.softcap(logits, self._logit_softcap)
+        return logits
 
-    def _inputs(self, ops: Ops) -> tuple[Tensor, Tensor]:
-        """What is to join the residual, and the residual."""
+    def _inputs(self, ops: Ops) -> Activations:
         if self._part.is_first:
-            return self.embedding.embed(ops), ops.zeros(self._hidden_size)
-        stage = cast(StageOps, ops)
-        return stage.receive(_OUTPUT_SLOT, self._hidden_size), stage.receive(_RESIDUAL_SLOT, self._hidden_size)
+            state = Activations(ops=ops, x=self.embedding.embed(ops), residual=ops.zeros(self._hidden_size))
+        else:
+            stage = cast(StageOps, ops)
+            x = stage.receive(_OUTPUT_SLOT, self._hidden_size)
+            state = Activations(ops=ops, x=x, residual=stage.receive(_RESIDUAL_SLOT, self._hidden_size))
+        if self.per_layer_embedding:
+            embedding = state.x if self._part.is_first else self.embedding.embed(ops)
+            state.per_layer_inputs = self.per_layer_embedding(ops, embedding)
+        return state
 
 
 class Headless:
     """Sends every token's hidden state, as an encoder does. Texts are computed whole, so no KV is kept."""
 
     def __init__(self, model: ModelSpec, weights: Weights, backend: AnyBackend) -> None:
+        kv_shapes = {(attention.num_kv_heads, attention.head_size) for attention in model.attentions}
+        if len(kv_shapes) > 1 or model.per_layer_embedding_size:
+            raise CheckpointError(f"{model.family} has heads or embeddings that differ by layer, so it cannot embed.")
         load = Loader(model, weights, backend, _whole(model))
         self._hidden_size = model.hidden_size
         self.embedding = VocabParallelTable(load, load.embedding_table(), name="embedding")
@@ -127,9 +195,9 @@ class Headless:
 
     def __call__(self, ops: StageOps) -> None:
         residual = ops.zeros(self._hidden_size)
-        x = self.model.run_to_last_mixer(ops, self.embedding.embed(ops), residual)
-        x = self.model.run_last_feed_forward(ops, x, residual)
-        ops.send(_OUTPUT_SLOT, self.model.run_final_norm(ops, x, residual))
+        state = Activations(ops=ops, x=self.embedding.embed(ops), residual=residual)
+        self.model.run_layers(ops, state)
+        ops.send(_OUTPUT_SLOT, self.model.run_final_norm(ops, state))
 
 
 def _cache_index(load: Loader, index: int, reuses_kv: bool) -> int:
@@ -149,10 +217,16 @@ def _update_before(load: Loader, index: int) -> Update:
     model = load.model
     if index == 0:
         return Update(scale=model.embedding_scale)
-    if not model.output_norms:
-        return Update(scale=model.residual_scale)
-    norm = load.norm(f"model.layers.{index - 1}.post_feedforward_layernorm", model.hidden_size)
-    return Update(norm=norm, scale=model.residual_scale)
+    previous = f"model.layers.{index - 1}"
+    norm = None
+    if model.per_layer_embedding_size:
+        norm = load.norm(f"{previous}.post_per_layer_input_norm", model.hidden_size)
+    elif model.output_norms:
+        norm = load.norm(f"{previous}.post_feedforward_layernorm", model.hidden_size)
+    layer_scalar = 1.0
+    if model.layer_scalars:
+        layer_scalar = load.weights.numbers(f"{previous}.layer_scalar", 1).item()
+    return Update(norm=norm, scale=model.residual_scale, sum_scale=layer_scalar)
 
 
 def _whole(model: ModelSpec) -> Part:

@@ -1,7 +1,8 @@
 """Rotary position frequencies, from either layout of the config."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,12 +47,47 @@ def rope_key(config: Config) -> str:
     return "rope_parameters"
 
 
-def read_rope(config: Config, head_size: int, allows_partial: bool = False) -> Positions:
+def read_rope(
+    config: Config, head_size: int, allows_partial: bool = False, mrope_section: Sequence[int] = ()
+) -> Positions:
+    """`mrope_section` is the family's default, if it has M-RoPE."""
+    positions = _read_frequencies(config, head_size, allows_partial)
+    if not mrope_section:
+        return positions
+    rope = config.section(rope_key(config))
+    if positions.long_rope:
+        raise rope.unsupported("long_factor", "is set, and LongRoPE is not supported with M-RoPE")
+    axes = _mrope_axes(rope, mrope_section, len(positions.rope.frequencies))
+    return replace(positions, rope=replace(positions.rope, axes=axes))
+
+
+def _mrope_axes(rope: Config, default_section: Sequence[int], num_frequencies: int) -> tuple[int, ...]:
+    """Frequencies take the time, the row and the column in turn. Once a section is used up, the time stands in."""
+    if not rope.flag("mrope_interleaved", True):
+        raise rope.unsupported("mrope_interleaved", "is false, but transformers interleaves this family's sections")
+    section = rope.items("mrope_section") or default_section
+    if len(section) != 3 or not all(type(size) is int and size >= 0 for size in section):
+        raise rope.fault("mrope_section", "should be three whole numbers, for the time, the row and the column")
+    axes = []
+    for frequency in range(num_frequencies):
+        turn, axis = divmod(frequency, 3)
+        axes.append(axis if turn < section[axis] else 0)
+    return tuple(axes)
+
+
+def _read_frequencies(config: Config, head_size: int, allows_partial: bool) -> Positions:
     rope = config.section(rope_key(config))
     for key, value in rope.values.items():
         if isinstance(value, dict):
             raise rope.unsupported(key, "gives settings by layer type, which this family does not have")
-    rotary_dim = _rotary_dim(config, rope, head_size, allows_partial)
+    type_key = "rope_type"
+    if "type" in rope and "rope_type" not in rope:
+        type_key = "type"
+    rope_type = rope.text(type_key, "default")
+    if rope_type == "proportional":
+        rotary_dim = head_size
+    else:
+        rotary_dim = _rotary_dim(config, rope, head_size, allows_partial)
     theta = _theta(config, rope)
     context = config.count("max_position_embeddings")
     original_key = "original_max_position_embeddings"
@@ -59,14 +95,14 @@ def read_rope(config: Config, head_size: int, allows_partial: bool = False) -> P
     frequencies = 1 / np.float32(theta) ** (np.arange(0, rotary_dim, 2, dtype=np.float32) / rotary_dim)
     scale = 1.0
 
-    type_key = "rope_type"
-    if "type" in rope and "rope_type" not in rope:
-        type_key = "type"
-    match rope.text(type_key, "default"):
+    match rope_type:
         case "default":
             pass
         case "linear":
             frequencies = frequencies / rope.number("factor")
+        case "proportional":
+            frequencies = frequencies / rope.number("factor", 1)
+            frequencies[_num_proportional_pairs(config, rope, head_size) :] = 0
         case "llama3":
             turns = original * frequencies / (2 * math.pi)
             kept = _ramp(turns, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
@@ -82,7 +118,8 @@ def read_rope(config: Config, head_size: int, allows_partial: bool = False) -> P
         case "factors":
             frequencies = frequencies / _factors(rope, "factors", len(frequencies))
         case other:
-            raise rope.unsupported(type_key, f"is {other!r}; supported: default, linear, llama3, yarn, longrope")
+            supported = "default, linear, proportional, llama3, yarn, longrope"
+            raise rope.unsupported(type_key, f"is {other!r}; supported: {supported}")
     return Positions(rope=Rope(frequencies.astype(np.float32), scale), context=context)
 
 
@@ -97,6 +134,15 @@ def _rotary_dim(config: Config, rope: Config, head_size: int, allows_partial: bo
     if not 0 < rotary_dim <= head_size or rotary_dim % 2:
         raise config.fault(key, f"is {share}, which does not turn whole pairs of a head of {head_size}")
     return rotary_dim
+
+
+def _num_proportional_pairs(config: Config, rope: Config, head_size: int) -> int:
+    """Unlike partial RoPE, it pairs channels and spaces frequencies over the whole head, and turns the first pairs."""
+    key = "partial_rotary_factor"
+    share = rope.number(key, config.number(key, 1))
+    if share > 1:
+        raise rope.fault(key, f"is {share}, which is more than the whole head")
+    return int(share * head_size + 1e-6) // 2
 
 
 def _theta(config: Config, rope: Config) -> float:

@@ -42,6 +42,10 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    value_norm: bool = False
+    """Whether each head's values get a norm, which has no weight."""
+    bidirectional_images: bool = False
+    """Whether an image's tokens see each other in both directions."""
     sinks: bool = False
     output_gate: bool = False
     """Whether the query projection also gives a gate for the output."""
@@ -267,6 +271,16 @@ class MoESpec:
         return float(self.num_experts * (1 - chance_unused))
 
 
+@dataclass(frozen=True, kw_only=True)
+class MoEBesideMLPSpec(MoESpec):
+    """Gemma 4's experts. The shared expert is the layer's dense MLP, and it and the routed sum have their own norms.
+
+    The router has its own norm of the residual, and a scale for each expert.
+    """
+
+    shared_expert: MLPSpec
+
+
 MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaRuleSpec | Mamba2Spec | ShortConvSpec
 FeedForwardSpec = MLPSpec | MoESpec
 
@@ -296,6 +310,12 @@ class ModelSpec:
     embedding_scale: float = 1
     residual_scale: float = 1
     logit_scale: float = 1
+    logit_softcap: float | None = None
+    """Logits become cap * tanh(logit / cap)."""
+    layer_scalars: bool = False
+    """Whether the whole residual is multiplied by a learnt number after each layer."""
+    per_layer_embedding_size: int = 0
+    """The values that a second table gives each token for each layer, which the layer gates and adds last."""
     long_rope: LongRope | None = None
     min_prompt_tokens: int = 0
     overflows_float16: bool = False
@@ -328,6 +348,16 @@ class ModelSpec:
     @property
     def moes(self) -> list[MoESpec]:
         return [block for block in self.feed_forwards if isinstance(block, MoESpec)]
+
+    @property
+    def num_per_layer_table_parameters(self) -> int:
+        """Those of the per-layer embeddings' table, which is only looked up."""
+        return self.vocab_size * self.num_layers * self.per_layer_embedding_size
+
+    @property
+    def num_per_layer_projection_parameters(self) -> int:
+        """For each layer: its part of the main embedding's projection, its gate and its output projection."""
+        return 3 * self.num_layers * self.hidden_size * self.per_layer_embedding_size
 
     @property
     def cache_specs(self) -> list[CacheSpec | None]:

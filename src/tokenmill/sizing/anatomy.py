@@ -57,14 +57,17 @@ class Anatomy:
     """In every known family, the layers that have experts have the same ones."""
     num_moe_layers: int
     num_dense_parameters: int
-    """Those in the layers that every token uses: mixers, MLPs, shared experts and routers."""
+    """Those in the layers that every token uses: mixers, MLPs, shared experts, routers and per-layer gates."""
     num_vision_parameters: int
+    num_per_layer_table_parameters: int
+    """Those of per-layer embeddings, which are only looked up."""
 
     @classmethod
     def of(cls, model: ModelSpec) -> Self:
         num_dense_parameters = sum(mixer.num_parameters for mixer in model.mixers)
         num_dense_parameters += sum(mlp.num_parameters for mlp in model.mlps)
         num_dense_parameters += sum(moe.num_dense_parameters for moe in model.moes)
+        num_dense_parameters += model.num_per_layer_projection_parameters
         return cls(
             family=model.family,
             num_layers=model.num_layers,
@@ -78,6 +81,7 @@ class Anatomy:
             num_moe_layers=len(model.moes),
             num_dense_parameters=num_dense_parameters,
             num_vision_parameters=model.num_vision_parameters,
+            num_per_layer_table_parameters=model.num_per_layer_table_parameters,
         )
 
     @property
@@ -86,8 +90,9 @@ class Anatomy:
 
     @property
     def num_table_parameters(self) -> int:
-        """The embedding's and the head's."""
-        return self.num_head_parameters * (1 if self.tie_word_embeddings else 2)
+        """The embeddings' and the head's."""
+        num_tables = 1 if self.tie_word_embeddings else 2
+        return num_tables * self.num_head_parameters + self.num_per_layer_table_parameters
 
     @property
     def num_routed_parameters(self) -> int:

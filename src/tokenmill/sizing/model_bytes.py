@@ -2,7 +2,17 @@
 
 from dataclasses import replace
 
-from tokenmill.models.spec import AttentionSpec, FeedForwardSpec, MixerSpec, MLPSpec, ModelSpec, MoESpec, ShortConvSpec
+from tokenmill.models.spec import (
+    AttentionSpec,
+    DeltaRuleSpec,
+    FeedForwardSpec,
+    MixerSpec,
+    MLPSpec,
+    ModelSpec,
+    MoEBesideMLPSpec,
+    MoESpec,
+    ShortConvSpec,
+)
 from tokenmill.settings import KvDtype, Quantization
 from tokenmill.sizing.parallel import GROUP
 
@@ -19,20 +29,26 @@ _GPU_BYTES_PER_LOGIT = 20
 
 
 def weight_bytes(model: ModelSpec, quantization: Quantization, stored_bytes: int = 2) -> int:
-    """The packed size of unquantized weights. `stored_bytes` is the width of one weight in the checkpoint."""
+    """The packed size of unquantized weights. `stored_bytes` is the width of one weight in the checkpoint.
+
+    The table of per-layer embeddings is not packed: it stays in the checkpoint, from which each step reads its rows.
+    """
     group_bytes = _GROUP_BYTES | {"none": GROUP * stored_bytes}
     total = 0
+    matrices = _per_layer_matrices(model)
     for block in (*model.mixers, *model.feed_forwards):
-        for num_copies, num_outputs, num_inputs in _matrices(block):
-            total += num_copies * _num_groups(num_outputs, num_inputs) * group_bytes[quantization]
-            if quantization == "int4":
-                total += _INPUT_SCALE_BYTES * _padded(num_inputs)
-    # A router is never quantized, and the embedding and the head go no lower than int8.
+        matrices += _matrices(block)
+    for num_copies, num_outputs, num_inputs in matrices:
+        total += num_copies * _num_groups(num_outputs, num_inputs) * group_bytes[quantization]
+        if quantization == "int4":
+            total += _INPUT_SCALE_BYTES * _padded(num_inputs)
+    # A router is never quantized.
     for moe in model.moes:
         total += _num_groups(moe.num_experts, model.hidden_size) * group_bytes["none"]
-    num_tables = 1 if model.tie_word_embeddings else 2
-    table_quantization = "none" if quantization == "none" else "int8"
-    return total + num_tables * _num_groups(model.vocab_size, model.hidden_size) * group_bytes[table_quantization]
+    sensitive_quantization = "none" if quantization == "none" else "int8"
+    for num_outputs in _sensitive_matrices(model):
+        total += _num_groups(num_outputs, model.hidden_size) * group_bytes[sensitive_quantization]
+    return total
 
 
 def step_weight_bytes(model: ModelSpec, num_tokens: float, quantization: Quantization, stored_bytes: int = 2) -> int:
@@ -73,15 +89,44 @@ def _matrices(block: MixerSpec | FeedForwardSpec) -> list[tuple[int, int, int]]:
     """For each input that a block multiplies: how many matrices, and their outputs and inputs."""
     match block:
         case AttentionSpec():
-            return [(1, block.q_size + 2 * block.kv_size, block.hidden_size), (1, block.hidden_size, block.q_size)]
+            return [(1, _projected_size(block), block.hidden_size), (1, block.hidden_size, block.q_size)]
+        case DeltaRuleSpec():
+            qkvz = (1, block.conv_channels + block.inner_size, block.hidden_size)
+            return [qkvz, (1, block.hidden_size, block.inner_size)]
         case ShortConvSpec():
             return [(1, 3 * block.num_channels, block.hidden_size), (1, block.hidden_size, block.num_channels)]
         case MLPSpec():
             return [(2, block.intermediate_size, block.hidden_size), (1, block.hidden_size, block.intermediate_size)]
         case MoESpec():
             each = _matrices(block.expert)
-            return [(block.num_experts * copies, outputs, inputs) for copies, outputs, inputs in each]
+            routed = [(block.num_experts * copies, outputs, inputs) for copies, outputs, inputs in each]
+            if block.shared_expert:
+                return routed + _matrices(block.shared_expert)
+            return routed
     raise NotImplementedError(f"the engine has no layer for {type(block).__name__}")
+
+
+def _sensitive_matrices(model: ModelSpec) -> list[int]:
+    """The outputs of those that go no lower than int8: tables, a delta rule's b and a, and a shared expert's score."""
+    outputs = [model.vocab_size] * (1 if model.tie_word_embeddings else 2)
+    outputs += [2 * mixer.num_heads for mixer in model.mixers if isinstance(mixer, DeltaRuleSpec)]
+    outputs += [1 for moe in model.moes if moe.shared_expert and not isinstance(moe, MoEBesideMLPSpec)]
+    return outputs
+
+
+def _per_layer_matrices(model: ModelSpec) -> list[tuple[int, int, int]]:
+    size = model.per_layer_embedding_size
+    if not size:
+        return []
+    in_a_layer = [(1, size, model.hidden_size), (1, model.hidden_size, size)]
+    return [(1, model.num_layers * size, model.hidden_size), *in_a_layer * model.num_layers]
+
+
+def _projected_size(attention: AttentionSpec) -> int:
+    """The outputs of its first matrix: queries, keys, and any values and gates."""
+    num_q_sized = 2 if attention.output_gate else 1
+    num_kv_sized = 1 if attention.k_equals_v else 2
+    return num_q_sized * attention.q_size + num_kv_sized * attention.kv_size
 
 
 def _padded(size: int) -> int:

@@ -6,6 +6,7 @@ from tokenmill.json_config import Config
 from tokenmill.models.families import (
     deepseek,
     gemma,
+    gemma4,
     gpt_oss,
     granite,
     lfm2,
@@ -35,7 +36,8 @@ FAMILIES: dict[str, type[Family]] = {
         deepseek.KimiK2,
         gemma.Gemma2,
         gemma.Gemma3,
-        gemma.Gemma4,
+        gemma4.Gemma4,
+        gemma4.Gemma4Unified,
         gpt_oss.GptOss,
         granite.Granite,
         granite.GraniteMoe,
@@ -86,10 +88,11 @@ def read_spec(config: Config) -> ModelSpec:
     if model_type not in SERVED_MODEL_TYPES:
         raise config.unsupported("model_type", f"is {model_type!r}; supported: {', '.join(SERVED_MODEL_TYPES)}")
     _check_class_names(config, model_type)
-    # A model with a vision tower may have these beside its text_config, as well as in it.
-    check_shared_keys(config, causal=True)
 
     text_config = _text_config(config)
+    if text_config is not config:
+        # A model with a vision tower may have these beside its text_config, as well as in it.
+        check_shared_keys(config, causal=True)
     if model_type in MULTIMODAL:
         _check_text_model_type(text_config, MULTIMODAL[model_type].text_model_type)
     family = _family_of(text_config)(text_config)

@@ -13,8 +13,8 @@ SLIDING_ATTENTION = "sliding_attention"
 
 _MAX_LAYERS = 10_000
 _MAX_HEAD_SIZE = 512
-# For these, null is a value: no window, and a KV head for each query head.
-_NULLABLE_KEYS = ("sliding_window", "num_key_value_heads")
+# For these, null is a value: no window, a KV head for each query head, all layers alike, and all tokens causal.
+_NULLABLE_KEYS = ("sliding_window", "num_key_value_heads", "per_layer_config", "use_bidirectional_attention")
 # These change a model in ways that no spec describes.
 _UNDESCRIBED_KEYS = ("num_kv_shared_layers", "hidden_size_per_layer_input", "moe_latent_size", "index_topk")
 _PER_LAYER_KEYS = ("head_dim", "num_attention_heads", "num_key_value_heads", "sliding_window")
@@ -32,6 +32,10 @@ class Family:
     reads_layer_types: ClassVar[bool] = True
     """Whether transformers does. If not, the engine refuses a list that differs from `default_layer_type`."""
     allows_partial_rope: ClassVar[bool] = False
+    mrope_section: ClassVar[tuple[int, ...]] = ()
+    """If the family has M-RoPE, what transformers assumes for a config that leaves this out."""
+    own_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that it implements, of those that are refused for other families."""
     tensor_names: ClassVar[dict[str, str]] = {}
     """Modules, by their names in Llama, that have another in this family's safetensors."""
     gguf: ClassVar[GgufFormat | None] = None
@@ -48,7 +52,7 @@ class Family:
     def spec(self) -> ModelSpec:
         config = self.config
         for key in _UNDESCRIBED_KEYS:
-            if config.values.get(key):
+            if config.values.get(key) and key not in self.own_keys:
                 raise config.fault(key, "is set, and the size of such a model is not known")
         return ModelSpec(
             family=self.model_type,
@@ -62,12 +66,14 @@ class Family:
         )
 
     def check(self) -> None:
-        check_shared_keys(self.config, causal=True)
+        check_shared_keys(self.config.under(dict.fromkeys(self.own_keys)), causal=True)
         self.check_activation()
         self._check_layer_types()
-        if self.head_size % 16 or self.head_size > _MAX_HEAD_SIZE:
-            reason = f"is {self.head_size}; it must be a multiple of 16, up to {_MAX_HEAD_SIZE}"
-            raise self.config.unsupported("head_dim", reason)
+        for index in range(self.num_layers):
+            head_size = _head_size(self.layer_config(index))
+            if head_size % 16 or head_size > _MAX_HEAD_SIZE:
+                reason = f"is {head_size} in layer {index}; it must be a multiple of 16, up to {_MAX_HEAD_SIZE}"
+                raise self.config.unsupported("head_dim", reason)
 
     def check_activation(self) -> None:
         activation = self.config.text("hidden_act", "silu")
@@ -142,8 +148,11 @@ class Family:
         return self.layer_config(index).count("sliding_window")
 
     def layer_config(self, index: int) -> Config:
+        return self.config.under(self.layer_overrides(index))
+
+    def layer_overrides(self, index: int) -> dict[str, Any]:
         """Newer configs list the layers that differ, by number."""
-        return self.config.under(self._per_layer_values.get(str(index), {}))
+        return self._per_layer_values.get(str(index), {})
 
     def rope(self, index: int) -> Rope:
         return self.positions.rope
@@ -152,7 +161,7 @@ class Family:
     def positions(self) -> Positions:
         if self._sizing_only:
             return Positions(rope=NO_ROPE, context=self.config.count("max_position_embeddings", 0, least=0))
-        return read_rope(self.rope_config(), self.head_size, self.allows_partial_rope)
+        return read_rope(self.rope_config(), self.head_size, self.allows_partial_rope, self.mrope_section)
 
     def rope_config(self) -> Config:
         return self.config
@@ -175,6 +184,8 @@ class Family:
         listed = self.config.section("per_layer_config")
         by_layer = {}
         for number in listed.values:
+            if not number.isdecimal() or int(number[:9]) >= self.num_layers:
+                raise listed.fault(number, f"is not the number of one of {self.num_layers} layers")
             values = listed.section(number).values
             for key in values:
                 if key not in _PER_LAYER_KEYS:

@@ -1,4 +1,4 @@
-"""Gemma: norms around each block, GELU, and mostly windowed layers, which since Gemma 3 have a RoPE of their own."""
+"""Gemma 2 and 3: norms around each block, GELU, and mostly windowed layers, with their own RoPE in Gemma 3."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +8,7 @@ from tokenmill.json_config import Config
 from tokenmill.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION, Family
 from tokenmill.models.families.gguf import WINDOW_PATTERN_KEYS, GgufContents, GgufFormat, window_layer_types
 from tokenmill.models.rope import Rope, read_rope
-from tokenmill.models.spec import GELU_TANH, AttentionSpec, FeedForwardSpec, MLPSpec, ModelSpec
+from tokenmill.models.spec import GELU_TANH, AttentionSpec, MLPSpec, ModelSpec
 
 _GEMMA3_27B_LAYERS = 62
 
@@ -35,6 +35,11 @@ class Gemma2(Family):
 
     def spec(self) -> ModelSpec:
         return replace(super().spec(), embedding_scale=self.hidden_size**0.5, norm_offset=1, output_norms=True)
+
+    def check_activation(self) -> None:
+        activation = self.config.text("hidden_activation", "gelu_pytorch_tanh")
+        if activation != "gelu_pytorch_tanh":
+            raise self.config.unsupported("hidden_activation", f"is {activation!r}; supported: gelu_pytorch_tanh")
 
     def default_layer_type(self, index: int) -> str:
         interval = self.config.count("sliding_window_pattern")
@@ -77,11 +82,6 @@ class Gemma3(Gemma2):
             if self.config.values.get(key):
                 raise self.config.unsupported(key, "is set, which Gemma 3's own chat models do not do")
 
-    def check_activation(self) -> None:
-        activation = self.config.text("hidden_activation", "gelu_pytorch_tanh")
-        if activation != "gelu_pytorch_tanh":
-            raise self.config.unsupported("hidden_activation", f"is {activation!r}; supported: gelu_pytorch_tanh")
-
     def attention(self, index: int) -> AttentionSpec:
         bias = self.config.flag("attention_bias")
         return replace(
@@ -90,6 +90,7 @@ class Gemma3(Gemma2):
             qkv_bias=bias,
             output_bias=bias,
             qk_norm=True,
+            bidirectional_images=True,
         )
 
     def rope(self, index: int) -> Rope:
@@ -121,28 +122,3 @@ class Gemma3(Gemma2):
         if not rope.flag("truncate", True):
             raise rope.unsupported("truncate", "is false, which transformers does not read for Gemma 3")
         return config
-
-
-class Gemma4(Gemma2):
-    model_type = "gemma4"
-    defaults = Gemma2.defaults | {"sliding_window": 512, "sliding_window_pattern": 6}
-
-    def attention(self, index: int) -> AttentionSpec:
-        attention = super().attention(index)
-        if attention.sliding_window:
-            return attention
-        # The full layers have heads of their own.
-        attention = replace(attention, head_size=self.config.count("global_head_dim", attention.head_size))
-        if not self.config.flag("attention_k_eq_v"):
-            return attention
-        key = "num_global_key_value_heads"
-        num_kv_heads = self.config.count(key, attention.num_kv_heads)
-        if attention.num_heads % num_kv_heads:
-            raise self.config.fault(key, f"is {num_kv_heads}, which does not divide {attention.num_heads} heads")
-        return replace(attention, num_kv_heads=num_kv_heads, k_equals_v=True)
-
-    def feed_forward(self, index: int) -> FeedForwardSpec:
-        if not self.config.values.get("num_experts") or not self.config.flag("enable_moe_block", True):
-            return self.mlp()
-        moe = self.moe(self.mlp("moe_intermediate_size"), active_key="top_k_experts")
-        return replace(moe, shared_expert=self.mlp())

@@ -32,7 +32,8 @@ class Multimodal:
 
 MULTIMODAL = {
     "gemma3": Multimodal("gemma3_text", is_served=True),
-    "gemma4": Multimodal("gemma4_text"),
+    "gemma4": Multimodal("gemma4_text", is_served=True),
+    "gemma4_unified": Multimodal("gemma4_unified_text", is_served=True),
     "idefics3": Multimodal("llama", is_served=True, ties_in_outer_config=True),
     "llava": Multimodal("llama"),
     "mistral3": Multimodal("mistral"),

@@ -10,10 +10,20 @@ from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.delta_rule import DeltaRule
 from tokenmill.models.layers.mlp import MLP
 from tokenmill.models.layers.moe import MoE
+from tokenmill.models.layers.moe_beside_mlp import MoEBesideMLP
 from tokenmill.models.layers.short_conv import ShortConv
 from tokenmill.models.loader import Loader
 from tokenmill.models.rope import Rope
-from tokenmill.models.spec import AttentionSpec, DeltaRuleSpec, LayerSpec, MLPSpec, ModelSpec, MoESpec, ShortConvSpec
+from tokenmill.models.spec import (
+    AttentionSpec,
+    DeltaRuleSpec,
+    LayerSpec,
+    MLPSpec,
+    ModelSpec,
+    MoEBesideMLPSpec,
+    MoESpec,
+    ShortConvSpec,
+)
 
 
 class Mixer(Protocol):
@@ -22,7 +32,8 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor: ...
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+        """`x` is the residual's norm. A block with further norms reads `residual` too, and must not change it."""
 
 
 # Each is made from a loader, its spec and its layer's name in the checkpoint. A mixer also gets its index in the cache.
@@ -31,7 +42,11 @@ MIXERS: dict[type, Callable[[Loader, Any, str, int], Mixer]] = {
     DeltaRuleSpec: DeltaRule,
     ShortConvSpec: ShortConv,
 }
-FEED_FORWARDS: dict[type, Callable[[Loader, Any, str], FeedForward]] = {MLPSpec: MLP, MoESpec: MoE}
+FEED_FORWARDS: dict[type, Callable[[Loader, Any, str], FeedForward]] = {
+    MLPSpec: MLP,
+    MoESpec: MoE,
+    MoEBesideMLPSpec: MoEBesideMLP,
+}
 
 
 def check_runnable(model: ModelSpec) -> None:
@@ -48,11 +63,6 @@ def _missing_feature(layer: LayerSpec) -> str | None:
     for block, classes in ((layer.mixer, MIXERS), (layer.feed_forward, FEED_FORWARDS)):
         if type(block) not in classes:
             return f"a block of the kind {type(block).__name__.removesuffix('Spec')}"
-    match layer.mixer:
-        case AttentionSpec(output_gate=True):
-            return "a gate on attention's output"
-        case AttentionSpec(k_equals_v=True):
-            return "one projection for keys and values"
     match layer.feed_forward:
         case MLPSpec(gated=False) | MoESpec(expert=MLPSpec(gated=False)):
             return "an MLP with no gate"

@@ -19,5 +19,5 @@ class MLP:
         down = load.linear(prefix, {"down_proj": spec.hidden_size}, spec.intermediate_size, spec.bias)
         self.down_proj = RowParallelLinear(load, down, channels, name="down")
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
         return self.down_proj(ops, self.gate_up_proj(ops, x))
