@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from check_vocabularies import check_vocabularies
 
 from tokenmill.arrays import Array
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
@@ -125,7 +126,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="llama.cpp's source folder")
     parser.add_argument("programs", type=Path, help="the folder that has llama-quantize")
-    parser.add_argument("cases", nargs="*", default=["*"], help="patterns of the cases' names (default: all)")
+    parser.add_argument("cases", nargs="*", help="patterns of cases' names (default: all, and the tokenizers)")
     arguments = parser.parse_args()
     llama_cpp = LlamaCpp(arguments.source.resolve(), arguments.programs.resolve())
     for needed in (llama_cpp.source / "convert_hf_to_gguf.py", llama_cpp.programs / "llama-quantize"):
@@ -139,11 +140,13 @@ def main() -> int:
 
     # A fork has no other thread of its parent's.
     torch.set_num_threads(1)
-    names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.cases)]
+    names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.cases or ["*"])]
     if not names:
         parser.error(f"no case matches; the cases are {', '.join(CASES)}")
 
     report = Report()
+    if not arguments.cases:
+        report.note("vocabularies", check_vocabularies(llama_cpp.source), "")
     for name in names:
         with tempfile.TemporaryDirectory() as place:
             try:

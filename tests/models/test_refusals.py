@@ -30,7 +30,7 @@ def test_a_model_that_is_accepted_does_download(hub, tiny):
     ("values", "named"),
     [
         ({"model_type": "lama"}, "model_type is 'lama'"),
-        ({"model_type": "qwen3_next"}, "model_type is 'qwen3_next'"),
+        ({"model_type": "nemotron_h"}, "model_type is 'nemotron_h'"),
         (
             {"model_type": "smolvlm", "architectures": [], "text_config": {"model_type": "qwen2"}},
             "model_type is 'qwen2'",
@@ -58,7 +58,7 @@ def test_a_config_is_refused(hub, tiny, tmp_path, values, named):
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
-        (lambda out: out.add_string("general.architecture", "qwen3next"), "architecture is 'qwen3next'"),
+        (lambda out: out.add_string("general.architecture", "nemotron_h"), "architecture is 'nemotron_h'"),
         (lambda out: out.add_ssm_conv_kernel(4), "llama.ssm.conv_kernel is set"),
         (lambda out: out.add_head_count_kv([2, 0]), "llama.attention.head_count_kv differs between layers"),
     ],

@@ -52,7 +52,12 @@ def test_parameters_are_those_that_transformers_makes(family):
     unset = {"gemma4": {"hidden_size_per_layer_input": 0}, "deepseek_v2": {"num_experts_per_tok": 6}}
     config = transformers.AutoConfig.for_model(name, **unset.get(family, {}))
     with torch.device("meta"):
-        real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        if family.startswith("qwen3_vl"):
+            # These have no class with a head and without a tower.
+            real = transformers.AutoModel.from_config(config).num_parameters()
+            real += config.vocab_size * config.hidden_size * (not getattr(config, "tie_word_embeddings", False))
+        else:
+            real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     anatomy = Anatomy.of(read_spec_for_sizing(Config(json.loads(config.to_json_string(use_diff=False)), "")))
     assert anatomy.num_parameters == pytest.approx(real, rel=0.001)
 

@@ -5,7 +5,8 @@ import re
 
 import gguf
 import numpy as np
-import transformers
+
+from support import checkpoints, qwen_ggufs
 
 TYPES = gguf.GGMLQuantizationType
 _ARCHITECTURES = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -15,6 +16,7 @@ _NAMES = {
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
+    **qwen_ggufs.ARCHITECTURES,
 }
 # Where each block has its 16-bit factors.
 _HALVES = {TYPES.Q4_K: (0, 2), TYPES.Q5_K: (0, 2), TYPES.Q6_K: (208,)}
@@ -113,15 +115,21 @@ def _add_tokenizer(out, folder, size):
 
 def write(folder, path, kind=TYPES.F32, edit=lambda out: None, **options):
     """`kind` may be a function of a matrix's name. Returns what the package reads each tensor as."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = checkpoints.load(folder)
     name = _NAMES.get(model.config.model_type, model.config.model_type)
     out, read = gguf.GGUFWriter(path, name, **options), {}
-    _describe(out, model)
-    _add_tokenizer(out, folder, model.config.vocab_size)
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[name], model.config.num_hidden_layers)
-    for key, values in _tensors(model, name):
+    if model.config.model_type in qwen_ggufs.ARCHITECTURES:
+        qwen_ggufs.describe(out, model)
+        tensors = qwen_ggufs.tensors(model)
+    else:
+        _describe(out, model)
+        tensors = _tensors(model, name)
+    config = model.config.get_text_config()
+    _add_tokenizer(out, folder, config.vocab_size)
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[name], config.num_hidden_layers)
+    for key, values in tensors:
         own = names.get_name(key, try_suffixes=(".weight", ".bias"))
-        plain = values.ndim == 1 or key.endswith("bias") or "gate_inp" in own or "shortconv.conv" in own
+        plain = values.ndim == 1 or key.endswith("bias") or re.search("gate_inp|shortconv.conv|conv1d", own)
         wanted = TYPES.F32 if plain else kind(own) if callable(kind) else kind
         out.add_tensor(own, blocks := blocks_of(np.ascontiguousarray(values), wanted), raw_dtype=wanted)
         read[key] = gguf.dequantize(blocks, wanted)
