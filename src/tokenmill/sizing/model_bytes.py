@@ -35,19 +35,17 @@ def weight_bytes(model: ModelSpec, quantization: Quantization, stored_bytes: int
     """
     group_bytes = _GROUP_BYTES | {"none": GROUP * stored_bytes}
     total = 0
-    matrices = _per_layer_matrices(model)
     for block in (*model.mixers, *model.feed_forwards):
-        matrices += _matrices(block)
-    for num_copies, num_outputs, num_inputs in matrices:
-        total += num_copies * _num_groups(num_outputs, num_inputs) * group_bytes[quantization]
-        if quantization == "int4":
-            total += _INPUT_SCALE_BYTES * _padded(num_inputs)
+        for num_copies, num_outputs, num_inputs in _matrices(block):
+            total += num_copies * _num_groups(num_outputs, num_inputs) * group_bytes[quantization]
+            if quantization == "int4":
+                total += _INPUT_SCALE_BYTES * _padded(num_inputs)
     # A router is never quantized.
     for moe in model.moes:
         total += _num_groups(moe.num_experts, model.hidden_size) * group_bytes["none"]
     sensitive_quantization = "none" if quantization == "none" else "int8"
-    for num_outputs in _sensitive_matrices(model):
-        total += _num_groups(num_outputs, model.hidden_size) * group_bytes[sensitive_quantization]
+    for num_outputs, num_inputs in _sensitive_matrices(model):
+        total += _num_groups(num_outputs, num_inputs) * group_bytes[sensitive_quantization]
     return total
 
 
@@ -106,20 +104,22 @@ def _matrices(block: MixerSpec | FeedForwardSpec) -> list[tuple[int, int, int]]:
     raise NotImplementedError(f"the engine has no layer for {type(block).__name__}")
 
 
-def _sensitive_matrices(model: ModelSpec) -> list[int]:
-    """The outputs of those that go no lower than int8: tables, a delta rule's b and a, and a shared expert's score."""
-    outputs = [model.vocab_size] * (1 if model.tie_word_embeddings else 2)
-    outputs += [2 * mixer.num_heads for mixer in model.mixers if isinstance(mixer, DeltaRuleSpec)]
-    outputs += [1 for moe in model.moes if moe.shared_expert and not isinstance(moe, MoEBesideMLPSpec)]
-    return outputs
-
-
-def _per_layer_matrices(model: ModelSpec) -> list[tuple[int, int, int]]:
+def _sensitive_matrices(model: ModelSpec) -> list[tuple[int, int]]:
+    """The outputs and inputs of those that go no lower than int8."""
+    hidden_size = model.hidden_size
+    matrices = [(model.vocab_size, hidden_size)] * (1 if model.tie_word_embeddings else 2)
+    for block in (*model.mixers, *model.moes):
+        if isinstance(block, DeltaRuleSpec):
+            # b and a.
+            matrices.append((2 * block.num_heads, hidden_size))
+        elif isinstance(block, MoESpec) and block.shared_expert and not isinstance(block, MoEBesideMLPSpec):
+            # The shared expert's score.
+            matrices.append((1, hidden_size))
     size = model.per_layer_embedding_size
-    if not size:
-        return []
-    in_a_layer = [(1, size, model.hidden_size), (1, model.hidden_size, size)]
-    return [(1, model.num_layers * size, model.hidden_size), *in_a_layer * model.num_layers]
+    if size:
+        matrices.append((model.num_layers * size, hidden_size))
+        matrices += [(size, hidden_size), (hidden_size, size)] * model.num_layers
+    return matrices
 
 
 def _projected_size(attention: AttentionSpec) -> int:

@@ -138,6 +138,7 @@ def split_model(model: ModelSpec, settings: EngineSettings, is_grouped: bool) ->
     pp_size = settings.pipeline_parallel_size
     by_expert = settings.enable_expert_parallel
     num_layers = model.num_layers
+    max_pp_size = _latest_last_stage(model) + 1
     if by_expert and not model.moes:
         raise SettingsError("--enable-expert-parallel needs a model with experts.")
 
@@ -145,7 +146,12 @@ def split_model(model: ModelSpec, settings: EngineSettings, is_grouped: bool) ->
     if reason:
         raise SettingsError(
             f"--tensor-parallel-size {tp_size} {reason}. {_working_tp_sizes(model, by_expert, is_grouped)} "
-            f"Any --pipeline-parallel-size up to {num_layers} works."
+            f"Any --pipeline-parallel-size up to {max_pp_size} works."
+        )
+    if pp_size > max_pp_size and max_pp_size < num_layers:
+        raise SettingsError(
+            f"--pipeline-parallel-size is {pp_size}, but layers {max_pp_size - 1} to {num_layers - 1} share KV, so "
+            f"they must be in one stage. Any size up to {max_pp_size} works."
         )
     if pp_size > num_layers:
         raise SettingsError(
@@ -167,9 +173,15 @@ def _check_shared_kv(model: ModelSpec, split: Split) -> None:
             mixer = model.layers[index].mixer
             if isinstance(mixer, AttentionSpec) and mixer.kv_source_layer not in (None, *part.layers):
                 raise SettingsError(
-                    f"Layer {index} reads the KV of layer {mixer.kv_source_layer}, so "
-                    "--pipeline-layers must keep them in one stage."
+                    f"Layer {index} reads the KV of layer {mixer.kv_source_layer}, so --pipeline-layers must keep them "
+                    f"in one stage. Give the last stage at least {model.num_layers - _latest_last_stage(model)} layers."
                 )
+
+
+def _latest_last_stage(model: ModelSpec) -> int:
+    """The last layer at which a stage may start. Layers that read another's KV come last, and stay with that layer."""
+    sources = [attention.kv_source_layer for attention in model.attentions if attention.kv_source_layer is not None]
+    return min(sources, default=model.num_layers - 1)
 
 
 def tensor_fault(model: ModelSpec, tp_size: int, by_expert: bool, is_grouped: bool) -> str | None:
@@ -232,9 +244,13 @@ def _balanced_stages(model: ModelSpec, pp_size: int) -> tuple[int, ...]:
     num_layers = model.num_layers
     layer_parameters = sum(block.num_parameters for block in (*model.mixers, *model.feed_forwards)) / num_layers
     head_in_layers = model.vocab_size * model.hidden_size / layer_parameters
+    latest_start = _latest_last_stage(model)
     starts = []
     for stage in range(pp_size):
         even_start = round((num_layers + head_in_layers) * stage / pp_size)
+        if stage and latest_start < num_layers - 1:
+            # If shared KV makes the last stage long, the others divide the layers before it evenly.
+            even_start = min(even_start, latest_start * stage // (pp_size - 1))
         # Each later stage needs a layer.
         starts.append(min(even_start, num_layers - (pp_size - stage)))
     return tuple(end - start for start, end in itertools.pairwise([*starts, num_layers]))

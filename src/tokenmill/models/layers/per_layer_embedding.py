@@ -1,6 +1,7 @@
 """Gemma 4's per-layer embeddings: each layer gets a few values of its own for each token, and gates them in last.
 
-Ranks share the table by tokens. The projections are narrow, so each rank runs them whole, with no all-reduce.
+Ranks share the table by tokens. The projections are narrow, so each rank runs them whole, with no all-reduce, and
+they are `sensitive`: int4 would save about 1% of a model's bytes, and add its error to the residual in every layer.
 """
 
 import math
@@ -33,7 +34,8 @@ class PerLayerEmbedding:
             self.table = load.backend.lookup_table(own_table, "per-layer table")
 
         projection = load.linear("model", {"per_layer_model_projection": width}, model.hidden_size, bias=False)
-        self.projection = ReplicatedLinear(load, shard_outputs(projection, [own_columns]), name="per-layer inputs")
+        own_projection = shard_outputs(projection, [own_columns])
+        self.projection = ReplicatedLinear(load, own_projection, name="per-layer inputs", sensitive=True)
         self.norm = load.norm("model.per_layer_projection_norm", self._size, scale=1 / math.sqrt(2))
 
     def __call__(self, ops: Ops, embedding: Tensor) -> dict[int, Tensor]:
@@ -59,9 +61,9 @@ class PerLayerGate:
         size = load.model.per_layer_embedding_size
         self.feed_forward_update = Update(norm=load.norm(f"{layer}.post_feedforward_layernorm", hidden_size))
         gate = load.linear(layer, {"per_layer_input_gate": size}, hidden_size, bias=False)
-        self.gate = ReplicatedLinear(load, gate, name="per-layer gate")
+        self.gate = ReplicatedLinear(load, gate, name="per-layer gate", sensitive=True)
         projection = load.linear(layer, {"per_layer_projection": hidden_size}, size, bias=False)
-        self.projection = ReplicatedLinear(load, projection, name="per-layer output")
+        self.projection = ReplicatedLinear(load, projection, name="per-layer output", sensitive=True)
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor, per_layer_input: Tensor) -> Tensor:
         # Unlike the other blocks, it reads the residual with no norm.
