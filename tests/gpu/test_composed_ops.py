@@ -5,7 +5,9 @@ import pytest
 import torch
 from support import devices
 from support.composed import ComposedOpsTests, Hybrid, tokens_of
+from support.delta_rule import DeltaNet, DeltaRuleTests
 from support.devices import QUIET, few_splits  # noqa: F401
+from support.gates_and_images import GatesAndImagesTests
 
 from tokenmill.backends.step import StateBlocks
 from tokenmill.backends.torch.cache import KvCache
@@ -19,6 +21,21 @@ class TestTorch(ComposedOpsTests):
     @pytest.fixture(params=[False, True], ids=["plain", "triton"])
     def backend(self, request):
         return devices.backend(request.param)
+
+
+class TestTorchGatesAndImages(GatesAndImagesTests):
+    @pytest.fixture(params=[False, True], ids=["plain", "triton"])
+    def backend(self, request):
+        return devices.backend(request.param)
+
+
+class TestTorchDeltaRule(DeltaRuleTests):
+    assert_same = ComposedOpsTests.assert_same
+
+    @pytest.fixture
+    def backend(self):
+        """The delta rule is the same under either set of kernels."""
+        return devices.backend(devices.ON_GPU)
 
 
 def test_padded_decodes_keep_states_and_snapshots_and_write_nowhere_else():

@@ -119,18 +119,23 @@ class CacheMap:
         if self._has_bidirectional_images and chunk.visible_end(chunk.end - 1) > chunk.end:
             raise ValueError("a chunk ends inside an image whose tokens attend to each other")
 
-    def check_state(self, chunk: Chunk) -> None:
-        """Raises unless the chunk's state lies within the cache. The native kernels do the same for themselves."""
+    def check_state(self, chunk: Chunk, is_own_checked: bool = False) -> None:
+        """Raises unless the chunk's state lies within the cache. The native kernels do the same for themselves.
+
+        With `is_own_checked`, the blocks that it writes have passed before.
+        """
         state = chunk.state
         if state is None or not self.conv_places:
             return
-        self._check_blocks(state.write, self.own_state_bytes)
-        if state.read:
-            self._check_blocks(state.read, self.snapshot_bytes)
-        elif chunk.start:
+        if not is_own_checked:
+            self._check_blocks(state.write, self.own_state_bytes)
+        continues = state.read == state.write
+        if not state.read and chunk.start:
             raise ValueError("a chunk after the first has no state to read")
+        if state.read and not continues:
+            self._check_blocks(state.read, self.snapshot_bytes)
         if self.delta_rule_places:
-            self._check_drafts(chunk, continues=state.read == state.write)
+            self._check_drafts(chunk, continues)
         for position, blocks in state.snapshots:
             if not chunk.start < position <= chunk.end:
                 raise ValueError("a snapshot lies outside its chunk")

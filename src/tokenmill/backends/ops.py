@@ -263,7 +263,7 @@ class Ops(Protocol[T, M_contra, N_contra]):
 
 
 class StageOps(Ops[T, M_contra, N_contra], Protocol):
-    """For a pipeline. Slot 0 is a layer's output, and slot 1 the residual. Later slots hold activations."""
+    """For a pipeline. Slot 0 is a layer's output, and slot 1 the residual."""
 
     def receive(self, slot: int, width: int) -> T: ...
 

@@ -1,16 +1,19 @@
 """A step's tokens, positions and block tables, sent to the device in one copy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from tokenmill.backends.ops import AttentionLayer, Forward
 from tokenmill.backends.step import Step
 from tokenmill.backends.torch.states import StateBatch, StateStaging
+from tokenmill.backends.tracing import trace
 from tokenmill.kv.spec import BLOCK_SIZE, blocks_for
+from tokenmill.models.rope import Rope
 from tokenmill.sizing.limits import Limits
 
 NOWHERE = -1
@@ -25,8 +28,8 @@ class Batch:
 
     is_decode: bool
     """Whether each row is a request of its own, and gives logits."""
-    embeddings: Sequence[tuple[int, bytes]]
-    """First rows, each with the 32-bit embeddings that replace its tokens'. Never in a graph's step."""
+    embeddings: Sequence[tuple[int, bytes, int]]
+    """First rows, each with a chunk's `embeddings` from there on, and their width. Never in a graph's step."""
     tokens: Tensor
     pending_rows: Tensor
     """For each token, the row of the last step's samples that replaces it, or `NOWHERE`."""
@@ -37,18 +40,68 @@ class Batch:
     """Work for attention: a first row, a number of rows, a first position, and where its request's blocks start."""
     tiles: Tensor
     """The same for chunks of more than one token."""
+    tile_tokens: int
+    """The most that a tile has."""
     logit_rows: Tensor
     blocks: Tensor
     states: StateBatch | None = None
     """Only for a model with recurrent state."""
+    rope_positions: Tensor | None = None
+    """[token, 3]. This and the next two are there only if `Extras` asks for them."""
+    visible_ends: Tensor | None = None
+    """For each token, where its context ends if images are bidirectional."""
+    logit_singles: Tensor | None = None
+    """As `singles`, for each row of logits."""
+
+    def of_logit_rows(self) -> "Batch":
+        """For attention, if the step had only those rows. They store nothing."""
+        if self.is_decode:
+            return self
+        assert self.logit_singles is not None
+        return replace(
+            self,
+            positions=self.positions[self.logit_rows],
+            stores=torch.full_like(self.logit_rows, NOWHERE),
+            singles=self.logit_singles,
+            tiles=self.tiles[:0],
+            visible_ends=None if self.visible_ends is None else self.visible_ends[self.logit_rows],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """The parts of a `Batch` that only some models read."""
+
+    rope_positions: bool = False
+    visible_ends: bool = False
+    logit_singles: bool = False
+
+    @staticmethod
+    def of(forward: Forward) -> "Extras":
+        arguments = [argument for call in trace(forward) for argument in call.arguments]
+        layers = [each for each in arguments if isinstance(each, AttentionLayer)]
+        return Extras(
+            rope_positions=any(each.axes for each in arguments if isinstance(each, Rope)),
+            visible_ends=any(layer.bidirectional_images for layer in layers),
+            logit_singles=any(layer.logit_rows_only for layer in layers),
+        )
+
+
+_NO_EXTRAS = Extras()
 
 
 class Staging:
     """The host has two buffers, so one can be filled while the device has yet to copy the other."""
 
     def __init__(
-        self, limits: Limits, tile_tokens: int, device: torch.device, states: StateStaging | None = None
+        self,
+        limits: Limits,
+        tile_tokens: int,
+        device: torch.device,
+        states: StateStaging | None = None,
+        extras: Extras = _NO_EXTRAS,
     ) -> None:
+        self._extras = extras
         self._states = states
         self._num_tables = limits.cache.num_tables
         self._tile_tokens = tile_tokens
@@ -62,6 +115,9 @@ class Staging:
             "singles": _ITEM_FIELDS * max_chunks,
             "tiles": _ITEM_FIELDS * (max_chunks + max_tokens // tile_tokens),
             "logit_rows": limits.max_logit_rows,
+            "rope_positions": 3 * max_tokens * extras.rope_positions,
+            "visible_ends": max_tokens * extras.visible_ends,
+            "logit_singles": _ITEM_FIELDS * limits.max_logit_rows * extras.logit_singles,
             # Last, so that only the part in use is copied. Drafts may run a little past the context.
             "blocks": max_chunks * (blocks_for(limits.max_model_len) + 1) * self._num_tables,
         }
@@ -96,7 +152,7 @@ class Staging:
             if chunk.pending_row >= 0:
                 pending[len(tokens) - 1] = chunk.pending_row
             for position, data in chunk.embeddings:
-                embeddings.append((first_row + position - chunk.start, data))
+                embeddings.append((first_row + position - chunk.start, data, chunk.embedding_width))
 
         num_real_rows = len(tokens)
         if padded_to > num_real_rows:
@@ -112,6 +168,18 @@ class Staging:
         pending_rows = np.full(len(tokens), NOWHERE)
         pending_rows[list(pending)] = list(pending.values())
 
+        # A step with no logits still computes a row, since no kernel can be launched over none.
+        logit_rows = logit_rows or [0]
+        extras = {}
+        if self._extras.rope_positions:
+            extras["rope_positions"] = _rope_positions(step, first_rows, positions)
+        if self._extras.visible_ends:
+            extras["visible_ends"] = _visible_ends(step, first_rows, positions)
+        if self._extras.logit_singles:
+            rows = np.arange(len(logit_rows))
+            own_offsets = np.repeat(block_offsets, counts)[logit_rows]
+            extras["logit_singles"] = np.stack([rows, np.ones_like(rows), positions[logit_rows], own_offsets], 1)
+
         views = self._send(
             tokens=tokens,
             pending_rows=pending_rows,
@@ -119,9 +187,9 @@ class Staging:
             stores=stores,
             singles=item_array[counts == 1],
             tiles=self._tiles(items),
-            # A step with no logits still computes a row, since no kernel can be launched over none.
-            logit_rows=logit_rows or [0],
+            logit_rows=logit_rows,
             blocks=blocks,
+            **extras,
         )
         return Batch(
             is_decode=is_decode(step),
@@ -132,11 +200,18 @@ class Staging:
             stores=views["stores"],
             singles=views["singles"].view(-1, _ITEM_FIELDS),
             tiles=views["tiles"].view(-1, _ITEM_FIELDS),
+            tile_tokens=self._tile_tokens,
             logit_rows=views["logit_rows"],
             # All of it, since a graph replays steps with more blocks than it was captured with.
             blocks=self._device[self._offsets["blocks"] :],
             states=self._states.stage(step, padded_to) if self._states else None,
+            rope_positions=views["rope_positions"].view(-1, 3) if self._extras.rope_positions else None,
+            visible_ends=views.get("visible_ends"),
+            logit_singles=views["logit_singles"].view(-1, _ITEM_FIELDS) if self._extras.logit_singles else None,
         )
+
+    def fits_graph(self, step: Step) -> bool:
+        return is_decode(step) and (self._states is None or self._states.fits_graph(step))
 
     def _tiles(self, items: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
         size = self._tile_tokens
@@ -170,6 +245,25 @@ class Staging:
         if self._copied:
             self._copied[0].record()
         return views
+
+
+def _rope_positions(step: Step, first_rows: NDArray[np.int32], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    parts = np.repeat(positions[:, None], 3, 1)
+    for chunk, first_row in zip(step, first_rows, strict=False):
+        if chunk.images:
+            own = [chunk.rope_position(position) for position in range(chunk.start, chunk.end)]
+            parts[first_row : first_row + len(own)] = own
+    return parts
+
+
+def _visible_ends(step: Step, first_rows: NDArray[np.int32], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    ends = positions + 1
+    for chunk, first_row in zip(step, first_rows, strict=False):
+        for image in chunk.images:
+            if image.start < chunk.end and image.end > chunk.start:
+                row_of_0 = first_row - chunk.start
+                ends[row_of_0 + max(image.start, chunk.start) : row_of_0 + image.end] = image.end
+    return ends
 
 
 def is_decode(step: Step) -> bool:

@@ -32,6 +32,9 @@ class PagedAttention:
     """Two rows of weights: the queries' and the keys'."""
     sinks: Tensor | None
     stores_kv: bool = True
+    value_norm: Norm | None = None
+    k_equals_v: bool = False
+    bidirectional_images: bool = False
 
 
 class KvCache:
@@ -95,6 +98,9 @@ class KvCache:
             norms=_stacked_norms(layer),
             sinks=None if layer.sinks is None else torch.tensor(layer.sinks, device=self.stripes.device),
             stores_kv=layer.stores_kv,
+            value_norm=layer.value_norm if layer.stores_kv else None,
+            k_equals_v=layer.k_equals_v,
+            bidirectional_images=layer.bidirectional_images,
         )
 
     def _key_bytes(self, layer: AttentionLayer[Norm]) -> int:

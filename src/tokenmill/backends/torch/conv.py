@@ -1,10 +1,4 @@
-"""A depthwise causal convolution over paged state, in plain PyTorch.
-
-No shape depends on data and nothing waits for the device, so it can be captured. What must not be stored, such as a
-padded row's state, goes to the cache's spare block.
-"""
-
-import math
+"""A depthwise causal convolution over paged state, in plain PyTorch. It can be captured."""
 
 import torch
 from torch import Tensor
@@ -12,6 +6,7 @@ from torch import Tensor
 from tokenmill.backends.cache_map import FLOAT32_BYTES
 from tokenmill.backends.ops import ConvLayer
 from tokenmill.backends.torch.cache import KvCache
+from tokenmill.backends.torch.paged_rows import PagedRows
 from tokenmill.backends.torch.states import NO_STATE, StateBatch
 
 
@@ -23,24 +18,10 @@ class Convolution:
         self._bias = torch.tensor(layer.bias, device=device)
         self._history = layer.kernel_size - 1
         self._own_rows = place.own.rows
-        self._spare_block = cache.spare_block
-
-        # An input is moved in the longest pieces that cross no stripe.
-        _, num_blocks, stripe_bytes = cache.stripes.shape
+        # The slots are the rows of the request's own ring, and then those of a snapshot's.
         row_bytes = layer.width * FLOAT32_BYTES
-        piece_bytes = math.gcd(row_bytes, stripe_bytes, place.own.offset, place.snapshot.offset)
-        self._pieces = cache.stripes.view(torch.float32).view(-1, piece_bytes // FLOAT32_BYTES)
-        self._pieces_per_stripe = stripe_bytes // piece_bytes
-
-        # [slot, piece]. The slots are the rows of the request's own ring, and then those of a snapshot's.
-        rings = [
-            ring.offset + torch.arange(0, ring.rows * row_bytes, piece_bytes, device=device).view(ring.rows, -1)
-            for ring in (place.own, place.snapshot)
-        ]
-        offsets = torch.cat(rings)
-        self._list_entries = offsets // cache.block_bytes
-        stripes = offsets % cache.block_bytes // stripe_bytes
-        self._in_block_0 = (stripes * num_blocks * stripe_bytes + offsets % stripe_bytes) // piece_bytes
+        offsets = [ring.offset + row * row_bytes for ring in (place.own, place.snapshot) for row in range(ring.rows)]
+        self._inputs = PagedRows(cache, layer.width, offsets)
         self._countdown = torch.arange(-place.own.rows, 0, device=device)
 
     def __call__(self, x: Tensor, batch: StateBatch) -> Tensor:
@@ -50,9 +31,7 @@ class Convolution:
 
         positions = starts + last_few
         slots = torch.where(reads == writes, positions % self._own_rows, self._snapshot_slots(positions))
-        is_kept = (positions >= 0) & (reads != NO_STATE)
-        before = self._pieces[self._addresses(batch, reads, slots, is_kept)].flatten(2)
-        before = before.where(is_kept[..., None], 0).flatten(0, 1)
+        before = self._inputs.read(batch, reads.where(positions >= 0, NO_STATE), slots).flatten(0, 1)
         inputs = torch.cat([before, x.float()])
 
         def input_rows(chunks: Tensor, positions: Tensor) -> Tensor:
@@ -63,9 +42,8 @@ class Convolution:
             return rows
 
         def save(chunks: Tensor, states: Tensor, positions: Tensor, slots: Tensor) -> None:
-            is_kept = (positions >= starts[chunks] - history) & (states != NO_STATE)
-            addresses = self._addresses(batch, states, slots, is_kept)
-            self._pieces[addresses] = inputs[input_rows(chunks, positions)].view(*addresses.shape, -1)
+            states = states.where(positions >= starts[chunks] - history, NO_STATE)
+            self._inputs.write(batch, states, slots, inputs[input_rows(chunks, positions)])
 
         positions = ends + self._countdown
         save(torch.arange(len(starts), device=x.device), writes, positions, positions % self._own_rows)
@@ -80,12 +58,11 @@ class Convolution:
             out.addcmul_(inputs[earlier[:, tap]], self._taps[tap])
         return out.to(x.dtype)
 
+    def replay(self, batch: StateBatch, states: Tensor, positions: Tensor) -> Tensor:
+        """The outputs of the last step's drafts, from requests' own rings. It must run before this step's tokens."""
+        seen = positions[:, None] + 1 + torch.arange(-len(self._taps), 0, device=positions.device)
+        inputs = self._inputs.read(batch, states[:, None].where(seen >= 0, NO_STATE), seen % self._own_rows)
+        return self._bias + (inputs * self._taps).sum(1)
+
     def _snapshot_slots(self, positions: Tensor) -> Tensor:
         return self._own_rows + positions % self._history
-
-    def _addresses(self, batch: StateBatch, states: Tensor, slots: Tensor, is_kept: Tensor) -> Tensor:
-        """[state, slot, piece]: rows of `self._pieces`."""
-        is_kept = is_kept[..., None]
-        entries = (states[..., None] + self._list_entries[slots]).where(is_kept, 0)
-        blocks = batch.blocks[entries].where(is_kept, self._spare_block)
-        return self._in_block_0[slots] + blocks * self._pieces_per_stripe

@@ -83,8 +83,10 @@ class TPGroup:
 
 
 class TorchParallelOps(TorchOps, ParallelOps[Tensor, Matrix, Norm]):
-    def __init__(self, kernels: ModuleType, cache: KvCache, last_sampled: Tensor, tp_group: TPGroup) -> None:
-        super().__init__(kernels, cache, last_sampled)
+    def __init__(
+        self, kernels: ModuleType, cache: KvCache, last_sampled: Tensor, dtype: torch.dtype, tp_group: TPGroup
+    ) -> None:
+        super().__init__(kernels, cache, last_sampled, dtype)
         self._tp_group = tp_group
 
     def receive(self, slot: int, width: int) -> Tensor:
@@ -99,23 +101,28 @@ class TorchParallelOps(TorchOps, ParallelOps[Tensor, Matrix, Norm]):
         return x
 
     def embed_shard(self, table: Matrix, first_token: int) -> Tensor:
+        return self._with_given(self.lookup_shard(table, first_token))
+
+    def lookup_shard(self, table: Matrix, first_token: int) -> Tensor:
         tokens = self.batch.tokens - first_token
         own = tokens.clamp(0, table.outputs - 1)
         rows = torch.nn.functional.embedding(own, table.values[0]) * (own == tokens)[:, None]
-        return self._with_given(self.all_reduce(rows))
+        return self.all_reduce(rows)
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         parts = self._tp_group.all_gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1]))[None])
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def dispatch(self, x: Tensor, moe: MoEWeights[Matrix]) -> Tensor:
+    def dispatch(self, x: Tensor, moe: MoEWeights[Matrix], router_input: Tensor | None = None) -> Tensor:
         """Every rank has all the rows. Each routes its share of them, and then they pool the results."""
         group = self._tp_group
         tp_size = group.part.split.tp_size
         rows_per_rank = -(-len(x) // tp_size)
         experts_per_rank = len(group.expert_tokens)
-        own_rows = x[group.part.tp_rank * rows_per_rank :][:rows_per_rank]
-        chosen, weights = plain.route(plain.linear(own_rows, moe.router).float(), moe)
+        own = slice(group.part.tp_rank * rows_per_rank, (group.part.tp_rank + 1) * rows_per_rank)
+        own_rows = x[own]
+        routed = own_rows if router_input is None else router_input[own]
+        chosen, weights = plain.route(plain.linear(routed, moe.router).float(), moe, self._scales_of(moe))
         by_expert = chosen.flatten().argsort(stable=True)
 
         # First the counts for each expert, and then the rows themselves.

@@ -32,7 +32,7 @@ def _normed(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def norm(x: Tensor, norm: Norm) -> Tensor:
-    heads = x.float().view(-1, len(norm.weight))
+    heads = x.float().reshape(-1, len(norm.weight))
     return _normed(heads, norm.weight, norm.epsilon).view(x.shape).to(x.dtype)
 
 
@@ -43,11 +43,17 @@ def activate_ungated(x: Tensor, form: UngatedActivation) -> Tensor:
     return (wide * exponent.sigmoid()).to(x.dtype)
 
 
-def add_norm(x: Tensor, residual: Tensor, norm: Norm, update: Update[Norm]) -> Tensor:
+def add_to_residual(x: Tensor, residual: Tensor, update: Update[Norm]) -> None:
     wide = x.float()
     if update.norm:
         wide = _normed(wide, update.norm.weight, update.norm.epsilon)
     residual += wide * update.scale
+    if update.sum_scale != 1:
+        residual *= update.sum_scale
+
+
+def add_norm(x: Tensor, residual: Tensor, norm: Norm, update: Update[Norm]) -> Tensor:
+    add_to_residual(x, residual, update)
     return _normed(residual, norm.weight, norm.epsilon).to(x.dtype)
 
 
@@ -107,18 +113,21 @@ def _activated(both: Tensor, form: Activation) -> Tensor:
     return gate * torch.sigmoid(gate * (form.slope + form.cubic * gate * gate)) * (up + form.shift)
 
 
-def route(scores: Tensor, moe: MoEWeights[Matrix]) -> tuple[Tensor, Tensor]:
+def route(scores: Tensor, moe: MoEWeights[Matrix], scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each row's experts, and their weights."""
     best, chosen = scores.topk(moe.active)
     rivals = best if moe.normalized else scores
-    return chosen, (best - rivals.logsumexp(1, keepdim=True)).exp()
+    weights = (best - rivals.logsumexp(1, keepdim=True)).exp()
+    if scales is not None:
+        weights *= scales[chosen]
+    return chosen, weights
 
 
-def experts(x: Tensor, moe: MoEWeights[Matrix], scores: Tensor | None = None) -> Tensor:
-    """`scores` take the place of the router's."""
+def experts(x: Tensor, moe: MoEWeights[Matrix], scores: Tensor | None = None, scales: Tensor | None = None) -> Tensor:
+    """`scores` take the place of the router's. `scales` are `moe.expert_scales`, on the device."""
     if scores is None:
         scores = linear(x, moe.router).float()
-    chosen, weights = route(scores, moe)
+    chosen, weights = route(scores, moe, scales)
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():  # type: ignore[no-untyped-call]
         rows, ranks = torch.where(chosen == expert)
@@ -144,6 +153,10 @@ def rope_and_store(qkv: Tensor, angles: Tensor, layer: PagedAttention, batch: Ba
     queries = rotate(queries, 0).to(qkv.dtype)
     if not layer.stores_kv:
         return queries
+    if layer.k_equals_v:
+        values = keys
+    if layer.value_norm:
+        values = _normed(values, layer.value_norm.weight, layer.value_norm.epsilon)
     real = batch.stores >= 0
     blocks = batch.blocks[batch.stores[real] + layer.table]
     slots = batch.positions[real] % BLOCK_SIZE
@@ -164,16 +177,23 @@ def attend(queries: Tensor, layer: PagedAttention, batch: Batch) -> Tensor:
     out = torch.empty_like(queries)
     for first, count, start, offset in torch.cat([batch.singles, batch.tiles]).tolist():
         rows = slice(first, first + count)
-        out[rows] = _attended(queries[rows].float(), start, batch.blocks[offset:], layer)
+        ends = torch.arange(start + 1, start + 1 + count, device=queries.device)
+        if layer.bidirectional_images:
+            assert batch.visible_ends is not None
+            ends = batch.visible_ends[rows]
+        out[rows] = _attended(queries[rows].float(), start, ends, batch.blocks[offset:], layer)
     return out.flatten(1)
 
 
-def _attended(queries: Tensor, start: int, block_table: Tensor, layer: PagedAttention) -> Tensor:
-    """For one sequence's tokens from position `start`. Each span of keys has its own softmax, and those are merged."""
+def _attended(queries: Tensor, start: int, ends: Tensor, block_table: Tensor, layer: PagedAttention) -> Tensor:
+    """For one sequence's tokens from position `start`, whose contexts stop at `ends`.
+
+    Each span of keys has its own softmax, and those are merged.
+    """
     kv_heads = layer.keys.shape[1]
-    end = start + len(queries)
+    end = int(ends[-1]) if layer.bidirectional_images else start + len(queries)
     grouped = torch.unflatten(queries, 1, (kv_heads, -1))
-    positions = torch.arange(start, end, device=queries.device)
+    positions = torch.arange(start, start + len(queries), device=queries.device)
     totals = []
     results = []
     for first in range(max(0, start + 1 - layer.window), end, _KEYS):
@@ -184,7 +204,7 @@ def _attended(queries: Tensor, start: int, block_table: Tensor, layer: PagedAtte
         age = positions[:, None] - seen
         scores = torch.einsum("qhgd,thd->hgqt", grouped, keys) * layer.scale
         # Finite, so that a span which a token cannot see gets no share instead of NaN.
-        scores = scores.masked_fill((age < 0) | (age >= layer.window), -1e30)
+        scores = scores.masked_fill((seen >= ends[:, None]) | (age >= layer.window), -1e30)
         totals.append(scores.logsumexp(-1, keepdim=True))
         results.append(torch.einsum("hgqt,thd->hgqd", scores.softmax(-1), values))
     if layer.sinks is not None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tokenmill.backends.ops import Forward
 from tokenmill.backends.step import SampledToken, Step, StepTooLarge, dummy_chunk
-from tokenmill.backends.torch.batch import Batch, Staging, buckets, is_decode
+from tokenmill.backends.torch.batch import Batch, Extras, Staging, buckets
 from tokenmill.backends.torch.cache import KvCache
 from tokenmill.backends.torch.distributed import TorchParallelOps, TPGroup
 from tokenmill.backends.torch.ops import TorchOps
@@ -27,6 +27,13 @@ from tokenmill.sizing.limits import Limits
 def is_out_of_memory(error: Exception) -> bool:
     """cuBLAS, Triton and the driver have no type for it."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+
+
+def prompt_tile_tokens(kernels: ModuleType, cache: KvCache, dtype: torch.dtype) -> int:
+    """All layers get the same tiles of a prompt, and one with less room divides them. 0 if there is no attention."""
+    layers = cache.map.kv_places
+    sizes = [kernels.tile_tokens(layer.num_heads // layer.num_kv_heads, layer.head_size, dtype) for layer in layers]
+    return int(max(sizes, default=0))
 
 
 @contextlib.contextmanager
@@ -99,20 +106,16 @@ class TorchProgram:
         self._forward = forward
         self._limits = limits
         self._is_cuda = like.device.type == "cuda"
-        # All layers get the same tiles of a prompt, so those must suit the layer with the least room.
-        tile_sizes = [
-            kernels.tile_tokens(layer.num_heads // layer.num_kv_heads, layer.head_size, like.dtype)
-            for layer in cache.map.kv_places
-        ]
+        tile_tokens = prompt_tile_tokens(kernels, cache, like.dtype) or limits.max_step_tokens
         states = StateStaging(cache.map, limits, like.device) if cache.map.conv_places else None
-        self._staging = Staging(limits, min(tile_sizes, default=limits.max_step_tokens), like.device, states)
+        self._staging = Staging(limits, tile_tokens, like.device, states, Extras.of(forward))
         self._last_sampled = like.new_zeros(limits.max_logit_rows, dtype=torch.int32)
         """The last step's tokens, from which the next takes those that were pending."""
         self._ops: TorchOps
         if tp_group:
-            self._ops = TorchParallelOps(kernels, cache, self._last_sampled, tp_group)
+            self._ops = TorchParallelOps(kernels, cache, self._last_sampled, like.dtype, tp_group)
         else:
-            self._ops = TorchOps(kernels, cache, self._last_sampled)
+            self._ops = TorchOps(kernels, cache, self._last_sampled, like.dtype)
         self._samples = not tp_group or tp_group.part.samples
         self._timer = _StepTimer(self._is_cuda)
         self._buckets: list[int] = []
@@ -152,6 +155,9 @@ class TorchProgram:
         # The last step's logits are freed first.
         self._logits = self._graph_logits[:0]
         with self._timer.running(), _reporting_out_of_memory():
+            for chunk in step:
+                if chunk.images:
+                    self.cache.map.check_images(chunk)
             graph_size = self._graph_size(step)
             batch = self._staging.stage(step, graph_size)
             self._timer.mark()
@@ -186,7 +192,7 @@ class TorchProgram:
     def _graph_size(self, step: Step) -> int:
         """Of the smallest graph that can run the step, or 0 if it must run eagerly."""
         index = bisect.bisect_left(self._buckets, len(step))
-        if index < len(self._buckets) and is_decode(step):
+        if index < len(self._buckets) and self._staging.fits_graph(step):
             return self._buckets[index]
         return 0
 

@@ -28,14 +28,15 @@ def _comparisons(call: Call, cases: Cases) -> Iterator[Comparison]:
     """The ops that are not here use no Triton kernel."""
     match call.op:
         case "add_norm":
-            yield _add_norm(cases, *call.arguments[2:])
+            if call.arguments[2] is not None:
+                yield _add_norm(cases, *call.arguments[2:])
         case "linear":
             yield from _linear(cases, call.arguments[1])
         case "experts":
             yield _experts(cases, call.arguments[1])
         case "dispatch":
             # Rows arrive already routed, each to one of this rank's experts.
-            yield _experts(cases, replace(call.arguments[1], active=1, normalized=True))
+            yield _experts(cases, replace(call.arguments[1], active=1, normalized=True, expert_scales=()))
         case "rope_and_store":
             yield _rope_and_store(cases, *call.arguments[1:])
         case "attend":
@@ -48,6 +49,8 @@ def _add_norm(cases: Cases, norm: Norm, update: Update[Norm] = UNCHANGED) -> Com
         name += ", after an output norm"
     if update.scale != 1:
         name += f", with scale {update.scale:g}"
+    if update.sum_scale != 1:
+        name += ", with the sum scaled"
     return name, partial(cases.add_norm, norm, update)
 
 
@@ -61,10 +64,14 @@ def _linear(cases: Cases, weights: Matrix) -> Iterator[Comparison]:
 
 def _experts(cases: Cases, moe: MoEWeights[Matrix]) -> Comparison:
     name = f"top-{moe.active} experts with {_describe(moe.gate_up)} and {_describe(moe.down)}"
+    if moe.expert_scales:
+        name += ", each with a scale"
     return name, partial(cases.experts, moe)
 
 
 def _rope_and_store(cases: Cases, angles: Call, layer: AttentionLayer[Norm]) -> Comparison:
+    if angles.op == "select_logit_rows":
+        [angles] = angles.arguments
     [rope] = angles.arguments
     rotary_size = 2 * len(rope.frequencies)
     name = f"RoPE of {rotary_size} dimensions and KV store, for {_describe_heads(layer)}"
@@ -72,6 +79,10 @@ def _rope_and_store(cases: Cases, angles: Call, layer: AttentionLayer[Norm]) -> 
         name = f"RoPE of {rotary_size} dimensions, for the queries of {_describe_heads(layer)}"
     if layer.query_norm:
         name += ", with QK norm"
+    if layer.stores_kv and layer.value_norm:
+        name += ", with a value norm"
+    if layer.stores_kv and layer.k_equals_v:
+        name += ", with keys as values"
     return name, partial(cases.rope_and_store, layer, rotary_size)
 
 
@@ -81,10 +92,14 @@ def _attend(cases: Cases, layer: AttentionLayer[Norm]) -> Comparison:
         name = f"{_describe_heads(layer)} in attention with a window of {layer.window}"
     if layer.sinks is not None:
         name += ", with sinks"
+    if layer.bidirectional_images:
+        name += ", with bidirectional images"
     return name, partial(cases.attend, layer)
 
 
 def _vocab_size(logits: Call) -> int:
+    while logits.op in ("softcap", "scale"):
+        logits = logits.arguments[0]
     if logits.op == "all_gather":
         return int(sum(logits.arguments[1]))
     return int(logits.arguments[1].outputs)

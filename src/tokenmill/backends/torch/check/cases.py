@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.ops import AttentionLayer, Forward, MoEWeights, Update
-from tokenmill.backends.step import Chunk, Sampling
+from tokenmill.backends.step import Chunk, ImageSpan, Sampling
 from tokenmill.backends.torch import plain
-from tokenmill.backends.torch.batch import Batch, Staging
+from tokenmill.backends.torch.batch import Batch, Extras, Staging
 from tokenmill.backends.torch.cache import KvCache, PagedAttention
 from tokenmill.backends.torch.check.tolerance import Mismatch, compare
+from tokenmill.backends.torch.program import prompt_tile_tokens
 from tokenmill.backends.torch.sampler import sample
 from tokenmill.backends.torch.weights import Matrix, Norm, to_fp8
 from tokenmill.kv.spec import blocks_for
@@ -54,6 +55,9 @@ class Cases:
         self._generator = torch.Generator(like.device).manual_seed(0)
 
     def add_norm(self, norm: Norm, update: Update[Norm]) -> None:
+        if update.sum_scale != 1:
+            # One case stands for every layer's, and this layer's may be too near 1 to show.
+            update = replace(update, sum_scale=0.5)
         for tokens, rows in self._steps():
             x = self._normal(tokens, len(norm.weight))
             residual = self._normal(*x.shape, dtype=torch.float32)
@@ -88,13 +92,16 @@ class Cases:
 
     def experts(self, moe: MoEWeights[Matrix]) -> None:
         count = len(moe.gate_up.values)
+        scales = None
+        if moe.expert_scales:
+            scales = torch.linspace(0.5, 2, count, device=self._device)
 
         def products(tokens: int, rows: Tensor) -> tuple[Tensor, Tensor]:
             x = self._normal(tokens, moe.gate_up.columns)
             # Distinct scores, since the two may break a tie differently.
             scores = self._normal(tokens, count, dtype=torch.float32).argsort(1) * (4 / count)
-            actual = self._fused.experts(x, moe, scores)[rows]
-            return actual, plain.experts(x[rows].float(), moe, scores[rows])
+            actual = self._fused.experts(x, moe, scores, scales)[rows]
+            return actual, plain.experts(x[rows].float(), moe, scores[rows], scales)
 
         # Two matrices' weights, the gate, the up projection, their product, each expert's output and the sum.
         self._compare_products(products, 7, self._dtype)
@@ -103,6 +110,9 @@ class Cases:
         for batch, own in self._attention_steps(layer):
             tokens = len(batch.tokens)
             qkv = self._normal(tokens, layer.qkv_width)
+            if own.value_norm:
+                # Far from the size that the norm gives, or leaving that out would change little.
+                qkv.mul_(4)
             turns = self._normal(tokens, rotary_size // 2, dtype=torch.float32)
             angles = torch.cat([turns.cos(), turns.sin()], 1)
             reference = replace(own, keys=own.keys.clone(), values=own.values.clone())
@@ -155,7 +165,7 @@ class Cases:
     def _attention_steps(self, layer: AttentionLayer[Norm]) -> Iterator[tuple[Batch, PagedAttention]]:
         """A lone decode at a long context, the fullest decode step, and prefills mixed with a decode."""
         limits = self._limits
-        tile = self._fused.tile_tokens(layer.num_heads // layer.num_kv_heads, layer.head_size, self._dtype)
+        tile = prompt_tile_tokens(self._fused, self._cache, self._dtype)
         context = limits.max_model_len
         window = layer.window if layer.window and layer.window < context else 0
         end = min(context, max(_LONG_CONTEXT, window + 4 * tile))
@@ -175,7 +185,7 @@ class Cases:
             max_step_tokens=limits.max_seqs + 2 * prefill + 3,
             blocks=1,
         )
-        staging = Staging(roomy, tile, self._device)
+        staging = Staging(roomy, tile, self._device, extras=Extras(visible_ends=layer.bidirectional_images))
         template = self._cache.attention(layer)
         for spans in steps:
             yield self._staged(spans, staging, template)
@@ -191,6 +201,9 @@ class Cases:
             block_table = [0] * blocks_for(end) * layer.tables
             block_table[layer.table :: layer.tables] = itertools.islice(scrambled, blocks_for(end))
             step.append(_chunk(start, end, block_table, Sampling()))
+            if layer.bidirectional_images:
+                # In a prefill, it reaches across a tile's end, and text follows it.
+                step[-1].images = [ImageSpan(start=start + (end - start) // 8, length=(end - start) * 3 // 4)]
         keys, values = (self._normal(count, *layer.keys.shape[1:]).to(self._kv_dtype) for _ in range(2))
         # A graph pads a decode step with rows that must store nothing.
         padded_to = len(step) + 1 if len(step) > 1 else 0

@@ -35,6 +35,7 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     sinks: tl.tensor,
+    visible_ends: tl.tensor,
     items: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
@@ -53,13 +54,21 @@ def _attend(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """With `totals`, items are single tokens, and `out` gets each split's own result to be merged."""
+    """With `totals`, items are single tokens, and `out` gets each split's own result to be merged.
+
+    Otherwise a split is as many of an item's tokens as there are rows for.
+    """
     item = tl.program_id(0)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
     first_row = tl.load(items + 4 * item)
     count = tl.load(items + 4 * item + 1)
     first_position = tl.load(items + 4 * item + 2)
+    if totals is None:
+        skipped = split * (ROWS // GROUP)
+        first_row += skipped
+        first_position += skipped
+        count = tl.minimum(count - skipped, ROWS // GROUP)
     own_blocks = blocks + tl.load(items + 4 * item + 3) + table
     token = tl.arange(0, ROWS) // GROUP
     head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
@@ -69,7 +78,12 @@ def _attend(
     place = ((first_row + token).to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * SIZE + d
 
     start = tl.maximum(first_position + 1 - window, 0)
-    end = first_position + count
+    end = tl.where(count > 0, first_position + count, 0)
+    own_end = position + 1
+    if visible_ends is not None:
+        ends = tl.load(visible_ends + first_row + token, token < count, 0)
+        end = tl.max(ends)
+        own_end = ends[:, None]
     if totals is not None:
         length = tl.maximum(shortest, tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), COLUMNS) * COLUMNS)
         start += split * length
@@ -91,7 +105,7 @@ def _attend(
             key = tl.load(keys + at, d < SIZE, 0.0)
             value = tl.load(values + at, d < SIZE, 0.0)
         scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * (scale * _LOG2_E)
-        visible = (seen[None, :] <= position) & (seen[None, :] > position - window)
+        visible = (seen[None, :] < own_end) & (seen[None, :] > position - window)
         scores = tl.where(visible, scores, -float("inf"))
         highest = tl.maximum(tops, tl.max(scores, 1))
         weights = tl.exp2(scores - highest[:, None])
@@ -154,12 +168,13 @@ def attend(queries: Tensor, layer: PagedAttention, batch: Batch) -> Tensor:
     group = heads // kv_heads
     padded = triton.next_power_of_2(size)
     rows, columns = _tile(group, size, queries.dtype)
-    inputs = queries, layer.keys, layer.values, layer.sinks
+    inputs = queries, layer.keys, layer.values, layer.sinks, batch.visible_ends if layer.bidirectional_images else None
     sizes = float(layer.scale), layer.tables, kv_heads, group, size, padded, BLOCK_SIZE, layer.keys.stride(0)
     count = len(batch.tiles)
     if count:
         rest = batch.tiles, batch.blocks, out, None, layer.table, layer.window, 0
-        _attend[count, kv_heads, 1](
+        splits = triton.cdiv(batch.tile_tokens, rows // group)
+        _attend[count, kv_heads, splits](
             *inputs, *rest, *sizes, rows, columns, num_warps=8 if rows > 64 else 4, num_stages=2
         )
     count = len(batch.singles)

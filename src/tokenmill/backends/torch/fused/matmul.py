@@ -132,6 +132,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 @triton.jit(do_not_specialize=["capacity"])
 def _route(
     all_scores: tl.tensor,
+    scales: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
     shares: tl.tensor,
@@ -155,11 +156,14 @@ def _route(
         left = tl.where(best, -float("inf"), left)
     chosen = rank < ACTIVE
     row = token * ACTIVE + rank
-    tl.store(shares + row, weights / tl.sum(tl.where(chosen, weights, 0.0) if NORMALIZED else weights), chosen)
+    weights /= tl.sum(tl.where(chosen, weights, 0.0) if NORMALIZED else weights)
+    if scales is not None:
+        weights *= tl.load(scales + expert, chosen, 0)
+    tl.store(shares + row, weights, chosen)
     tl.store(lists + expert * capacity + tl.atomic_add(counts + expert, 1, chosen), row, chosen)
 
 
-def experts(x: Tensor, moe: MoEWeights[Matrix], scores: Tensor | None = None) -> Tensor:
+def experts(x: Tensor, moe: MoEWeights[Matrix], scores: Tensor | None = None, scales: Tensor | None = None) -> Tensor:
     if scores is None:
         scores = plain.linear(x, moe.router)
     active = moe.active
@@ -169,7 +173,7 @@ def experts(x: Tensor, moe: MoEWeights[Matrix], scores: Tensor | None = None) ->
     counts = x.new_zeros(padded, dtype=torch.int32)
     lists = x.new_empty(padded, tokens, dtype=torch.int32)
     shares = x.new_empty(rows, dtype=torch.float32)
-    _route[(tokens,)](scores, counts, lists, shares, tokens, count, padded, active, moe.normalized, num_warps=1)
+    _route[(tokens,)](scores, scales, counts, lists, shares, tokens, count, padded, active, moe.normalized, num_warps=1)
     height, width = _tile(rows // count, x.dtype)
 
     def multiply(inputs: Tensor, matrix: Matrix, sharers: int, weights: Tensor | None) -> Tensor:

@@ -24,6 +24,7 @@ def _add_norm(
     weight: tl.tensor,
     out: tl.tensor,
     scale: float,
+    sum_scale: float,
     first_epsilon: float,
     epsilon: float,
     WIDTH: tl.constexpr,
@@ -36,7 +37,7 @@ def _add_norm(
     gains = tl.load(weight + column, inside, 0)
     if first is not None:
         x *= tl.rsqrt(tl.sum(x * x) / WIDTH + first_epsilon) * tl.load(first + column, inside, 0)
-    x = tl.load(residuals + at, inside, 0) + x * scale
+    x = (tl.load(residuals + at, inside, 0) + x * scale) * sum_scale
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains, inside)
     # After the sum, by when every warp has read the old residual.
     tl.store(residuals + at, x, inside)
@@ -53,7 +54,7 @@ def add_norm(x: Tensor, residual: Tensor, norm: Norm, update: Update[Norm]) -> T
     first_gains, first_epsilon = _unpacked(update.norm)
     padded = triton.next_power_of_2(x.shape[1])
     tensors = x, residual, first_gains, norm.weight, out
-    numbers = float(update.scale), first_epsilon, norm.epsilon
+    numbers = float(update.scale), float(update.sum_scale), first_epsilon, norm.epsilon
     _add_norm[(len(x),)](*tensors, *numbers, x.shape[1], padded, num_warps=min(16, max(4, padded // 512)))
     return out
 
@@ -115,6 +116,7 @@ def _rope_and_store(
     qkv: tl.tensor,
     angles: tl.tensor,
     norms: tl.tensor,
+    value_norm: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -123,8 +125,10 @@ def _rope_and_store(
     blocks: tl.tensor,
     table: tl.tensor,
     epsilon: float,
+    value_epsilon: float,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    VALUES_AFTER: tl.constexpr,
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -133,13 +137,15 @@ def _rope_and_store(
     HEADS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    """In `qkv`, a value lies `VALUES_AFTER` heads after its key: `KV_HEADS`, or 0 if the two are one."""
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     d = tl.arange(0, PADDED)[None, :]
     is_query = head < QUERY_HEADS
     is_value = head >= QUERY_HEADS + KV_HEADS
     inside = (head < QUERY_HEADS + 2 * KV_HEADS) & (d < SIZE)
-    start = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + head) * SIZE
+    source = tl.where(is_value, head - KV_HEADS + VALUES_AFTER, head)
+    start = qkv + (row * (QUERY_HEADS + KV_HEADS + VALUES_AFTER) + source) * SIZE
     partner = tl.where(d < HALF, d + HALF, d - HALF)
     given = tl.load(start + d, inside, 0).to(tl.float32)
     x = given
@@ -162,9 +168,12 @@ def _rope_and_store(
         own = head - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
         at = block * BLOCK_STRIDE + (own * BLOCK + tl.load(positions + row) % BLOCK) * SIZE + d
         is_key = inside & ~is_query & ~is_value
+        if value_norm is not None:
+            given *= tl.rsqrt(tl.sum(given * given, 1, keep_dims=True) / SIZE + value_epsilon)
+            given *= tl.load(value_norm + d, d < SIZE, 0)
         x = tl.where(is_value, given, x)
         # An overflow is stored as a NaN key and a finite value. `plain.rope_and_store` says why.
-        own_value = tl.load(start + KV_HEADS * SIZE + d, is_key, 0).to(tl.float32)
+        own_value = tl.load(start + VALUES_AFTER * SIZE + d, is_key, 0).to(tl.float32)
         is_finite = (tl.abs(x) < float("inf")) & (tl.abs(own_value) < float("inf"))
         x = tl.minimum(tl.maximum(x, -LIMIT), LIMIT)
         tl.store(keys + at, tl.where(is_finite, x, float("nan")), is_key)
@@ -175,14 +184,16 @@ def rope_and_store(qkv: Tensor, angles: Tensor, layer: PagedAttention, batch: Ba
     _, kv_heads, _, size = layer.keys.shape
     half = angles.shape[1] // 2
     gains, epsilon = _unpacked(layer.norms)
+    value_gains, value_epsilon = _unpacked(layer.value_norm)
     if not layer.stores_kv:
         kv_heads = 0
     queries = qkv.new_empty(len(qkv), layer.query_heads, size)
-    tensors = qkv, angles if half else None, gains, queries, layer.keys, layer.values
+    tensors = qkv, angles if half else None, gains, value_gains, queries, layer.keys, layer.values
     places = batch.positions, batch.stores, batch.blocks, layer.table
     sizes = (
         layer.query_heads,
         kv_heads,
+        0 if layer.k_equals_v else kv_heads,
         size,
         half,
         torch.finfo(layer.keys.dtype).max,
@@ -191,5 +202,5 @@ def rope_and_store(qkv: Tensor, angles: Tensor, layer: PagedAttention, batch: Ba
         _HEADS,
     )
     grid = len(qkv), triton.cdiv(layer.query_heads + 2 * kv_heads, _HEADS)
-    _rope_and_store[grid](*tensors, *places, epsilon, *sizes, triton.next_power_of_2(size))
+    _rope_and_store[grid](*tensors, *places, epsilon, value_epsilon, *sizes, triton.next_power_of_2(size))
     return queries
