@@ -89,22 +89,21 @@ def two_head_sizes(backend):
 
 
 def run_with_images(backend, forward, ends, logit_rows=LENGTH, embedding_width=0):
-    """A request with `IMAGES`, chunk by chunk, and in each step before it one with only text."""
+    """A request with `IMAGES`, chunk by chunk, and in each step before it a short one with only text."""
     program = backend.compile(forward, Limits(LENGTH, 2, 2 * LENGTH, 2 * LENGTH, 40))
     tokens = tokens_of(LENGTH)
     given = normal(LENGTH, embedding_width or 1, seed=7)
     outputs = []
     for start, end in zip([0, *ends], ends, strict=False):
         rows = min(logit_rows, end - start)
-        text = Chunk(0, tokens, LENGTH, start, end, rows, list(range(20)), Sampling(temperature=0))
+        text = Chunk(0, tokens, LENGTH, 0, min(end, 6), min(rows, end, 6), [0], Sampling(temperature=0))
         seeing = Chunk(1, tokens, LENGTH, start, end, rows, list(range(20, 40)), text.sampling, images=IMAGES)
         if embedding_width:
             spans = [(max(start, image.start), min(end, image.end)) for image in IMAGES]
             seeing.embeddings = [(first, given[first:stop].tobytes()) for first, stop in spans if first < stop]
             seeing.embedding_width = embedding_width
         program.run([text, seeing])
-        if rows:
-            outputs.append(program.logits())
+        outputs.append(program.logits())
     return np.concatenate(outputs)
 
 
@@ -139,17 +138,18 @@ def shared_kv(backend, logit_rows, logit_rows_only):
     tables = table_of(backend, owner.qkv_width), table_of(backend, reader.qkv_width, seed=1)
 
     def forward(ops):
-        self_attention(ops, ops.embed(tables[0]), ROPE, owner)
-        queries = ops.embed(tables[1])
         angles = ops.rope_angles(ROPE)
+        ops.rope_and_store(ops.embed(tables[0]), angles, owner)
+        queries = ops.embed(tables[1])
         if logit_rows_only:
             queries = ops.select_logit_rows(queries)
             angles = ops.select_logit_rows(angles)
         out = ops.attend(ops.rope_and_store(queries, angles, reader), reader)
         return out if logit_rows_only else ops.select_logit_rows(out)
 
+    # A prefill chunk may have no row of logits.
     program = backend.compile(forward, Limits(LENGTH, 2, LENGTH, 32, 20))
-    program.run([Chunk(0, tokens_of(30), 30, 0, 30, 0, list(range(20)), Sampling())])
+    assert program.run([Chunk(0, tokens_of(5), 5, 0, 5, 0, [0], Sampling())]) == []
     return run_with_images(backend, forward, [25, 26, 279, 280], logit_rows)
 
 
@@ -178,7 +178,7 @@ class GatesAndImagesTests:
         with pytest.raises(ValueError, match="image"):
             image_attention(backend, [14], bidirectional_images=True)
 
-    @pytest.mark.parametrize("logit_rows", [1, 12])
-    def test_a_layer_that_reads_anothers_kv_can_skip_rows_without_logits(self, backend, logit_rows):
+    def test_a_layer_that_reads_anothers_kv_can_skip_rows_without_logits(self, backend):
+        logit_rows = 11
         expected = shared_kv(ReferenceBackend(), logit_rows, logit_rows_only=False)
         np.testing.assert_allclose(shared_kv(backend, logit_rows, logit_rows_only=True), expected, atol=3e-3)

@@ -82,6 +82,9 @@ class Counting:
     def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> None:
         self._add([weights], sensitive)
 
+    def lookup_table(self, weights: Linear, name: str = "") -> None:
+        self._add([weights], True)
+
     def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> None:
         self._add([gate_up], False)
 
