@@ -132,14 +132,24 @@ class ToolUse:
     parallel: bool = True
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShownTile:
+    """A run of one token, whose embeddings the vision tower replaces."""
+
+    digest: bytes
+    """Of its size and pixels."""
+    token_id: int
+    num_tokens: int
+    grid_width: int
+
+
 @dataclass(frozen=True)
 class Shown:
     """An image or a video, as a prompt has it."""
 
     text: str
     """With a run of the model's image token for each tile."""
-    digests: Sequence[bytes]
-    """Of each tile's pixels."""
+    tiles: Sequence[ShownTile]
 
 
 @dataclass(frozen=True)

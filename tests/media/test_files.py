@@ -17,9 +17,10 @@ from PIL import Image
 from support import media
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_config import Config
 from tokenmill.media import audio, images, sources, video
 from tokenmill.media.clips import RATE, clips
-from tokenmill.models.vision import Vision
+from tokenmill.models.vision.smolvlm import SmolVlmProcessor
 from tokenmill.protocol import form
 from tokenmill.protocol.audio import SPEECH_TYPES, Segment, transcript
 
@@ -97,11 +98,14 @@ def test_a_damaged_or_rare_image_is_refused(kind):
 @settings(max_examples=40)
 @given(st.integers(1, 400), st.integers(1, 400), st.sampled_from([32, 70, 96]), st.booleans())
 def test_tiles_are_those_of_transformers(width, height, longest, splits):
-    image, vision = media.noise(0, width, height), Vision(32, longest, 4, True, 1, 0)
+    image = media.noise(0, width, height)
+    config = Config({"vision_config": {"image_size": 32}}, "")
+    ours = SmolVlmProcessor.read(config, Config({"size": {"longest_edge": longest}}, ""))
+    layout = ours.layout(width, height, is_coarse=not splits)
     theirs = transformers.Idefics3ImageProcessorPil(size={"longest_edge": longest}, max_image_size={"longest_edge": 32})
     plain = {"do_rescale": False, "do_normalize": False, "do_image_splitting": splits}
     expected = theirs([[image]], **plain).pixel_values[0].transpose(0, 2, 3, 1).astype(np.uint8)
-    assert b"".join(images.tiles(image, vision.sizes(width, height, splits), 32, 1)) == expected.tobytes()
+    assert b"".join(images.tiles(image, layout.sizes, layout.tile_size, ours.pixels.resample)) == expected.tobytes()
 
 
 @pytest.mark.parametrize("name", SOUNDS)

@@ -40,8 +40,8 @@ def test_whisper():
 
 def test_a_vision_tower(tmp_path):
     tower = VisionAdapter(spec("generate", media.save_seer(tmp_path)))
-    tiles = [ImageTile(bytes(3 * tower._edge**2))]
+    tiles = [ImageTile(bytes(3 * 32 * 32), 32, 32)]
     assert np.isfinite(np.frombuffer(tower.run(tiles, lambda _: None)[0], np.float32)).all()
-    next(tower._model["connector"].parameters())[0, 0] = torch.inf
+    next(tower.tower.connector.parameters())[0, 0] = torch.inf
     with pytest.raises(FloatingPointError, match="embeddings that are not finite"):
         tower.run(tiles, lambda _: None)

@@ -17,8 +17,9 @@ from tokenmill import CheckpointError
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.checkpoint.tasks import ENCODERS, task_of
+from tokenmill.checkpoint.towers import FolderTower
 from tokenmill.models.pooled import read_pooled
-from tokenmill.models.vision import read_vision
+from tokenmill.models.vision import read_processor
 from tokenmill.pipelines.messages import TextInput
 from tokenmill.pipelines.pooled import compute, limits_for
 from tokenmill.text.passages import Passages
@@ -207,13 +208,13 @@ def test_an_image_processors_key_is_refused(tmp_path, key, value):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "idefics3"}))
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({key: value}))
     with pytest.raises(CheckpointError, match=f"preprocessor_config.json: {key} "):
-        read_vision(open_checkpoint(tmp_path))
+        read_processor(FolderTower(open_checkpoint(tmp_path)))
 
 
 def test_an_image_processor_has_transformers_defaults(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "idefics3", "vision_config": {"image_size": 512}}))
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"max_image_size": {"longest_edge": 512}}))
-    ours = read_vision(open_checkpoint(tmp_path))
+    ours = read_processor(FolderTower(open_checkpoint(tmp_path)))
     theirs = transformers.Idefics3ImageProcessorPil()
-    assert ours.longest == theirs.size["longest_edge"]
-    assert (ours.splits, ours.resample) == (theirs.do_image_splitting, theirs.resample)
+    assert ours.longest_edge == theirs.size["longest_edge"]
+    assert (ours.splits, ours.pixels.resample) == (theirs.do_image_splitting, theirs.resample)

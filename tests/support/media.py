@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, processors
 from support import checkpoints
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError
-from tokenmill.models.vision import IMAGE, MARKERS
+from tokenmill.models.vision.smolvlm import SmolVlmProcessor
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 SEER, LISTENER = "HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-tiny"
@@ -76,11 +76,11 @@ def save_seer(folder, family="idefics3"):
     """Tiles of 32 pixels, up to three by three, and 4 tokens each."""
     inner = checkpoints.byte_level()
     inner.post_processor = processors.ByteLevel()
-    inner.add_special_tokens([*MARKERS, "<end_of_utterance>"])
+    inner.add_special_tokens([*SmolVlmProcessor.markers, "<end_of_utterance>"])
     text = _SIZES | {"model_type": "llama", "vocab_size": checkpoints.VOCABULARY, "head_dim": 16, "pad_token_id": 2}
     tower = _SIZES | {"image_size": 32, "patch_size": 8}
     config = transformers.AutoConfig.for_model(
-        family, text_config=text, vision_config=tower, image_token_id=inner.token_to_id(IMAGE), pad_token_id=2
+        family, text_config=text, vision_config=tower, image_token_id=inner.token_to_id("<image>"), pad_token_id=2
     )
     _sharpen(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}

@@ -12,9 +12,15 @@ def tag_of(file: str) -> str:
     if file.lower().endswith((".onnx", ".onnx.json")):
         return re.sub(r"(?i)\.onnx(\.json)?$", "", file.rpartition("/")[2])
     match = _TAG.search(SPLIT.sub("", file).removesuffix(".gguf"))
-    if match:
+    if match and not is_mmproj(file):
         return match[1]
     return file
+
+
+def is_mmproj(file: str) -> bool:
+    """Such a file holds a vision tower, and lies beside its models."""
+    name = file.lower().rpartition("/")[2]
+    return name.endswith(".gguf") and "mmproj" in name
 
 
 def canonical(model: str) -> str:

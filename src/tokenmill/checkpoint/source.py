@@ -1,16 +1,18 @@
 """Turns a Hub id, a folder, a GGUF file or a voice into local files."""
 
+import contextlib
 from pathlib import Path
 
 from tokenmill.checkpoint.base import CONFIG, Checkpoint
 from tokenmill.checkpoint.folder import CARD, INDEX_FILE, Folder
 from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
+from tokenmill.checkpoint.gguf.mmproj import Mmproj, open_mmproj
 from tokenmill.checkpoint.hub import Repository
 from tokenmill.checkpoint.layouts import MODEL_INDEX, Diffusion, Voice
-from tokenmill.checkpoint.names import tag_of
+from tokenmill.checkpoint.names import is_mmproj, tag_of
 from tokenmill.checkpoint.pins import pinned
-from tokenmill.checkpoint.tasks import MODULES, companions
-from tokenmill.errors import CheckpointError
+from tokenmill.checkpoint.tasks import MODULES, companions, optional_companions
+from tokenmill.errors import CheckpointError, HubAwayError
 from tokenmill.settings.values import did_you_mean
 
 SMALL_FILES = [
@@ -70,6 +72,27 @@ class Source:
         if self._hub and not all(path.exists() for path in self.checkpoint.weight_files()):
             self._hub.snapshot(self._weight_names())
 
+    def fetch_file(self, path: Path) -> None:
+        if self._hub and not path.exists():
+            self._hub.snapshot([path.relative_to(self.folder).as_posix()])
+
+    def mmproj_paths(self) -> list[Path]:
+        """Of the vision towers in a GGUF model's folder or repository, fetched or not."""
+        names = self._names("**/*.gguf" if self._hub else "*.gguf")
+        return [self.folder / name for name in sorted(names) if is_mmproj(name)]
+
+    def named_mmproj(self, name: str) -> Path:
+        """A path, or the name of a file beside the model."""
+        path = Path(name).expanduser()
+        if path.is_file():
+            return path.absolute()
+        if self.folder / name in self.mmproj_paths():
+            return self.folder / name
+        raise CheckpointError(f"There is no file {name}, which --mmproj names.")
+
+    def open_mmproj(self, path: Path) -> Mmproj:
+        return open_mmproj(path, self._read)
+
     def weight_bytes(self) -> int | None:
         """Fetched or not. None unless each file's size is known."""
         names = self._weight_names()
@@ -105,6 +128,11 @@ class Source:
             wanted = companions(folder)
             if wanted:
                 self._hub.snapshot(wanted)
+            # Text is served without these.
+            optional = optional_companions(folder)
+            if optional:
+                with contextlib.suppress(HubAwayError):
+                    self._hub.snapshot(optional)
 
     def _ask_for_one(self, model: str, kind: str, names: list[str]) -> None:
         if not names:
@@ -145,13 +173,14 @@ class Source:
         )
 
     def _ggufs(self) -> list[str]:
-        """The first file of each model. Projectors for images lie beside them."""
+        """The first file of each model. Vision towers and multi-token prediction heads lie beside them."""
         names = self._names("**/*.gguf")
         found = []
         for name in names:
             part = SPLIT.search(name)
             is_first = not part or int(part[1]) == 1
-            if is_first and name.endswith(".gguf") and "mmproj" not in name.lower():
+            is_model = not is_mmproj(name) and not Path(name).name.startswith("mtp-")
+            if is_first and is_model and name.endswith(".gguf"):
                 found.append(name)
         return sorted(found)
 

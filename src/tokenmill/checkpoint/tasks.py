@@ -11,12 +11,11 @@ from tokenmill.settings.tasks import Task
 
 MODULES = "modules.json"
 ENCODERS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
-SEEING = ("idefics3", "smolvlm")
 
 _PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 _COMPANIONS = {
     **dict.fromkeys(ENCODERS, ("vocab.txt",)),
-    **dict.fromkeys(SEEING, (*_PROCESSOR, "chat_template.json")),
+    **dict.fromkeys(("idefics3", "smolvlm"), (*_PROCESSOR, "chat_template.json")),
     "whisper": (*_PROCESSOR, "vocab.json", "merges.txt", "normalizer.json", "added_tokens.json"),
 }
 _MOVING = re.compile(r"Video|3D|Motion|AnimateDiff")
@@ -60,6 +59,13 @@ def modules_of(checkpoint: Checkpoint) -> list[tuple[str, str]]:
         if not re.fullmatch(r"[\w-]*", folder):
             raise CheckpointError(f"{path} names {folder!r}, which is not a folder beside it.")
     return modules
+
+
+def optional_companions(checkpoint: Folder) -> list[str]:
+    """Small files that a language model needs only for images."""
+    if "vision_config" in checkpoint.config:
+        return list(_PROCESSOR)
+    return []
 
 
 def companions(checkpoint: Folder) -> list[str]:

@@ -73,6 +73,11 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._own_name(name) in self._entries
 
+    @property
+    def names(self) -> Collection[str]:
+        """As they are in the files."""
+        return self._entries.keys()
+
     def has_matrix(self, module: str) -> bool:
         return any(f"{module}.{tensor}" in self for tensor in _MATRIX_TENSORS)
 

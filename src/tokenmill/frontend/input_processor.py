@@ -12,7 +12,7 @@ from tokenmill.frontend.guidance import Guidance
 from tokenmill.frontend.served_model import ServedModel
 from tokenmill.ipc.messages import EngineRequest
 from tokenmill.kv.block_pool import EvictionPriority
-from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
+from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams, ShownTile
 from tokenmill.scheduler.delta import Tile
 from tokenmill.sizing.memory import check_request_bytes, grammar_bytes, request_bytes
 from tokenmill.text.prompts import check_token_ids
@@ -104,7 +104,7 @@ def process_request(
         caller=(tenant, params.user or ""),
         eviction_priority=_eviction_priority(prompt, params),
         rules=guidance.rules(scope, may_wait),
-        tiles=[Tile(*tile) for tile in tiles],
+        tiles=_place_images(model, token_ids, tiles),
     )
     if model.plan.limits.cache.state and isinstance(prompt, Conversation):
         engine_request.message_boundaries = message_boundaries(token_ids, model.defaults.end_tokens)
@@ -139,6 +139,28 @@ def collect_within(max_bytes: int, prompts: Iterable[ProcessedRequest]) -> list[
 def cache_scope(owner: str | None, cache_salt: str | None) -> bytes:
     """Tokenized text, grammars and image embeddings are shared only where KV is."""
     return hashlib.sha256(ascii((owner, cache_salt)).encode()).digest()
+
+
+def _place_images(model: ServedModel, token_ids: list[int], shown: list[tuple[int, ShownTile]]) -> list[Tile]:
+    """The tiles get their embeddings later. This also writes any padding over their tokens."""
+    vision = model.vision_support.vision
+    if vision is None:
+        return []
+    padding_id = vision.processor.padding_id
+    tiles = []
+    for start, tile in shown:
+        if padding_id is not None:
+            token_ids[start : start + tile.num_tokens] = [padding_id] * tile.num_tokens
+        tiles.append(
+            Tile(
+                start=start,
+                digest=tile.digest,
+                count=tile.num_tokens,
+                grid_width=tile.grid_width,
+                is_bidirectional=vision.is_bidirectional,
+            )
+        )
+    return tiles
 
 
 def _stop_token_ids(model: ServedModel, prompt: Prompt, params: SamplingParams) -> frozenset[int]:

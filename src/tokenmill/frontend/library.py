@@ -7,12 +7,14 @@ from typing import Any
 
 from tokenmill.checkpoint import read_model_spec
 from tokenmill.checkpoint.folder import CARD, licence_in
+from tokenmill.checkpoint.gguf import Gguf
 from tokenmill.checkpoint.names import canonical, tag_of
 from tokenmill.checkpoint.packed import packed_files
 from tokenmill.checkpoint.pins import pin, pinned, pinned_models, unpin
 from tokenmill.checkpoint.source import SMALL_FILES, Source
 from tokenmill.checkpoint.tasks import task_of
 from tokenmill.errors import CheckpointError
+from tokenmill.frontend.vision_support import find_mmproj
 from tokenmill.models.pooled import read_pooled
 from tokenmill.settings import EngineSettings
 from tokenmill.settings.tasks import POOLED
@@ -49,6 +51,9 @@ class ModelPull:
         if self._model_spec:
             platform = CpuPlatform.select(EngineSettings(model=source.name), reason="")
             platform.measure(ModelConfig.of(source, "none"), source.checkpoint, self._model_spec)
+            mmproj = find_mmproj(source, self._model_spec) if isinstance(source.checkpoint, Gguf) else None
+            if mmproj:
+                source.fetch_file(mmproj.path)
         pin(source.name, self.commit)
 
 

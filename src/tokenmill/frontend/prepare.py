@@ -13,21 +13,20 @@ from tokenmill.frontend.grammar_checker import GrammarChecker
 from tokenmill.frontend.resolve import ModelInfo, resolve
 from tokenmill.frontend.served_model import ServedModel
 from tokenmill.frontend.simulation_script import read_simulation
+from tokenmill.frontend.vision_support import fetch_tower, find_vision
 from tokenmill.kv.disk_folder import DiskFolder
 from tokenmill.models.spec import ModelSpec
-from tokenmill.models.vision import IMAGE, MARKERS, Vision, read_vision
-from tokenmill.settings import EngineSettings, ServeSettings
-from tokenmill.settings.media import MediaSettings
-from tokenmill.settings.tasks import SEEING, missing_extra, refuse_unused
+from tokenmill.models.vision import processor_class_of
+from tokenmill.settings import EngineSettings
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
-from tokenmill.sizing.memory import MemoryPlan, block_bytes_of
+from tokenmill.sizing.memory import MemoryPlan, block_bytes_of, format_bytes
 from tokenmill.sizing.model_bytes import weight_bytes
 from tokenmill.sizing.parallel import Part, split_model
-from tokenmill.sizing.pipelines import vision_bytes
 from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.worker.config import EngineConfig
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms import select_platform
 from tokenmill.worker.platforms.base import Budget, Platform, WeightSize
@@ -42,14 +41,6 @@ class _Model:
     config: ModelConfig
 
 
-@dataclass(frozen=True)
-class _VisionSupport:
-    vision: Vision | None = None
-    num_bytes: int = 0
-    notice: str | None = None
-    """Why a vision model is served as text only."""
-
-
 def prepare_model(settings: EngineSettings, source: Source | None = None) -> ServedModel:
     """Everything that can be refused without the weights is refused before they download."""
     platform = select_platform(settings)
@@ -60,17 +51,18 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
     model_spec = read_model_spec(checkpoint).for_context(settings.max_model_len)
     vocab_size = model_spec.vocab_size
     tokenizer = Tokenizer(checkpoint)
-    vision = read_vision(checkpoint)
-    if vision:
-        tokenizer.protect(MARKERS)
-    vision_support = _vision_support(settings, vision)
+    image_processor = processor_class_of(checkpoint.config)
+    if image_processor:
+        tokenizer.protect(image_processor.markers)
+    vision_support = find_vision(settings, source, model_spec, tokenizer)
     template = ChatTemplate(
         checkpoint.path,
         tokenizer,
         settings.chat_template,
         settings.tool_call_parser,
         settings.reasoning_parser,
-        IMAGE if vision else "",
+        image_processor.placeholder if image_processor else "",
+        image_processor.inline_placeholder if image_processor else "",
     )
     defaults = read_defaults(checkpoint, template.end_tokens, vocab_size)
 
@@ -93,12 +85,14 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         draft_spec=draft.model_spec if draft else None,
         vision_bytes=vision_support.num_bytes,
     )
-    config, plan = resolve(settings, read_budget(settings), platform, info)
+    config, plan = _resolve(settings, platform, info)
     disk_folder = _claim_disk_folder(settings, model_spec, plan)
 
     if platform.has_weights:
         target_size, bytes_by_rank = _fetch_and_measure(platform, models, parts)
-        config, plan = resolve(settings, read_budget(settings), platform, replace(info, weight_bytes=bytes_by_rank))
+        vision_support = fetch_tower(settings, source, vision_support)
+        info = replace(info, weight_bytes=bytes_by_rank, vision_bytes=vision_support.num_bytes)
+        config, plan = _resolve(settings, platform, info)
     else:
         target_size = WeightSize(num_bytes=0, notices=[])
         simulation = read_simulation(settings, tokenizer, vocab_size, defaults.end_tokens)
@@ -127,8 +121,7 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         encoder=PromptEncoder(tokenizer, template, vocab_size, plan.limits.max_model_len),
         defaults=defaults,
         grammar_checker=GrammarChecker(),
-        vision=vision_support.vision,
-        vision_notices=[vision_support.notice] if vision_support.notice else [],
+        vision_support=vision_support,
         disk_folder=disk_folder,
     )
 
@@ -205,21 +198,15 @@ def _claim_disk_folder(settings: EngineSettings, model_spec: ModelSpec, plan: Me
     return DiskFolder(settings.kv_disk_path, settings.kv_disk_bytes, block_bytes)
 
 
-def _vision_support(settings: EngineSettings, vision: Vision | None) -> _VisionSupport:
-    """Only a server encodes images."""
-    if not isinstance(settings, ServeSettings):
-        return _VisionSupport()
-    missing = missing_extra("generate") if vision else None
-    text_only = _VisionSupport(notice=f"Images: refused, as they need {missing}" if missing else None)
-    if settings.simulate:
-        return text_only
-    media_settings = MediaSettings.model_fields.keys()
-    if not vision or missing:
-        refuse_unused(settings, media_settings, "a language model that reads only text")
-        return text_only
-    refuse_unused(settings, media_settings - SEEING, "a language model")
-    vision = vision.within(settings.max_image_edge)
-    return _VisionSupport(vision=vision, num_bytes=vision_bytes(vision.tower_bytes, settings))
+def _resolve(settings: EngineSettings, platform: Platform, info: ModelInfo) -> tuple[EngineConfig, MemoryPlan]:
+    budget = read_budget(settings)
+    try:
+        return resolve(settings, budget, platform, info)
+    except SettingsError as error:
+        if not info.vision_bytes:
+            raise
+        saving = format_bytes(info.vision_bytes)
+        raise SettingsError(f"{error} For text alone, --language-model-only saves {saving}.") from None
 
 
 def _lexicon(

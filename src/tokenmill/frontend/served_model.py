@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tokenmill.checkpoint.defaults import Defaults
 from tokenmill.frontend.grammar_checker import GrammarChecker
+from tokenmill.frontend.vision_support import VisionSupport
 from tokenmill.kv.disk_folder import DiskFolder
 from tokenmill.models.spec import ModelSpec
-from tokenmill.models.vision import Vision
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.host import Allowance
 from tokenmill.sizing.memory import MemoryPlan, format_bytes
@@ -43,9 +43,7 @@ class ServedModel:
     defaults: Defaults
     grammar_checker: GrammarChecker
 
-    vision: Vision | None
-    """None unless images are served."""
-    vision_notices: list[str]
+    vision_support: VisionSupport
     disk_folder: DiskFolder | None
 
     @property
@@ -78,7 +76,7 @@ class ServedModel:
             *self._describe_ranks(),
             *self._describe_memory(),
             *self.template.describe(),
-            *self.vision_notices,
+            *self.vision_support.describe(),
         ]
         if settings.draft_model:
             lines.append(f"Drafts: {settings.draft_model}, included in the memory above")

@@ -59,12 +59,13 @@ def encode(pixels: bytes, width: int, height: int, form: str, quality: int) -> b
     return file.getvalue()
 
 
-def tiles(image: Image.Image, sizes: list[tuple[int, int]], edge: int, resample: int) -> list[bytes]:
+def tiles(image: Image.Image, sizes: list[tuple[int, int]], tile_size: tuple[int, int], resample: int) -> list[bytes]:
     """Scaled to each size in turn, and cut row by row. If there are several, the whole image follows as one more."""
     for size in sizes:
         image = image.resize(size, resample)
-    corners = [(left, top) for top in range(0, image.height, edge) for left in range(0, image.width, edge)]
-    pieces = [image.crop((left, top, left + edge, top + edge)) for left, top in corners]
+    width, height = tile_size
+    corners = [(left, top) for top in range(0, image.height, height) for left in range(0, image.width, width)]
+    pieces = [image.crop((left, top, left + width, top + height)) for left, top in corners]
     if len(pieces) > 1:
-        pieces.append(image.resize((edge, edge), resample))
+        pieces.append(image.resize(tile_size, resample))
     return [piece.tobytes() for piece in pieces]

@@ -21,6 +21,10 @@ class PipelineConfig(msgspec.Struct, frozen=True, tag=True):
     instruction_set: str = ""
     device: str = "auto"
     dtype: str = "auto"
+    mmproj: str = ""
+    """The path of a GGUF model's vision tower."""
+    embedding_scale: float = 1
+    """The language model multiplies all embeddings by this, so images' are divided by it first."""
 
 
 class _PipelineItem(msgspec.Struct, array_like=True, tag=True):
@@ -46,9 +50,11 @@ class TextInput(_PipelineItem):
 
 
 class ImageTile(_PipelineItem):
-    """A square of RGB bytes. Gives its embeddings, as 32-bit floats."""
+    """RGB bytes, row by row. Gives its embeddings, as 32-bit floats."""
 
     pixels: bytes
+    width: int
+    height: int
 
 
 class AudioClip(_PipelineItem):
@@ -121,6 +127,8 @@ class PipelineReady(msgspec.Struct, array_like=True, tag=True):
     device: str
     options: list[str] = []
     """The fields of `DiffusionInput` that the pipeline takes."""
+    identity: bytes = b""
+    """A digest of a vision tower's weights."""
 
 
 class BatchProgress(msgspec.Struct, array_like=True, tag=True):

@@ -14,8 +14,8 @@ class Tile(msgspec.Struct, array_like=True):
     rows: bytes = b""
     """32-bit floats."""
     count: int = 0
-    num_columns: int = 1
-    """Its tokens form a grid of this width, row by row."""
+    grid_width: int = 0
+    """As in `ImageSpan`."""
     is_bidirectional: bool = False
     """Whether its tokens attend to each other, so that no chunk may end among them."""
 

@@ -15,9 +15,9 @@ from PIL.Image import Image
 
 from tokenmill.errors import InvalidRequestError, TooLongError
 from tokenmill.frontend.input_processor import ProcessedRequest
+from tokenmill.frontend.vision_support import Vision
 from tokenmill.media import images, sources, video
-from tokenmill.models.vision import Vision
-from tokenmill.params import Conversation, Shown
+from tokenmill.params import Conversation, Shown, ShownTile
 from tokenmill.pipelines.client import PipelineClient
 from tokenmill.pipelines.messages import ImageTile
 from tokenmill.server.admission import Claim
@@ -33,9 +33,10 @@ class _Item(msgspec.Struct, array_like=True):
     placeholder: str
     """The text that stands for it in the prompt."""
     num_frames: int
-    tile_digests: list[bytes]
-    tiles: list[bytes]
-    """Pixels at first, and embeddings once it is encoded."""
+    tiles: list[ShownTile]
+    tile_size: tuple[int, int]
+    data: list[bytes]
+    """For each tile: pixels at first, and embeddings once it is encoded."""
     is_encoded: bool = False
 
 
@@ -56,7 +57,9 @@ class MultimodalInputs:
 
 
 class MultimodalProcessor:
-    def __init__(self, service: BaseService, vision: Vision, encoder: PipelineClient) -> None:
+    def __init__(self, service: BaseService, vision: Vision, encoder: PipelineClient, row_bytes: int) -> None:
+        """`row_bytes` is the size of one token's embedding."""
+        self._row_bytes = row_bytes
         self.encoder = encoder
         self._service = service
         self._settings = service.settings
@@ -71,6 +74,7 @@ class MultimodalProcessor:
     ) -> MultimodalInputs:
         """Fetches the files, and decodes those that are not cached. That is enough to count the prompt's tokens."""
         self._check_num_frames(len(pictures))
+        self._check_no_video(pictures)
         started_at = time.monotonic()
         inputs = MultimodalInputs(conversation, num_items=len(pictures))
         shown = []
@@ -80,12 +84,12 @@ class MultimodalProcessor:
             key, file = await self._fetch(picture, scope, claim)
             if key not in inputs.items:
                 inputs.items[key] = self._cached(key) or await self._decode_on_thread(key, picture, file)
-                _claim_more(claim, sum(map(len, inputs.items[key].tiles)))
+                _claim_more(claim, sum(map(len, inputs.items[key].data)))
             item = inputs.items[key]
-            shown.append(Shown(item.placeholder, item.tile_digests))
+            shown.append(Shown(item.placeholder, item.tiles))
             num_frames += item.num_frames
             self._check_num_frames(num_frames)
-            num_tokens += len(item.tile_digests) * self._vision.tile_tokens
+            num_tokens += sum(tile.num_tokens for tile in item.tiles)
             if self._service.context and num_tokens > self._service.context:
                 raise TooLongError(num_tokens, self._service.context, exact=False)
         inputs.stages.seconds["preprocess"] = time.monotonic() - started_at
@@ -94,17 +98,21 @@ class MultimodalProcessor:
 
     async def encode(self, inputs: MultimodalInputs, prompt: ProcessedRequest, claim: Claim) -> None:
         """Gives the prompt's tiles their embeddings."""
+        tiles = prompt.engine_request.tiles
+        # What could never be held is refused before the encoder spends time on it.
+        claim.check_size(prompt.max_bytes + 2 * self._row_bytes * sum(tile.count for tile in tiles))
         embeddings: dict[bytes, bytes] = {}
         for key, item in inputs.items.items():
             if not item.is_encoded:
                 # Requests that bring one image together encode it once.
                 async with self._encode_locks.setdefault(key, asyncio.Lock()):
                     item = self._cached(key) or await self._run_encoder(key, item, inputs, claim)
-            embeddings |= zip(item.tile_digests, item.tiles, strict=True)
+            embeddings |= zip([tile.digest for tile in item.tiles], item.data, strict=True)
         inputs.items.clear()
-        for tile in prompt.engine_request.tiles:
+        for tile in tiles:
             tile.rows = embeddings[tile.digest]
-            tile.count = self._vision.tile_tokens
+            # KV on disk or in another server may have come from another mmproj file.
+            tile.digest = hashlib.sha256(self.encoder.ready.identity + tile.digest).digest()
 
         metrics = self.encoder.metrics
         metrics.answered(inputs.stages, inputs.num_items)
@@ -126,10 +134,13 @@ class MultimodalProcessor:
         return await self._service.compute(LIGHT_BYTES + len(downloaded or picture.url), read)
 
     async def _run_encoder(self, key: bytes, item: _Item, inputs: MultimodalInputs, claim: Claim) -> _Item:
-        embeddings = await self.encoder.run([ImageTile(pixels) for pixels in item.tiles], claim.account, inputs.stages)
+        tiles = [ImageTile(pixels, *item.tile_size) for pixels in item.data]
+        embeddings = await self.encoder.run(tiles, claim.account, inputs.stages)
         inputs.num_encoded += 1
-        encoded = msgspec.structs.replace(item, tiles=embeddings, is_encoded=True)
-        self._encoder_cache.put(key, msgspec.msgpack.encode(encoded))
+        encoded = msgspec.structs.replace(item, data=embeddings, is_encoded=True)
+        # One that does not fit would only empty the cache.
+        if sum(map(len, embeddings)) < self._settings.image_cache_bytes:
+            self._encoder_cache.put(key, msgspec.msgpack.encode(encoded))
         return encoded
 
     def _cached(self, key: bytes) -> _Item | None:
@@ -146,15 +157,27 @@ class MultimodalProcessor:
             abandoned.set()
 
     def _decode(self, picture: Picture, file: bytes, abandoned: threading.Event) -> _Item:
-        vision = self._vision
-        item = _Item(placeholder="", num_frames=0, tile_digests=[], tiles=[])
+        processor = self._vision.processor
+        item = _Item(placeholder="", num_frames=0, tiles=[], tile_size=(0, 0), data=[])
         for frame in self._frames(picture, file, abandoned):
-            width, height = frame.size
-            sizes = vision.sizes(width, height, splits=not (picture.is_video or picture.is_coarse))
-            item.placeholder += vision.spell(sizes[-1])
+            try:
+                layout = processor.layout(*frame.size, is_coarse=picture.is_video or picture.is_coarse)
+            except InvalidRequestError as error:
+                raise InvalidRequestError(error.reason, picture.field, error.code) from None
+            item.placeholder += layout.text
             item.num_frames += 1
-            item.tiles += images.tiles(frame, sizes, vision.edge, vision.resample)
-        item.tile_digests = [hashlib.sha256(tile).digest() for tile in item.tiles]
+            item.tile_size = layout.tile_size
+            for pixels in images.tiles(frame, layout.sizes, layout.tile_size, processor.pixels.resample):
+                # The same bytes in another shape are another image.
+                digest = hashlib.sha256(b"%d x %d:" % layout.tile_size + pixels).digest()
+                tile = ShownTile(
+                    digest=digest,
+                    token_id=self._vision.image_token_id,
+                    num_tokens=layout.tile_tokens,
+                    grid_width=layout.grid_width,
+                )
+                item.tiles.append(tile)
+                item.data.append(pixels)
         return item
 
     def _frames(self, picture: Picture, file: bytes, abandoned: threading.Event) -> Iterator[Image]:
@@ -163,6 +186,12 @@ class MultimodalProcessor:
             return iter([images.decode(file, picture.field, settings.max_image_pixels)])
         limits = (settings.video_frames, settings.max_media_seconds, settings.max_image_pixels)
         return video.sample(file, picture.field, *limits, abandoned.is_set)
+
+    def _check_no_video(self, pictures: Sequence[Picture]) -> None:
+        for picture in pictures:
+            if picture.is_video and not self._vision.processor.takes_video:
+                reason = "video is not supported for this model; send its frames as images"
+                raise InvalidRequestError(reason, picture.field, "unsupported_parameter")
 
     def _check_num_frames(self, num_frames: int) -> None:
         limit = self._settings.max_images

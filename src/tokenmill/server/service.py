@@ -6,12 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.checkpoint.gguf.mmproj import Mmproj
+from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.engine_client import EngineClient
 from tokenmill.frontend.served_model import ServedModel
 from tokenmill.frontend.supervisor import Supervisor
+from tokenmill.frontend.vision_support import Vision
 from tokenmill.ipc.process import ChildProcess
 from tokenmill.kv.spec import BLOCK_SIZE
-from tokenmill.models.vision import Vision
 from tokenmill.params import Conversation, Prompt
 from tokenmill.pipelines.client import PipelineClient
 from tokenmill.pipelines.messages import PipelineConfig
@@ -45,10 +47,14 @@ class GenerationService(BaseService):
         self.metrics = _create_metrics(settings, model, names[0])
         self.engine = EngineClient(model.engine_config, model.tokenizer, settings.stall_timeout, self.metrics)
         admission = RequestAdmission(settings.max_num_queued_reqs, model.plan.requests)
-        super().__init__(settings, names, admission, reads_media=bool(model.vision))
+        vision = model.vision_support.vision
+        super().__init__(settings, names, admission, reads_media=bool(vision))
         self.history = History()
-        self.image_support = ImageSupport.ALL if model.vision else ImageSupport.NONE
-        self.multimodal = self._create_multimodal(model.vision) if model.vision else None
+        self.image_support = ImageSupport.ALL if vision else ImageSupport.NONE
+        if model.vision_support.refusal:
+            # A user's image is read, so that `pictures_in` can say why it is refused.
+            self.image_support = ImageSupport.USERS
+        self.multimodal = self._create_multimodal(vision) if vision else None
         self._grammar_threads = ThreadPoolExecutor(2, "grammar")
 
     def _create_multimodal(self, vision: Vision) -> "MultimodalProcessor":
@@ -56,8 +62,18 @@ class GenerationService(BaseService):
         from tokenmill.server.multimodal import MultimodalProcessor
 
         engine = self.model.engine_config
-        config = PipelineConfig("generate", model=engine.model, threads=engine.threads, device=engine.platform.device)
-        return MultimodalProcessor(self, vision, PipelineClient(config, self.settings.stall_timeout, self.metrics))
+        model_spec = self.model.model_spec
+        config = PipelineConfig(
+            task="generate",
+            model=engine.model,
+            threads=engine.threads,
+            device=engine.platform.device,
+            mmproj=str(vision.tower.path) if isinstance(vision.tower, Mmproj) else "",
+            embedding_scale=model_spec.embedding_scale,
+        )
+        encoder = PipelineClient(config, self.settings.stall_timeout, self.metrics)
+        row_bytes = 4 * model_spec.hidden_size * (1 + model_spec.num_deepstack_layers)
+        return MultimodalProcessor(self, vision, encoder, row_bytes)
 
     @property
     def workers(self) -> list[Supervisor]:
@@ -71,8 +87,11 @@ class GenerationService(BaseService):
 
     def pictures_in(self, prompt: Prompt) -> list[Picture]:
         found: list[Picture] = []
-        if self.multimodal and isinstance(prompt, Conversation):
+        refusal = self.model.vision_support.refusal
+        if (self.multimodal or refusal) and isinstance(prompt, Conversation):
             check_messages(prompt.messages, found)
+        if found and refusal:
+            raise InvalidRequestError(f"images are refused, as {refusal}", found[0].field, "unsupported_parameter")
         return found
 
     def metrics_text(self) -> bytes:

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field
 
 from tokenmill.settings.addresses import is_host
 from tokenmill.settings.units import Milliseconds, PlainSeconds
-from tokenmill.settings.values import Bytes, Count, Names, Section
+from tokenmill.settings.values import Bytes, Count, Names, Section, Text
 
 
 def _hosts(names: list[str]) -> list[str]:
@@ -32,7 +32,22 @@ class MediaSettings(Section):
     max_image_pixels: Count = Field(default=64_000_000, description="The most pixels in an input image or video frame.")
     max_image_edge: Count | None = Field(
         default=None,
-        description="The longest side in pixels to which an image is scaled. Smaller is faster. Unset: the model's.",
+        description="The longest side in pixels to which an image is scaled, on SmolVLM. Smaller is faster. "
+        "Unset: the model's.",
+    )
+    max_image_tokens: Count | None = Field(
+        default=None,
+        le=65536,
+        description="The most tokens for one image, on Qwen and Gemma 4. Smaller is faster. "
+        "Unset: the model's, up to 4,096.",
+    )
+    mmproj: Text | None = Field(
+        default=None,
+        description="A GGUF model's vision tower: a path, or a file's name in its Hub repository. "
+        "Unset: the one beside the model.",
+    )
+    language_model_only: bool = Field(
+        default=False, description="Serve a vision model's text alone, and spend no memory on its vision tower."
     )
     image_cache_bytes: Bytes = Field(
         default=256 << 20, description="The size of the encoder cache, which holds encoded images."

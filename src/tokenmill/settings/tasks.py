@@ -59,6 +59,8 @@ SEEING = frozenset(
         "max_images",
         "max_image_pixels",
         "max_image_edge",
+        "max_image_tokens",
+        "mmproj",
         "image_cache_bytes",
         "video_frames",
         "max_media_seconds",

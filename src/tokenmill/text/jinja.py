@@ -11,7 +11,7 @@ from tokenmill.json_config import Config
 from tokenmill.text.budget import OverBudgetError, SlowRenderError, limited
 from tokenmill.text.messages import Message
 from tokenmill.text.metering import RenderMeter
-from tokenmill.text.pictures import as_parts
+from tokenmill.text.pictures import as_parts, mark, numbers_in, with_inline
 from tokenmill.text.sandbox import Sandbox
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -19,11 +19,27 @@ from tokenmill.text.tokenizer import Tokenizer
 _MAX_SOURCE_CHARS = 512 << 10
 _PROBE = [{"role": "user", "content": "probe"}]
 _ANSWERED_PROBE = [*_PROBE, {"role": "assistant", "content": "probe"}, *_PROBE]
+_CALL_PROBE = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
+_IMAGE_PROBES: dict[str, list[Message]] = {
+    "user": [{"role": "user", "content": mark(0)}],
+    "assistant": [*_PROBE, {"role": "assistant", "content": mark(0)}, *_PROBE],
+    "system": [{"role": "system", "content": mark(0)}, *_PROBE],
+    "tool": [
+        *_PROBE,
+        {"role": "assistant", "content": "", "tool_calls": [_CALL_PROBE]},
+        {"role": "tool", "content": mark(0), "tool_call_id": "probe0000", "name": "probe"},
+    ],
+}
 
 
 class Template:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, override: Path | None, takes_parts: bool = False) -> None:
-        self._takes_parts = takes_parts
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, override: Path | None, image_token: str = "", inline_image: str = ""
+    ) -> None:
+        self._needs_parts = bool(image_token) and not inline_image
+        self._inline_image = inline_image
+        self._inline_roles: set[str] = set()
+        """Those whose images the template would drop, if it were given them as parts."""
         self._named_tokens = tokenizer.named_tokens
         self.separators: set[str] = set()
         """The texts that it replaces or splits at, such as /no_think."""
@@ -48,8 +64,15 @@ class Template:
             self._needs_thoughts = True
             if not self.probe(_ANSWERED_PROBE):
                 self._needs_thoughts = False
-        if takes_parts and self._plain:
+        if self._needs_parts and self._plain:
             self._check_parts(override or folder)
+        if inline_image:
+            for role, messages in _IMAGE_PROBES.items():
+                shown = self.probe(messages)
+                # A template that refuses images from the system means it. One for text alone fails on any parts.
+                is_refused = not shown and role == "system" and "user" not in self._inline_roles
+                if shown.count(image_token) != 1 and not is_refused:
+                    self._inline_roles.add(role)
 
     def probe(self, messages: Sequence[Message], tools: Sequence[object] = (), /, **extra: object) -> str:
         """For start-up. Nothing, if the template refuses."""
@@ -79,8 +102,10 @@ class Template:
         if template is None:
             reason = "this model has no chat template; use a raw prompt, or start with --chat-template FILE"
             raise InvalidRequestError(reason, "messages")
-        if self._takes_parts:
+        if self._needs_parts:
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        elif self._inline_image:
+            messages = list(map(self._show_images, messages))
         if self._needs_thoughts:
             messages = [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in messages]
         fixed: Mapping[str, object] = {
@@ -101,6 +126,15 @@ class Template:
         except Exception as error:  # A template is the checkpoint's code, and can fail in any way.
             reason = f"the model's chat template refused them: {error!s:.1000}"
             raise InvalidRequestError(reason, "messages") from None
+
+    def _show_images(self, message: Message) -> Message:
+        """Text stays text, since a template may write the same words otherwise as parts."""
+        content = message.get("content")
+        if not isinstance(content, str) or not numbers_in(content):
+            return message
+        if message["role"] in self._inline_roles:
+            return message | {"content": with_inline(content, self._inline_image)}
+        return message | {"content": as_parts(content)}
 
     def _compile(self, source: str | None, place: Path) -> jinja2.Template | None:
         if not source:

@@ -69,6 +69,9 @@ def _content(content: object, field: str, found: list[Picture] | None) -> str:
                     raise InvalidRequestError(BLIND, f"{field}[{index}]", "unsupported_parameter")
                 texts.append(pictures.mark(len(found)))
                 found.append(pictures.read_picture(part, f"{field}[{index}]"))
+            case {"type": "input_audio" | "audio_url" | "audio"}:
+                reason = "audio in chat is not supported; transcribe it, and send the text"
+                raise InvalidRequestError(reason, f"{field}[{index}]", "unsupported_parameter")
             case _:
                 if found is None:
                     kinds = "text, with a text field,"

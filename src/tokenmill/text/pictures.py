@@ -86,6 +86,10 @@ def pieces_of(content: str, found: Sequence[Picture]) -> list[str | Picture]:
     return [found[int(text)] if at % 2 else text for at, text in enumerate(_MARK.split(content)) if text]
 
 
+def with_inline(content: str, inline_image: str) -> str:
+    return inline_image.join(texts_in(content))
+
+
 def as_parts(content: str) -> list[dict[str, str]]:
     """As a vision model's template takes them."""
     pieces = enumerate(_MARK.split(content))

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable
 
 from tokenmill.errors import InvalidRequestError, TooLongError
-from tokenmill.params import Conversation, Prompt, Shown
+from tokenmill.params import Conversation, Prompt, Shown, ShownTile
 from tokenmill.text.infill import Infill
 from tokenmill.text.memo import Memo
 from tokenmill.text.template import ChatTemplate
@@ -21,6 +21,20 @@ def check_token_ids(tokens: Iterable[object], vocabulary: int, field: str) -> No
             raise InvalidRequestError(f"{token!r:.40} is not a token id from 0 to {vocabulary - 1}", field)
 
 
+def _place_tiles(tokens: list[int], tiles: list[ShownTile]) -> list[tuple[int, ShownTile]]:
+    if not tiles:
+        return []
+    positions = [position for position, token in enumerate(tokens) if token == tiles[0].token_id]
+    if len(positions) != sum(tile.num_tokens for tile in tiles):
+        raise InvalidRequestError("the model's chat template writes image tokens of its own", "messages")
+    placed = []
+    num_placed = 0
+    for tile in tiles:
+        placed.append((positions[num_placed], tile))
+        num_placed += tile.num_tokens
+    return placed
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int, context: int) -> None:
         self.infill = Infill(tokenizer)
@@ -34,8 +48,8 @@ class PromptEncoder:
         """Turns that were encoded before in the same `scope` are not encoded again."""
         return self.encode_showing(prompt, scope)[0]
 
-    def encode_showing(self, prompt: Prompt, scope: bytes) -> tuple[list[int], list[tuple[int, bytes]]]:
-        """Also returns where each tile of a picture starts, with its digest."""
+    def encode_showing(self, prompt: Prompt, scope: bytes) -> tuple[list[int], list[tuple[int, ShownTile]]]:
+        """Also returns each tile of a picture, with where it starts."""
         pictures: list[Shown] = []
         if isinstance(prompt, Conversation):
             if isinstance(prompt.messages, list | tuple) and len(prompt.messages) > self._context:
@@ -53,11 +67,7 @@ class PromptEncoder:
             tokens = list(prompt.content)
             check_token_ids(tokens, self._vocabulary, "prompt")
         check_token_ids([max(tokens, default=0)], self._vocabulary, "prompt")
-        if not pictures:
-            return tokens, []
-        image = self._tokenizer.added_id(self._template.image_token)
-        starts = [at for at, token in enumerate(tokens) if token == image and tokens[at - 1] != image]
-        return tokens, list(zip(starts, (digest for each in pictures for digest in each.digests), strict=True))
+        return tokens, _place_tiles(tokens, [tile for picture in pictures for tile in picture.tiles])
 
     def _encode(self, text: str, arm: Callable[[str], str], add_special_tokens: bool) -> list[int]:
         self._refuse_if_far_too_long(text, arm)

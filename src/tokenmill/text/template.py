@@ -30,11 +30,15 @@ class ChatTemplate:
         tool_parser: ToolParser = "auto",
         reasoning_parser: ReasoningParser = "auto",
         image_token: str = "",
+        inline_image: str = "",
     ) -> None:
-        """`image_token` is what a vision model's template writes for an image."""
+        """`image_token` is what a vision model's template writes for an image.
+
+        `inline_image` stands in a message's text where the template drops images. With none, it must take parts.
+        """
         self.image_token = image_token
         self._tokenizer = tokenizer
-        self._template = Template(folder, tokenizer, override, takes_parts=bool(image_token))
+        self._template = Template(folder, tokenizer, override, image_token, inline_image)
         self._tool_parser = tool_parser
         self.dialect = learn(self._template, tokenizer, tool_parser, reasoning_parser)
         if self.dialect.format.first:

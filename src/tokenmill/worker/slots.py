@@ -1,11 +1,12 @@
 """What a runner keeps for each running request, so that a step need only say what has changed."""
 
-from tokenmill.backends.step import Chunk, PenaltyCounts, Step
+from tokenmill.backends.step import Chunk, ImageSpan, PenaltyCounts, Step
 from tokenmill.kv.block_tables import apply_changes
 from tokenmill.scheduler.delta import GrammarMasks, NewRequest, ScheduledChunk, StepDelta, Tile
 
 # Holds the place of a pending token, which the device fills in.
 _PLACEHOLDER = 0
+_FLOAT_BYTES = 4
 
 
 class Slot(Chunk, kw_only=True):
@@ -86,6 +87,10 @@ def _open(request: NewRequest) -> Slot:
     )
     if request.sampling.is_penalized:
         slot.penalty_counts = PenaltyCounts()
+    if request.tiles:
+        slot.images = [ImageSpan(tile.start, tile.count, tile.grid_width) for tile in request.tiles]
+        first = request.tiles[0]
+        slot.embedding_width = len(first.rows) // (_FLOAT_BYTES * first.count)
     return slot
 
 

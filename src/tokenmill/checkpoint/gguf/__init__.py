@@ -33,7 +33,7 @@ class Gguf(Checkpoint):
         self._paths = split_files(path)
         self.path = self._paths[0]
         self._fetch = fetch
-        headers = [self._header(each) for each in self._paths]
+        headers = [read_header(each, fetch) for each in self._paths]
         self._file = Config(headers[0].values, f"{self.path}: ")
         self._entries = [entry for header in headers for entry in header.entries]
         count = self._file.count("split.count", 1, least=0) or 1
@@ -95,6 +95,10 @@ class Gguf(Checkpoint):
         return "GGUF " + " + ".join(kind for kind, size in sizes.most_common() if size > sizes.total() / 50)
 
     @property
+    def name(self) -> str:
+        return str(self._file.values.get("general.name", ""))
+
+    @property
     def licence(self) -> str | None:
         values = self._file.values
         name = values.get("general.license.name") or values.get("general.license")
@@ -116,16 +120,17 @@ class Gguf(Checkpoint):
             raise entry.fault("is truncated or damaged")
         return list(np.frombuffer(data, "<f4").tolist())
 
-    def _header(self, path: Path) -> Header:
-        data = b""
-        for size in _HEADER_SIZES:
-            data += self._fetch(path, len(data), size - len(data))
-            try:
-                return parse(data, path)
-            except Short:
-                if len(data) < size:
-                    break
-        raise CheckpointError(f"{path} is truncated or damaged (its header has no end). Delete it and fetch it again.")
+
+def read_header(path: Path, fetch: Fetch) -> Header:
+    data = b""
+    for size in _HEADER_SIZES:
+        data += fetch(path, len(data), size - len(data))
+        try:
+            return parse(data, path)
+        except Short:
+            if len(data) < size:
+                break
+    raise CheckpointError(f"{path} is truncated or damaged (its header has no end). Delete it and fetch it again.")
 
 
 def split_files(path: Path) -> list[Path]:

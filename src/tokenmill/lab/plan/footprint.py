@@ -10,7 +10,7 @@ from tokenmill.lab.plan.layout import Layout
 from tokenmill.lab.plan.subject import Subject, stored_width_of
 from tokenmill.models.families import read_spec
 from tokenmill.models.pooled import read_pooled
-from tokenmill.models.vision import read_vision
+from tokenmill.models.vision import planned_tower_bytes
 from tokenmill.settings import ServeSettings
 from tokenmill.settings.lab import PlanSettings
 from tokenmill.settings.tasks import POOLED, Task
@@ -51,8 +51,8 @@ def on_cpus(source: Source, settings: ServeSettings, memory: int | None, nodes: 
     if is_packed and precision == "none":
         weights = source.weight_bytes() or weights
 
-    vision = read_vision(source.checkpoint)
-    beside = vision_bytes(vision.tower_bytes, settings) if vision else 0
+    tower_bytes = planned_tower_bytes(source, settings)
+    beside = vision_bytes(tower_bytes, settings) if tower_bytes else 0
 
     def planned(budget: int, kv: int | None) -> MemoryPlan:
         sized = settings.model_copy(update={"kv_cache_memory_bytes": kv})

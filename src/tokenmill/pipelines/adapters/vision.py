@@ -1,58 +1,75 @@
-"""Turns tiles into embeddings with the vision tower of Idefics3 or SmolVLM. The language model is never loaded."""
+"""Turns tiles into embeddings with a language model's vision tower. The language model is never loaded."""
 
-import importlib
+import copy
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from safetensors import safe_open
+import xxhash
+from transformers.initialization import no_init_weights
 
 from tokenmill.checkpoint.folder import Folder
-from tokenmill.models.vision import image_settings
-from tokenmill.pipelines.adapters.device import Device, check_loaded, own_weights
+from tokenmill.checkpoint.gguf.mmproj import open_mmproj
+from tokenmill.checkpoint.towers import FolderTower, TowerFiles
+from tokenmill.models.vision import read_processor
+from tokenmill.pipelines.adapters.device import Device
+from tokenmill.pipelines.adapters.towers import TOWERS
 from tokenmill.pipelines.messages import ImageTile, PipelineConfig, PipelineReady, Tick
-
-_CLASSES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
 
 class VisionAdapter:
     def __init__(self, config: PipelineConfig) -> None:
-        device = Device(config)
-        self._device = device
-        folder = Folder(Path(config.model.path))
-        model_config = transformers.AutoConfig.from_pretrained(config.model.path)
-        family = importlib.import_module(
-            f"transformers.models.{model_config.model_type}.modeling_{model_config.model_type}"
-        )
-        stem = _CLASSES[model_config.model_type]
-        with torch.device("meta"):
-            parts = {
-                "vision_model": getattr(family, f"{stem}VisionTransformer")._from_config(model_config.vision_config),
-                "connector": getattr(family, f"{stem}Connector")(model_config),
-            }
-        model = torch.nn.ModuleDict(parts)
-        tensors: dict[str, torch.Tensor] = {}
-        wanted = {f"model.{name}" for name in model.state_dict()}
-        for path in folder.weight_files():
-            with safe_open(path, "pt") as file:
-                tensors |= {name.removeprefix("model."): file.get_tensor(name) for name in wanted & set(file.keys())}
-        check_loaded(model.load_state_dict(tensors, strict=False, assign=True)._asdict(), config.model.path)
-        self._model = model.to(device.name, device.dtype).eval()
-        own_weights(self._model)
-        self._edge = model_config.vision_config.image_size
-        settings = image_settings(folder).values
-        self._mean, self._std = (np.array(settings.get(name, 0.5), np.float32) for name in ("image_mean", "image_std"))
-        self.ready = PipelineReady(str(device))
+        self._device = Device(config)
+        self._embedding_scale = config.embedding_scale
+        files = open_mmproj(Path(config.mmproj)) if config.mmproj else FolderTower(Folder(Path(config.model.path)))
+        pixel_format = read_processor(files).pixels
+        self._mean = np.array(pixel_format.mean, np.float32)
+        self._std = np.array(pixel_format.std, np.float32)
+
+        model_config = transformers.AutoConfig.for_model(**copy.deepcopy(files.config.values))
+        with no_init_weights():
+            self.tower = TOWERS[model_config.model_type](model_config).eval()
+        identity = self._load_weights(files)
+        self.ready = PipelineReady(str(self._device), identity=identity)
 
     def run(self, items: list[ImageTile], tick: Tick) -> list[bytes]:
-        tiles = np.stack([np.frombuffer(item.pixels, np.uint8).reshape(self._edge, self._edge, 3) for item in items])
-        pixels = torch.from_numpy((tiles / np.float32(255) - self._mean) / self._std).permute(0, 3, 1, 2)
-        states = self._model["vision_model"](pixel_values=pixels.to(self._device.name, self._device.dtype))
-        embeddings = self._model["connector"](states.last_hidden_state).float().cpu().numpy()
-        if not np.isfinite(embeddings).all():
+        # A large image can take minutes on a CPU. Each layer shows progress, and is a chance to cancel.
+        lists = [module for module in self.tower.modules() if isinstance(module, torch.nn.ModuleList)]
+        hooks = [layer.register_forward_pre_hook(lambda *_: tick(0)) for layers in lists for layer in layers]
+        try:
+            return [self._encode(item) for item in items]
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def preprocess(self, tile: ImageTile) -> tuple[torch.Tensor, ...]:
+        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
+        return self.tower.patchify(torch.from_numpy((pixels / np.float32(255) - self._mean) / self._std))
+
+    def _encode(self, tile: ImageTile) -> bytes:
+        rows = self.tower(*map(self._to_device, self.preprocess(tile))).float().cpu().numpy()
+        if not np.isfinite(rows).all():
             raise FloatingPointError("the vision tower gave embeddings that are not finite")
-        return [each.tobytes() for each in embeddings]
+        rows /= self._embedding_scale
+        return bytes(rows.tobytes())
+
+    def _load_weights(self, files: TowerFiles) -> bytes:
+        """Copies each tensor, so that a write to the file cannot change it. Returns their digest."""
+        digest = xxhash.xxh3_128(self._mean.tobytes() + self._std.tobytes())
+        tensors = self.tower.state_dict(keep_vars=True)
+        files.check_all_used(tensors.keys())
+        for name, tensor in tensors.items():
+            values = np.array(files.tensor(name, tuple(tensor.shape)), order="C")
+            digest.update(values.reshape(-1).data)
+            tensor.data = self._to_device(torch.from_numpy(values))
+        # Rotary frequencies keep their precision.
+        self.tower.to(self._device.name)
+        return digest.digest()
+
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = self._device.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(self._device.name, dtype)
 
 
 load = VisionAdapter
