@@ -49,7 +49,9 @@ BASES = {
 }
 # These hold a decoder in text_config. Their towers' keys are read by transformers itself.
 WRAPPERS = {"gemma3": "gemma3_text", "idefics3": "llama", "smolvlm": "llama"}
-DECODERS = [family for family in SERVED_MODEL_TYPES if family not in WRAPPERS]
+# Their keys differ too much from the others', so test_gemma4_keys.py has their cases.
+MODEL_TYPES = [family for family in SERVED_MODEL_TYPES if not family.startswith("gemma4")]
+DECODERS = [family for family in MODEL_TYPES if family not in WRAPPERS]
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 TOWER_KEYS = {"text_config", "vision_config", "image_size", "patch_size", "num_channels", "layer_norm_eps"}
 TOWER_KEYS |= {"scale_factor", "mm_tokens_per_image"}
@@ -143,7 +145,7 @@ ROPE_CASES = {
     "rope_type yarn": YARN,
     "rope_type longrope": LONGROPE,
     "rope_type dynamic": {"rope_type": "dynamic", "factor": 4.0},
-    "rope_type proportional": {"rope_type": "proportional"},
+    "rope_type proportional": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0},
     "rope_theta": {"rope_type": "default", "rope_theta": 50.0},
     "partial_rotary_factor": {"rope_type": "default", "partial_rotary_factor": 0.5},
     "factor": LONGROPE | {"factor": 1000.0},
@@ -173,7 +175,6 @@ REFUSED = {
     "rope_scaling hiding": "rope_scaling",
     "conv_L_cache 1": "conv_L_cache",
     "rope_type dynamic": "rope_type",
-    "rope_type proportional": "rope_type",
 }
 REFUSED_BY_FAMILY = {
     "gemma3_text": {
@@ -255,7 +256,7 @@ def own_cases(family):
     return [case for case in CASES if key_of(case) in keys and (family, case) not in NOT_IN_TRANSFORMERS]
 
 
-@pytest.mark.parametrize("family", SERVED_MODEL_TYPES)
+@pytest.mark.parametrize("family", MODEL_TYPES)
 def test_every_key_that_transformers_reads_has_a_case(family):
     assert keys_of(family) - TOWER_KEYS - HEAD_KEYS - set(map(key_of, CASES)) == set()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import gguf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from support import checkpoints, qwen_checkpoints
+from support import checkpoints, gemma_checkpoints, qwen_checkpoints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,29 @@ def qwen_saver(family, **changes):
     return saver(family, **config | changes)
 
 
+def gemma_tokenizer():
+    """The converter takes any that falls back on bytes, and drops the embedding's rows beyond it."""
+    tokenizer = checkpoints.sentencepiece()
+    num_unused = checkpoints.VOCABULARY - tokenizer.get_vocab_size()
+    tokenizer.add_tokens([f"<unused{number}>" for number in range(num_unused)])
+    return tokenizer
+
+
+def gemma_saver(family, config, **changes):
+    wider = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "global_head_dim": 128}
+    if config.get("hidden_size_per_layer_input"):
+        wider["hidden_size_per_layer_input"] = 256
+    if config.get("enable_moe_block"):
+        # As in the 26B-A4B, these are no multiples of 256, so the down matrices fall back to other types.
+        wider |= {"intermediate_size": 288, "moe_intermediate_size": 96}
+
+    def save(folder, llama_cpp):
+        checkpoints.save(folder, family, tokenizer=gemma_tokenizer, **config | wider | changes)
+
+    return save
+
+
+_GEMMA_SIZES = gemma_checkpoints.SIZES
 _FUSED = ("--fuse-gate-up-exps", "--fuse-qkv")
 CASES = {
     "qwen3_5": Case(save=qwen_saver("qwen3_5", tie_word_embeddings=False), mixes=("Q4_K_M", "Q8_0")),
@@ -70,4 +93,10 @@ CASES = {
     "qwen3_vl": Case(save=qwen_saver("qwen3_vl")),
     # Released experts are transposed, which their shape shows only if they are not square.
     "qwen3_vl_moe": Case(save=qwen_saver("qwen3_vl_moe", moe_intermediate_size=512)),
+    "gemma4_e2b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["E2B"]), mixes=("Q4_K_M", "Q4_0", "Q8_0")),
+    "gemma4_e2b_fused": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["E2B"]), converter_flags=_FUSED, mixes=()),
+    "gemma4_12b": Case(save=gemma_saver("gemma4_unified", gemma_checkpoints.FAMILIES["gemma4_unified"])),
+    "gemma4_26b_a4b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"])),
+    "gemma4_31b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["31B"], tie_word_embeddings=False)),
+    "gemma4_text": Case(save=gemma_saver("gemma4_text", gemma_checkpoints.FAMILIES["gemma4"]), converter_flags=_FUSED),
 }

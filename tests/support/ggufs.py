@@ -6,7 +6,7 @@ import re
 import gguf
 import numpy as np
 
-from support import checkpoints, qwen_ggufs
+from support import checkpoints, gemma_ggufs, qwen_ggufs
 
 TYPES = gguf.GGMLQuantizationType
 _ARCHITECTURES = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -16,6 +16,7 @@ _NAMES = {
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
+    **gemma_ggufs.ARCHITECTURES,
     **qwen_ggufs.ARCHITECTURES,
 }
 # Where each block has its 16-bit factors.
@@ -121,6 +122,9 @@ def write(folder, path, kind=TYPES.F32, edit=lambda out: None, **options):
     if model.config.model_type in qwen_ggufs.ARCHITECTURES:
         qwen_ggufs.describe(out, model)
         tensors = qwen_ggufs.tensors(model)
+    elif model.config.model_type in gemma_ggufs.ARCHITECTURES:
+        gemma_ggufs.describe(out, model)
+        tensors = gemma_ggufs.tensors(model)
     else:
         _describe(out, model)
         tensors = _tensors(model, name)
@@ -128,7 +132,7 @@ def write(folder, path, kind=TYPES.F32, edit=lambda out: None, **options):
     _add_tokenizer(out, folder, config.vocab_size)
     names = gguf.get_tensor_name_map(_ARCHITECTURES[name], config.num_hidden_layers)
     for key, values in tensors:
-        own = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        own = names.get_name(key, try_suffixes=(".weight", ".bias", ".scale"))
         plain = values.ndim == 1 or key.endswith("bias") or re.search("gate_inp|shortconv.conv|conv1d", own)
         wanted = TYPES.F32 if plain else kind(own) if callable(kind) else kind
         out.add_tensor(own, blocks := blocks_of(np.ascontiguousarray(values), wanted), raw_dtype=wanted)

@@ -119,15 +119,11 @@ class Family:
 
     def attention(self, index: int) -> AttentionSpec:
         config = self.layer_config(index)
-        num_heads = config.count("num_attention_heads")
-        num_kv_heads = config.count("num_key_value_heads", num_heads)
-        if num_heads % num_kv_heads:
-            raise config.fault("num_key_value_heads", f"is {num_kv_heads}, which does not divide {num_heads} heads")
         head_size = _head_size(config)
         return AttentionSpec(
             hidden_size=self.hidden_size,
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
+            num_heads=config.count("num_attention_heads"),
+            num_kv_heads=read_num_kv_heads(config),
             head_size=head_size,
             scale=head_size**-0.5,
             rope=NO_ROPE if self._sizing_only else self.rope(index),
@@ -222,6 +218,14 @@ def check_shared_keys(config: Config, causal: bool) -> None:
         raise config.unsupported(
             "use_bidirectional_attention", "asks for a decoder that looks ahead, which is not supported"
         )
+
+
+def read_num_kv_heads(config: Config, key: str = "num_key_value_heads") -> int:
+    num_heads = config.count("num_attention_heads")
+    num_kv_heads = config.count(key, num_heads)
+    if num_heads % num_kv_heads:
+        raise config.fault(key, f"is {num_kv_heads}, which does not divide {num_heads} heads")
+    return num_kv_heads
 
 
 def _head_size(config: Config) -> int:

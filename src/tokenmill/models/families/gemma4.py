@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenmill.json_config import Config
-from tokenmill.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION
+from tokenmill.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION, read_num_kv_heads
 from tokenmill.models.families.gemma import Gemma2
 from tokenmill.models.families.gemma4_gguf import GEMMA4_GGUF
 from tokenmill.models.rope import Rope, read_rope
@@ -72,6 +72,8 @@ class Gemma4(Gemma2):
             key = "rope_scaling" if config.values.get("rope_scaling") else "partial_rotary_factor"
             raise config.fault(key, "is set, but Gemma 4 has a RoPE for each type of layer. Move it to rope_parameters")
         super().check()
+        if SLIDING_ATTENTION in self.layer_types and not self.has_sliding_window:
+            raise config.fault("sliding_window", "is missing")
 
     @property
     def per_layer_embedding_size(self) -> int:
@@ -98,7 +100,7 @@ class Gemma4(Gemma2):
             return super().layer_overrides(index)
         overrides = {"head_dim": config.count("global_head_dim")}
         if config.flag("attention_k_eq_v") and "num_global_key_value_heads" in config:
-            overrides["num_key_value_heads"] = config.count("num_global_key_value_heads")
+            overrides["num_key_value_heads"] = read_num_kv_heads(config, "num_global_key_value_heads")
         return overrides
 
     def attention(self, index: int) -> AttentionSpec:
