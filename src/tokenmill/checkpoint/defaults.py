@@ -16,6 +16,8 @@ class Defaults:
     end_tokens: frozenset[int]
     sampling: dict[str, Any]
     max_tokens: int | None
+    suppressed_tokens: tuple[int, ...] = ()
+    """Those that the model must not generate, such as Gemma 4's marks for the end of an image."""
 
 
 def read_defaults(checkpoint: Checkpoint, known_ends: set[int], vocabulary: int) -> Defaults:
@@ -23,7 +25,7 @@ def read_defaults(checkpoint: Checkpoint, known_ends: set[int], vocabulary: int)
     # The tokenizer and either file may name an end token that the others lack.
     end_tokens = set(known_ends)
     for config in (checkpoint.config, generation):
-        end_tokens.update(_end_tokens(config, vocabulary))
+        end_tokens.update(_token_ids(config, "eos_token_id", vocabulary))
 
     values = generation.over(_NEUTRAL).values
     sampling = {name: values[name] for name in _NEUTRAL}
@@ -36,16 +38,21 @@ def read_defaults(checkpoint: Checkpoint, known_ends: set[int], vocabulary: int)
     max_tokens = None
     if "max_new_tokens" in generation:
         max_tokens = generation.count("max_new_tokens")
-    return Defaults(end_tokens=frozenset(end_tokens), sampling=sampling, max_tokens=max_tokens)
+    return Defaults(
+        end_tokens=frozenset(end_tokens),
+        sampling=sampling,
+        max_tokens=max_tokens,
+        suppressed_tokens=tuple(_token_ids(generation, "suppress_tokens", vocabulary)),
+    )
 
 
-def _end_tokens(config: Config, vocab_size: int) -> list[int]:
-    if "eos_token_id" not in config:
+def _token_ids(config: Config, key: str, vocab_size: int) -> list[int]:
+    if key not in config:
         return []
-    tokens = config.values["eos_token_id"]
+    tokens = config.values[key]
     if not isinstance(tokens, list):
         tokens = [tokens]
     for token in tokens:
         if type(token) is not int or not 0 <= token < vocab_size:
-            raise config.fault("eos_token_id", f"holds {token!r}, which is not one of {vocab_size:,} tokens")
+            raise config.fault(key, f"holds {token!r}, which is not one of {vocab_size:,} tokens")
     return list(tokens)

@@ -200,7 +200,7 @@ def _sampling(model: ServedModel, params: SamplingParams, guidance: Guidance) ->
     if not 0 < values["top_k"] < model.vocab_size:
         values["top_k"] = 0
 
-    logit_bias = params.logit_bias
+    logit_bias = dict.fromkeys(model.defaults.suppressed_tokens, -100.0) | params.logit_bias
     forbids_calls = guidance.tool_use.tools and not guidance.tool_use.allowed
     if forbids_calls and model.template.call_token is not None:
         logit_bias = logit_bias | {model.template.call_token: -100.0}

@@ -129,7 +129,7 @@ def _rope_scaling(
 
 
 def generation_config(file: Config) -> dict[str, Any]:
-    config = {}
+    config = {"suppress_tokens": file.values.get("tokenizer.ggml.suppress_tokens")}
     for key, name in _SAMPLING_KEYS.items():
         value = file.values.get(f"general.sampling.{key}")
         # They were rounded to 32 bits.
