@@ -250,6 +250,8 @@ void bind(nb::module_& module) {
       .def("__init__", make_matrix)
       .def("attach", attach, nb::arg(), nb::arg().none())
       .def("pack", pack)
+      .def("set_codebook", &Matrix::set_codebook)
+      .def("set_up_matrix", &Matrix::set_up_matrix)
       .def_rw("name", &Matrix::name)
       .def_rw("activation", &Matrix::activation)
       .def_rw("ungated_activation", &Matrix::ungated_activation)

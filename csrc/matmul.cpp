@@ -1,4 +1,6 @@
 // Divides products into items for the threads, and items into tiles.
+#include <type_traits>
+
 #include "tiles.h"
 
 namespace TOKENMILL {
@@ -6,6 +8,8 @@ namespace {
 
 // Tokens that pass over a panel while it is hot. Their activations stay in the second-level cache.
 constexpr int kBlockTokens = 96;
+// Groups that are unpacked at a time. They stay in the first-level cache while all those tokens pass.
+constexpr int kSpanGroups = 16;
 // For `Reading::streams`.
 constexpr int kStreams = 4;
 
@@ -13,12 +17,15 @@ constexpr int kStreams = 4;
 using GateAndUp = float[2 * kGroup];
 constexpr int kGatedPanels = 2 * kGroup / kPanelRows;
 
-void activate(const GateAndUp* both, const Activation& a, int first, int tokens, int band, Buffer& out) {
+void activate(const GateAndUp* both, const Matrix& weights, int first, int tokens, int band, Buffer& out) {
+  const Activation& a = weights.activation;
+  // Shared panels give a vector of each in turn. Separate matrices give the whole gate first.
+  int gate_step = weights.up ? 1 : 2, to_up = weights.up ? kGroup : kLanes;
   F32 limit = splat(a.limit), slope = splat(a.slope * -kLog2E), cubic = splat(a.cubic * -kLog2E);
   for (int t = 0; t < tokens; t++) {
     alignas(kCacheLine) float product[kGroup];
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      F32 gate = load(both[t] + 2 * i), up = load(both[t] + 2 * i + kLanes);
+      F32 gate = load(both[t] + gate_step * i), up = load(both[t] + gate_step * i + to_up);
       // Unlike min and max, these let a NaN through to where it is reported.
       gate = gate > limit ? limit : gate;
       up = up > limit ? limit : up < -limit ? -limit : up;
@@ -36,6 +43,133 @@ void activate_ungated(GateAndUp* sums, UngatedActivation activation, int first, 
   for (int t = 0; t < tokens; t++) out.put(first + t, band, 1, sums[t]);
 }
 
+// The most tokens for which a format has tiles that read it packed. Each takes time to compile, so the rarer formats
+// have few. A codebook needs the registers for itself.
+template <class Block>
+constexpr int kPackedTokens =
+    HasCodebook<Block> ? 0
+    : std::is_same_v<Block, Nested2Block> || std::is_same_v<Block, Centred<3>> || std::is_same_v<Block, Iq4NlBlock>
+        ? 2
+        : kTileTokens;
+
+template <int T>
+using StreamTile = void (*)(const Matrix&, int, int, int, const Buffer&, int, F32 (*)[T][2]);
+
+// Null if the matrix has none for T tokens.
+template <int T>
+StreamTile<T> find_stream_tile(const Matrix& weights, Reading reading) {
+  return with_block_type(weights.format, [&]<class Block>() -> StreamTile<T> {
+    if constexpr (T <= kPackedTokens<Block>) {
+      if (Quantized<Block> != bool(weights.basis)) return nullptr;
+      if (reading == Reading::streams) return stream_tile<T, Block, Reading::streams>;
+      if (reading == Reading::near) return stream_tile<T, Block, Reading::near>;
+      return stream_tile<T, Block, Reading::ahead>;
+    }
+    return nullptr;
+  });
+}
+
+// Some tokens, and where their products with one panel go.
+struct Destination {
+  int first, tokens;
+  float* to;
+  size_t stride;
+};
+
+using PanelKernel = void (*)(const Matrix&, int panel, const Buffer& x, const Destination&);
+
+template <int T>
+void multiply_streamed(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
+  F32 sums[1][T][2];
+  find_stream_tile<T>(weights, Reading::near)(weights, panel, 0, 1, x, out.first, sums);
+  store_sums(sums[0], out.to, out.stride);
+}
+
+// The tiles share out the fetch of the `bytes` at `next`, so that memory is busy while they compute.
+template <class Block>
+[[gnu::noinline]] void multiply_span(const Span<Block>& span, const Buffer& x, const Destination& out, const char* next,
+                                     int bytes) {
+  int tiles = ceil_div(out.tokens, kTileTokens), lines = ceil_div(bytes, kCacheLine * tiles * span.groups);
+  const char* end = next + bytes;
+  for (int done = 0; done < out.tokens; tiles--, next += lines * span.groups * kCacheLine) {
+    int count = ceil_div(out.tokens - done, tiles);
+    with_constant<kTileTokens>(count, [&]<int T>() {
+      tile<T>(span, x, out.first + done, next, next < end ? lines : 0, out.to + done * out.stride);
+    });
+    done += count;
+  }
+}
+
+// For weights that need no unpacking.
+template <class Block>
+void multiply_whole(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
+  Span<Block> span{weights.panel<Block>(panel), 0, x.groups, bias_of(weights, panel), out.stride};
+  auto* next = reinterpret_cast<const char*>(weights.panel<Block>(panel + 1));
+  multiply_span(span, x, out, next, kGroupBytes<Block> * x.groups);
+}
+
+template <class Block>
+void multiply_unpacked(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
+  Unpacked<Block> unpacked[kSpanGroups];
+  Span<Unpacked<Block>> span{unpacked, 0, 0, bias_of(weights, panel), out.stride};
+  const Block* packed = weights.panel<Block>(panel);
+  const Floats* row_scales = weights.row_scales<Block>(panel);
+  const Codebook* codebook = weights.codebook.get();
+  // Whichever takes longer fetches the weights that come next: unpacking, or the tiles.
+  bool is_one_tile = out.tokens <= kTileTokens;
+  auto bytes_at = [&](unsigned group) { return reinterpret_cast<const char*>(packed) + group * kGroupBytes<Block>; };
+  for (; span.first_group < x.groups; span.first_group += kSpanGroups) {
+    span.groups = std::min(kSpanGroups, x.groups - span.first_group);
+    for (unsigned index = 0, groups = span.groups, group = span.first_group; index < groups; index++, group++) {
+      UNROLL for (size_t at = 0; is_one_tile && at < kGroupBytes<Block>; at += kCacheLine)
+          __builtin_prefetch(bytes_at(group) + kBytesAhead + at);
+      unpack(packed[group / Block::kGroups], group % Block::kGroups, row_scales, codebook, unpacked[index]);
+    }
+    int next_bytes = is_one_tile ? 0 : kSpanGroups * kGroupBytes<Block>;
+    multiply_span(span, x, out, bytes_at(span.first_group + span.groups), next_bytes);
+  }
+}
+
+// Float weights, for an input that was quantized for the rest of their stack.
+template <class Block>
+void multiply_widened(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
+  static thread_local std::optional<Buffer> floats;
+  if (!floats || floats->groups < x.groups) floats.emplace(kTileTokens, x.width, false);
+  Span<Block> span{weights.panel<Block>(panel), 0, x.groups, bias_of(weights, panel), out.stride};
+  for (int done = 0; done < out.tokens; done += kTileTokens) {
+    int count = std::min(kTileTokens, out.tokens - done);
+    for (int t = 0; t < count; t++) {
+      const QuantizedGroup* groups = x.row<QuantizedGroup>(out.first + done + t);
+      for (int c = 0; c < x.groups * kGroup; c += kLanes)
+        store(floats->row(t) + c, load_bytes(groups[c / kGroup].values + c % kGroup) * groups[c / kGroup].scale);
+    }
+    multiply_span(span, *floats, {0, count, out.to + done * out.stride, out.stride}, nullptr, 0);
+  }
+}
+
+bool has_stream_tile(const Matrix& weights, int tokens) {
+  bool found = false;
+  with_constant<kTileTokens>(tokens, [&]<int T>() { found = find_stream_tile<T>(weights, Reading::near); });
+  return found;
+}
+
+PanelKernel find_panel_kernel(const Matrix& weights, int tokens) {
+  PanelKernel kernel = nullptr;
+  if (has_stream_tile(weights, tokens)) {
+    with_constant<kTileTokens>(tokens, [&]<int T>() { kernel = multiply_streamed<T>; });
+    return kernel;
+  }
+  return with_block_type(weights.format, [&]<class Block>() -> PanelKernel {
+    if constexpr (!Quantized<Block>) {
+      return weights.basis ? multiply_widened<Block> : multiply_whole<Block>;
+    } else if constexpr (std::is_same_v<Block, Int8Block>) {
+      return multiply_whole<Block>;
+    } else {
+      return multiply_unpacked<Block>;
+    }
+  });
+}
+
 struct Task : Product {
   void (*run)(const Task&, int item, const Buffer& x, Buffer& out);
   int items, end;  // Its items end at `end` among those of the stage.
@@ -46,13 +180,12 @@ struct Task : Product {
   int units() const { return weights->gated ? weights->bands : weights->panels; }
 };
 
-template <int T, class Block>
+template <int T>
 void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
   const Matrix& weights = *task.weights;
   int items = task.items, streams = ceil_div(task.units() - item, items);
-  auto tile = items != task.units()           ? stream_tile<T, Block, Reading::streams>
-              : task.reading == Reading::near ? stream_tile<T, Block, Reading::near>
-                                              : stream_tile<T, Block, Reading::ahead>;
+  Reading alone = task.reading == Reading::near ? Reading::near : Reading::ahead;
+  StreamTile<T> tile = find_stream_tile<T>(weights, items != task.units() ? Reading::streams : alone);
   F32 sums[kStreams][T][2];
   if (!weights.gated) {
     tile(weights, task.first_panel() + item, items, streams, x, task.first, sums);
@@ -65,26 +198,15 @@ void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
     tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, x, task.first, sums);
     for (int s = 0; s < streams; s++) store_sums(sums[s], both[s][0] + p * kPanelRows, 2 * kGroup);
   }
-  for (int s = 0; s < streams; s++) activate(both[s], weights.activation, task.first, T, item + s * items, out);
+  for (int s = 0; s < streams; s++) activate(both[s], weights, task.first, T, item + s * items, out);
 }
 
-template <class Block>
-void multiply_panel(const Matrix& weights, int panel, const Buffer& x, int first, int tokens, float* to,
-                    size_t to_stride) {
-  // The tiles share out the fetch of the next panel, so that memory is busy while they compute.
-  int tiles = ceil_div(tokens, kTileTokens), lines = ceil_div(kGroupBytes<Block>, kCacheLine * tiles);
-  auto* next = reinterpret_cast<const char*>(weights.panel<Block>(panel + 1));
-  auto* end = next + kGroupBytes<Block> * x.groups;
-  for (int done = 0; done < tokens; tiles--, next += lines * x.groups * kCacheLine) {
-    int count = ceil_div(tokens - done, tiles);
-    with_constant<kTileTokens>(count, [&]<int T>() {
-      tile<T, Block>(weights, panel, x, first + done, next, next < end ? lines : 0, to + done * to_stride, to_stride);
-    });
-    done += count;
-  }
+void multiply_band(const Matrix& weights, int copy, int band, const Buffer& x, Destination out) {
+  PanelKernel kernel = find_panel_kernel(weights, out.tokens);
+  for (int p = 0, panels = weights.band_panels(); p < panels; p++, out.to += kPanelRows)
+    kernel(weights, copy * weights.panels + band * panels + p, x, out);
 }
 
-template <class Block>
 void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
   const Matrix& weights = *task.weights;
   int band = item % weights.bands, skipped = item / weights.bands * task.block_tokens;
@@ -92,11 +214,10 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
   alignas(kCacheLine) GateAndUp both[round_up(kBlockTokens, kTileTokens)];
   float* to = weights.activated() ? both[0] : out.row(first) + task.column + band * kGroup;
   size_t stride = (weights.activated() ? 2 : out.groups) * kGroup;
-  for (int p = 0, panels = weights.band_panels(); p < panels; p++)
-    multiply_panel<Block>(weights, task.first_panel() + band * panels + p, x, first, tokens, to + p * kPanelRows,
-                          stride);
-  if (weights.gated) {
-    activate(both, weights.activation, first, tokens, band, out);
+  multiply_band(weights, task.copy, band, x, {first, tokens, to, stride});
+  if (weights.up) multiply_band(*weights.up, task.copy, band, x, {first, tokens, to + kGroup, stride});
+  if (weights.gated || weights.up) {
+    activate(both, weights, first, tokens, band, out);
   } else if (weights.ungated_activation) {
     activate_ungated(both, *weights.ungated_activation, first, tokens, band, out);
   }
@@ -104,14 +225,12 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
 
 // `least` items keep the threads busy.
 Task divide(const Product& product, int least, Reading reading) {
-  Task task{product, nullptr, 0, 0, 0, reading};
+  const Matrix& weights = *product.weights;
+  Task task{product, multiply_many, 0, 0, 0, reading};
   // Only encoders have an ungated activation, and they never run one token at a time.
-  bool few = product.tokens <= kTileTokens && !product.weights->ungated_activation;
-  with_block_type(product.weights->format, [&]<class Block>() {
-    task.run = multiply_many<Block>;
-    if (few) with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T, Block>; });
-  });
-  int units = task.units(), bands = product.weights->bands;
+  bool few = has_stream_tile(weights, product.tokens) && !weights.up && !weights.ungated_activation;
+  if (few) with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T>; });
+  int units = task.units(), bands = weights.bands;
   if (few) {
     // Many threads need many items more than they need streams.
     task.items = reading != Reading::streams ? units : ceil_div(units, std::clamp(units / least, 1, kStreams));

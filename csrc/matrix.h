@@ -47,6 +47,12 @@ struct Matrix {
   // quantized, while codes must be in this format. Throws if a weight cannot be held.
   void pack(Pool& pool, int copy, int first_band, const std::vector<Source>& sources);
 
+  // `codes` has those of each entry's columns in turn. `levels` has 16, as `Codebook` describes.
+  void set_codebook(const std::vector<int>& codes, const std::vector<int>& levels);
+
+  // Makes this the gate of an up matrix in another format, which cannot share its panels.
+  void set_up_matrix(std::shared_ptr<const Matrix> matrix);
+
   // Writes a stored row as floats in the checkpoint's basis, in whole groups.
   void unpack_row(int row, float* to) const;
 
@@ -54,9 +60,19 @@ struct Matrix {
   Block* panel(int index) const {
     return reinterpret_cast<Block*>(memory.get()) + size_t(index) * (groups / Block::kGroups);
   }
-  bool quantized() const { return is_quantized(format); }
-  bool activated() const { return gated || ungated_activation; }
-  bool ready() const { return memory && quantized() == bool(basis); }
+  // A panel's, for a format that has them.
+  template <class Block>
+  Floats* row_scales(int index) const {
+    if constexpr (HasRowScales<Block>) return reinterpret_cast<Floats*>(panel<Block>(copies * panels)) + index;
+    return nullptr;
+  }
+  // Whether its input is. Floats that are stacked with quantized weights share their input.
+  bool quantized() const { return is_quantized(format) || basis; }
+  bool activated() const { return gated || up || ungated_activation; }
+  bool ready() const {
+    bool is_up_ready = !up || (up->ready() && up->basis == basis);
+    return memory && quantized() == bool(basis) && has_codebook(format) == bool(codebook) && is_up_ready;
+  }
   int band_panels() const { return kGroup * (gated ? 2 : 1) / kPanelRows; }
 
   const Format format;
@@ -69,7 +85,9 @@ struct Matrix {
   std::optional<UngatedActivation> ungated_activation;
   Memory memory;
   std::shared_ptr<const Basis> basis;  // Null unless quantized.
-  std::vector<float> bias;             // In stored row order; empty if there is none.
+  std::shared_ptr<const Codebook> codebook;
+  std::shared_ptr<const Matrix> up;
+  std::vector<float> bias;  // In stored row order; empty if there is none.
 };
 
 // Some rows of x, times one copy of a matrix, written to the same rows of the output from `column` on.

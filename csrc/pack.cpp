@@ -1,7 +1,7 @@
 // Packs a checkpoint's weights into panels, quantizing those that come as floats.
 #include <type_traits>
 
-#include "matrix.h"
+#include "unpacked.h"
 
 namespace TOKENMILL {
 namespace {
@@ -131,10 +131,21 @@ bool encode_panel(const Matrix& matrix, const PanelRows& rows, Block* panel) {
   return reduce_max(faults) == 0;
 }
 
+// The field that has them, in a format with row scales.
+constexpr size_t kRowScales = 1;
+
 // Moves codes and scales into place as they are.
 template <class Block>
-bool copy_panel(const Matrix& matrix, const PanelRows& rows, Block* panel) {
+bool copy_panel(const Matrix& matrix, const PanelRows& rows, Block* panel, Floats* row_scales) {
   F32 faults{};
+  for (int half = 0; row_scales && half < 2; half++) {
+    F32 values{};
+    for (int lane = 0; lane < kLanes; lane++)
+      if (const SourceRow& from = rows[half][lane]; from.source)
+        values[lane] = from.source->fields[kRowScales][from.row];
+    faults = abs(values) <= kMaxHalf ? faults : splat(1.f);
+    row_scales->set(half, values);
+  }
   for (size_t block = 0, blocks = matrix.groups / Block::kGroups; block < blocks; block++)
     for (int half = 0; half < 2; half++) {
       panel[block].set(half, [&](int field, int index) {
@@ -153,7 +164,13 @@ bool copy_panel(const Matrix& matrix, const PanelRows& rows, Block* panel) {
             for (int q = 0; q < kQuads; q++)
               quads[q][lane] = load<uint32_t>(codes + (block * Block::kGroups + group) * kGroup + 4 * q);
           }
-        for (int q = 0; q < kQuads; q++) panel[block].codes(group).put(q, half, load<U32>(quads[q]));
+        for (int q = 0; q < kQuads; q++) {
+          if constexpr (HasCodebook<Block>) {
+            panel[block].put(group, q, half, load<U32>(quads[q]));
+          } else {
+            panel[block].codes(group).put(q, half, load<U32>(quads[q]));
+          }
+        }
       }
     }
   return reduce_max(faults) == 0;
@@ -167,16 +184,31 @@ void check_source(const Matrix& matrix, const Source& source, bool coded) {
   if constexpr (Quantized<Block>) {
     size_t blocks = size_t(source.rows) * matrix.groups / Block::kGroups;
     require(!coded || source.columns % kGroup == 0, "codes must come in whole groups");
-    for (size_t field = 0; coded && field < kMaxFields; field++)
-      require((field < source.fields.size() ? source.fields[field].size() : 0) == blocks * Block::kFields[field],
+    for (size_t field = 0; coded && field < kMaxFields; field++) {
+      size_t expected = HasRowScales<Block> && field == kRowScales ? source.rows : blocks * Block::kFields[field];
+      require((field < source.fields.size() ? source.fields[field].size() : 0) == expected,
               "the scales do not match the codes");
+    }
+  }
+}
+
+template <class Group>
+void read_lane(const Group& group, int half, int lane, float* to) {
+  constexpr int kZeros[] = {0, 8, 32, kInt8Bias}, kZero = kZeros[int(Group::kLevels)];
+  for (int q = 0; q < kQuads; q++) {
+    int part = q * Group::kParts / kQuads;
+    float scale = group.scale(0, part, half)[lane], offset = 0;
+    if constexpr (HasOffsets<Group>) offset = group.offset(0, half)[lane];
+    if constexpr (HasPartOffsets<Group>) offset = group.part_offset(0, part, half)[lane];
+    int32_t quad = group.quad(0, q, half)[lane];
+    for (int c = 0; c < 4; c++) to[4 * q + c] = scale * int8_t((quad >> 8 * c & 0xff) - kZero) + offset;
   }
 }
 
 size_t packed_bytes(Format format, size_t panels, int groups) {
   return with_block_type(format, [&]<class Block>() {
     require(groups % Block::kGroups == 0, "the width is not a whole number of blocks");
-    return sizeof(Block) * (groups / Block::kGroups) * panels;
+    return (sizeof(Block) * (groups / Block::kGroups) + (HasRowScales<Block> ? sizeof(Floats) : 0)) * panels;
   });
 }
 
@@ -220,9 +252,10 @@ void Matrix::pack(Pool& pool, int copy, int first_band, const std::vector<Source
       PanelRows from;
       for (int r = 0; r < kPanelRows; r++)
         from[r / kLanes][r % kLanes] = locate(sources, gated, index * kPanelRows + r);
-      Block* to = panel<Block>(copy * panels + first_band * band_panels() + index);
+      int place = copy * panels + first_band * band_panels() + index;
+      Block* to = panel<Block>(place);
       if constexpr (Quantized<Block>) {
-        if (coded && !copy_panel(*this, from, to)) valid = false;
+        if (coded && !copy_panel(*this, from, to, row_scales<Block>(place))) valid = false;
       }
       if constexpr (kTakesFloats<Block>) {
         if (!coded && !encode_panel(*this, from, to)) valid = false;
@@ -232,21 +265,39 @@ void Matrix::pack(Pool& pool, int copy, int first_band, const std::vector<Source
   require(valid, "a weight is not a finite number within +-65504");
 }
 
+void Matrix::set_codebook(const std::vector<int>& codes, const std::vector<int>& levels) {
+  require(has_codebook(format) && levels.size() == 16, "the format takes no such codebook");
+  auto made = std::make_shared<Codebook>();
+  for (int code = 0; code < 16; code++) made->levels[code] = uint8_t(levels[code] + kInt8Bias);
+  with_block_type(format, [&]<class Block>() {
+    if constexpr (HasCodebook<Block>) {
+      constexpr int kShifts[] = {0, 8, 4, 12, 2, 10, 6, 14};
+      require(codes.size() == Block::kEntries * Block::kWidth, "the codebook has the wrong size");
+      for (size_t at = 0; at < codes.size(); at++) {
+        require(unsigned(codes[at]) <= (Block::kCodeBytes & 0xff), "a codebook has too many levels");
+        made->entries[at / Block::kWidth] |= codes[at] << kShifts[at % Block::kWidth];
+      }
+    }
+  });
+  codebook = made;
+}
+
+void Matrix::set_up_matrix(std::shared_ptr<const Matrix> matrix) {
+  require(!activated() && !matrix->activated() && matrix.get() != this && matrix->basis == basis &&
+              matrix->copies == copies && matrix->outputs == outputs && matrix->columns == columns,
+          "a gate and its up matrix must have one shape and basis");
+  up = matrix;
+}
+
 void Matrix::unpack_row(int row, float* to) const {
   int half = row / kLanes % 2, lane = row % kLanes;
   with_block_type(format, [&]<class Block>() {
     for (int g = 0; g < groups; g++, to += kGroup) {
       const Block& block = panel<Block>(row / kPanelRows)[g / Block::kGroups];
       if constexpr (Quantized<Block>) {
-        constexpr int kZeros[] = {0, 8, 32, kInt8Bias}, kZero = kZeros[int(Block::kLevels)];
-        int own = g % Block::kGroups;
-        float offset = 0;
-        if constexpr (HasOffsets<Block>) offset = block.offset(own, half)[lane];
-        for (int q = 0; q < kQuads; q++) {
-          float scale = block.scale(own, q * Block::kParts / kQuads, half)[lane];
-          int32_t quad = block.quad(own, q, half)[lane];
-          for (int c = 0; c < 4; c++) to[4 * q + c] = scale * int8_t((quad >> 8 * c & 0xff) - kZero) + offset;
-        }
+        Unpacked<Block> group;
+        unpack(block, g % Block::kGroups, row_scales<Block>(row / kPanelRows), codebook.get(), group);
+        read_lane(group, half, lane, to);
         GroupValues values;
         std::memcpy(values, to, sizeof values);
         if (basis->rotated) rotate_group(values);

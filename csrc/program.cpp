@@ -39,6 +39,7 @@ const char* arithmetic_of(const Matrix& weights) {
 void add_work(Work& work, const Matrix& weights, int tokens) {
   work.bytes += tokens ? double(weights.bytes) / weights.copies : 0;
   work.macs += double(weights.outputs) * weights.columns * (weights.gated ? 2 : 1) * tokens;
+  if (weights.up) add_work(work, *weights.up, tokens);
 }
 
 float* passed_row(const Step& step, int slot, int row, int width) {

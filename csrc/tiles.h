@@ -1,33 +1,32 @@
 // A few tokens against one panel. Each output is summed over its groups from left to right, whatever the tile.
 #pragma once
-#include "matrix.h"
+#include "unpacked.h"
 
 namespace TOKENMILL {
 
 // Rows of activations. A tile makes its own: passing one copies it through the stack, and that load waits for the
 // last tile's results to reach the cache.
 struct Inputs {
-  const std::byte* rows;
+  const std::byte *rows, *group_sums;
   size_t stride;
-  unsigned groups;
 
-  Inputs(const Buffer& x, int first) : rows(x.row<std::byte>(first)), stride(x.row_bytes), groups(x.groups) {}
+  Inputs(const Buffer& x, int first, int first_group = 0)
+      : rows(x.row<std::byte>(first) + first_group * (x.quantized ? sizeof(QuantizedGroup) : kGroup * sizeof(float))),
+        group_sums(x.row<std::byte>(first) + x.groups * sizeof(QuantizedGroup) + first_group * sizeof(GroupSums)),
+        stride(x.row_bytes) {}
 
   template <class Element>
   const Element* row(int token) const {
     return reinterpret_cast<const Element*>(rows + token * stride);
   }
-  const GroupSums* sums(int token) const {
-    return reinterpret_cast<const GroupSums*>(row<QuantizedGroup>(token) + groups);
-  }
+  const GroupSums* sums(int token) const { return reinterpret_cast<const GroupSums*>(group_sums + token * stride); }
 };
 
 template <int T, Quantized Block>
-[[gnu::always_inline]] inline void add_group(const Block* panel, const Inputs& inputs, unsigned group,
-                                             F32 (&out)[T][2]) {
+[[gnu::always_inline]] inline void add_group(const Block* panel, const Floats* row_scales, const Inputs& inputs,
+                                             unsigned group, F32 (&out)[T][2]) {
   constexpr Levels kLevels = Block::kLevels;
-  // Half a group leaves room for one more bit.
-  constexpr bool kNarrow = kLevels != Levels::less_bias && Block::kBits - Block::kParts < kNarrowBits;
+  constexpr bool kNarrow = kIsNarrow<Block>;
   constexpr bool kStartsLate = kLevels == Levels::less32 && kNarrow && kInt4Widens;
   constexpr int kPartQuads = kQuads / Block::kParts;
   const Block& w = panel[group / Block::kGroups];
@@ -36,6 +35,8 @@ template <int T, Quantized Block>
   UNROLL for (int part = 0; part < Block::kParts; part++) {
     auto start = [&](int t) {
       if constexpr (kLevels == Levels::less32) return splat(inputs.sums(t)[group].half_offsets[part]);
+      if constexpr (kLevels == Levels::less_bias && Block::kParts == 2)
+        return splat(inputs.sums(t)[group].half_offsets[part]) * (kInt8Bias / 32);
       return splat(kLevels == Levels::plain ? 0 : kLevels == Levels::less8 ? x(t).int4_offset : x(t).int8_offset);
     };
     I32 sum[T][2];
@@ -48,11 +49,18 @@ template <int T, Quantized Block>
             kNarrow ? dot_int4(sum[t][h], weights[h], quad) : dot_int8(sum[t][h], weights[h], quad);
       }
     }
-    F32 scales[2] = {w.scale(own, part, 0), w.scale(own, part, 1)};
+    F32 scales[2] = {scale_of(w, row_scales, own, part, 0), scale_of(w, row_scales, own, part, 1)};
     UNROLL for (int t = 0; t < T; t++) {
       UNROLL for (int h = 0; h < 2; h++) {
         I32 whole = kNarrow ? widen(sum[t][h]) : sum[t][h];
-        out[t][h] = fma(to_float(kStartsLate ? whole + start(t) : whole), scales[h] * x(t).scale, out[t][h]);
+        if constexpr (HasPartOffsets<Block>) {
+          // `half_offsets` is the sum of the part's inputs, times -32.
+          F32 shift =
+              w.part_offset(own, part, h) * (-1.f / 32) * to_float(splat(inputs.sums(t)[group].half_offsets[part]));
+          out[t][h] = fma(fma(to_float(whole), scales[h], shift), splat(x(t).scale), out[t][h]);
+        } else {
+          out[t][h] = fma(to_float(kStartsLate ? whole + start(t) : whole), scales[h] * x(t).scale, out[t][h]);
+        }
       }
     }
   }
@@ -65,7 +73,7 @@ template <int T, Quantized Block>
 }
 
 template <int T, class Block>
-[[gnu::always_inline]] inline void add_group(const Block* panel, const Inputs& inputs, unsigned group,
+[[gnu::always_inline]] inline void add_group(const Block* panel, const Floats*, const Inputs& inputs, unsigned group,
                                              F32 (&out)[T][2]) {
   for (int c = 0; c < kGroup; c++) {
     F32 weights[2] = {panel[group].columns[c].get(0), panel[group].columns[c].get(1)};
@@ -79,11 +87,15 @@ template <int T, class Block>
 template <class Block>
 constexpr size_t kGroupBytes = sizeof(Block) / Block::kGroups;
 
+inline const float* bias_of(const Matrix& weights, int panel) {
+  static constexpr float kZeros[kPanelRows] = {};
+  return weights.bias.empty() ? kZeros : &weights.bias[size_t(panel) * kPanelRows];
+}
+
 template <int T>
-void start_sums(const Matrix& weights, int panel, F32 (&sums)[T][2]) {
-  UNROLL for (int h = 0; h < 2; h++) {
-    F32 bias = weights.bias.empty() ? F32{} : load(&weights.bias[size_t(panel) * kPanelRows + h * kLanes]);
-    UNROLL for (int t = 0; t < T; t++) sums[t][h] = bias;
+void load_sums(F32 (&sums)[T][2], const float* from, size_t stride) {
+  UNROLL for (int t = 0; t < T; t++) {
+    UNROLL for (int h = 0; h < 2; h++) sums[t][h] = load(from + t * stride + h * kLanes);
   }
 }
 
@@ -94,38 +106,52 @@ void store_sums(const F32 (&sums)[T][2], float* to, size_t stride) {
   }
 }
 
+// How far ahead weights are fetched, when memory is the limit.
+constexpr int kBytesAhead = 4096;
+
 // All T tokens against `streams` panels that lie `apart` panels from each other.
 template <int T, class Block, Reading kReading>
 [[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, const Buffer& x, int first,
                                    F32 (*__restrict sums)[T][2]) {
   constexpr bool kAhead = kReading != Reading::streams;
-  constexpr int kBytesAhead = 4096, kLocality = kReading == Reading::near ? 3 : 2;
+  constexpr int kLocality = kReading == Reading::near ? 3 : 2;
   if (kAhead) streams = 1;
-  for (int s = 0; s < streams; s++) start_sums(weights, panel + s * apart, sums[s]);
+  for (int s = 0; s < streams; s++) load_sums(sums[s], bias_of(weights, panel + s * apart), 0);
   const Inputs inputs(x, first);
   const Block* w = weights.panel<Block>(panel);
   size_t distance = weights.panel<Block>(panel + apart) - w;
-  for (unsigned group = 0; group < inputs.groups; group++) {
+  const Floats* row_scales = weights.row_scales<Block>(panel);
+  for (unsigned group = 0, groups = x.groups; group < groups; group++) {
     auto* ahead = reinterpret_cast<const char*>(w) + group * kGroupBytes<Block> + kBytesAhead;
     UNROLL for (size_t at = 0; kAhead && at < kGroupBytes<Block>; at += kCacheLine)
         __builtin_prefetch(ahead + at, 0, kLocality);
-    for (int s = 0; s < streams; s++) add_group<T>(w + s * distance, inputs, group, sums[s]);
+    for (int s = 0; s < streams; s++)
+      add_group<T>(w + s * distance, HasRowScales<Block> ? row_scales + s * apart : nullptr, inputs, group, sums[s]);
   }
 }
 
-// T tokens against one panel. Fetches `lines` cache lines from `next` on for each group.
+// A run of one panel's groups, and where the sums go. The first run starts from the bias, and others from `to`.
+template <class Block>
+struct Span {
+  const Block* weights;
+  int first_group, groups;
+  const float* bias;
+  size_t to_stride;
+};
+
+// T tokens against a span. Fetches `lines` cache lines from `next` on for each group.
 template <int T, class Block>
-[[gnu::noinline]] void tile(const Matrix& weights, int panel, const Buffer& x, int first, const char* next, int lines,
-                            float* to, size_t to_stride) {
+[[gnu::noinline]] void tile(const Span<Block>& span, const Buffer& x, int first, const char* next, int lines,
+                            float* to) {
   F32 sums[T][2];
-  start_sums(weights, panel, sums);
-  const Inputs inputs(x, first);
-  const Block* w = weights.panel<Block>(panel);
-  for (unsigned group = 0; group < inputs.groups; group++) {
-    for (int line = 0; line < lines; line++, next += kCacheLine) __builtin_prefetch(next);
-    add_group<T>(w, inputs, group, sums);
+  load_sums(sums, span.first_group ? to : span.bias, span.first_group ? span.to_stride : 0);
+  const Inputs inputs(x, first, span.first_group);
+  const Block* w = span.weights;
+  for (unsigned group = 0, groups = span.groups; group < groups; group++) {
+    for (int line = 0; line < lines; line++, next += kCacheLine) __builtin_prefetch(next, 0, 2);
+    add_group<T>(w, nullptr, inputs, group, sums);
   }
-  store_sums(sums, to, to_stride);
+  store_sums(sums, to, span.to_stride);
 }
 
 }  // namespace TOKENMILL

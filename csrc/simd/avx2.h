@@ -65,4 +65,6 @@ inline I32 look_up(const uint8_t* table, I32 nibbles) {
   return I32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
 }
 
+#include "gather.h"
+
 }  // namespace TOKENMILL

@@ -54,4 +54,18 @@ inline I32 look_up(const uint8_t* table, I32 nibbles) {
   return I32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
 }
 
+// A permute reaches 64 entries, and each further bit of the index chooses between two results. That is several
+// times faster than a gather.
+template <int kEntries>
+[[gnu::always_inline]] inline U32 look_up_pairs(const uint16_t* table, U32 indices) {
+  if constexpr (kEntries == 64) {
+    return U32(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
+  } else {
+    constexpr int kHalf = kEntries / 2;
+    U32 lower = look_up_pairs<kHalf>(table, indices), upper = look_up_pairs<kHalf>(table + kHalf, indices);
+    auto is_upper = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(kHalf));
+    return U32(_mm512_mask_blend_epi16(is_upper, __m512i(lower), __m512i(upper)));
+  }
+}
+
 }  // namespace TOKENMILL

@@ -65,4 +65,6 @@ inline I32 look_up(const uint8_t* table, I32 nibbles) {
   return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(nibbles)));
 }
 
+#include "gather.h"
+
 }  // namespace TOKENMILL

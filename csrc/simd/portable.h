@@ -70,4 +70,6 @@ inline I32 look_up(const uint8_t* table, I32 nibbles) {
   return load<I32>(bytes);
 }
 
+#include "gather.h"
+
 }  // namespace TOKENMILL

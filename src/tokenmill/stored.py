@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,53 @@ Rows = NDArray[np.intp]
 _SLAB_WEIGHTS = 8 << 20
 # The sixteen four-bit floats, doubled.
 MXFP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
+_IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """The runs of weights that one of GGUF's IQ1, IQ2 and IQ3 types chooses from.
+
+    A run's bytes of codes are one little-endian number: its index, and from bit 16 on, its flags.
+    """
+
+    gguf_type: str
+    is_signed: bool = True
+    """If so, each weight has a flag, which is its sign. If not, a run's one flag moves it down an eighth, not up."""
+
+    @cached_property
+    def _grid(self) -> tuple[Array, Array]:
+        """The distinct values, and each entry's places among them."""
+        # Only these types need the package, which is slow to import.
+        from gguf import quants
+
+        kind = getattr(quants, self.gguf_type)
+        kind.init_grid()
+        grid = kind.grid.reshape(kind.grid_shape)
+        values = np.unique(grid)
+        return values, np.searchsorted(values, grid).astype(np.uint8)
+
+    @property
+    def entries(self) -> Array:
+        """A row of codes for each index."""
+        return self._grid[1]
+
+    @property
+    def levels(self) -> Array:
+        """The whole number that `code + 8 * flag` stands for."""
+        values = np.resize(self._grid[0], 8).astype(np.int8)
+        if self.is_signed:
+            return np.concatenate([values, -values])
+        return np.concatenate([8 * values + 1, 8 * values - 1])
+
+    def look_up(self, codes: NDArray[np.uint8]) -> Array:
+        num_entries, width = self.entries.shape
+        runs = np.ascontiguousarray(codes).view(f"<u{width}")
+        flags = (runs >> 16).astype(np.uint8)[..., None]
+        if self.is_signed:
+            flags = np.unpackbits(flags, axis=-1, count=width, bitorder="little")
+        picked = self.entries[runs & (num_entries - 1)] | (flags & 1) << 3
+        return np.asarray(self.levels.astype(np.float32)[picked.reshape(codes.shape)])
 
 
 @dataclass(frozen=True)
@@ -22,8 +70,22 @@ class Scheme:
     """How codes become weights."""
 
     bits: int
+    """The least precision that holds it as it is."""
     formula: Callable[..., Array]
-    """Takes the codes, and then each field spread over its columns."""
+    """Takes the codes, or their levels if it has those, and then each field spread over its columns."""
+    levels: Array | None = None
+    codebook: Codebook | None = None
+
+    def levels_of(self, codes: NDArray[np.uint8]) -> Array:
+        if self.codebook:
+            return self.codebook.look_up(codes)
+        if self.levels is not None:
+            return np.asarray(self.levels[codes])
+        return codes.astype(np.float32)
+
+
+def _codebook_scheme(bits: int, codebook: Codebook, divisor: int) -> Scheme:
+    return Scheme(bits, lambda level, scale, unit: unit * (2 * scale + 1) / divisor * level, codebook=codebook)
 
 
 SCHEMES = {
@@ -34,10 +96,21 @@ SCHEMES = {
     **dict.fromkeys(("int4_zero", "int4_zero128"), Scheme(4, lambda code, scale, zero: scale * (code - zero))),
     **{
         f"nested{bits}": Scheme(bits, lambda code, scale, offset, unit, shift: unit * scale * code + shift * offset)
-        for bits in (4, 5)
+        for bits in (2, 4, 5)
     },
+    "nested3": Scheme(3, lambda code, scale, unit: unit * scale * (code - 4)),
     "nested6": Scheme(6, lambda code, scale, unit: unit * scale * (code - 32)),
-    "mxfp4": Scheme(4, lambda code, scale: scale * MXFP4_LEVELS[code.astype(np.uint8)]),
+    "mxfp4": Scheme(4, lambda level, scale: scale * level, MXFP4_LEVELS),
+    "nvfp4": Scheme(4, lambda level, scale, row_scale: scale * row_scale * level, MXFP4_LEVELS),
+    "iq4_nl": Scheme(4, lambda level, scale: scale * level, _IQ4_LEVELS),
+    "iq4_xs": Scheme(4, lambda level, scale, unit: unit * scale * level, _IQ4_LEVELS),
+    "iq3_s": _codebook_scheme(3, Codebook("IQ3_S"), divisor=1),
+    "iq3_xxs": _codebook_scheme(3, Codebook("IQ3_XXS"), divisor=4),
+    "iq2_s": _codebook_scheme(2, Codebook("IQ2_S"), divisor=8),
+    "iq2_xs": _codebook_scheme(2, Codebook("IQ2_XS"), divisor=8),
+    "iq2_xxs": _codebook_scheme(2, Codebook("IQ2_XXS"), divisor=8),
+    "iq1_m": _codebook_scheme(1, Codebook("IQ1_M", is_signed=False), divisor=8),
+    "iq1_s": _codebook_scheme(1, Codebook("IQ1_S", is_signed=False), divisor=8),
 }
 
 
@@ -61,8 +134,9 @@ class Coded:
 
     def floats(self) -> NDArray[np.float32]:
         spread = (to_float32(field).repeat(self.codes.shape[1] // field.shape[1], axis=1) for field in self.fields)
+        scheme = SCHEMES[self.scheme]
         with np.errstate(all="ignore"):
-            return SCHEMES[self.scheme].formula(self.codes.astype(np.float32), *spread)
+            return scheme.formula(scheme.levels_of(self.codes), *spread)
 
 
 def mxfp4(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Coded:
@@ -70,6 +144,23 @@ def mxfp4(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Coded:
     return Coded(
         scheme="mxfp4", codes=codes, fields=(((exponents.clip(1).astype(np.uint32) - 1) << 23).view(np.float32),)
     )
+
+
+def nvfp4(codes: NDArray[np.uint8], scales: Array, row_scales: Array) -> Coded:
+    """`scales` has one for every 16 columns. Each is an E4M3 number, and none is negative."""
+    # The levels are doubled.
+    return Coded(scheme="nvfp4", codes=codes, fields=(scales, row_scales.astype(np.float32).reshape(-1, 1) / 2))
+
+
+def _e4m3_values() -> Array:
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    size = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+    size[-1] = np.nan
+    return np.concatenate([size, -size]).astype(np.float32)
+
+
+E4M3 = _e4m3_values()
+"""The value of each byte, as an eight-bit float."""
 
 
 @dataclass(frozen=True)

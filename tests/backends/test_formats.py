@@ -49,10 +49,10 @@ def test_stacked_parts_may_differ_in_scheme(isa):
 
 
 def test_rounding_again_is_reported(isa):
-    backend = CpuBackend("none", 1, isa)
+    backend = CpuBackend("int4", 1, isa)
     backend.gated_matrix(linear([coded("int4", 32, 64), coded("int5", 32, 64)]))
     assert [notice.split(",")[0] for notice in backend.precisions.notices()] == [
-        f"Rounded again: 1 matrices from {origin} to int8" for origin in ("INT4", "INT5")
+        f"Rounded again: 1 matrices from {origin} to int4" for origin in ("INT4", "INT5")
     ]
 
 

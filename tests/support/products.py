@@ -6,7 +6,7 @@ from support.programs import linear, run_forward
 from tokenmill.backends.cpu import CpuBackend
 from tokenmill.backends.ops import MoEWeights
 from tokenmill.models.spec import Activation
-from tokenmill.stored import SCHEMES, Coded, Stored
+from tokenmill.stored import E4M3, SCHEMES, Coded, Stored
 
 EPSILON = 1e-6
 HADAMARD = np.array([[(-1) ** (row & column).bit_count() for column in range(32)] for row in range(32)])
@@ -68,8 +68,8 @@ def assert_product(actual, x, backend, matrix, quantization, bias=0):
     assert (np.abs(actual - (np.einsum("tgc,ogc->to", x, weights) + bias)) <= slack).all()
 
 
-HALF, POWER = "half", "power"
-# Each field's columns, and what it holds.
+HALF, POWER, FP8, FLOAT = "half", "power", "fp8", "float"
+# Each field's columns, or None for a whole row, and what it holds.
 FIELDS = {
     **dict.fromkeys(("int4", "int5", "int8"), ((32, HALF),)),
     **dict.fromkeys(("int4_offset", "int5_offset"), ((32, HALF), (32, HALF))),
@@ -78,15 +78,24 @@ FIELDS = {
     **dict.fromkeys(("nested4", "nested5"), ((32, range(64)), (32, range(64)), (256, HALF), (256, HALF))),
     "nested6": ((16, range(-128, 128)), (256, HALF)),
     "mxfp4": ((32, POWER),),
+    "nested2": ((16, range(16)), (16, range(16)), (256, HALF), (256, HALF)),
+    "nested3": ((16, range(-32, 32)), (256, HALF)),
+    "nvfp4": ((16, FP8), (None, FLOAT)),
+    "iq4_nl": ((32, HALF),),
+    "iq4_xs": ((32, range(-32, 32)), (256, HALF)),
+    **dict.fromkeys(("iq3_s", "iq3_xxs", "iq2_xxs", "iq1_s"), ((32, range(16)), (256, HALF))),
+    **dict.fromkeys(("iq2_s", "iq2_xs", "iq1_m"), ((16, range(16)), (256, HALF))),
 }
 
 
 def coded(scheme, rows, columns, seed=0, code=None):
     rng = np.random.default_rng(seed)
-    codes = rng.integers(0, 1 << SCHEMES[scheme].bits, (rows, columns), np.uint8)
-    codes[:] = codes if code is None else code % (1 << SCHEMES[scheme].bits)
+    num_codes = 256 if SCHEMES[scheme].codebook else 1 << SCHEMES[scheme].bits
+    codes = rng.integers(0, num_codes, (rows, columns), np.uint8)
+    codes[:] = codes if code is None else code % num_codes
     values = {HALF: (normal(999) / 500).astype(np.float16), POWER: 2.0 ** np.arange(-30, -3)}
-    fields = [rng.choice(values.get(kind, kind), (rows, columns // span)) for span, kind in FIELDS[scheme]]
+    values |= {FP8: E4M3[:127], FLOAT: normal(999) / 5000}
+    fields = [rng.choice(values.get(kind, kind), (rows, columns // (span or columns))) for span, kind in FIELDS[scheme]]
 
     def read(at):
         return Coded(scheme, codes[at], tuple(field[at] for field in fields))

@@ -26,18 +26,28 @@ class Precisions:
         self._matched: set[str] = set()
         self._rounded: Counter[tuple[str, str]] = Counter()
 
-    def choose(self, parts: Sequence[Stored], sensitive: bool, may_differ: bool) -> list[str]:
-        """A scheme for each part of a stack. All take the same input, so all are quantized or none is."""
+    def choose(self, copies: Sequence[Sequence[Stored]], sensitive: bool, may_differ: bool) -> list[str]:
+        """A scheme for each part of a stack, which is the same in all its copies, such as experts."""
+        parts = [part for copy in copies for part in copy]
+        places = list(zip(*copies, strict=True))
         wanted = max((self.wanted(part, sensitive) for part in parts), key=_BITS.__getitem__)
-        stored = [part.scheme for part in parts]
-        fits = all(scheme in SCHEMES and SCHEMES[scheme].bits <= _BITS[wanted] for scheme in stored)
-        if fits and wanted != "exact" and (may_differ or len(set(stored)) == 1):
-            return stored
-        if wanted == "exact" or (wanted == "none" and not any(part.origin for part in parts)):
-            return [unrounded(parts)] * len(parts)
         target = "int8" if wanted == "none" else wanted
+        if wanted == "exact" or (wanted == "none" and not any(part.origin or part.scheme in SCHEMES for part in parts)):
+            return [unrounded(parts)] * len(places)
+
+        if _can_keep_codes(places, wanted):
+            stored = [place[0].scheme for place in places]
+            if len(set(stored)) == 1:
+                return stored
+            kept = [_beside_codes(place[0], wanted) for place in places]
+            if may_differ and len(set(kept)) > 1:
+                self.note_rounded([part for part in parts if part.scheme not in SCHEMES], target)
+                return kept
+            # Only narrow matrices have parts that cannot be held apart, so floats cost little.
+            if not may_differ and wanted == "none":
+                return ["float32"] * len(places)
         self.note_rounded(parts, target)
-        return [target] * len(parts)
+        return [target] * len(places)
 
     def note_rounded(self, parts: Sequence[Stored], target: str) -> None:
         self._rounded.update((part.origin, target) for part in parts if part.origin)
@@ -64,6 +74,22 @@ class Precisions:
         if sensitive and self._default == "int4":
             return "int8"
         return self._default
+
+
+def _can_keep_codes(places: Sequence[Sequence[Stored]], wanted: Precision) -> bool:
+    """Whether some parts are quantized, none more finely than is wanted, and all copies alike."""
+    schemes = [{part.scheme for part in place} for place in places]
+    bits = [SCHEMES[scheme].bits for scheme in set().union(*schemes) if scheme in SCHEMES]
+    return bool(bits) and max(bits) <= _BITS[wanted] and all(len(each) == 1 for each in schemes)
+
+
+def _beside_codes(part: Stored, wanted: Precision) -> str:
+    """The scheme of a part whose stack keeps its codes."""
+    if part.scheme in SCHEMES:
+        return part.scheme
+    if wanted != "none":
+        return wanted
+    return "int8" if part.origin else part.scheme
 
 
 def unrounded(parts: Sequence[Stored]) -> str:

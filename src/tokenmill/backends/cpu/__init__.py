@@ -61,8 +61,9 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         self._packer = Packer(self._kernels, self._pool, self._memory)
 
     def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Stack:
-        may_differ = all(part.rows % GROUP == 0 for part in weights.parts)
-        return self._packer.pack([weights], self.precisions.choose(weights.parts, sensitive, may_differ), name, None)
+        # Each scheme's outputs must start on a whole group.
+        may_differ = all(part.rows % GROUP == 0 for part in weights.parts[:-1])
+        return self._packer.pack([weights], self.precisions.choose([weights.parts], sensitive, may_differ), name, None)
 
     def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> Stack:
         return self._alike([gate_up], name, activation)
@@ -88,5 +89,6 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         return CpuProgram(self._kernels, self._pool, self._memory, forward, limits, self._kv_dtype)
 
     def _alike(self, copies: Sequence[Linear], name: str, activation: Activation | None = None) -> Stack:
-        schemes = self.precisions.choose([part for copy in copies for part in copy.parts], False, may_differ=False)
-        return self._packer.pack(copies, schemes[: len(copies[0].parts)], name, activation)
+        is_gated = activation is not None
+        schemes = self.precisions.choose([copy.parts for copy in copies], sensitive=False, may_differ=is_gated)
+        return self._packer.pack(copies, schemes, name, activation)

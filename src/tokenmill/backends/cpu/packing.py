@@ -79,31 +79,41 @@ class Packer:
     def pack(self, copies: Sequence[Linear], schemes: list[str], name: str, activation: Activation | None) -> Stack:
         """`schemes` has one for each part of a copy. With an `activation`, the parts are the gate and the up matrix."""
         parts = [part for copy in copies for part in copy.parts]
-        as_stored = all(part.scheme == scheme for part, scheme in zip(parts, itertools.cycle(schemes)))
+        is_stored = [all(copy.parts[at].scheme == scheme for copy in copies) for at, scheme in enumerate(schemes)]
         basis = None
-        if schemes[0] in SCHEMES:
-            basis = self._basis(parts, "stored" if as_stored else schemes[0])
+        if len(set(schemes)) > 1 or (schemes[0] in SCHEMES and all(is_stored)):
+            basis = self._basis(parts, "stored")
+        else:
+            is_stored = [False] * len(schemes)
+            if schemes[0] in SCHEMES:
+                basis = self._basis(parts, schemes[0])
 
+        # A gate and an up matrix of one scheme share their panels.
+        gated = activation is not None and len(set(schemes)) == 1
         # Each run of parts with one scheme is a native matrix.
         segments = []
         start = 0
-        for scheme, run in itertools.groupby(schemes):
+        for (scheme, as_stored), run in itertools.groupby(zip(schemes, is_stored, strict=True)):
             end = start + len(list(run))
             own = [Linear(copy.parts[start:end], copy.biases[start:end]) for copy in copies]
-            matrix = self._empty_matrix(own, scheme, name, activation)
+            matrix = self._empty_matrix(own, scheme, name, gated)
             memory = self._memory.take(matrix.bytes)
             if memory is not None:
                 matrix.attach(memory, basis)
+                self._give_codebook(matrix, scheme)
                 if not self._memory.filled:
-                    self._fill(matrix, own, gated=activation is not None, as_stored=as_stored)
+                    self._fill(matrix, own, gated=gated, as_stored=as_stored)
             segments.append(matrix)
             start = end
+
+        if activation:
+            segments[0].activation = self._kernels.Activation(*astuple(activation))
+            if not gated:
+                up = segments.pop()
+                segments[0].set_up_matrix(up)
         return Stack(segments, is_activated=activation is not None)
 
-    def _empty_matrix(
-        self, copies: Sequence[Linear], scheme: str, name: str, activation: Activation | None
-    ) -> NativeMatrix:
-        gated = activation is not None
+    def _empty_matrix(self, copies: Sequence[Linear], scheme: str, name: str, gated: bool) -> NativeMatrix:
         outputs = sum(part.rows for part in copies[0].parts)
         if gated:
             outputs //= 2
@@ -111,9 +121,12 @@ class Packer:
         biases = np.concatenate([_NONE, *(to_float32(bias) for copy in copies for bias in copy.biases)])
         matrix = self._kernels.Matrix(self._kernels.Format[scheme], len(copies), outputs, columns, gated, biases)
         matrix.name = name
-        if activation:
-            matrix.activation = self._kernels.Activation(*astuple(activation))
         return matrix
+
+    def _give_codebook(self, matrix: NativeMatrix, scheme: str) -> None:
+        codebook = SCHEMES[scheme].codebook if scheme in SCHEMES else None
+        if codebook:
+            matrix.set_codebook(codebook.entries.ravel().tolist(), codebook.levels.tolist())
 
     def _fill(self, matrix: NativeMatrix, copies: Sequence[Linear], gated: bool, as_stored: bool) -> None:
         for index, copy in enumerate(copies):
