@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import gguf
+from check_vocabularies import write_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support import checkpoints, gemma_checkpoints, qwen_checkpoints
@@ -39,12 +40,17 @@ def gpt2_tokenizer(llama_cpp):
 
 
 def saver(family, **config):
-    """K-quants need rows of 256 weights."""
+    # K-quants need rows of 256 weights.
+    config = {"hidden_size": 256, "intermediate_size": 512, "tie_word_embeddings": True} | config
 
     def save(folder, llama_cpp):
+        if family.startswith("qwen3_5"):
+            # transformers gives these Qwen's word rule whatever their files say, so they need Qwen's vocabulary.
+            checkpoints.save(folder, family, **{"vocab_size": 151_680} | config)
+            write_tokenizer("qwen35", llama_cpp.source, folder)
+            return
         tokenizer = gpt2_tokenizer(llama_cpp)
-        sizes = {"vocab_size": 50_304, "hidden_size": 256, "intermediate_size": 512, "tie_word_embeddings": True}
-        checkpoints.save(folder, family, tokenizer=lambda: tokenizer, **sizes | config)
+        checkpoints.save(folder, family, tokenizer=lambda: tokenizer, **{"vocab_size": 50_304} | config)
         names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
         (folder / "tokenizer_config.json").write_text(json.dumps(names))
 
@@ -85,11 +91,11 @@ def gemma_saver(family, config, **changes):
 _GEMMA_SIZES = gemma_checkpoints.SIZES
 _FUSED = ("--fuse-gate-up-exps", "--fuse-qkv")
 CASES = {
-    "qwen3_5": Case(save=qwen_saver("qwen3_5", tie_word_embeddings=False), mixes=("Q4_K_M", "Q8_0")),
+    "qwen3_5": Case(save=qwen_saver("qwen3_5")),
     "qwen3_5_text": Case(save=qwen_saver("qwen3_5_text"), converter_flags=("--no-mtp", "--fuse-qkv"), mixes=()),
     "qwen3_5_moe": Case(save=qwen_saver("qwen3_5_moe")),
     "qwen3_5_moe_fused": Case(save=qwen_saver("qwen3_5_moe"), converter_flags=_FUSED),
-    "qwen3_next": Case(save=qwen_saver("qwen3_next")),
+    "qwen3_next": Case(save=qwen_saver("qwen3_next", tie_word_embeddings=False), mixes=("Q4_K_M", "Q8_0")),
     "qwen3_vl": Case(save=qwen_saver("qwen3_vl")),
     # Released experts are transposed, which their shape shows only if they are not square.
     "qwen3_vl_moe": Case(save=qwen_saver("qwen3_vl_moe", moe_intermediate_size=512)),
