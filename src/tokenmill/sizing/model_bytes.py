@@ -68,7 +68,7 @@ def kv_bytes_per_token(model: ModelSpec, dtype: KvDtype = "float16") -> int:
 
 def working_bytes(model: ModelSpec, step_tokens: int, logit_rows: int, threads: int) -> int:
     """On a CPU. Layers reuse each other's buffers, so only the widest of each kind counts."""
-    floats_per_token = 4 * model.hidden_size + _mixer_values(model)
+    floats_per_token = 4 * model.hidden_size + _mixer_values(model) + _per_layer_values(model)
     floats_per_token += max((mlp.intermediate_size for mlp in model.mlps), default=0)
     floats_per_token += max(map(_cpu_moe_values, model.moes), default=0)
     vocab_entry_bytes = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
@@ -79,7 +79,7 @@ def working_bytes(model: ModelSpec, step_tokens: int, logit_rows: int, threads: 
 def gpu_step_bytes(model: ModelSpec, step_tokens: int, logit_rows: int) -> int:
     """Twice the live 16-bit tensors, for the allocator's fragments and the graphs' own pool."""
     feed_forward_values = max(map(_gpu_feed_forward_values, model.feed_forwards), default=0)
-    token_bytes = 2 * (5 * model.hidden_size + _mixer_values(model) + feed_forward_values)
+    token_bytes = 2 * (5 * model.hidden_size + _mixer_values(model) + _per_layer_values(model) + feed_forward_values)
     return 2 * (token_bytes * step_tokens + _GPU_BYTES_PER_LOGIT * logit_rows * model.vocab_size)
 
 
@@ -138,19 +138,41 @@ def _num_groups(num_outputs: int, num_inputs: int) -> int:
 
 
 def _mixer_values(model: ModelSpec) -> int:
-    """Those that one token has in the widest attention and the widest convolution."""
-    attention = max((3 * each.q_size + 2 * each.kv_size for each in model.attentions), default=0)
+    """Those that one token has in attention, in the widest delta rule and in the widest convolution."""
+    widest_attention = max((3 * each.q_size + 2 * each.kv_size for each in model.attentions), default=0)
+    # Layers of different widths cannot use each other's buffers. Those that read another's KV have only logit rows.
+    by_width = {_attention_values(each) for each in model.attentions if each.kv_source_layer is None}
+    attention = max(widest_attention, sum(by_width))
+    delta_rules = [each for each in model.mixers if isinstance(each, DeltaRuleSpec)]
+    delta_rule = max((each.conv_channels + 2 * each.inner_size for each in delta_rules), default=0)
     channels = max((each.num_channels for each in model.mixers if isinstance(each, ShortConvSpec)), default=0)
     # The projection's three parts, fused and split, the two products and the convolution's result.
-    return attention + 9 * channels
+    return attention + delta_rule + 9 * channels
+
+
+def _attention_values(attention: AttentionSpec) -> int:
+    """The projection's result and attention's. With a gate, the first is split into a copy."""
+    num_copies = 2 if attention.output_gate else 1
+    return num_copies * _projected_size(attention) + attention.q_size
+
+
+def _per_layer_values(model: ModelSpec) -> int:
+    """The table's rows as they were read, three steps on the way to every layer's input, and those inputs."""
+    return 5 * model.num_layers * model.per_layer_embedding_size
 
 
 def _cpu_moe_values(moe: MoESpec) -> int:
     expert = moe.expert
-    return moe.num_experts + moe.num_experts_per_token * (2 * expert.hidden_size + expert.intermediate_size)
+    routed = moe.num_experts + moe.num_experts_per_token * (2 * expert.hidden_size + expert.intermediate_size)
+    if moe.shared_expert:
+        return routed + moe.shared_expert.intermediate_size
+    return routed
 
 
 def _gpu_feed_forward_values(block: FeedForwardSpec) -> int:
     if isinstance(block, MLPSpec):
         return 3 * block.intermediate_size
-    return block.num_experts_per_token * (3 * block.expert.intermediate_size + block.expert.hidden_size)
+    routed = block.num_experts_per_token * (3 * block.expert.intermediate_size + block.expert.hidden_size)
+    if block.shared_expert:
+        return routed + _gpu_feed_forward_values(block.shared_expert)
+    return routed
