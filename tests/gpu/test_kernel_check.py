@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import checkpoints, skips
+from support import checkpoints, gemma_checkpoints, skips
 from support.broken_kernels import break_kernel
 from support.devices import DEVICE, NARROW, ON_GPU, QUIET, backend, few_splits, needs_fp8  # noqa: F401
 from support.programs import random_tokens
@@ -28,7 +28,8 @@ FP8_KV = "fp8" if ON_GPU else "float16"
 def saved(tmp_path_factory):
     def saved(family):
         folder = tmp_path_factory.getbasetemp() / f"checked-{family}"
-        return folder if folder.exists() else checkpoints.save(folder, family, **checkpoints.FAMILIES[family])
+        config = (checkpoints.FAMILIES | gemma_checkpoints.FAMILIES)[family]
+        return folder if folder.exists() else checkpoints.save(folder, family, **config)
 
     return saved
 
@@ -53,7 +54,7 @@ def faults(folder, on):
 
 
 @pytest.mark.parametrize("dtype", NARROW)
-@pytest.mark.parametrize("family", checkpoints.FAMILIES if ON_GPU else ["gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("family", checkpoints.FAMILIES if ON_GPU else ["gemma3_text", "gpt_oss", "gemma4"])
 def test_sound_kernels_pass(saved, family, dtype):
     assert faults(saved(family), backend(True, dtype, kv=dtype)) == []
 
@@ -79,6 +80,10 @@ def test_sound_kernels_pass_in_every_format(saved, family, dtype, precision, kv)
         ("padding", "llama", "RoPE of 16 dimensions and KV store"),
         ("window", "qwen2", "attention with a window of 24"),
         ("sinks", "gpt_oss", ", with sinks"),
+        ("expert scales", "gemma4", ", each with a scale"),
+        ("layer scalar", "gemma4", ", with the sum scaled"),
+        ("value norm", "gemma4", ", with a value norm"),
+        ("images", "gemma4", ", with bidirectional images"),
         ("top-p", "llama", "sampling: it drew other tokens"),
         ("nan", "llama", "full attention: it gave numbers that are not finite"),
         ("compiler", "llama", "activation of width 112: it did not run: RuntimeError: Failed to find C compiler"),
@@ -98,7 +103,7 @@ def test_a_triton_that_cannot_be_imported_is_a_fault(saved, monkeypatch):
     assert fault.startswith("Triton could not be imported")
 
 
-@pytest.mark.parametrize(("family", "precision"), [("gemma3_text", "int4"), ("gpt_oss", "fp8")])
+@pytest.mark.parametrize(("family", "precision"), [("gemma3_text", "int4"), ("gpt_oss", "fp8"), ("gemma4", "none")])
 def test_the_check_launches_every_variant_that_serving_does(saved, monkeypatch, family, precision):
     """Triton compiles a kernel for each set of constants and types. Nothing is run here."""
     if precision == "fp8":

@@ -27,7 +27,23 @@ def _five_percent_more(kernel):
 
 
 def _one_expert_fewer(kernel):
-    return lambda x, mixture, scores=None: kernel(x, replace(mixture, active=mixture.active - 1), scores)
+    return lambda x, mixture, *rest: kernel(x, replace(mixture, active=mixture.active - 1), *rest)
+
+
+def _no_expert_scales(kernel):
+    return lambda x, mixture, scores, scales: kernel(x, mixture, scores)
+
+
+def _sum_not_scaled(kernel):
+    return lambda x, residual, norm, update: kernel(x, residual, norm, replace(update, sum_scale=1))
+
+
+def _no_value_norm(kernel):
+    return lambda qkv, angles, layer, batch: kernel(qkv, angles, replace(layer, value_norm=None), batch)
+
+
+def _causal_images(kernel):
+    return lambda queries, layer, batch: kernel(queries, replace(layer, bidirectional_images=False), batch)
 
 
 def _stores_padding(kernel):
@@ -71,6 +87,10 @@ FAULTS = {
     "padding": ("rope_and_store", _stores_padding),
     "window": ("attend", _window_one_longer),
     "sinks": ("attend", _no_sinks),
+    "expert scales": ("experts", _no_expert_scales),
+    "layer scalar": ("add_norm", _sum_not_scaled),
+    "value norm": ("rope_and_store", _no_value_norm),
+    "images": ("attend", _causal_images),
     "top-p": ("draw", _no_top_p),
     "nan": ("attend", _not_a_number),
     "compiler": ("activate", _does_not_compile),

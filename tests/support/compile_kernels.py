@@ -48,12 +48,12 @@ def weights(rows, columns, scheme="float32"):
     return Stored("", rows, columns, scheme, read)
 
 
-def launch(head_size, heads, precision, kv, scheme):
+def launch(head_size, heads, precision, kv, scheme, is_gemma4=False):
     on = TorchBackend(Forms(precision, (), True), "cpu", "bfloat16", kv, True)
     table, head = (on.matrix(Linear([weights(9000, 256)]), sensitive=True) for _ in range(2))
     narrow = TorchBackend(Forms("int4", (), True), "cpu", "bfloat16", kv, True)
     qkv, back = (
-        narrow.matrix(Linear([weights((heads + 4) * head_size, 256)])),
+        narrow.matrix(Linear([weights((heads + (2 if is_gemma4 else 4)) * head_size, 256)])),
         narrow.matrix(Linear([weights(256, heads * head_size)])),
     )
     norm, small, part = on.norm(np.ones(256), 1e-6), on.norm(np.ones(head_size), 1e-6), weights(256, 256, scheme)
@@ -74,6 +74,10 @@ def launch(head_size, heads, precision, kv, scheme):
         ),
         Rope(np.ones(head_size // 2, np.float32)),
     )
+    moe = MoEWeights(*matrices, 2, True)
+    if is_gemma4:
+        layer = replace(layer, value_norm=small, k_equals_v=True, bidirectional_images=True, sinks=None)
+        moe = replace(moe, expert_scales=(1.0, 2.0, 3.0))
     reader = replace(layer, stores_kv=False)
 
     def forward(ops):
@@ -82,7 +86,7 @@ def launch(head_size, heads, precision, kv, scheme):
         # The variant for a layer that reads another's KV.
         ops.rope_and_store(ops.zeros(layer.query_width), ops.rope_angles(rope), reader)
         x = ops.linear(ops.attend(queries, layer), back)
-        return ops.linear(ops.select_logit_rows(ops.experts(x, MoEWeights(*matrices, 2, True))), head)
+        return ops.linear(ops.select_logit_rows(ops.experts(x, moe)), head)
 
     program = on.compile(forward, Limits(128, 1, 128, 1, 8))
     for start, end in ((0, 100), (100, 101)):
@@ -91,6 +95,7 @@ def launch(head_size, heads, precision, kv, scheme):
 
 JITFunction.run = compile_instead
 launch(128, 8, "none", "bfloat16", "float32")
+launch(512, 32, "none", "bfloat16", "float32", is_gemma4=True)
 if CAPABILITY >= 89:
     launch(64, 16, "fp8", "fp8", "float32")
     to_fp8(torch.zeros(1, 4096, dtype=torch.bfloat16))

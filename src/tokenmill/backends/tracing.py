@@ -35,3 +35,13 @@ def trace(forward: Forward) -> list[Call]:
     tracer = _Tracer()
     forward(tracer)
     return tracer.calls
+
+
+def head_of(forward: Forward) -> Any:
+    """The matrix whose product becomes the logits, or None if the pass ends otherwise."""
+    call = trace(forward)[-1]
+    while call.op in ("softcap", "all_gather"):
+        call = call.arguments[0]
+    if call.op == "linear":
+        return call.arguments[1]
+    return None

@@ -84,9 +84,15 @@ class TPGroup:
 
 class TorchParallelOps(TorchOps, ParallelOps[Tensor, Matrix, Norm]):
     def __init__(
-        self, kernels: ModuleType, cache: KvCache, last_sampled: Tensor, dtype: torch.dtype, tp_group: TPGroup
+        self,
+        kernels: ModuleType,
+        cache: KvCache,
+        last_sampled: Tensor,
+        dtype: torch.dtype,
+        head: Matrix | None,
+        tp_group: TPGroup,
     ) -> None:
-        super().__init__(kernels, cache, last_sampled, dtype)
+        super().__init__(kernels, cache, last_sampled, dtype, head)
         self._tp_group = tp_group
 
     def receive(self, slot: int, width: int) -> Tensor:

@@ -31,8 +31,11 @@ class TorchOps(Ops[Tensor, Matrix, Norm]):
 
     batch: Batch
 
-    def __init__(self, kernels: ModuleType, cache: KvCache, last_sampled: Tensor, dtype: torch.dtype) -> None:
-        """`dtype` is that of activations. A residual is float32."""
+    def __init__(
+        self, kernels: ModuleType, cache: KvCache, last_sampled: Tensor, dtype: torch.dtype, head: Matrix | None
+    ) -> None:
+        """`dtype` is that of all activations but a residual and the product with `head`, which are float32."""
+        self._head = head
         self._dtype = dtype
         self._kernels = kernels
         self._last_sampled = last_sampled
@@ -122,7 +125,9 @@ class TorchOps(Ops[Tensor, Matrix, Norm]):
         out: Tensor = self._kernels.linear(x, weights)
         if weights.gated:
             out = self._kernels.activate(out, weights.activation)
-        return out
+        if weights is self._head:
+            return out
+        return out.to(self._dtype)
 
     def experts(self, x: Tensor, moe: MoEWeights[Matrix], router_input: Tensor | None = None) -> Tensor:
         scores = plain.linear(x if router_input is None else router_input, moe.router).float()

@@ -21,6 +21,7 @@ from tokenmill.backends.torch.distributed import TorchParallelOps, TPGroup
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.sampler import DeviceSamples, sample
 from tokenmill.backends.torch.states import StateStaging
+from tokenmill.backends.tracing import head_of
 from tokenmill.sizing.limits import Limits
 
 
@@ -113,9 +114,9 @@ class TorchProgram:
         """The last step's tokens, from which the next takes those that were pending."""
         self._ops: TorchOps
         if tp_group:
-            self._ops = TorchParallelOps(kernels, cache, self._last_sampled, like.dtype, tp_group)
+            self._ops = TorchParallelOps(kernels, cache, self._last_sampled, like.dtype, head_of(forward), tp_group)
         else:
-            self._ops = TorchOps(kernels, cache, self._last_sampled, like.dtype)
+            self._ops = TorchOps(kernels, cache, self._last_sampled, like.dtype, head_of(forward))
         self._samples = not tp_group or tp_group.part.samples
         self._timer = _StepTimer(self._is_cuda)
         self._buckets: list[int] = []
