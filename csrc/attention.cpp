@@ -191,7 +191,11 @@ void Attention::plan(const Step& step, int threads, bool causal) {
   first_partial_.assign(step.rows.size(), -1);
   for (const Chunk& chunk : step.chunks) {
     int spans = ceil_div(chunk.start + chunk.count, kSpan);
-    bool split = causal && too_few && spans > 1 && used + int64_t(chunk.count) * query_heads_ * spans <= room;
+    // A row that sees ahead may need more spans than its position says.
+    auto sees_ahead = [](const Row& row) { return row.visible_end > row.position + 1; };
+    bool ends_at_rows =
+        causal && std::ranges::none_of(std::span(step.rows).subspan(chunk.first_row, chunk.count), sees_ahead);
+    bool split = ends_at_rows && too_few && spans > 1 && used + int64_t(chunk.count) * query_heads_ * spans <= room;
     for (int t = 0; split && t < chunk.count; t++, used += query_heads_ * spans)
       first_partial_[chunk.first_row + t] = used;
     // With its spans together, a chunk fills the threads by giving each item fewer tokens.

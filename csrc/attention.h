@@ -15,18 +15,23 @@ struct AttentionLayer {
   int query_heads, kv_heads, head_size;
   int window;  // 0 sees the whole context.
   float scale;
-  std::optional<Norm> query_norm, key_norm;
-  std::vector<float> sinks;  // For each head, a score that takes a share of the softmax and adds nothing. Or empty.
-  bool causal;               // If not, a token sees the whole of its chunk.
+  std::optional<Norm> query_norm, key_norm, value_norm;
+  std::vector<float> sinks;   // For each head, a score that takes a share of the softmax and adds nothing. Or empty.
+  bool causal;                // If not, a token sees the whole of its chunk.
+  bool bidirectional_images;  // Whether an image's token also sees the rest of its image.
+  bool stores_kv;
+  bool k_equals_v;  // Whether its values are its keys, before those are normed and rotated.
+  bool logit_rows_only;
   std::vector<KvCache::Head> places = {};  // For each KV head. The program fills them in.
 
   int end_seen(const Step& step, const Row& row) const {
-    return causal ? row.position + 1 : step.chunks[row.chunk].start + step.chunks[row.chunk].count;
+    if (!causal) return step.chunks[row.chunk].end();
+    return bidirectional_images ? row.visible_end : row.position + 1;
   }
   int first_seen(int position) const { return window ? std::max(0, position + 1 - window) : 0; }
 };
 
-// Rotates the queries in place. If keys and values follow them in each row, stores those in the cache.
+// Rotates the queries in place. Keys and values follow them in each row, if the layer stores any.
 void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer,
                     const Buffer& angles, Buffer& qkv);
 

@@ -83,10 +83,9 @@ SampleRequest read_request(nb::handle chunk, int position) {
     request.allowed.resize(mask.size() / 4 + 1);
     std::memcpy(request.allowed.data(), mask.data(), mask.size());
   }
-  request.prompt_length = get<int, "prompt_length">(chunk);
   if (request.repetition_penalty != 1 || request.presence_penalty != 0 || request.frequency_penalty != 0) {
-    request.history = nb::cast<std::vector<int>>(tokens);
-    request.history.resize(position);
+    for (auto [token, count] : nb::cast<nb::dict>(chunk.attr("counts_before")(position)))
+      request.seen.push_back({nb::cast<int>(token), nb::cast<int>(count)});
   }
   return request;
 }
@@ -103,8 +102,31 @@ StateBlocks read_state_blocks(nb::handle state) {
           get<decltype(StateBlocks::snapshots), "snapshots">(state)};
 }
 
-nb::list run(Program& program, nb::list chunks, nb::ndarray<float, nb::c_contig, nb::device::cpu> passed) {
+// Moves a chunk's rows to where its request's images put them, as `Chunk.rope_position` and `visible_end` do.
+void place_among_images(nb::handle images, std::span<Row> rows) {
+  int previous_end = 0, shift = 0;
+  for (nb::handle image : images) {
+    int start = get<int, "start">(image), end = get<int, "end">(image), width = get<int, "grid_width">(image);
+    require(start >= previous_end && end >= start && width >= 0, "a request's images overlap, or are out of order");
+    int time = start + shift;
+    shift += get<int, "num_rope_positions">(image) - (end - start);
+    for (Row& row : rows) {
+      int index = row.position - start;
+      if (row.position >= end) {
+        row.rope_position.fill(row.position + shift);
+      } else if (index >= 0) {
+        row.visible_end = end;
+        if (width) row.rope_position = {time, time + index / width, time + index % width};
+      }
+    }
+    previous_end = end;
+  }
+}
+
+nb::list run(Program& program, nb::list chunks, nb::ndarray<float, nb::c_contig, nb::device::cpu> passed,
+             const std::vector<Array2D<const float>>& looked_up) {
   Step step;
+  for (auto& rows : looked_up) step.looked_up.emplace_back(rows.data(), rows.size());
   if (passed.is_valid()) step.passed = {passed.data(), passed.size()};
   for (nb::handle chunk : chunks) {
     auto tokens = get<nb::list, "tokens">(chunk);
@@ -113,11 +135,17 @@ nb::list run(Program& program, nb::list chunks, nb::ndarray<float, nb::c_contig,
       throw std::invalid_argument("a chunk lies outside its tokens");
     int first_row = int(step.rows.size());
     for (int position = start; position < end; position++)
-      step.rows.push_back({nb::cast<int>(tokens[position]), position, int(step.chunks.size())});
+      step.rows.push_back({nb::cast<int>(tokens[position]),
+                           position,
+                           int(step.chunks.size()),
+                           position + 1,
+                           {position, position, position}});
+    place_among_images(get<nb::object, "images">(chunk), std::span(step.rows).subspan(first_row));
     for (nb::handle pair : get<nb::object, "embeddings">(chunk)) {
       auto [position, bytes] = nb::cast<std::pair<int, nb::bytes>>(pair);
       require(position >= start && position < end, "given embeddings lie outside their chunk");
-      auto& given = step.given.emplace_back(Given{first_row + position - start, {}});
+      auto& given =
+          step.given.emplace_back(Given{first_row + position - start, get<int, "embedding_width">(chunk), {}});
       given.values.resize(bytes.size() / sizeof(float));
       std::copy_n(bytes.c_str(), given.values.size() * sizeof(float), reinterpret_cast<char*>(given.values.data()));
     }
@@ -126,7 +154,12 @@ nb::list run(Program& program, nb::list chunks, nb::ndarray<float, nb::c_contig,
       step.requests.push_back(read_request(chunk, position + 1));
     }
     step.chunks.push_back({first_row, start, end - start, program.tables(), get<std::vector<int>, "blocks">(chunk)});
-    step.chunks.back().state = read_state_blocks(get<nb::object, "state">(chunk));
+    Chunk& added = step.chunks.back();
+    added.state = read_state_blocks(get<nb::object, "state">(chunk));
+    // Without a state, there is nothing to take back or to replay.
+    if (added.state.write.empty()) continue;
+    added.drafted = get<int, "drafted">(chunk);
+    added.replayed = get<int, "num_replayed">(chunk);
   }
   std::vector<Draw> draws;
   {
@@ -271,36 +304,59 @@ void bind(nb::module_& module) {
       .def_ro("bytes", &KvCache::bytes);
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<int, size_t, int, int, int, int, float, std::optional<Norm>, std::optional<Norm>,
-                    std::vector<float>, bool>(),
+                    std::optional<Norm>, std::vector<float>, bool, bool, bool, bool, bool>(),
            nb::arg("table"), nb::arg("offset"), nb::arg("query_heads"), nb::arg("kv_heads"), nb::arg("head_size"),
            nb::arg("window"), nb::arg("scale"), nb::arg("query_norm").none(), nb::arg("key_norm").none(),
-           nb::arg("sinks"), nb::arg("causal"));
+           nb::arg("value_norm").none(), nb::arg("sinks"), nb::arg("causal"), nb::arg("bidirectional_images"),
+           nb::arg("stores_kv"), nb::arg("k_equals_v"), nb::arg("logit_rows_only"));
+  nb::class_<Update>(module, "Update")
+      .def(nb::init<std::optional<Norm>, float, float>(), nb::arg("norm").none(), nb::arg("scale"),
+           nb::arg("sum_scale"));
+  nb::class_<Rope>(module, "Rope")
+      .def(nb::init<std::vector<float>, float, std::vector<int>>(), nb::arg("frequencies"), nb::arg("scale"),
+           nb::arg("axes"));
+  nb::class_<Router>(module, "Router")
+      .def(nb::init<int, bool, std::vector<float>>(), nb::arg("active"), nb::arg("normalized"),
+           nb::arg("expert_scales"));
   nb::class_<Ring>(module, "Ring").def(nb::init<size_t, int>(), nb::arg("offset"), nb::arg("rows"));
   nb::class_<ConvLayer>(module, "ConvLayer")
       .def(nb::init<std::vector<std::vector<float>>, std::vector<float>, Ring, Ring>(), nb::arg("taps"),
            nb::arg("bias"), nb::arg("own"), nb::arg("snapshot"));
+  nb::class_<DeltaRuleLayer>(module, "DeltaRuleLayer")
+      .def(nb::init<int, int, int, std::vector<int>, ConvLayer, std::vector<float>, std::vector<float>, Norm, size_t,
+                    size_t, Ring, int>(),
+           nb::arg("key_heads"), nb::arg("key_size"), nb::arg("value_size"), nb::arg("key_head_of"), nb::arg("conv"),
+           nb::arg("decay_rates"), nb::arg("decay_biases"), nb::arg("norm"), nb::arg("own_offset"),
+           nb::arg("snapshot_offset"), nb::arg("gates"), nb::arg("gate_row_floats"));
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<KvCache>, int, int, int>())
       .def("embed", &Program::embed)
+      .def("lookup", &Program::lookup)
+      .def("looked_up", &Program::looked_up)
+      .def("image_features", &Program::image_features)
       .def("zeros", &Program::zeros)
       .def("rope_angles", &Program::rope_angles)
       .def("slice", &Program::slice)
       .def("add", &Program::add)
       .def("multiply", &Program::multiply)
+      .def("scale", &Program::scale)
+      .def("softcap", &Program::softcap)
+      .def("sigmoid_gate", &Program::sigmoid_gate)
       .def("norm", &Program::norm)
       .def("activate", &Program::activate)
-      .def("add_norm", &Program::add_norm, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("add_norm", &Program::add_norm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("post_norm", &Program::post_norm)
       .def("linear", &Program::linear)
       .def("experts", &Program::experts)
       .def("rope_and_store", &Program::rope_and_store)
       .def("attend", &Program::attend)
       .def("causal_conv", &Program::causal_conv)
+      .def("delta_rule", &Program::delta_rule)
       .def("select_logit_rows", &Program::select_logit_rows)
       .def("receive", &Program::receive)
       .def("send", &Program::send)
       .def("sample", &Program::sample)
-      .def("run", run, nb::arg(), nb::arg("passed").noconvert().none() = nb::none())
+      .def("run", run, nb::arg(), nb::arg("passed").noconvert().none() = nb::none(), nb::arg("looked_up") = nb::tuple())
       .def("start_timing", start_timing)
       .def("timings", timings)
       .def_prop_ro("cpu_seconds", &Program::cpu_seconds)

@@ -19,16 +19,17 @@ struct Inputs {
   const float* at(int position) const {
     if (position >= chunk.start) return x.row(chunk.first_row + position - chunk.start);
     static thread_local std::vector<float> row;
-    row.resize(x.width);
+    row.resize(layer.width());
     const Ring& ring = chunk.state.continues() ? layer.own : layer.snapshot;
-    cache.read_state(chunk.state.read, ring.row_offset(position, x.width), x.width * sizeof(float), row.data());
+    cache.read_state(chunk.state.read, ring.row_offset(position, layer.width()), layer.width() * sizeof(float),
+                     row.data());
     return row.data();
   }
 
   // Copies what the ring has room for, of the positions from `begin` to before `end`.
   void save(std::span<const int> blocks, const Ring& ring, int begin, int end) const {
     for (int position = std::max(begin, end - ring.rows); position < end; position++)
-      cache.write_state(blocks, ring.row_offset(position, x.width), x.width * sizeof(float), at(position));
+      cache.write_state(blocks, ring.row_offset(position, layer.width()), layer.width() * sizeof(float), at(position));
   }
 };
 
@@ -46,15 +47,20 @@ void causal_conv(Pool& pool, const Step& step, const KvCache& cache, const ConvL
       for (int i = 0, width = x.width; i < width; i++) sums[i] += input[i] * tap[i];
     }
   });
-  // Only now may a state be overwritten, and a request's own comes last, since its snapshots may read it.
+  // Only now may a state be overwritten.
   for_each_row(pool, int(step.chunks.size()), [&](int index, int) {
     const Chunk& chunk = step.chunks[index];
-    const StateBlocks& state = chunk.state;
-    if (state.write.empty()) return;
-    Inputs inputs{cache, layer, chunk, x};
-    for (auto& [position, blocks] : state.snapshots) inputs.save(blocks, layer.snapshot, inputs.first(), position);
-    inputs.save(state.write, layer.own, state.continues() ? chunk.start : inputs.first(), chunk.start + chunk.count);
+    if (!chunk.state.write.empty()) save_conv_inputs(cache, layer, chunk, x, layer.own.rows - layer.history());
   });
+}
+
+void save_conv_inputs(const KvCache& cache, const ConvLayer& layer, const Chunk& chunk, const Buffer& x, int drafts) {
+  const StateBlocks& state = chunk.state;
+  Inputs inputs{cache, layer, chunk, x};
+  // A request's own state comes last, since its snapshots may read it.
+  for (auto& [position, blocks] : state.snapshots) inputs.save(blocks, layer.snapshot, inputs.first(), position);
+  int first_new = state.continues() ? chunk.start : inputs.first();
+  inputs.save(state.write, layer.own, std::max(first_new, chunk.end() - drafts - layer.history()), chunk.end());
 }
 
 }  // namespace TOKENMILL

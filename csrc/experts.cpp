@@ -7,8 +7,8 @@
 
 namespace TOKENMILL {
 
-void Routing::scatter(Pool& pool, const Buffer& scores, int active, bool normalized, const Buffer& x, Buffer& out) {
-  int experts = scores.width;
+void Routing::scatter(Pool& pool, const Buffer& scores, const Router& router, const Buffer& x, Buffer& out) {
+  int experts = scores.width, active = router.active;
   active_ = active;
   choices_.resize(out.rows = x.rows * active);
   for_each_row(pool, x.rows, [&](int row, int) {
@@ -23,8 +23,10 @@ void Routing::scatter(Pool& pool, const Buffer& scores, int active, bool normali
     }
     float top = score[best[0].expert], chosen = 0, all = 0;
     for (int k = 0; k < active; k++) chosen += best[k].weight = std::exp(score[best[k].expert] - top);
-    for (int expert = 0; !normalized && expert < experts; expert++) all += std::exp(score[expert] - top);
-    for (int k = 0; k < active; k++) best[k].weight /= normalized ? chosen : all;
+    for (int expert = 0; !router.normalized && expert < experts; expert++) all += std::exp(score[expert] - top);
+    for (int k = 0; k < active; k++) best[k].weight /= router.normalized ? chosen : all;
+    for (int k = 0; k < active && !router.expert_scales.empty(); k++)
+      best[k].weight *= router.expert_scales[best[k].expert];
   });
 
   ends_.assign(experts, 0);

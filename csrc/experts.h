@@ -4,11 +4,17 @@
 
 namespace TOKENMILL {
 
+// A row goes to its `active` best experts, weighted by a softmax over them if `normalized`, and else over all.
+struct Router {
+  int active;
+  bool normalized;
+  std::vector<float> expert_scales;  // Multiply the weights last. Or empty.
+};
+
 class Routing {
  public:
-  // Chooses each row's `active` best experts, weighted by a softmax over them if `normalized`, and else over all.
-  // Then copies the row to its place among each one's inputs.
-  void scatter(Pool& pool, const Buffer& scores, int active, bool normalized, const Buffer& x, Buffer& out);
+  // Chooses each row's experts, and copies the row to its place among each one's inputs.
+  void scatter(Pool& pool, const Buffer& scores, const Router& router, const Buffer& x, Buffer& out);
 
   // One for each expert that has tokens.
   std::span<const Product> products(const Matrix& weights);

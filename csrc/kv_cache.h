@@ -87,11 +87,7 @@ class KvCache {
     });
   }
 
-  const int blocks;
-  const bool quantized;
-  const size_t block_bytes, stripe_bytes, bytes;
-
- private:
+  // Calls body(piece, bytes before it, its bytes) for each contiguous piece.
   template <class Body>
   void for_each_piece(std::span<const int> list, size_t offset, size_t size, const Body& body) const {
     for (size_t done = 0; done < size;) {
@@ -102,6 +98,11 @@ class KvCache {
     }
   }
 
+  const int blocks;
+  const bool quantized;
+  const size_t block_bytes, stripe_bytes, bytes;
+
+ private:
   Memory memory_;
 };
 

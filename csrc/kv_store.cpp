@@ -55,19 +55,26 @@ void store_token(KvCache::Page page, int slot, const float* key, const float* va
 void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer,
                     const Buffer& angles, Buffer& qkv) {
   int size = layer.head_size;
-  int stored_heads = qkv.width > layer.query_heads * size ? layer.kv_heads : 0;
+  int stored_heads = layer.stores_kv ? layer.kv_heads : 0;
   auto put = cache.quantized ? store_token<int8_t> : store_token<uint16_t>;
   for_each_row(pool, qkv.rows, [&](int row, int) {
-    float *queries = qkv.row(row), *keys = queries + layer.query_heads * size, *values = keys + stored_heads * size;
-    for (float* head = queries; head < values; head += size) {
-      if (auto& norm = head < keys ? layer.query_norm : layer.key_norm) norm->apply(head, head);
+    auto prepare = [&](float* head, const std::optional<Norm>& norm) {
+      if (norm) norm->apply(head, head);
       rotate(head, angles.row(row), angles.width / 2);
       if (cache.quantized) spread_outliers(head, size);
+    };
+    float *queries = qkv.row(row), *keys = queries + layer.query_heads * size;
+    const float* values = layer.k_equals_v ? keys : keys + stored_heads * size;
+    for (float* head = queries; head < keys; head += size) prepare(head, layer.query_norm);
+    const Row& own = step.rows[row];
+    int block = step.chunks[own.chunk].block(layer.table, own.position);
+    for (int head = 0; head < stored_heads; head++) {
+      alignas(kCacheLine) float value[kMaxHeadSize];
+      std::copy_n(values + head * size, size, value);
+      if (layer.value_norm) layer.value_norm->apply(value, value);
+      prepare(keys + head * size, layer.key_norm);
+      put(cache.page(block, layer.places[head]), own.position % kBlockSize, keys + head * size, value, size);
     }
-    auto [token, position, chunk] = step.rows[row];
-    int block = step.chunks[chunk].block(layer.table, position), slot = position % kBlockSize;
-    for (int head = 0; head < stored_heads; head++)
-      put(cache.page(block, layer.places[head]), slot, keys + head * size, values + head * size, size);
   });
 }
 

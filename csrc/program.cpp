@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <ctime>
+#include <utility>
 
 namespace TOKENMILL {
 namespace {
@@ -62,6 +63,35 @@ Work attention_work(const Step& step, const KvCache& cache, const AttentionLayer
   return work;
 }
 
+// Each token reads the matrices for its key, decays and updates them, and reads them for its query. A chunk reads
+// them from memory and writes them back once.
+Work delta_rule_work(const Step& step, const DeltaRuleLayer& layer) {
+  Work work;
+  for (const Chunk& chunk : step.chunks) {
+    const StateBlocks& state = chunk.state;
+    work.bytes += double(layer.matrix_bytes()) * (!state.read.empty() + !state.write.empty() + state.snapshots.size());
+    work.macs += 4. * layer.key_size * layer.value_width() * (chunk.replayed + chunk.count);
+  }
+  return work;
+}
+
+// Each chunk's logit rows are its last, so they make a chunk too.
+Step only_logit_rows(const Step& step) {
+  Step narrow;
+  int last_chunk = -1;
+  for (int index : step.logit_rows) {
+    Row row = step.rows[index];
+    if (std::exchange(last_chunk, row.chunk) != row.chunk) {
+      const Chunk& whole = step.chunks[row.chunk];
+      narrow.chunks.push_back(
+          {int(narrow.rows.size()), row.position, whole.end() - row.position, whole.tables, whole.blocks});
+    }
+    row.chunk = int(narrow.chunks.size()) - 1;
+    narrow.rows.push_back(row);
+  }
+  return narrow;
+}
+
 }  // namespace
 
 Program::Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int tables, int max_tokens,
@@ -74,11 +104,33 @@ Program::Program(std::shared_ptr<Pool> pool, std::shared_ptr<KvCache> cache, int
       samplers_(pool->threads()) {}
 
 void Program::embed(Weights table, Tensor out) {
+  lookup(table, out);
+  given_columns_.push_back({0, out->width});
+  operations_.push_back({"embed", [=](const Step& step) { copy_given(step, 0, *out); }});
+}
+
+void Program::lookup(Weights table, Tensor out) {
   require(table->ready() && !table->gated && holds_floats(*out, max_tokens_, table->columns), "embed: shapes differ");
-  embedded_width_ = embedded_width_ ? embedded_width_ : out->width;
-  require(embedded_width_ == out->width, "embed: the tables' widths differ");
   embedded_tokens_ = std::min(embedded_tokens_, table->outputs);
-  operations_.push_back({"embed", [=, this](const Step& step) { TOKENMILL::embed(*pool_, step, *table, *out); }});
+  operations_.push_back({"embed", [=, this](const Step& step) { TOKENMILL::lookup(*pool_, step, *table, *out); }});
+}
+
+void Program::looked_up(Tensor out) {
+  require(holds_floats(*out, max_tokens_, out->width), "looked_up: shapes differ");
+  size_t index = looked_up_widths_.size();
+  looked_up_widths_.push_back(out->width);
+  operations_.push_back({"embed", [=](const Step& step) {
+                           out->rows = int(step.rows.size());
+                           for (int row = 0; row < out->rows; row++)
+                             std::copy_n(&step.looked_up[index][size_t(row) * out->width], out->width, out->row(row));
+                         }});
+}
+
+void Program::image_features(int first, Tensor out) {
+  require(first >= 0, "image_features: shapes differ");
+  zeros(out);
+  given_columns_.push_back({first, out->width});
+  operations_.push_back({"embed", [=](const Step& step) { copy_given(step, first, *out); }});
 }
 
 void Program::zeros(Tensor out) {
@@ -86,10 +138,11 @@ void Program::zeros(Tensor out) {
   operations_.push_back({"embed", [=](const Step& step) { TOKENMILL::zeros(step, *out); }});
 }
 
-void Program::rope_angles(std::vector<float> frequencies, float scale, Tensor out) {
-  require(holds_floats(*out, max_tokens_, 2 * int(frequencies.size())), "rope_angles: shapes differ");
-  operations_.push_back(
-      {"rope", [=, this](const Step& step) { TOKENMILL::rope_angles(*pool_, step, frequencies, scale, *out); }});
+void Program::rope_angles(Rope rope, Tensor out) {
+  bool valid = rope.axes.empty() || rope.axes.size() == rope.frequencies.size();
+  for (int axis : rope.axes) valid &= within(axis, std::tuple_size_v<decltype(Row::rope_position)>);
+  require(valid && holds_floats(*out, max_tokens_, 2 * int(rope.frequencies.size())), "rope_angles: shapes differ");
+  operations_.push_back({"rope", [=, this](const Step& step) { TOKENMILL::rope_angles(*pool_, step, rope, *out); }});
 }
 
 void Program::slice(Tensor x, int first, Tensor out) {
@@ -108,6 +161,23 @@ void Program::multiply(Tensor a, Tensor b, Tensor out) {
   operations_.push_back({"elementwise", [=, this](const Step&) { TOKENMILL::multiply(*pool_, *a, *b, *out); }});
 }
 
+void Program::scale(Tensor x, float factor, Tensor out) {
+  check_elementwise(*x, *x, *out);
+  operations_.push_back({"elementwise", [=, this](const Step&) { TOKENMILL::scale(*pool_, *x, factor, *out); }});
+}
+
+void Program::softcap(Tensor x, float cap) {
+  require(!x->quantized && cap > 0, "softcap: the input is quantized, or the cap is not positive");
+  operations_.push_back({"softcap", [=, this](const Step&) { TOKENMILL::softcap(*pool_, *x, cap); }});
+}
+
+void Program::sigmoid_gate(Tensor x, Tensor gate, Tensor out) {
+  check_elementwise(*x, *x, *out);
+  require(holds_floats(*gate, x->capacity, 1) || holds_floats(*gate, x->capacity, x->width),
+          "sigmoid_gate: shapes differ");
+  operations_.push_back({"elementwise", [=, this](const Step&) { TOKENMILL::sigmoid_gate(*pool_, *x, *gate, *out); }});
+}
+
 void Program::norm(Tensor x, Norm norm, Tensor out) {
   check_elementwise(*x, *x, *out);
   // A norm reads whole vectors, which must not reach into the next head.
@@ -121,13 +191,13 @@ void Program::activate(Tensor x, UngatedActivation activation, Tensor out) {
   operations_.push_back({"elementwise", [=, this](const Step&) { TOKENMILL::activate(*pool_, *x, activation, *out); }});
 }
 
-void Program::add_norm(Tensor x, std::optional<Norm> first, float scale, Tensor residual, Norm norm, Tensor out) {
-  require(holds_floats(*x, 0, norm.width) && holds_floats(*residual, x->capacity, norm.width) && is_writable(*out) &&
-              out->width == norm.width && out->capacity >= x->capacity && (!first || first->width == norm.width),
+void Program::add_norm(Tensor x, Update update, Tensor residual, std::optional<Norm> norm, Tensor out) {
+  int width = x->width;
+  require(!x->quantized && holds_floats(*residual, x->capacity, width) && can_hold(*out, x->capacity, width) &&
+              (!norm || norm->width == width) && (!update.norm || update.norm->width == width),
           "add_norm: shapes differ");
-  operations_.push_back({"add and norm", [=, this](const Step&) {
-                           TOKENMILL::add_norm(*pool_, *x, first, scale, *residual, norm, *out);
-                         }});
+  operations_.push_back(
+      {"add and norm", [=, this](const Step&) { TOKENMILL::add_norm(*pool_, *x, update, *residual, norm, *out); }});
 }
 
 void Program::post_norm(Tensor x, Tensor residual, Norm norm, Tensor out) {
@@ -161,9 +231,10 @@ void Program::linear(Tensor x, std::vector<Weights> stack, Tensor out) {
   operations_.push_back({stack[0]->name + " matmul", run, work, arithmetic_of(*stack[0])});
 }
 
-void Program::experts(Tensor x, Tensor scores, int active, bool normalized, Weights gate_up, Weights down,
-                      Tensor inputs, Tensor inner, Tensor results, Tensor out) {
-  int experts = gate_up->copies;
+void Program::experts(Tensor x, Tensor scores, Router router, Weights gate_up, Weights down, Tensor inputs,
+                      Tensor inner, Tensor results, Tensor out) {
+  int experts = gate_up->copies, active = router.active;
+  require(router.expert_scales.empty() || int(router.expert_scales.size()) == experts, "experts: not each has a scale");
   require(active > 0 && active <= experts && down->copies == experts && holds_floats(*x, 0, inputs->width) &&
               holds_floats(*scores, x->capacity, experts) && inputs->capacity / active >= x->capacity &&
               inner->width == gate_up->outputs && holds_floats(*results, 0, down->outputs) &&
@@ -179,7 +250,7 @@ void Program::experts(Tensor x, Tensor scores, int active, bool normalized, Weig
     };
     return Operation{weights->name + " matmul", run, work, arithmetic_of(*weights)};
   };
-  auto scatter = [=, this](const Step&) { routing_.scatter(*pool_, *scores, active, normalized, *x, *inputs); };
+  auto scatter = [=, this](const Step&) { routing_.scatter(*pool_, *scores, router, *x, *inputs); };
   auto gather = [=, this](const Step&) { routing_.gather(*pool_, *results, *out); };
   operations_.insert(
       operations_.end(),
@@ -194,50 +265,95 @@ void Program::place(AttentionLayer& layer) {
   require(within(layer.table, tables()) && layer.window >= 0 && layer.scale > 0 &&
               (layer.sinks.empty() || int(layer.sinks.size()) == layer.query_heads),
           "attention: the layer is invalid");
-  for (auto* norm : {&layer.query_norm, &layer.key_norm})
+  for (auto* norm : {&layer.query_norm, &layer.key_norm, &layer.value_norm})
     require(!*norm || (*norm)->width == layer.head_size, "attention: a norm is not as wide as a head");
+  require(!layer.logit_rows_only || !layer.stores_kv, "a layer that stores KV needs every row");
+  narrows_ |= layer.logit_rows_only;
   layer.places = cache_->heads(layer.offset, layer.kv_heads, layer.head_size);
   reach_[layer.table] = std::max(reach_[layer.table], layer.window ? layer.window : std::numeric_limits<int>::max());
 }
 
 void Program::rope_and_store(Tensor qkv, Tensor angles, AttentionLayer layer) {
   place(layer);
-  int query_width = layer.query_heads * layer.head_size, kv_width = layer.kv_heads * layer.head_size;
-  require(
-      (holds_floats(*qkv, max_tokens_, query_width + 2 * kv_width) || holds_floats(*qkv, max_tokens_, query_width)) &&
-          holds_floats(*angles, max_tokens_, std::min(angles->width, layer.head_size)),
-      "rope_and_store: shapes differ");
+  int heads = layer.query_heads;
+  if (layer.stores_kv) heads += layer.kv_heads * (layer.k_equals_v ? 1 : 2);
+  require(holds_floats(*qkv, max_rows(layer), heads * layer.head_size) &&
+              holds_floats(*angles, max_rows(layer), std::min(angles->width, layer.head_size)),
+          "rope_and_store: shapes differ");
   operations_.push_back({"rope", [=, this](const Step& step) {
-                           TOKENMILL::rope_and_store(*pool_, step, *cache_, layer, *angles, *qkv);
+                           TOKENMILL::rope_and_store(*pool_, rows_for(layer, step), *cache_, layer, *angles, *qkv);
                          }});
 }
 
 void Program::attend(Tensor queries, AttentionLayer layer, Tensor out) {
   place(layer);
-  int width = layer.query_heads * layer.head_size;
-  require(holds_floats(*queries, max_tokens_, std::max(queries->width, width)) && can_hold(*out, max_tokens_, width),
+  int width = layer.query_heads * layer.head_size, rows = max_rows(layer);
+  require(holds_floats(*queries, rows, std::max(queries->width, width)) && can_hold(*out, rows, width),
           "attend: shapes differ");
   causal_ &= layer.causal;
+  bidirectional_images_ |= layer.bidirectional_images;
+  auto& attentions = layer.logit_rows_only ? logit_attentions_ : attentions_;
   std::tuple sizes{layer.query_heads, layer.kv_heads, layer.head_size};
   Attention* attention =
-      &attentions_.try_emplace(sizes, max_tokens_, layer.query_heads, layer.kv_heads, layer.head_size, pool_->threads())
+      &attentions.try_emplace(sizes, rows, layer.query_heads, layer.kv_heads, layer.head_size, pool_->threads())
            .first->second;
-  operations_.push_back({"attention",
-                         [=, this](const Step& step) { attention->run(*pool_, step, *cache_, layer, *queries, *out); },
-                         [=, this](const Step& step) { return attention_work(step, *cache_, layer); }, "float32"});
+  operations_.push_back(
+      {"attention",
+       [=, this](const Step& step) { attention->run(*pool_, rows_for(layer, step), *cache_, layer, *queries, *out); },
+       [=, this](const Step& step) { return attention_work(rows_for(layer, step), *cache_, layer); }, "float32"});
 }
 
-void Program::causal_conv(Tensor x, ConvLayer layer, Tensor out) {
-  int width = int(layer.bias.size());
-  bool valid = layer.history() > 0 && holds_floats(*x, max_tokens_, width) && can_hold(*out, max_tokens_, width);
+// Checks the layer, and notes how far into a state it reaches.
+void Program::place(const ConvLayer& layer) {
+  int width = layer.width();
+  bool valid = layer.history() > 0;
   for (auto& tap : layer.taps) valid &= int(tap.size()) == width;
   for (const Ring& ring : {layer.own, layer.snapshot})
     valid &= ring.rows >= layer.history() && ring.offset % sizeof(float) == 0 && ring.offset < ring.end(width);
   require(valid, "causal_conv: shapes differ");
   own_state_bytes_ = std::max(own_state_bytes_, layer.own.end(width));
   snapshot_bytes_ = std::max(snapshot_bytes_, layer.snapshot.end(width));
+}
+
+void Program::causal_conv(Tensor x, ConvLayer layer, Tensor out) {
+  place(layer);
+  require(holds_floats(*x, max_tokens_, layer.width()) && can_hold(*out, max_tokens_, layer.width()),
+          "causal_conv: shapes differ");
   operations_.push_back(
       {"convolution", [=, this](const Step& step) { TOKENMILL::causal_conv(*pool_, step, *cache_, layer, *x, *out); }});
+}
+
+void Program::delta_rule(Tensor qkvz, Tensor ba, DeltaRuleLayer layer, Tensor out) {
+  place(layer.conv);
+  for (int size : {layer.key_size, layer.value_size})
+    require(size > 0 && size % 16 == 0 && size <= kMaxDeltaHeadSize,
+            "the delta rule's head sizes must be multiples of 16, up to 256");
+  require(layer.history() < kMaxDeltaTaps, "the delta rule's convolution may have at most 16 taps");
+  size_t heads = layer.key_head_of.size();
+  bool valid = heads > 0 && layer.decay_rates.size() == heads && layer.decay_biases.size() == heads &&
+               layer.norm.width == layer.value_size && layer.conv.width() == layer.conv_width();
+  for (int key_head : layer.key_head_of) valid &= within(key_head, layer.key_heads);
+  require(valid && holds_floats(*qkvz, max_tokens_, layer.conv_width() + layer.value_width()) &&
+              holds_floats(*ba, max_tokens_, 2 * layer.value_heads()) &&
+              can_hold(*out, max_tokens_, layer.value_width()) && (!out->quantized || layer.value_size % kGroup == 0),
+          "delta_rule: shapes differ");
+
+  // The rings follow the matrices, so a state that holds the former holds the latter.
+  auto precedes = [&](size_t offset, const Ring& ring) {
+    return offset % kCacheLine == 0 && offset < ring.offset && layer.matrix_bytes() <= ring.offset - offset;
+  };
+  int drafts = layer.gates.rows;
+  require(precedes(layer.own_offset, layer.conv.own) && precedes(layer.snapshot_offset, layer.conv.snapshot) &&
+              drafts >= 0 && layer.conv.own.rows >= layer.history() + drafts && layer.gate_row_floats >= ba->width &&
+              layer.gates.offset == layer.conv.own.end(layer.conv_width()),
+          "delta_rule: the state's layout is invalid");
+  own_state_bytes_ = std::max(own_state_bytes_, layer.gates.end(layer.gate_row_floats));
+  logged_drafts_ = std::min(drafts, logged_drafts_.value_or(drafts));
+
+  auto rule = std::make_shared<DeltaRule>(std::move(layer));
+  operations_.push_back({"delta rule",
+                         [=, this](const Step& step) { rule->run(*pool_, step, *cache_, *qkvz, *ba, *out); },
+                         [=](const Step& step) { return delta_rule_work(step, rule->layer); }, "float32"});
 }
 
 void Program::select_logit_rows(Tensor x, Tensor out) {
@@ -289,7 +405,7 @@ void check_tokens(const SampleRequest& request, int vocabulary) {
   bool valid = request.given < vocabulary;
   for (auto [token, bias] : request.bias) valid &= within(token, vocabulary);
   for (int token : request.banned) valid &= within(token, vocabulary);
-  for (int token : request.history) valid &= within(token, vocabulary);
+  for (auto [token, count] : request.seen) valid &= within(token, vocabulary);
   require(valid, "a token is outside the vocabulary");
 }
 
@@ -303,21 +419,41 @@ void Program::check_state(const Chunk& chunk) const {
   check_blocks(state.write, own_state_bytes_);
   require(!state.read.empty() || chunk.start == 0, "a chunk after the first has no state to read");
   if (!state.read.empty()) check_blocks(state.read, snapshot_bytes_);
+  if (logged_drafts_) {
+    require(chunk.drafted >= 0 && chunk.drafted <= std::min(*logged_drafts_, chunk.count),
+            "a chunk has more drafts than its state can take back");
+    require(chunk.replayed >= 0 && chunk.replayed <= (state.continues() ? std::min(*logged_drafts_, chunk.start) : 0),
+            "a chunk replays more drafts than its state has logged");
+  }
   for (auto& [position, blocks] : state.snapshots) {
     require(position > chunk.start && position <= chunk.start + chunk.count, "a snapshot lies outside its chunk");
     check_blocks(blocks, snapshot_bytes_);
   }
 }
 
+void Program::check_given(const Step& step) const {
+  for (const Given& given : step.given)
+    for (auto [first, count] : given_columns_) {
+      int width = given.width ? given.width : count;
+      require(first <= width - count, "an image's embeddings are narrower than the model reads");
+      require(given.first_row >= 0 && given.values.size() % width == 0 &&
+                  given.first_row + given.values.size() / width <= step.rows.size(),
+              "given embeddings do not fit the step");
+    }
+  bool valid = step.looked_up.size() == looked_up_widths_.size();
+  for (size_t index = 0; valid && index < step.looked_up.size(); index++)
+    valid = step.looked_up[index].size() == step.rows.size() * looked_up_widths_[index];
+  require(valid, "what was looked up does not fit the step");
+}
+
 void Program::check(const Step& step) const {
   require(int(step.rows.size()) <= max_tokens_, "the step has too many tokens");
   require(int(step.logit_rows.size()) <= max_logit_rows_, "the step has too many logit rows");
   for (const Row& row : step.rows) require(within(row.token, embedded_tokens_), "a token is outside the vocabulary");
-  // Only a pipeline's first stage embeds.
-  for (const Given& given : step.given)
-    require(!embedded_width_ || (given.first_row >= 0 && given.values.size() % embedded_width_ == 0 &&
-                                 given.first_row + given.values.size() / embedded_width_ <= step.rows.size()),
-            "given embeddings do not fit the step");
+  for (const Row& row : step.rows)
+    require(!bidirectional_images_ || row.visible_end <= step.chunks[row.chunk].end(),
+            "a chunk ends inside an image whose tokens attend to each other");
+  check_given(step);
   for (const Chunk& chunk : step.chunks) {
     int end = ceil_div(chunk.start + chunk.count, kBlockSize);
     require(chunk.blocks.size() >= size_t(end) * tables(), "a chunk has too few blocks");
@@ -335,6 +471,8 @@ void Program::check(const Step& step) const {
 const std::vector<Draw>& Program::run(const Step& step) {
   check(step);
   for (auto& [sizes, attention] : attentions_) attention.plan(step, pool_->threads(), causal_);
+  if (narrows_) logit_step_ = only_logit_rows(step);
+  for (auto& [sizes, attention] : logit_attentions_) attention.plan(logit_step_, pool_->threads(), causal_);
   // A larger step reads this way only for its logit rows and its less used experts, so its time is no trial.
   bool few = step.rows.size() <= kTileTokens;
   ReadingTrial& trial = trials_[few ? step.rows.size() : 1];

@@ -42,6 +42,36 @@ void multiply(Pool& pool, const Buffer& a, const Buffer& b, Buffer& out) {
   });
 }
 
+void scale(Pool& pool, const Buffer& x, float factor, Buffer& out) {
+  map_rows(pool, x.rows, out, [&](int row, float* to) {
+    for (int i = 0; i < out.width; i += kLanes) store(to + i, load(x.row(row) + i) * factor);
+  });
+}
+
+void softcap(Pool& pool, Buffer& x, float cap) {
+  // One row of a large vocabulary is work for many threads.
+  constexpr int kItemColumns = 8192;
+  int row_items = ceil_div(x.width, kItemColumns);
+  pool.for_each(x.rows * row_items, [&](int item, int) {
+    float *values = x.row(item / row_items), inverse = 2 / cap, height = cap;
+    int first = item % row_items * kItemColumns;
+    for (int i = first, end = std::min(x.width, first + kItemColumns); i < end; i += kLanes) {
+      F32 value = load(values + i), tanh = 2.f * sigmoid(value * inverse) - 1.f;
+      // The zero is NaN for an infinity, which must be reported rather than capped.
+      store(values + i, fma(tanh, splat(height), value * 0.f));
+    }
+  });
+}
+
+void sigmoid_gate(Pool& pool, const Buffer& x, const Buffer& gate, Buffer& out) {
+  map_rows(pool, x.rows, out, [&](int row, float* to) {
+    const float *from = x.row(row), *gates = gate.row(row);
+    F32 first = sigmoid(splat(gates[0]));
+    for (int i = 0, width = x.width, gate_width = gate.width; i < width; i += kLanes)
+      store(to + i, load(from + i) * (gate_width == 1 ? first : sigmoid(load(gates + i))));
+  });
+}
+
 void norm_rows(Pool& pool, const Buffer& x, const Norm& norm, Buffer& out) {
   map_rows(pool, x.rows, out, [&](int row, float* to) {
     for (int first = 0; first < out.width; first += norm.width) norm.apply(x.row(row) + first, to + first);
@@ -54,12 +84,17 @@ void activate(Pool& pool, const Buffer& x, UngatedActivation activation, Buffer&
   });
 }
 
-void embed(Pool& pool, const Step& step, const Matrix& table, Buffer& out) {
+void lookup(Pool& pool, const Step& step, const Matrix& table, Buffer& out) {
   out.rows = int(step.rows.size());
   for_each_row(pool, out.rows, [&](int row, int) { table.unpack_row(step.rows[row].token, out.row(row)); });
-  for (const Given& given : step.given)
-    for (int row = 0; row < int(given.values.size()) / out.width; row++)
-      std::memcpy(out.row(given.first_row + row), &given.values[size_t(row) * out.width], out.width * sizeof(float));
+}
+
+void copy_given(const Step& step, int first, Buffer& out) {
+  for (const Given& given : step.given) {
+    size_t width = given.width ? given.width : out.width;
+    for (size_t row = 0; row < given.values.size() / width; row++)
+      std::copy_n(&given.values[row * width + first], out.width, out.row(given.first_row + row));
+  }
 }
 
 void zeros(const Step& step, Buffer& out) {
@@ -67,15 +102,16 @@ void zeros(const Step& step, Buffer& out) {
   std::memset(out.row(0), 0, out.rows * out.row_bytes);
 }
 
-void add_norm(Pool& pool, Buffer& x, const std::optional<Norm>& first, float scale, Buffer& residual, const Norm& norm,
+void add_norm(Pool& pool, Buffer& x, const Update& update, Buffer& residual, const std::optional<Norm>& norm,
               Buffer& out) {
   out.rows = x.rows;
   for_each_row(pool, x.rows, [&](int row, int) {
-    float *update = x.row(row), *sum = residual.row(row);
-    if (first) first->apply(update, update);
-    for (int i = 0; i < x.width; i += kLanes) store(sum + i, fma(load(update + i), splat(scale), load(sum + i)));
-    norm.apply(sum, update);
-    out.put(row, 0, out.groups, update);
+    float *added = x.row(row), *sum = residual.row(row);
+    if (update.norm) update.norm->apply(added, added);
+    F32 scale = splat(update.scale), sum_scale = splat(update.sum_scale);
+    for (int i = 0; i < x.width; i += kLanes) store(sum + i, fma(load(added + i), scale, load(sum + i)) * sum_scale);
+    if (norm) norm->apply(sum, added);
+    out.put(row, 0, out.groups, norm ? added : sum);
   });
 }
 
@@ -89,13 +125,15 @@ void post_norm(Pool& pool, const Buffer& x, Buffer& residual, const Norm& norm, 
   });
 }
 
-void rope_angles(Pool& pool, const Step& step, const std::vector<float>& frequencies, float scale, Buffer& out) {
+void rope_angles(Pool& pool, const Step& step, const Rope& rope, Buffer& out) {
   out.rows = int(step.rows.size());
   for_each_row(pool, out.rows, [&](int row, int) {
-    for (size_t i = 0; i < frequencies.size(); i++) {
-      float angle = float(step.rows[row].position) * frequencies[i];
-      out.row(row)[i] = std::cos(angle) * scale;
-      out.row(row)[frequencies.size() + i] = std::sin(angle) * scale;
+    const Row& own = step.rows[row];
+    for (size_t i = 0, count = rope.frequencies.size(); i < count; i++) {
+      int position = rope.axes.empty() ? own.position : own.rope_position[rope.axes[i]];
+      float angle = float(position) * rope.frequencies[i];
+      out.row(row)[i] = std::cos(angle) * rope.scale;
+      out.row(row)[count + i] = std::sin(angle) * rope.scale;
     }
   });
 }

@@ -70,8 +70,7 @@ Draw Sampler::draw(float* logits, int vocabulary, const SampleRequest& request) 
 }
 
 const float* Sampler::adjust(const float* logits, const SampleRequest& request) {
-  if (request.bias.empty() && request.banned.empty() && request.history.empty() && request.allowed.empty())
-    return logits;
+  if (request.bias.empty() && request.banned.empty() && request.seen.empty() && request.allowed.empty()) return logits;
   adjusted_.resize(size_);
   if (request.allowed.empty())
     std::copy_n(logits, size_, adjusted_.data());
@@ -79,16 +78,8 @@ const float* Sampler::adjust(const float* logits, const SampleRequest& request) 
     copy_allowed(logits, size_, request.allowed, adjusted_.data());
   for (auto [token, bias] : request.bias) adjusted_[token] += bias;
 
-  // Repetition counts the prompt too; presence and frequency count only the output. A count is stored
-  // plus one, so that zero means unseen or done.
-  counts_.resize(size_);
-  for (int i = 0; i < int(request.history.size()); i++) {
-    int& count = counts_[request.history[i]];
-    count = std::max(count, 1) + (i >= request.prompt_length);
-  }
-  for (int token : request.history) {
-    int count = std::exchange(counts_[token], 0) - 1;
-    if (count < 0) continue;
+  // Repetition counts the prompt too; presence and frequency count only the output.
+  for (auto [token, count] : request.seen) {
     float& logit = adjusted_[token];
     logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;
     if (count) logit -= request.presence_penalty + request.frequency_penalty * count;

@@ -17,8 +17,8 @@ struct SampleRequest {
   std::vector<std::pair<int, float>> bias;
   std::vector<int> banned;
   std::vector<uint32_t> allowed;  // A bit for each token, with any beyond its end banned. Empty allows all.
-  std::vector<int> history;       // Prompt and output; needed only for penalties.
-  int prompt_length = 0;
+  // Only for penalties: each distinct token of the prompt and the output, with how often it is in the output.
+  std::vector<std::pair<int, int>> seen;
 };
 
 struct Candidate {
@@ -46,7 +46,6 @@ class Sampler {
 
   int size_ = 0;
   std::vector<float> adjusted_;
-  std::vector<int> counts_;
   std::vector<Candidate> candidates_;
 };
 

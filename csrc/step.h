@@ -1,5 +1,6 @@
 // What one step computes.
 #pragma once
+#include <array>
 #include <span>
 #include <vector>
 
@@ -26,17 +27,24 @@ struct Chunk {
   int first_row, start, count, tables;
   std::vector<int> blocks;  // Each table's first block, then each one's second. Negative once behind a window.
   StateBlocks state = {};
+  int drafted = 0;   // Its last tokens, which the next chunk may take back.
+  int replayed = 0;  // Drafts of the chunk before that were accepted. They end at `start`.
 
+  int end() const { return start + count; }
+  int row_of(int position) const { return first_row + position - start; }
   int block(int table, int position) const { return blocks[position / kBlockSize * tables + table]; }
 };
 
 struct Row {
   int token, position, chunk;
+  int visible_end;                   // Where its context ends, if images are bidirectional.
+  std::array<int, 3> rope_position;  // Its time, row and column under M-RoPE.
 };
 
 // Embeddings that replace those of some rows' tokens.
 struct Given {
   int first_row;
+  int width;  // With 0, that of the tensor which reads them.
   std::vector<float> values;
 };
 
@@ -45,8 +53,9 @@ struct Step {
   std::vector<Row> rows;
   std::vector<Given> given;
   std::vector<int> logit_rows;
-  std::vector<SampleRequest> requests;  // One for each logit row.
-  std::span<float> passed;              // Between stages: [slot][row][column], read and then overwritten.
+  std::vector<SampleRequest> requests;            // One for each logit row.
+  std::vector<std::span<const float>> looked_up;  // For each table that the caller keeps: [row][column].
+  std::span<float> passed;                        // Between stages: [slot][row][column], read and then overwritten.
 };
 
 // Calls body(row, thread). A few rows stay on one thread, since sharing them costs more than it saves.

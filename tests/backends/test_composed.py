@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.composed import ComposedOpsTests, Hybrid, attention_layer, mixed_attention, small_ops, tokens_of
 from support.delta_rule import DeltaRuleTests
+from support.gates_and_images import GatesAndImagesTests
 from support.instruction_sets import INSTRUCTION_SETS
 from support.programs import linear, run_forward
 
@@ -20,7 +21,7 @@ class TestReference(ComposedOpsTests, DeltaRuleTests):
         return ReferenceBackend()
 
 
-class TestCpu(ComposedOpsTests):
+class TestCpu(ComposedOpsTests, GatesAndImagesTests):
     @pytest.fixture(params=INSTRUCTION_SETS)
     def backend(self, request):
         return CpuBackend("none", 2, request.param)

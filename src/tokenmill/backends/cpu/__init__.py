@@ -1,13 +1,14 @@
 """The CPU backend: packed weights and native kernels."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from types import ModuleType
 
 from tokenmill.arrays import Array, to_float32
 from tokenmill.backends.cpu.packing import Memory, NativeNorm, Packer, Scattered, Stack
 from tokenmill.backends.cpu.program import CpuProgram
+from tokenmill.backends.cpu.tables import MappedTable
 from tokenmill.backends.ops import EncoderBackend, Forward, Linear, UngatedActivation
 from tokenmill.backends.precision import Patterns, Precision, Precisions, unrounded
 from tokenmill.errors import SettingsError
@@ -51,7 +52,10 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         kv_dtype: KvDtype = "float16",
         patterns: Patterns = (),
         memory: Memory | None = None,
+        check_files: Callable[[], None] = lambda: None,
     ) -> None:
+        """`check_files` raises if the checkpoint has changed. Only a model with a `lookup_table` calls it."""
+        self._check_files = check_files
         self.instruction_set = instruction_set
         self.precisions = Precisions(precision, patterns)
         self._kv_dtype = kv_dtype
@@ -64,6 +68,10 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         # Each scheme's outputs must start on a whole group.
         may_differ = all(part.rows % GROUP == 0 for part in weights.parts[:-1])
         return self._packer.pack([weights], self.precisions.choose([weights.parts], sensitive, may_differ), name, None)
+
+    def lookup_table(self, weights: Linear, name: str = "") -> Stack:
+        [stored] = weights.parts
+        return MappedTable(segments=[], is_activated=False, stored=stored, check_files=self._check_files)
 
     def gated_matrix(self, gate_up: Linear, activation: Activation = SILU, name: str = "") -> Stack:
         return self._alike([gate_up], name, activation)

@@ -40,6 +40,7 @@ class CpuProgram:
         recorder = Recorder(kernels, cache_map, limits)
         logits = forward(recorder)
         self._bind(kernels, recorder.finish(logits))
+        self._mapped_tables = recorder.mapped_tables
         self._logits_shape = (0, logits.width if logits else 0)
 
     def _bind(self, kernels: ModuleType, calls: list[NativeCall]) -> None:
@@ -63,9 +64,10 @@ class CpuProgram:
 
     def run(self, step: Step, passed: NDArray[np.float32] | None = None) -> list[SampledToken]:
         """A pipeline's stage reads `passed`, which is [slot, token, column], and leaves its own there."""
+        looked_up = [table.rows_for(step) for table in self._mapped_tables]
         # Before, since a file that was cut would kill the process, and after, so that no wrong draw is returned.
         self._memory.check()
-        draws: list[SampledToken] = self._native.run(step, passed)
+        draws: list[SampledToken] = self._native.run(step, passed, looked_up)
         self._memory.check()
         self._logits_shape = (len(draws), self._logits_shape[1])
         return draws

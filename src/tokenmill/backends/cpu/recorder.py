@@ -10,12 +10,14 @@ from dataclasses import asdict, astuple, dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from tokenmill.backends.cache_map import CacheMap
+from tokenmill.backends.cache_map import FLOAT32_BYTES, CacheMap
 from tokenmill.backends.cpu.packing import NativeMatrix, NativeNorm, Stack
+from tokenmill.backends.cpu.tables import MappedTable
 from tokenmill.backends.ops import (
     UNCHANGED,
     AttentionLayer,
     ConvLayer,
+    DeltaRuleLayer,
     EncoderOps,
     MoEWeights,
     UngatedActivation,
@@ -23,6 +25,7 @@ from tokenmill.backends.ops import (
 )
 from tokenmill.models.rope import Rope
 from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.parallel import GROUP
 
 
 @dataclass(eq=False)
@@ -58,6 +61,8 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         self._max_logit_rows = limits.max_logit_rows
         self._calls: list[NativeCall] = []
         self._copies: list[NativeCall] = []
+        self.mapped_tables: list[MappedTable] = []
+        """Each step must hand the program its rows of these, in this order."""
 
     def finish(self, logits: CpuTensor | None) -> list[NativeCall]:
         """The calls to replay, without the copies that turned out to be needless."""
@@ -92,12 +97,21 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
     def embed(self, table: Stack) -> CpuTensor:
         return self._make(CpuTensor(self._max_tokens, table.first.columns), "embed", table.first)
 
+    def lookup(self, table: Stack) -> CpuTensor:
+        if isinstance(table, MappedTable):
+            self.mapped_tables.append(table)
+            return self._make(CpuTensor(self._max_tokens, table.stored.columns), "looked_up")
+        return self._make(CpuTensor(self._max_tokens, table.first.columns), "lookup", table.first)
+
+    def image_features(self, first_column: int, width: int) -> CpuTensor:
+        return self._make(CpuTensor(self._max_tokens, width), "image_features", first_column)
+
     def zeros(self, width: int) -> CpuTensor:
         return self._make(CpuTensor(self._max_tokens, width), "zeros")
 
     def rope_angles(self, rope: Rope) -> CpuTensor:
-        out = CpuTensor(self._max_tokens, 2 * len(rope.frequencies))
-        return self._make(out, "rope_angles", rope.frequencies.tolist(), rope.scale)
+        native = self._kernels.Rope(frequencies=rope.frequencies.tolist(), scale=rope.scale, axes=rope.axes)
+        return self._make(CpuTensor(self._max_tokens, 2 * len(rope.frequencies)), "rope_angles", native)
 
     def select_logit_rows(self, x: CpuTensor) -> CpuTensor:
         return self._make(CpuTensor(self._max_logit_rows, x.width), "select_logit_rows", x)
@@ -107,6 +121,18 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
 
     def multiply(self, a: CpuTensor, b: CpuTensor) -> CpuTensor:
         return self._make(_like(a), "multiply", a, b)
+
+    def scale(self, x: CpuTensor, factor: float) -> CpuTensor:
+        return self._make(_like(x), "scale", x, factor)
+
+    def softcap(self, x: CpuTensor, cap: float) -> CpuTensor:
+        # In place, since a second buffer of logits would be large.
+        capped = self._copy(x)
+        self._record("softcap", capped, cap)
+        return capped
+
+    def sigmoid_gate(self, x: CpuTensor, gate: CpuTensor) -> CpuTensor:
+        return self._make(_like(x), "sigmoid_gate", x, gate)
 
     def split(self, x: CpuTensor, widths: Sequence[int]) -> list[CpuTensor]:
         if sum(widths) != x.width:
@@ -125,10 +151,11 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         return self._make(_like(x), "activate", x, self._kernels.UngatedActivation(*astuple(activation)))
 
     def add_norm(
-        self, x: CpuTensor, residual: CpuTensor, norm: NativeNorm, update: Update[NativeNorm] = UNCHANGED
+        self, x: CpuTensor, residual: CpuTensor, norm: NativeNorm | None, update: Update[NativeNorm] = UNCHANGED
     ) -> CpuTensor:
+        native = self._kernels.Update(norm=update.norm, scale=update.scale, sum_scale=update.sum_scale)
         # The kernel uses its input as scratch.
-        return self._make(_like(x), "add_norm", self._copy(x), update.norm, update.scale, residual, norm)
+        return self._make(_like(x), "add_norm", self._copy(x), native, residual, norm)
 
     def post_norm(self, x: CpuTensor, residual: CpuTensor, norm: NativeNorm) -> CpuTensor:
         return self._make(_like(x), "post_norm", x, residual, norm)
@@ -139,14 +166,15 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         out = CpuTensor(x.rows, weights.outputs, can_quantize=weights.is_activated)
         return self._make(out, "linear", x, weights.segments)
 
-    def experts(self, x: CpuTensor, moe: MoEWeights[Stack]) -> CpuTensor:
+    def experts(self, x: CpuTensor, moe: MoEWeights[Stack], router_input: CpuTensor | None = None) -> CpuTensor:
         gate_up = moe.gate_up.first
         down = moe.down.first
-        scores = self.linear(x, moe.router)
+        scores = self.linear(router_input or x, moe.router)
+        router = self._kernels.Router(active=moe.active, normalized=moe.normalized, expert_scales=moe.expert_scales)
         rows = x.rows * moe.active
         scratch = _input_of(gate_up, rows), _input_of(down, rows), CpuTensor(rows, down.outputs)
         out = CpuTensor(x.rows, down.outputs)
-        return self._make(out, "experts", x, scores, moe.active, moe.normalized, gate_up, down, *scratch)
+        return self._make(out, "experts", x, scores, router, gate_up, down, *scratch)
 
     def rope_and_store(self, qkv: CpuTensor, angles: CpuTensor, layer: AttentionLayer[NativeNorm]) -> CpuTensor:
         if qkv.width != layer.qkv_width:
@@ -160,14 +188,27 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         return self._make(_like(queries, layer.query_width), "attend", queries, self._attention_layer(layer))
 
     def causal_conv(self, x: CpuTensor, layer: ConvLayer) -> CpuTensor:
-        place = self._cache_map.conv_places[layer]
-        native = self._kernels.ConvLayer(
-            taps=layer.taps.tolist(),
-            bias=layer.bias.tolist(),
-            own=self._kernels.Ring(**asdict(place.own)),
-            snapshot=self._kernels.Ring(**asdict(place.snapshot)),
+        return self._make(_like(x), "causal_conv", x, self._conv_layer(layer))
+
+    def delta_rule(self, qkvz: CpuTensor, ba: CpuTensor, layer: DeltaRuleLayer[NativeNorm]) -> CpuTensor:
+        place = self._cache_map.delta_rule_places[layer]
+        native = self._kernels.DeltaRuleLayer(
+            key_heads=layer.num_key_heads,
+            key_size=layer.key_head_size,
+            value_size=layer.value_head_size,
+            key_head_of=layer.key_heads,
+            conv=self._conv_layer(layer.conv),
+            decay_rates=layer.decay_rates.tolist(),
+            decay_biases=layer.decay_biases.tolist(),
+            norm=layer.norm,
+            own_offset=place.own_offset,
+            snapshot_offset=place.snapshot_offset,
+            gates=self._kernels.Ring(**asdict(place.gates)),
+            gate_row_floats=place.gate_row_bytes // FLOAT32_BYTES,
         )
-        return self._make(_like(x), "causal_conv", x, native)
+        # A thread writes one head, so it can quantize only if that is whole groups.
+        out = CpuTensor(qkvz.rows, layer.value_width, can_quantize=layer.value_head_size % GROUP == 0)
+        return self._make(out, "delta_rule", qkvz, ba, native)
 
     def receive(self, slot: int, width: int) -> CpuTensor:
         return self._make(CpuTensor(self._max_tokens, width), "receive", slot)
@@ -187,6 +228,15 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         self._copies.append(self._calls[-1])
         return copy
 
+    def _conv_layer(self, layer: ConvLayer) -> Any:
+        place = self._cache_map.conv_places[layer]
+        return self._kernels.ConvLayer(
+            taps=layer.taps.tolist(),
+            bias=layer.bias.tolist(),
+            own=self._kernels.Ring(**asdict(place.own)),
+            snapshot=self._kernels.Ring(**asdict(place.snapshot)),
+        )
+
     def _attention_layer(self, layer: AttentionLayer[NativeNorm]) -> Any:
         place = self._cache_map.kv_places[layer]
         return self._kernels.AttentionLayer(
@@ -199,8 +249,13 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
             scale=layer.scale,
             query_norm=layer.query_norm,
             key_norm=layer.key_norm,
+            value_norm=layer.value_norm,
             sinks=[] if layer.sinks is None else layer.sinks.tolist(),
             causal=layer.causal,
+            bidirectional_images=layer.bidirectional_images,
+            stores_kv=layer.stores_kv,
+            k_equals_v=layer.k_equals_v,
+            logit_rows_only=layer.logit_rows_only,
         )
 
 

@@ -1,6 +1,7 @@
 """Brings a model's weights into the CPU backend, through the cache of packed weights."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import xxhash
 from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.checkpoint import Checkpoint, open_checkpoint, packed, read_model_spec
+from tokenmill.errors import CheckpointError
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import KvDtype
@@ -54,9 +56,10 @@ def load(
     checkpoint = open_checkpoint(Path(model.path))
     model_spec = read_model_spec(checkpoint).for_context(limits.max_model_len)
     num_bytes = measure(model, checkpoint, model_spec, instruction_set, part).num_bytes
+    check_files = _file_check(checkpoint)
     layers = f" layers {part.layers[0]}-{part.layers[-1]}" if part else ""
     with region_for(model, checkpoint, num_bytes, threads, instruction_set, on_progress, layers) as region:
-        backend = CpuBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region)
+        backend = CpuBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region, check_files)
         forward = Decoder(model_spec, checkpoint.weights(), backend, part)
     return CpuModel(model_spec=model_spec, program=backend.compile(forward, limits), weight_bytes=num_bytes)
 
@@ -80,6 +83,26 @@ def region_for(
 
 def kernel_file(instruction_set: str) -> Path:
     return Path(str(load_kernels(instruction_set).__file__))
+
+
+def _file_check(checkpoint: Checkpoint) -> Callable[[], None]:
+    """For tables that are read from the checkpoint at each step: raises once a file is not as it is now."""
+
+    def version(path: Path) -> tuple[int, int, int] | None:
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    versions = {path: version(path) for path in checkpoint.weight_files()}
+
+    def check() -> None:
+        for path, loaded in versions.items():
+            if version(path) != loaded:
+                raise CheckpointError(f"{path} was changed while in use. This model reads its embeddings from it.")
+
+    return check
 
 
 def _stamp(checkpoint: Checkpoint, instruction_set: str) -> str:
