@@ -23,6 +23,7 @@ from tokenmill.models.families import (
 )
 from tokenmill.models.families.base import Family, check_shared_keys
 from tokenmill.models.families.gguf import GgufFormat
+from tokenmill.models.families.keys import check_known_keys
 from tokenmill.models.families.multimodal import MULTIMODAL, num_vision_parameters
 from tokenmill.models.spec import ModelSpec
 from tokenmill.settings.values import did_you_mean
@@ -80,6 +81,7 @@ def _gguf_architectures() -> dict[str, tuple[str, GgufFormat]]:
 
 SERVED_MODEL_TYPES = _served_model_types()
 GGUF_ARCHITECTURES = _gguf_architectures()
+_FAMILY_KEYS = {key for family in FAMILIES.values() for key in (*family.config_keys, *family.unused_config_keys)}
 
 
 def read_spec(config: Config) -> ModelSpec:
@@ -97,7 +99,11 @@ def read_spec(config: Config) -> ModelSpec:
         _check_text_model_type(text_config, MULTIMODAL[model_type].text_model_type)
     family = _family_of(text_config)(text_config)
     family.check()
-    return family.spec()
+    spec = family.spec()
+    # Last, since the other refusals say more.
+    check_known_keys(config, _FAMILY_KEYS)
+    check_known_keys(text_config, _FAMILY_KEYS)
+    return spec
 
 
 def read_spec_for_sizing(config: Config) -> ModelSpec:

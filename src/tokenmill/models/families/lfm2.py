@@ -31,6 +31,27 @@ def _from_gguf(contents: GgufContents) -> dict[str, Any]:
 
 class Lfm2(Family):
     model_type = "lfm2"
+    config_keys = (
+        "block_auto_adjust_ff_dim",
+        "block_ff_dim",
+        "block_ffn_dim_multiplier",
+        "block_multiple_of",
+        "conv_L_cache",
+        "conv_bias",
+        "full_attn_idxs",
+        "norm_eps",
+        "tie_embedding",
+    )
+    unused_config_keys = (
+        "block_dim",
+        "block_norm_eps",
+        "block_use_swiglu",
+        "conv_dim",
+        "conv_dim_out",
+        "num_heads",
+        "theta",
+        "use_pos_enc",
+    )
     defaults = {"num_key_value_heads": 8, "tie_word_embeddings": True, "rope_theta": 1e6}
     known_layer_types = (FULL_ATTENTION, _CONV)
     tensor_names = {

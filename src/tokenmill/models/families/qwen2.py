@@ -10,6 +10,7 @@ from tokenmill.models.spec import AttentionSpec, FeedForwardSpec
 
 class Qwen2(Family):
     model_type = "qwen2"
+    unused_config_keys = ("dual_chunk_attention_config", "use_mrope")
     defaults = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
     gguf = GgufFormat(architecture="qwen2")
 
