@@ -126,3 +126,12 @@ def test_a_state_that_was_checked_is_checked_again_if_its_blocks_change():
     own[-1] = 10_000
     with pytest.raises(ValueError, match="outside the cache"):
         model.run(model.chunk(tokens_of(2), 1, StateBlocks(own, own)))
+
+
+def test_a_decodes_segments_are_views_of_the_buffer_that_never_moves():
+    """A graph keeps none of its inputs alive, so any other tensor would be freed while it still reads it."""
+    model = DeltaNet(devices.backend(False))
+    batch = model.program._staging.stage([model.chunk([1], 0, None)], padded_to=4).states
+    [group] = batch.segments.groups
+    tensors = [group.rows, group.reads, group.writes, group.own_saves[0], group.snapshot_saves[0]]
+    assert {each.untyped_storage().data_ptr() for each in tensors} == {batch.blocks.untyped_storage().data_ptr()}

@@ -61,13 +61,13 @@ class _Segment(NamedTuple):
     snapshot_save: int
 
 
-def decode_segments(reads: Tensor, writes: Tensor, snapshots: Tensor, max_group_size: int) -> Segments:
+def decode_segments(rows: Tensor, reads: Tensor, writes: Tensor, snapshots: Tensor, max_group_size: int) -> Segments:
     """For one token a chunk, and no drafts. It only views its arguments, so a graph finds each new step in them."""
     groups = []
     for first in range(0, len(reads), max_group_size):
-        own = slice(first, min(first + max_group_size, len(reads)))
+        own = slice(first, first + max_group_size)
         group = SegmentGroup(
-            rows=torch.arange(own.start, own.stop, device=reads.device).view(1, -1, 1),
+            rows=rows[own].view(1, -1, 1),
             reads=reads[own],
             writes=writes[own],
             own_saves={0: writes[own]},

@@ -83,7 +83,7 @@ class StateStaging:
             return batch
         if len(token_chunks) == len(chunks) and self.fits_graph(step):
             states = batch.chunks[:, 3], batch.chunks[:, 4], batch.snapshots[:, 2]
-            return replace(batch, segments=decode_segments(*states, self._max_group_size))
+            return replace(batch, segments=decode_segments(batch.token_chunks, *states, self._max_group_size))
         segments = plan_segments(staged, len(token_chunks), self._max_group_size, self._buffer.device)
         return replace(batch, segments=segments)
 
