@@ -23,7 +23,7 @@ ROOT = HERE.parent
 CHECKS = {
     "kernels": ["test_kernels.py", "test_overflow.py", "test_composed_ops.py"],
     "startup": ["test_kernel_check.py"],
-    "models": ["test_models.py"],
+    "models": ["test_models.py", "test_hybrid_engine.py"],
     "scale": ["test_scale.py"],
 }
 PEERS = ("transformers", "vllm")
