@@ -72,7 +72,12 @@ def test_every_family_is_the_same_however_it_is_run(tmp_path, preempted, family)
     llm.close()
     [restored] = LLM(folder, kv_disk_path=tmp_path / "disk").generate(PROMPT, params)
     plan = llm._model.plan
-    memory = plan.kv // plan.limits.blocks * (plan.limits.cache.max_blocks(530, 13) + 8 * plan.limits.cache.num_tables)
+    cache = plan.limits.cache
+    num_blocks = cache.max_blocks(530, 13) + 8 * cache.num_tables
+    if cache.state:
+        # So that the whole crowd starts, and then runs out of KV.
+        num_blocks += (len(crowd) - 1) * cache.state.num_state_blocks
+    memory = plan.kv // plan.limits.blocks * num_blocks
     tight = LLM(folder, kv_cache_memory_bytes=memory, max_num_batched_tokens=13)
     for run in (
         cached,

@@ -58,6 +58,7 @@ def test_a_classifier_of_pairs_matches_transformers(family, tmp_path):
         ("distilbert", "cls"),
         ("qwen3", "lasttoken"),
         ("lfm2", "mean"),
+        ("qwen3_5_text", "mean"),
     ],
 )
 def test_an_embedder_follows_its_own_modules_and_prompts(family, mode, tmp_path):

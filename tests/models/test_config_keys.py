@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support import qwen_checkpoints
 from support.config_keys import comparable, keys_of, write_model
 from support.programs import TOLERANCE, assert_logits, random_tokens, run_forward
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
@@ -38,7 +39,19 @@ SIZES = {
 }
 # All are chosen unless a case is about that, so that rounding cannot break a near tie the other way.
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+DELTA_RULE = {
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+QWEN_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 BASES = {
+    "qwen3_5_text": DELTA_RULE,
+    "qwen3_5_moe_text": DELTA_RULE | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_next": DELTA_RULE | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_vl_moe_text": EXPERTS | {"moe_intermediate_size": 48},
     "mixtral": EXPERTS,
     "granitemoe": EXPERTS | {"attention_multiplier": 0.25},
     "granite": {"attention_multiplier": 0.25},
@@ -49,12 +62,17 @@ BASES = {
 }
 # These hold a decoder in text_config. Their towers' keys are read by transformers itself.
 WRAPPERS = {"gemma3": "gemma3_text", "idefics3": "llama", "smolvlm": "llama"}
+WRAPPERS |= {family: f"{family}_text" for family in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")}
 # Their keys differ too much from the others', so test_gemma4_keys.py has their cases.
 MODEL_TYPES = [family for family in SERVED_MODEL_TYPES if not family.startswith("gemma4")]
 DECODERS = [family for family in MODEL_TYPES if family not in WRAPPERS]
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 TOWER_KEYS = {"text_config", "vision_config", "image_size", "patch_size", "num_channels", "layer_norm_eps"}
 TOWER_KEYS |= {"scale_factor", "mm_tokens_per_image"}
+TOWER_KEYS |= {*qwen_checkpoints.TOWER, *qwen_checkpoints.IMAGE_TOKENS} - SIZES.keys()
+TOWER_KEYS |= {"in_channels", "out_hidden_size", "deepstack_visual_indexes"}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "patch_size": 2}
+QWEN_TOWER |= {"out_hidden_size": 16, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
 TOWER_KEYS |= {f"{name}_token_{end}" for name in ("image", "boi", "eoi") for end in ("id", "index")}
 # They make a classifier, which test_pooled_keys.py covers.
 HEAD_KEYS = {"id2label", "num_labels", "problem_type"}
@@ -105,7 +123,8 @@ CASES = {
     "num_experts": {"num_experts": 3, "num_local_experts": ...},
     "num_experts_per_tok": {"num_experts_per_tok": 1},
     "moe_intermediate_size": {"moe_intermediate_size": 48},
-    "norm_topk_prob": {"norm_topk_prob": True, "num_experts_per_tok": 1},
+    "norm_topk_prob on": {"norm_topk_prob": True, "num_experts_per_tok": 1},
+    "norm_topk_prob off": {"norm_topk_prob": False, "num_experts_per_tok": 1},
     "decoder_sparse_step": {"decoder_sparse_step": 2},
     "mlp_only_layers": {"mlp_only_layers": [1]},
     "swiglu_alpha": {"swiglu_alpha": 0.5},
@@ -120,6 +139,14 @@ CASES = {
     "norm_eps": {"norm_eps": 0.1},
     "tie_embedding": {"tie_embedding": False, "tie_word_embeddings": True},
     "full_attn_idxs": {"full_attn_idxs": [0]},
+    "full_attention_interval": {"full_attention_interval": 3, "num_hidden_layers": 3},
+    "layer_types linear": {"layer_types": ["full_attention", "linear_attention"]},
+    "linear_conv_kernel_dim": {"linear_conv_kernel_dim": 3},
+    "linear_num_key_heads": {"linear_num_key_heads": 1},
+    "linear_num_value_heads": {"linear_num_value_heads": 6},
+    "linear_key_head_dim": {"linear_key_head_dim": 32},
+    "linear_value_head_dim": {"linear_value_head_dim": 32},
+    "shared_expert_intermediate_size": {"shared_expert_intermediate_size": 40},
     "conv_L_cache 1": {"conv_L_cache": 1},
     "conv_L_cache 7": {"conv_L_cache": 7},
     "conv_bias": {"conv_bias": True},
@@ -188,6 +215,14 @@ REFUSED_BY_FAMILY = {
         family: {"layer_types": "layer_types"}
         for family in ("llama", "granite", "granitemoe", "lfm2", "mixtral", "phi3", "qwen3_moe")
     },
+    **{
+        family: {
+            "layer_types": "layer_types",
+            "rope_scaling longrope": "long_factor",
+            "original_max_position_embeddings": "long_factor",
+        }
+        for family in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text")
+    },
 }
 # transformers cannot load these, so there is nothing to compare with.
 NOT_IN_TRANSFORMERS = {
@@ -221,6 +256,8 @@ def is_refused(values, family, case):
     if not reason:
         return False
     allowed = REFUSED | REFUSED_BY_FAMILY.get(family, {})
+    if "linear_num_key_heads" not in values.get("text_config", values):
+        allowed["layer_types linear"] = "layer_types"
     if family == "gemma3_text" and "long_factor" in json.dumps(values):
         allowed[case] = "long_factor"
     assert case in allowed, reason
@@ -229,6 +266,12 @@ def is_refused(values, family, case):
 
 
 def assert_matches_transformers(values, folder, auto_class=transformers.AutoModelForCausalLM):
+    if values["model_type"] in ("qwen3_vl_text", "qwen3_vl_moe_text"):
+        # transformers has these only beside a tower.
+        tie = {key: value for key, value in values.items() if key == "tie_word_embeddings"}
+        outer = {"model_type": values["model_type"].removesuffix("_text"), "vision_config": QWEN_TOWER}
+        values = outer | tie | {"text_config": values}
+        auto_class = transformers.AutoModelForImageTextToText
     model = write_model(folder, values, auto_class)
     checkpoint = open_checkpoint(folder)
     default = read(values)
@@ -251,6 +294,8 @@ def key_of(case):
 
 def own_cases(family):
     keys = keys_of(family) | {"layer_types", "original_max_position_embeddings", "partial_rotary_factor"}
+    # Qwen3-VL has this one beside its text_config.
+    keys.add("tie_word_embeddings")
     if "num_experts_per_tok" in keys:
         keys |= {"num_experts", "num_local_experts"}
     return [case for case in CASES if key_of(case) in keys and (family, case) not in NOT_IN_TRANSFORMERS]
@@ -316,7 +361,8 @@ def test_phi3s_early_names_for_longrope(name, layout, tmp_path):
 @pytest.mark.parametrize("place", ["text_config", "beside it"])
 def test_a_vision_models_keys_count_where_transformers_reads_them(family, case, place, tmp_path):
     inner = WRAPPERS[family]
-    values = {"model_type": family, "vision_config": TOWER, "text_config": values_of(inner)}
+    tower = QWEN_TOWER if family.startswith("qwen") else TOWER
+    values = {"model_type": family, "vision_config": tower, "text_config": values_of(inner)}
     (values["text_config"] if place == "text_config" else values).update(copy.deepcopy(CASES[case]))
     if not is_refused(values, inner, case):
         assert_matches_transformers(values, tmp_path, transformers.AutoModelForImageTextToText)

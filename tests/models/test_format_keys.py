@@ -32,7 +32,20 @@ SIZES = {
     "rope.scaling.original_context_length": 256,
 }
 EXPERTS = {"expert_count": 4, "expert_used_count": 2}
+DELTA_RULE = {
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 16,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 64,
+}
+QWEN_EXPERTS = EXPERTS | {"expert_feed_forward_length": 32, "expert_shared_feed_forward_length": 32}
 ARCHITECTURES = {
+    "qwen35": DELTA_RULE,
+    "qwen35moe": DELTA_RULE | QWEN_EXPERTS,
+    "qwen3next": DELTA_RULE | QWEN_EXPERTS,
+    "qwen3vl": {},
+    "qwen3vlmoe": EXPERTS | {"expert_feed_forward_length": 32},
     "llama": {},
     "qwen2": {},
     "qwen3": {},
@@ -47,7 +60,7 @@ ARCHITECTURES = {
 }
 GGUF_KEYS = [
     key.removeprefix("{arch}.")
-    for group in (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope, gguf.Keys.ShortConv)
+    for group in (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope, gguf.Keys.ShortConv, gguf.Keys.SSM)
     for key in vars(group).values()
     if isinstance(key, str) and key.startswith("{arch}.") and "{dense}" not in key
 ]
@@ -59,6 +72,12 @@ SWITCHED_ON = {
     "attention.rope_pattern": [False] * 6,
     "attention.key_length": 32,
     "context_length": 4096,
+    "nextn_predict_layers": 1,
+    "rope.dimension_sections": [1, 1, 1, 0],
+    "ssm.state_size": 32,
+    "ssm.group_count": 4,
+    "ssm.time_step_rank": 2,
+    "ssm.inner_size": 128,
     "expert_used_count": 3,
     "expert_weights_norm": False,
     "rope.scaling.type": "linear",
@@ -94,7 +113,7 @@ def test_each_gguf_key_changes_the_model_or_is_refused(name):
     harmless |= set() if name.startswith("granite") else {"rope.scaling.finetuned"}
     harmless |= {"expert_used_count"} if name == "llama" else set()
     # Every layer has experts, whose width has another key.
-    harmless |= {"feed_forward_length"} if name == "qwen3moe" else set()
+    harmless |= {"feed_forward_length"} if name.startswith("qwen") and has_experts else set()
     plain = read_metadata(name, {})
     ignored = set()
     refusals = {}
@@ -123,6 +142,7 @@ def test_gguf_keys_that_ask_for_nothing_new_are_accepted(name):
         "expert_group_count": 0,
         "pooling_type": gguf.PoolingType.LAST.value,
     }
+    neutral = {key: value for key, value in neutral.items() if key not in ARCHITECTURES[name]}
     assert read_metadata(name, neutral) == read_metadata(name, {})
 
 

@@ -50,6 +50,9 @@ FAMILIES = {
         "intermediate_size": 160,
         "block_multiple_of": 16,
     },
+    # Between them, these have every block of the Qwen hybrids. tests/models/test_qwen.py has the other families.
+    "qwen3_5": qwen_checkpoints.FAMILIES["qwen3_5"],
+    "qwen3_next": qwen_checkpoints.FAMILIES["qwen3_next"],
 }
 
 

@@ -51,12 +51,18 @@ def write_model(folder, values, auto_class):
     torch.manual_seed(0)
     model = auto_class.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32)
     for name, parameter in model.named_parameters():
-        is_scale = "norm" in name.lower() and name.endswith("weight") and "gemma" not in values["model_type"]
+        is_scale = "norm" in name.lower() and name.endswith("weight") and not _adds_one(values["model_type"], name)
         # Large enough that attention is sharp, and that a lost bias or norm weight shows.
         torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.15)
     model.save_pretrained(folder)
     write_config()
     return model.eval()
+
+
+def _adds_one(model_type, norm_name):
+    if model_type.startswith(("qwen3_5", "qwen3_next")):
+        return "linear_attn" not in norm_name
+    return "gemma" in model_type
 
 
 def comparable(architecture):

@@ -56,8 +56,11 @@ def save_pooled(folder, family="bert", labels=0, **config):
     sizes = _SIZES | {"vocab_size": checkpoints.VOCABULARY, "max_position_embeddings": 320, "pad_token_id": 2}
     if family == "distilbert":
         sizes |= {"hidden_dim": sizes.pop("intermediate_size")}
-    if family in ("llama", "qwen3", "lfm2"):
+    if family in ("llama", "qwen3", "lfm2", "qwen3_5_text"):
         sizes |= {"head_dim": 16, "num_key_value_heads": 1}
+    if family == "qwen3_5_text":
+        sizes |= {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
     if family == "lfm2":
         sizes |= {"num_hidden_layers": 4, "full_attn_idxs": [1, 2], "block_auto_adjust_ff_dim": False}
     config = transformers.AutoConfig.for_model(family, **sizes | config, **{"num_labels": labels} if labels else {})

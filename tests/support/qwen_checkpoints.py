@@ -54,15 +54,20 @@ def write(folder, family, values, dtype):
     """`values` are the language model's, but for `vision_config` and `IMAGE_TOKENS`, which replace the defaults.
 
     Unless they set `stacked_experts`, each family's experts are stored as in its BF16 release.
+    `output_scale` multiplies each block's output. At 1, the model amplifies errors too much to test rounded weights.
     """
     values = copy.deepcopy(values)
     is_stacked = values.pop("stacked_experts", family != "qwen3_next")
+    output_scale = values.pop("output_scale", 1)
     config = _config(family, values)
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
     _randomize(model, is_hybrid="_vl" not in family)
 
     tensors = model.state_dict()
+    for name, tensor in tensors.items():
+        if re.search(r"\.(o|out|down)_proj", name):
+            tensor *= output_scale
     if config.tie_word_embeddings:
         del tensors["lm_head.weight"]
     if not is_stacked:

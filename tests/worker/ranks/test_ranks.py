@@ -9,7 +9,8 @@ import time
 import numpy as np
 import psutil
 import pytest
-from support import checkpoints
+from scipy.special import log_softmax
+from support import checkpoints, ggufs, qwen_checkpoints
 from support.programs import assert_logits, random_tokens
 from support.servers import COMPLETIONS, eventually, finish, refusal
 
@@ -67,6 +68,22 @@ def test_ranks_match_one_process_within_rounding(tmp_path, family, layout):
     assert_logits(actual, expected, folder)
     assert np.median(np.abs(actual - expected).max(axis=1)) < 1e-3
     assert not [child for child in psutil.Process().children() if "rank" in " ".join(child.cmdline())]
+
+
+def test_ranks_keep_recurrent_state_and_its_snapshots_from_a_gguf_file(tmp_path):
+    folder = checkpoints.save(tmp_path, "qwen3_5_moe", **qwen_checkpoints.FAMILIES["qwen3_5_moe"])
+    path = tmp_path / "model.gguf"
+    ggufs.write(folder, path)
+    params = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=1, seed=0)
+    with contextlib.closing(LLM(path, dtype="float32", kv_cache_memory_bytes="8MiB", **EP2 | PP2)) as llm:
+        [first] = llm.generate(TOKENS, params)
+        [again] = llm.generate(TOKENS, params)
+    assert again.usage.cached_tokens == 64
+    for result in (first, again):
+        [choice] = result.choices
+        logits = checkpoints.expected_logits(folder, TOKENS + choice.token_ids)[len(TOKENS) - 1 : -1]
+        expected = log_softmax(logits, axis=1)[range(12), choice.token_ids]
+        assert np.quantile(np.abs([each.logprob for each in choice.logprobs] - expected), 0.9) < 0.02
 
 
 @pytest.mark.parametrize(("family", "layers"), [("llama", "1,1"), ("gemma3_text", "1,4,2"), ("granitemoe", "1,1")])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import checkpoints, devices
+from support import checkpoints, devices, ggufs, qwen_checkpoints
 from support.programs import assert_logits, model_logits, random_tokens
 from support.specs import model_spec
 
@@ -127,6 +127,22 @@ def test_every_family_in_every_layout_matches_one_process(tmp_path, family):
             stages[0].run(step, wrong)
 
 
+def k_quants(name):
+    return ggufs.TYPES.Q4_K if name.endswith("ssm_out.weight") else ggufs.TYPES.Q8_0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next", "qwen3_vl_moe"])
+def test_a_quantized_gguf_file_is_sharded_with_its_own_order_of_value_heads(tmp_path, family):
+    """A rank has several runs of the output projection's columns, and each is a part of a block of Q4_K."""
+    folder = checkpoints.save(tmp_path, family, **qwen_checkpoints.FAMILIES[family])
+    path = tmp_path / "model.gguf"
+    ggufs.write(folder, path, k_quants)
+    expected = model_logits(devices.backend(False), path, TOKENS)
+    num_layers = read_model_spec(open_checkpoint(path)).num_layers
+    for split in (Split((num_layers,), 4), Split((1, num_layers - 1), 2, by_expert=True)):
+        assert_logits(sharded_logits(path, split), expected, path)
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_int4_groups_are_the_same_when_sharded(tmp_path, family):
     folder = checkpoints.save(tmp_path, family, **checkpoints.FAMILIES[family])
@@ -184,6 +200,21 @@ def test_a_rank_reads_only_its_own_layers_and_rows(tiny, monkeypatch):
 SMOL = model_spec(30, 576, 1536, 9, 3, 64, 49152)
 MIXED = model_spec(24, 1024, 96, 16, 8, 16, 49155, "mixtral", num_local_experts=12, num_experts_per_tok=2)
 HYBRID = model_spec(4, 64, 1024, 4, 4, 16, 400, "lfm2", full_attn_idxs=[1])
+DELTA = model_spec(4, 64, 1024, 8, 2, 32, 400, "qwen3_5", linear_num_key_heads=4, linear_value_head_dim=16)
+SHARED = model_spec(
+    4,
+    64,
+    64,
+    8,
+    2,
+    32,
+    400,
+    "qwen3_5_moe",
+    num_experts=8,
+    num_experts_per_tok=2,
+    moe_intermediate_size=256,
+    shared_expert_intermediate_size=64,
+)
 
 
 @pytest.mark.parametrize(
@@ -202,6 +233,9 @@ HYBRID = model_spec(4, 64, 1024, 4, 4, 16, 400, "lfm2", full_attn_idxs=[1])
         (MIXED, {"tensor_parallel_size": 8, "enable_expert_parallel": True}, "12 experts. Sizes that work: 2, 4."),
         (MIXED, {"tensor_parallel_size": 16, "quantization": "int4"}, "would cut the weights' groups of 32"),
         (HYBRID, {"tensor_parallel_size": 4}, "of a convolution 64 wide. Sizes that work: 2."),
+        (DELTA, {"tensor_parallel_size": 8}, "4 key heads of the model's linear attention. Sizes that work: 2, 4."),
+        (DELTA, {"tensor_parallel_size": 4, "quantization": "int4"}, "at every 16 columns. Sizes that work: 2."),
+        (SHARED, {"tensor_parallel_size": 4, "enable_expert_parallel": True}, "an MLP 64 wide. Sizes that work: 2."),
         (model_spec(30, 576, 1536, 1, 1, 64, 49152), {"tensor_parallel_size": 2}, "No size above 1 works"),
         (SMOL, {"tensor_parallel_size": 3, "enable_expert_parallel": True}, "needs a model with experts"),
         (SMOL, {"pipeline_parallel_size": 31}, "there are 30 layers. Any size up to that works"),

@@ -1,7 +1,7 @@
 """Qwen3.5 and Qwen3-Next: Gated DeltaNet, with gated attention in every fourth layer."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenmill.models.families.base import FULL_ATTENTION, Family
 from tokenmill.models.families.gguf import MROPE_KEYS, GgufContents, GgufFormat, mrope_scaling
@@ -112,7 +112,7 @@ class Qwen35(Family):
     }
     known_layer_types = (FULL_ATTENTION, _LINEAR_ATTENTION)
     allows_partial_rope = True
-    mrope_section = (11, 11, 10)
+    mrope_section: ClassVar[tuple[int, ...]] = (11, 11, 10)
     gguf = _GGUF
 
     def spec(self) -> ModelSpec:

@@ -42,10 +42,9 @@ class RoutedExperts:
         )
 
     def __call__(self, ops: Ops, x: Tensor, router_input: Tensor | None = None) -> Tensor:
-        inputs = () if router_input is None else (router_input,)
         if self._part.split.by_expert:
-            return cast(ParallelOps, ops).dispatch(x, self.weights, *inputs)
-        return all_reduce(ops, ops.experts(x, self.weights, *inputs), self._part)
+            return cast(ParallelOps, ops).dispatch(x, self.weights, router_input)
+        return all_reduce(ops, ops.experts(x, self.weights, router_input), self._part)
 
 
 class SharedExpert:
