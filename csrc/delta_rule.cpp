@@ -133,6 +133,8 @@ template <int L, bool kHasNext, bool kFetch>
 
 void fetch(const void* from, size_t bytes) {
   for (size_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+  // GCC drops the calls of a function that only prefetches.
+  asm volatile("");
 }
 
 F32 silu(F32 x) { return x * sigmoid(x); }
@@ -168,6 +170,7 @@ class DeltaRule::Worker {
         qkvz_(qkvz),
         ba_(ba),
         out_(out),
+        ring_(chunk_.state.continues() ? layer_.conv.own : layer_.conv.snapshot),
         stored_(chunk_.start - chunk_.replayed),
         settled_(chunk_.end() - chunk_.drafted),
         key_column_(layer_.key_head_of[rule.order_[item.first]] * layer_.key_size),
@@ -248,8 +251,7 @@ class DeltaRule::Worker {
   }
 
   size_t ring_offset(int position, const Channels& channels) const {
-    Ring ring = chunk_.state.continues() ? layer_.conv.own : layer_.conv.snapshot;
-    return ring.row_offset(position, layer_.conv_width()) + channels.first * sizeof(float);
+    return ring_.row_offset(position, layer_.conv_width()) + channels.first * sizeof(float);
   }
 
   // These pieces are short and far apart, so their misses overlap only if they are all asked for at once.
@@ -346,11 +348,14 @@ class DeltaRule::Worker {
     advance<L, false, true>(strip, rows, token(count - 1), recalled, ahead.data() + rows * L / 2);
   }
 
-  void write_output(int head, int position, float* values) const {
+  void apply_gate(int head, int position, float* values) const {
+    const float* gate = gate_of(chunk_.row_of(position), head);
+    for (int i = 0, size = layer_.value_size; i < size; i += kLanes)
+      store(values + i, load(values + i) * silu(load(gate + i)));
+  }
+
+  void write_output(int head, int position, const float* values) const {
     int row = chunk_.row_of(position), size = layer_.value_size;
-    const float* gate = gate_of(row, head);
-    layer_.norm.apply(values, values);
-    for (int i = 0; i < size; i += kLanes) store(values + i, load(values + i) * silu(load(gate + i)));
     if (out_.quantized) return out_.put(row, head * size / kGroup, size / kGroup, values);
     std::copy_n(values, size, out_.row(row) + head * size);
   }
@@ -381,8 +386,12 @@ class DeltaRule::Worker {
           run_strip<kStripLines>(strip, ahead, slot, column, first, count);
         }
       }
-      for (int t = std::max(0, chunk_.start - first); t < count; t++)
-        write_output(head, first + t, values_ + t * layer_.value_size);
+      // Each of these is one long chain for a token, so short loops let the processor overlap several tokens.
+      int first_new = std::max(0, chunk_.start - first);
+      auto values = [&](int t) { return values_ + t * layer_.value_size; };
+      for (int t = first_new; t < count; t++) layer_.norm.apply(values(t), values(t));
+      for (int t = first_new; t < count; t++) apply_gate(head, first + t, values(t));
+      for (int t = first_new; t < count; t++) write_output(head, first + t, values(t));
     }
   }
 
@@ -393,6 +402,7 @@ class DeltaRule::Worker {
   const KvCache& cache_;
   const Buffer &qkvz_, &ba_;
   Buffer& out_;
+  const Ring ring_;             // The convolution's, in the state that the chunk reads.
   const int stored_, settled_;  // Where the request's own matrices stand, before the step and after it.
   const int key_column_, strip_width_, strip_lines_, head_strips_, strips_;
 

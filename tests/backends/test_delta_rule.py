@@ -7,6 +7,7 @@ from support.delta_rule import DeltaNet, DeltaRuleTests
 from support.instruction_sets import INSTRUCTION_SETS
 
 from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import StateBlocks
 
 EACH_SET = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
@@ -56,3 +57,58 @@ def test_a_state_fits_blocks_that_an_int8_cache_cuts_within_a_row(isa):
         for kv_dtype in ("float16", "int8")
     )
     np.testing.assert_array_equal(actual, expected)
+
+
+@EACH_SET
+def test_each_head_is_quantized_for_the_output_projection_as_it_is_finished(isa):
+    tokens = tokens_of(40)
+    model = DeltaNet(CpuBackend("int8", 2, isa))
+    actual = model.in_chunks(tokens, [40])
+    np.testing.assert_array_equal(model.in_chunks(tokens, [1, 2, 35, 40]), actual)
+    expected = model.formula(tokens)
+    # Each rounding to int8 adds about 0.6%: those of q, k, v, z, b and a, of the output, and of its projection.
+    assert 1e-3 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.03
+
+
+class Fading(DeltaNet):
+    """Token 0 writes nothing to the state, and multiplies its second head by about 1e-7."""
+
+    def _forward(self, backend):
+        [(_, ba)] = self.inputs
+        [layer] = self.layers
+        ba[0, :2] = -200
+        ba[0, 2:] = 0.5 - layer.decay_biases
+        return super()._forward(backend)
+
+
+def count_subnormals(floats):
+    return np.count_nonzero((floats != 0) & (np.abs(floats) < np.finfo(np.float32).tiny))
+
+
+@EACH_SET
+def test_a_state_that_fades_is_never_subnormal(isa):
+    shapes = [((0, 0), 16, 32)]
+    tokens = tokens_of(10) + [0] * 6
+    model = Fading(CpuBackend("none", 1, isa), shapes)
+    snapshot = model.snapshot_blocks()
+    model.run(model.chunk(tokens, 0, StateBlocks([], model.own_blocks(), [(16, snapshot)])))
+    assert not count_subnormals(bytes_of(model, snapshot).view(np.float32))
+
+    # NumPy keeps them, which also shows that this thread's mode is as it was.
+    reference = Fading(ReferenceBackend(), shapes)
+    reference.run(reference.chunk(tokens, 0, StateBlocks([], reference.own_blocks(), [(16, snapshot)])))
+    assert count_subnormals(reference.program._blocks[snapshot].view(np.float32)) > 100
+
+
+def test_the_profile_counts_the_states_that_move_and_the_tokens_that_are_replayed():
+    model = DeltaNet(CpuBackend("none", 1, INSTRUCTION_SETS[0]), [((0, 0), 16, 32)])
+    tokens = tokens_of(20)
+    own = model.own_blocks()
+    model.run(model.chunk(tokens[:12], 0, StateBlocks([], own), drafted=2))
+    labels = model.program.start_timing()
+    model.run(model.chunk(tokens, 12, StateBlocks(own, own, [(16, model.snapshot_blocks())]), num_replayed=2))
+    _, _, _, num_bytes, macs, _ = model.program.timings()[labels.index(("delta rule", "float32"))]
+    num_values = 2 * 16 * 32
+    # One read and two writes of float32, and four passes for each of ten tokens.
+    assert num_bytes == 3 * 4 * num_values
+    assert macs == 4 * 10 * num_values

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import checkpoints, ggufs, media
+from support import checkpoints, gemma_checkpoints, ggufs, media
 from support.servers import eventually
 
 from tokenmill import LLM, CheckpointError, SamplingParams, models
@@ -113,6 +113,19 @@ def test_a_language_model_never_reads_its_checkpoint_again(tmp_path, kind, backe
     expected = reply(llm)
     file.write_bytes(bytes(file.stat().st_size))
     assert reply(llm) == expected
+
+
+@pytest.mark.parametrize("damage", [overwrite, cut, Path.unlink])
+def test_per_layer_embeddings_are_never_read_from_a_checkpoint_that_has_changed(tmp_path, damage):
+    folder = checkpoints.save(tmp_path / "model", "gemma4", **gemma_checkpoints.FAMILIES["gemma4"])
+    file = folder / "model.safetensors"
+    # So that a write moves the time, however coarse the clock is.
+    os.utime(file, (0, 0))
+    llm = LLM(folder, backend="cpu")
+    assert reply(llm)
+    damage(file)
+    with pytest.raises(CheckpointError, match="was changed while in use"):
+        reply(llm)
 
 
 @pytest.mark.parametrize("weight_cache", [True, False])

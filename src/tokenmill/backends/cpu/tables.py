@@ -23,7 +23,8 @@ class MappedTable(Stack):
         tokens = np.array([token for chunk in step for token in chunk.tokens[chunk.start : chunk.end]], np.intp)
         if ((tokens < 0) | (tokens >= self.stored.rows)).any():
             raise ValueError("a token is outside the vocabulary")
+        # Before, to name the cause, and after, so that no row of another file is ever returned.
+        self.check_files()
         rows = np.ascontiguousarray(self.stored.floats(tokens))
-        # Afterwards, so that no row of another file is ever returned.
         self.check_files()
         return rows
