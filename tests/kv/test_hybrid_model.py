@@ -197,12 +197,18 @@ def test_kv_transfer_brings_the_kv_and_one_snapshot(lfm2, serve, backend):
         np.testing.assert_allclose(reply["choices"][0]["logprobs"]["token_logprobs"], expected, rtol=0, atol=tolerance)
 
 
-def test_a_fork_with_no_snapshot_is_not_explained_as_an_eviction(lfm2, serve):
+def test_a_miss_for_lack_of_a_snapshot_is_explained_as_that(lfm2, serve):
     server = serve(model=lfm2)
     for prompt in (PROMPT, PROMPT[:100] + [PROMPT[100] ^ 1] * 20):
         reply = server.request(COMPLETIONS, {"prompt": prompt, "max_tokens": 1}).json
+    explanation = server.request(f"/v1/requests/{reply['id']}").json
+    cache = explanation["cache"]
+    assert (cache["outcome"], cache["diverged_at"], cache["cached_tokens"]) == ("no_snapshot", 100, 0)
+    assert "96 more tokens had their KV cached" in explanation["summary"]
+
+    reply = server.request(COMPLETIONS, {"prompt": PROMPT[:100] + [PROMPT[100] ^ 2] * 20, "max_tokens": 1}).json
     cache = server.request(f"/v1/requests/{reply['id']}").json["cache"]
-    assert (cache["outcome"], cache["diverged_at"], cache["cached_tokens"]) == ("diverged", 100, 0)
+    assert (cache["outcome"], cache["diverged_at"], cache["cached_tokens"]) == ("diverged", 100, 96)
 
 
 def test_pipeline_stages_share_snapshots_through_memory_and_disk(lfm2, tmp_path):

@@ -71,6 +71,20 @@ def test_layers_with_smaller_heads_waste_little_of_a_block():
     assert full_bytes >= 0.9 * cache.full.num_tables * CacheLayout.of(cache, specs).block_bytes
 
 
+@pytest.mark.parametrize(
+    ("num_layers", "num_kv_heads", "num_full_kv_heads", "max_waste"),
+    [(24, 2, 2, 0), (48, 8, 1, 0), (30, 8, 2, 0.15), (60, 16, 4, 0)],
+    ids=["E4B", "12B", "26B-A4B", "31B"],
+)
+def test_gemma_4s_sizes_waste_little_of_a_conversations_blocks(num_layers, num_kv_heads, num_full_kv_heads, max_waste):
+    full = FullAttentionSpec(num_kv_heads=num_full_kv_heads, head_size=512)
+    windowed = SlidingWindowSpec(num_kv_heads=num_kv_heads, head_size=256, window=1024)
+    specs = [full if layer % 6 == 5 else windowed for layer in range(num_layers)]
+    cache = CacheConfig.of(specs, 131_072)
+    needed = sum(spec.bytes_per_token() * (8192 if spec is full else 1024 + BLOCK_SIZE) for spec in specs)
+    assert cache.max_blocks(8192) * CacheLayout.of(cache, specs).block_bytes <= (1 + max_waste) * needed
+
+
 def plan(**settings):
     return plan_memory(LFM2, GIB, EngineSettings.parse({"model": "m", **settings}), Allowance(64 * GIB, "free"), 4)
 

@@ -24,6 +24,7 @@ CACHES = {
     "hybrid": HYBRID,
     "windowed": CacheConfig((FullGroup(), WindowGroup(num_tables=2, window=20), STATE)),
     "no attention": CacheConfig((STATE,)),
+    "large": CacheConfig((FullGroup(), StateGroup(num_state_blocks=6, num_snapshot_blocks=5, max_draft_tokens=8))),
 }
 
 

@@ -128,6 +128,7 @@ class Intake:
             root_key=root_key(self._fingerprint, request.owner, request.cache_salt) if self._prefix_caching else None,
             eviction_priority=request.eviction_priority,
             message_boundaries=request.message_boundaries,
+            ends_with_query=request.ends_with_query,
             extras=extras_by_block((tile.start, tile.digest) for tile in request.tiles),
         )
 

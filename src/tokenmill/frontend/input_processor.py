@@ -106,8 +106,9 @@ def process_request(
         rules=guidance.rules(scope, may_wait),
         tiles=_place_images(model, token_ids, tiles),
     )
-    if model.plan.limits.cache.state and isinstance(prompt, Conversation):
+    if model.plan.limits.cache.break_even_tokens and isinstance(prompt, Conversation):
         engine_request.message_boundaries = message_boundaries(token_ids, model.defaults.end_tokens)
+        engine_request.ends_with_query = prompt.messages[-1]["role"] == "user"
 
     echo_text = None
     if params.echo and isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):

@@ -179,6 +179,9 @@ class OutputProcessor:
         for request_id, num_from_memory, num_from_disk in events.reused:
             if request_id in choices:
                 self._record_cache_hit(choices[request_id].timeline, num_from_memory, num_from_disk)
+        for request_id, num_matched_tokens in events.matched:
+            if request_id in choices:
+                choices[request_id].timeline.matched_tokens = num_matched_tokens
         for request_id in events.admitted:
             choice = choices.get(request_id)
             if choice:

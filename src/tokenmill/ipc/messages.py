@@ -43,7 +43,9 @@ class EngineRequest(msgspec.Struct, tag=True):
     """An engine that has computed the prompt."""
     tiles: list[Tile] = []
     message_boundaries: list[int] = []
-    """Positions in the prompt at which a recurrent state is worth a snapshot."""
+    """Positions in the prompt at which a recurrent state is worth a snapshot, or a window worth keeping."""
+    ends_with_query: bool = False
+    """Whether the prompt's last message is the user's, rather than a tool's result."""
 
     @property
     def marked(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from enum import IntEnum
 
 
@@ -13,6 +14,18 @@ class EvictionPriority(IntEnum):
     OPENING = 2
     """The first turn of a conversation."""
     CONTINUING = 3
+
+    @property
+    def lowered(self) -> "EvictionPriority":
+        return EvictionPriority(max(EvictionPriority.BATCH, self - 1))
+
+
+@dataclass(eq=False, slots=True)
+class Loan:
+    """Blocks that change hands together, in constant time. They count as free, since the pool can take them back."""
+
+    blocks: list[int]
+    """Empty once the loan has ended."""
 
 
 # For each priority, how many times the whole pool may turn over before a free block counts as stale. It is
@@ -30,10 +43,13 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._priority_of: dict[int, EvictionPriority] = {}
-        # Free blocks, in the order of use: those that cache nothing, then untouched memory, then the stalest.
+        # Free blocks, in the order of use: those that cache nothing, untouched memory, the stalest, and those on loan.
         self._blank: list[int] = []
+        self._returned: list[list[int]] = []
         self._next_untouched = 0
         self._stale_at: list[OrderedDict[int, int]] = [OrderedDict() for _ in EvictionPriority]
+        self._loans: dict[Loan, None] = {}
+        self._num_lent = 0
         # The clock by which blocks go stale.
         self._num_allocations = 0
 
@@ -43,7 +59,12 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return len(self._blank) + self.size - self._next_untouched + sum(map(len, self._stale_at))
+        return self.size - len(self._ref_counts)
+
+    @property
+    def num_spare(self) -> int:
+        """The free blocks that are not on loan, and cache nothing of the highest priority."""
+        return self.free - self._num_lent - len(self._stale_at[EvictionPriority.CONTINUING])
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_of
@@ -80,6 +101,33 @@ class BlockPool:
         new = iter(self.allocate(len(keys) - len(cached)))
         return [next(new) if block is None else block for block in found]
 
+    def borrow(self, count: int) -> Loan | None:
+        """None if that would take another loan's blocks."""
+        if self._returned and len(self._returned[-1]) == count:
+            blocks = self._returned.pop()
+        elif self.free - self._num_lent >= count:
+            blocks = self.allocate(count)
+            for block in blocks:
+                del self._ref_counts[block]
+        else:
+            return None
+        loan = Loan(blocks)
+        self._loans[loan] = None
+        self._num_lent += count
+        return loan
+
+    def give_back(self, loan: Loan) -> None:
+        if loan.blocks:
+            self._returned.append(self._end_loan(loan))
+
+    def keep(self, loan: Loan) -> list[int]:
+        """Holds a loan's blocks, as if they had been allocated. There are none if they were taken back."""
+        if not loan.blocks:
+            return []
+        blocks = self._end_loan(loan)
+        self._ref_counts.update(dict.fromkeys(blocks, 1))
+        return blocks
+
     def publish(self, block: int, key: bytes) -> None:
         """Makes a full block findable. A second copy of the same prefix stays private."""
         if self._block_of.setdefault(key, block) == block:
@@ -111,13 +159,34 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
+    def demote(self, blocks: Iterable[int], priority: EvictionPriority) -> None:
+        """Lowers the priority of cached blocks, held or not, that have turned out to be worth less."""
+        for block in blocks:
+            if self._priority_of[block] <= priority:
+                continue
+            self.share([block])
+            self._priority_of[block] = priority
+            self.release([block], priority)
+
+    def _end_loan(self, loan: Loan) -> list[int]:
+        blocks = loan.blocks
+        loan.blocks = []
+        del self._loans[loan]
+        self._num_lent -= len(blocks)
+        return blocks
+
     def _take_free_block(self) -> int:
         self._num_allocations += 1
+        if self._returned and not self._blank:
+            self._blank += self._returned.pop()
         if self._blank:
             return self._blank.pop()
         if self._next_untouched < self.size:
             self._next_untouched += 1
             return self._next_untouched - 1
+        if not any(self._stale_at):
+            self._blank += self._end_loan(next(iter(self._loans)))
+            return self._blank.pop()
         stalest = min(filter(None, self._stale_at), key=lambda queue: next(iter(queue.values())))
         block, _ = stalest.popitem(last=False)
         del self._block_of[self._key_of.pop(block)]

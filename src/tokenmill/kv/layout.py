@@ -27,7 +27,7 @@ LayerCaches = Sequence[CacheSpec | None]
 """A spec for each layer. None where a layer keeps nothing, or reads another's KV."""
 
 # Each block table takes some of the scheduler's time.
-_MAX_TABLES = 16
+_MAX_TABLES = 24
 # Blocks that a recurrent state sizes are a multiple of a cache line.
 _ALIGNMENT_BYTES = 64
 
@@ -138,6 +138,16 @@ class CacheConfig:
     def min_blocks(self) -> int:
         """What the shortest request needs."""
         return self.max_blocks(1)
+
+    @property
+    def break_even_tokens(self) -> float:
+        """The tokens whose full-attention KV takes as much memory as what a hit needs beside it."""
+        num_blocks = 0
+        if self.state:
+            num_blocks += self.state.num_snapshot_blocks
+        if self.windowed:
+            num_blocks += self.windowed.num_tables * blocks_for(self.windowed.window)
+        return BLOCK_SIZE * num_blocks / (self.full.num_tables if self.full else 1)
 
     def tables_of(self, group: CacheGroup) -> range:
         first = sum(earlier.num_tables for earlier in self.groups[: self.groups.index(group)])

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from tokenmill.kv.block_pool import BlockPool, EvictionPriority
 from tokenmill.kv.block_tables import NULL_BLOCK
+from tokenmill.kv.forks import ForkPlanner
 from tokenmill.kv.groups import MANAGERS
 from tokenmill.kv.groups.base import Entry, GroupContext, HasKey, Hit
 from tokenmill.kv.layout import CacheConfig, StateBlocks
 from tokenmill.kv.offload import OffloadTier
-from tokenmill.kv.request_cache import RequestCache
+from tokenmill.kv.request_cache import Fork, RequestCache
 from tokenmill.kv.spec import BLOCK_SIZE
 
 Span = tuple[RequestCache, int, int]
@@ -45,6 +46,7 @@ class KVCacheManager:
         self._groups = [MANAGERS[type(group)](group, context) for group in config.groups]
         self._snapshot_groups = [group for group in self._groups if group.resumes_from_snapshots]
         self._num_tables = config.num_tables
+        self._forks = ForkPlanner(config) if config.break_even_tokens else None
         self._promised: dict[bytes, RequestCache] = {}
         """Keys of the blocks that waiting and running prefills are going to compute."""
 
@@ -66,8 +68,8 @@ class KVCacheManager:
             leader = self._promised[request.key(num_shared)]
             num_shared += 1
         if leader:
-            leader.fork_positions.add(num_shared * BLOCK_SIZE)
-            request.fork_positions.add(num_shared * BLOCK_SIZE)
+            leader.add_fork(num_shared * BLOCK_SIZE, Fork.SHARED)
+            request.add_fork(num_shared * BLOCK_SIZE, Fork.SHARED)
         if leader and 2 * (num_shared - hit.num_blocks) >= limit - hit.num_blocks:
             request.leader = leader
             request.num_leader_tokens = num_shared * BLOCK_SIZE
@@ -116,6 +118,14 @@ class KVCacheManager:
         request.max_hit_blocks = _max_hit_blocks(request, max_hit_tokens)
         request.goal_blocks = None
         _move_to(request, hit.num_tokens)
+        if self._forks and request.root_key is not None and not request.has_planned_forks:
+            request.has_planned_forks = True
+            # What it found on arrival includes the offload tier.
+            self._forks.plan(
+                request,
+                num_hit_tokens=max(hit.num_tokens, request.num_expected_tokens),
+                num_matched_tokens=max(hit.num_matched_blocks * BLOCK_SIZE, request.num_matched_tokens),
+            )
         for group in self._groups:
             group.admit(request, hit)
         self.allocate(request, len(request.token_ids))
@@ -135,6 +145,8 @@ class KVCacheManager:
             return
         first = request.num_computed_tokens // BLOCK_SIZE
         request.goal_blocks = 0
+        for group in self._snapshot_groups:
+            group.share_progress_with(request)
         goal = self._longest_hit(request, first, request.max_hit_blocks, self._has).num_blocks
         if goal <= first or not all(group.reserve_goal(request, goal) for group in self._groups):
             return
@@ -235,6 +247,10 @@ class KVCacheManager:
 
     def free(self, request: RequestCache, scheduled: Iterable[Span] = ()) -> None:
         """While a step is being scheduled, `scheduled` is what it has so far."""
+        for group in self._groups:
+            group.finish(request)
+        if self._forks and request.root_key is not None:
+            self._forks.remember(request)
         if self.offload_tier is not None and _unwritten_blocks(scheduled).isdisjoint(self.held_blocks(request)):
             self.offload(request)
         blocks = [each for group in self._groups for each in group.free(request)]

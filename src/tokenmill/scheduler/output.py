@@ -16,6 +16,8 @@ class SchedulerEvents(msgspec.Struct):
     preempted: list[int] = []
     reused: list[tuple[int, int, int]] = []
     """With the prompt tokens that came from memory, and from the offload tier."""
+    matched: list[tuple[int, int]] = []
+    """With the tokens whose KV was cached, if the hit was shorter for lack of a snapshot or a window."""
     shed: list[tuple[int, float]] = []
     """With the seconds after which to retry. These have left the scheduler."""
 

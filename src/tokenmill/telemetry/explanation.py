@@ -10,6 +10,9 @@ import numpy as np
 
 from tokenmill.telemetry.timeline import Timeline, milliseconds, summarize
 
+# Snapshots lie up to this far before the forks that they are taken for, so such a shortfall is no miss.
+_SNAPSHOT_SLACK_TOKENS = 32
+
 
 @dataclass(slots=True)
 class Trace:
@@ -110,6 +113,10 @@ _CACHE_REASONS = {
     "handed": "A prefill engine computed the prompt, and had {cached_tokens:,} of {prompt_tokens:,} tokens cached.",
     "new": "No recent request of yours began like this one.",
     "diverged": "The prompt diverged from request {compared_with} at token {diverged_at:,}.",
+    "no_snapshot": (
+        "{lost_tokens:,} more tokens had their KV cached, but were computed again, because there was no snapshot of "
+        "the recurrent state there: none had been taken, or it was evicted."
+    ),
     "evicted": "{lost_tokens:,} tokens that request {compared_with} had computed were evicted from the cache.",
     "restarted": "{lost_tokens:,} tokens that request {compared_with} had computed were lost in an engine restart.",
 }
@@ -144,13 +151,15 @@ def _cache(trace: Trace, earlier: Iterable[Trace], block_size: int, has_recurren
     diverged = closest and 0 < common < min(len(prompt), len(closest.prompt) + len(closest.reply)) and common >= cached
     at = common if diverged else None
 
-    # A recurrent state is kept only at some positions, so tokens before a fork can be lost without any eviction.
-    if diverged and has_recurrent_state:
-        return verdict("diverged", closest, at)
+    num_found = cached
+    if has_recurrent_state:
+        if timeline.matched_tokens - cached > _SNAPSHOT_SLACK_TOKENS:
+            return verdict("no_snapshot", closest if common else None, at, lost=timeline.matched_tokens - cached)
+        num_found = max(cached, timeline.matched_tokens)
 
     held = [(reusable(min(common, _num_computed_tokens(other, timeline))), other) for common, other in matches]
     num_reusable, holder = max(held, key=lambda match: match[0], default=(0, None))
-    if holder and num_reusable > cached:
+    if holder and num_reusable > num_found:
         outcome = "evicted" if holder.engine_life == trace.engine_life else "restarted"
         return verdict(outcome, holder, at, lost=num_reusable - cached)
     if diverged:

@@ -43,6 +43,8 @@ class Timeline:
     cached_tokens: int = 0
     disk_tokens: int = 0
     """The part of the cached tokens that came from disk."""
+    matched_tokens: int = 0
+    """Tokens whose KV was cached, if a snapshot or a window was lacking to reuse them all."""
     output_tokens: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0

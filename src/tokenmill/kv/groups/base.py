@@ -85,6 +85,10 @@ class GroupManager(ABC):
 
     # Skipping tokens that were computed elsewhere
 
+    def share_progress_with(self, request: RequestCache) -> None:
+        """Publishes whatever running requests have kept to themselves, if this one could skip to it."""
+        return
+
     def reserve_goal(self, request: RequestCache, num_blocks: int) -> bool:
         """Returns whether the request may start to skip towards a hit of this length."""
         return True
@@ -129,6 +133,10 @@ class GroupManager(ABC):
 
     def held_blocks(self, request: RequestCache) -> list[int]:
         return [block for _, block in self._table_blocks(request)]
+
+    def finish(self, request: RequestCache) -> None:
+        """It is about to be offloaded and freed."""
+        return
 
     def computed_blocks(self, request: RequestCache) -> list[tuple[int, bytes, int]]:
         """For an offload tier: indices, keys and blocks."""

@@ -1,53 +1,57 @@
 """Recurrent state: fixed blocks for each running request, and snapshots where prompts fork.
 
 A state cannot be cut back, so a hit needs a snapshot at exactly its end. The kernels write snapshots in passing, at
-multiples of 16 tokens, into blocks that happen to be free. Those are held for that one step, and are then cached
-like any others, so snapshots never keep a request from running.
+multiples of 16 tokens, into blocks that the pool lends and can take back, so snapshots never keep a request from
+running. Those at forks then go into the prefix cache.
+
+A reply's end cannot be foreseen, so each request also has a snapshot of its progress, which it overwrites as it goes
+and publishes when it leaves. A state can have hundreds of blocks, and no decode step goes through them one by one.
 """
 
-import itertools
 import sys
 from dataclasses import dataclass, field
 
-from tokenmill.kv.block_pool import EvictionPriority
+from tokenmill.kv.block_pool import EvictionPriority, Loan
 from tokenmill.kv.groups.base import Entry, GroupContext, GroupManager, HasKey, Hit
 from tokenmill.kv.layout import StateBlocks, StateGroup
-from tokenmill.kv.request_cache import RequestCache
+from tokenmill.kv.request_cache import Fork, RequestCache, part_key
 from tokenmill.kv.spec import BLOCK_SIZE
 
 # A request waits a step for another's snapshot only if that saves this many tokens.
-_MIN_TOKENS_TO_WAIT_FOR = 64
-# However many messages a prompt has, about this many get a snapshot at most.
-_MAX_BOUNDARIES = 32
+_MIN_TOKENS_TO_WAIT_FOR = 32
+# A snapshot is large if it takes more memory than the keys and values of this many tokens.
+_LARGE_SNAPSHOT_TOKENS = 64
+# A snapshot every k tokens of an n-token reply costs n/k writes, and leaves the next turn k/2 tokens to recompute.
+# Writing a large one takes about as long as prefilling a token, so k = sqrt(2n), which is 32 for 500 tokens.
+_LARGE_DECODE_INTERVAL = 32
+# A prefill's progress is wanted only if it is preempted or aborted, or by a request that takes turns with it.
+_LARGE_PREFILL_INTERVAL = 256
+# A tip is all but sure to be hit, so it is worth keeping for this share of what another snapshot must save.
+_TIP_SHARE = 1 / 16
 
 
 @dataclass(slots=True)
-class _PendingSnapshot:
-    """Written by a step, and not yet published. If it follows a draft or a pending token, it has no key yet."""
+class _Snapshot:
+    """One that is not in the prefix cache yet."""
 
     position: int
-    blocks: list[int]
-    parked_keys: list[bytes] = field(default_factory=list)
-    """Temporary keys, under which it waits among the free blocks. Empty while its blocks are held."""
+    loan: Loan
 
 
 @dataclass(slots=True)
 class _State:
-    boundaries: set[int]
-    """The prompt's own positions that get a snapshot."""
     blocks: list[int] = field(default_factory=list)
     source: list[int] = field(default_factory=list)
     """The snapshot that its next chunk starts from, if not from its own blocks."""
-    source_priority: EvictionPriority = EvictionPriority.BATCH
     is_source_read: bool = False
     goal: list[int] = field(default_factory=list)
     """The snapshot that it is skipping towards."""
     is_skipping: bool = False
-    pending: list[_PendingSnapshot] = field(default_factory=list)
-    snapshots: set[int] = field(default_factory=set)
-    """Positions of those that it wrote or used. They may have been evicted since."""
-    rolling_position: int = 0
-    """Of the snapshot that only marks its progress, and that the next such one replaces."""
+    pending: list[_Snapshot] = field(default_factory=list)
+    """Written by the last step, or after tokens that are not known yet: drafts, or a pending token."""
+    progress: _Snapshot | None = None
+    published: set[int] = field(default_factory=set)
+    """Positions of those that it put into the prefix cache, and that no request has hit since."""
 
 
 class StateManager(GroupManager):
@@ -58,16 +62,15 @@ class StateManager(GroupManager):
         config = context.config
         self._num_state_blocks = group.num_state_blocks
         self._parts = range(config.num_tables, config.num_tables + group.num_snapshot_blocks)
-        # The tokens whose keys and values take as much memory as a snapshot.
-        self._break_even_tokens = BLOCK_SIZE * group.num_snapshot_blocks / max(1, config.num_tables)
+        self._break_even_tokens = config.break_even_tokens
+        is_large = BLOCK_SIZE * group.num_snapshot_blocks > _LARGE_SNAPSHOT_TOKENS * max(1, config.num_tables)
+        self._decode_interval = _LARGE_DECODE_INTERVAL if is_large else BLOCK_SIZE
+        self._prefill_interval = _LARGE_PREFILL_INTERVAL if is_large else BLOCK_SIZE
         self._states: dict[RequestCache, _State] = {}
         self._unsettled: dict[RequestCache, None] = {}
         """Requests that hold a snapshot for the last step, or have a pending one."""
         self._due: set[bytes] = set()
-        """First keys of the snapshots at forks that the step being scheduled will write."""
-        self._rolling: dict[bytes, RequestCache] = {}
-        """First keys of the rolling snapshots that no other request has wanted, with their writers."""
-        self._parking_numbers = itertools.count()
+        """The keys at the forks that the step being scheduled will reach."""
 
     def longest_hit(self, request: RequestCache, first: int, limit: int, has: HasKey) -> int:
         for num_blocks in range(limit, first, -1):
@@ -78,7 +81,7 @@ class StateManager(GroupManager):
     def hit_keys(self, request: RequestCache, num_blocks: int) -> list[tuple[int, bytes]]:
         if not num_blocks:
             return []
-        return [(num_blocks - 1, key) for key in self._keys(request, num_blocks * BLOCK_SIZE)]
+        return [(num_blocks - 1, key) for key in self._keys(request.key(num_blocks - 1))]
 
     def num_blocks_needed(self, request: RequestCache, hit: Hit) -> int:
         if hit.num_blocks:
@@ -86,13 +89,11 @@ class StateManager(GroupManager):
         return self._num_state_blocks
 
     def admit(self, request: RequestCache, hit: Hit) -> None:
-        self._states[request] = _State(boundaries=self._choose_boundaries(request))
-        if hit.num_matched_blocks > hit.num_blocks:
-            request.fork_positions.add(hit.num_matched_blocks * BLOCK_SIZE)
-        if hit.num_blocks:
-            blocks = self.hit_blocks(request, hit)
-            self._pool.share(blocks)
-            self._resume_from(request, blocks, hit.num_tokens)
+        source = self.hit_blocks(request, hit)
+        self._pool.share(source)
+        self._states[request] = _State(source=source)
+        if source:
+            self._note_hit(request, hit.num_tokens)
 
     def allocate(self, request: RequestCache, num_tokens: int) -> bool:
         state = self._states[request]
@@ -103,11 +104,21 @@ class StateManager(GroupManager):
     def num_slots(self, request: RequestCache) -> int:
         return sys.maxsize
 
+    def share_progress_with(self, request: RequestCache) -> None:
+        reach = range(request.num_computed_tokens + 1, request.max_hit_blocks * BLOCK_SIZE + 1)
+        for other, state in self._states.items():
+            if state.progress is None or state.progress.position not in reach:
+                continue
+            position = state.progress.position
+            if other.key_at(position) == request.key_at(position):
+                self._publish_snapshot(other, state.progress, EvictionPriority.BATCH)
+                state.progress = None
+
     def reserve_goal(self, request: RequestCache, num_blocks: int) -> bool:
         """The snapshot's blocks are taken first, since a request that has begun to skip cannot turn back."""
         state = self._states[request]
         self._release_goal(state)
-        state.goal = self._pool.hold(self._keys(request, num_blocks * BLOCK_SIZE)) or []
+        state.goal = self._pool.hold(self._keys(request.key(num_blocks - 1))) or []
         return bool(state.goal)
 
     def entries_to_skip(self, request: RequestCache, index: int) -> list[Entry] | None:
@@ -116,7 +127,7 @@ class StateManager(GroupManager):
             return None
         if index + 1 < request.goal_blocks:
             return []
-        keys = self._keys(request, request.goal_blocks * BLOCK_SIZE)
+        keys = self._keys(request.key(request.goal_blocks - 1))
         return [Entry(key, state.goal, position) for position, key in enumerate(keys)]
 
     def skipped(self, request: RequestCache, index: int) -> None:
@@ -124,8 +135,9 @@ class StateManager(GroupManager):
         self._release_source(state)
         state.is_skipping = index + 1 != request.goal_blocks
         if not state.is_skipping:
-            self._resume_from(request, state.goal, request.num_computed_tokens)
+            state.source = state.goal
             state.goal = []
+            self._note_hit(request, request.num_computed_tokens)
 
     def can_compute(self, request: RequestCache) -> bool:
         return not self._states[request].is_skipping
@@ -136,8 +148,7 @@ class StateManager(GroupManager):
         worth_waiting = range(
             request.num_computed_tokens + _MIN_TOKENS_TO_WAIT_FOR, request.max_hit_blocks * BLOCK_SIZE + 1
         )
-        forks = (position for position in self._forks(request) if position in worth_waiting)
-        return any(self._first_key(request, position) in self._due for position in forks)
+        return any(request.key_at(position) in self._due for position in request.forks if position in worth_waiting)
 
     def begin_step(self) -> None:
         self._due.clear()
@@ -145,9 +156,9 @@ class StateManager(GroupManager):
             self._settle(request)
 
     def publish(self, request: RequestCache, indices: range) -> None:
-        for position in self._forks(request):
+        for position in request.forks:
             if position // BLOCK_SIZE - 1 in indices:
-                self._due.add(self._first_key(request, position))
+                self._due.add(request.key_at(position))
 
     def state_blocks(self, request: RequestCache, start: int, end: int) -> StateBlocks:
         state = self._states[request]
@@ -172,93 +183,107 @@ class StateManager(GroupManager):
 
     def held_blocks(self, request: RequestCache) -> list[int]:
         state = self._states[request]
-        writing = [block for pending in state.pending if not pending.parked_keys for block in pending.blocks]
-        return state.blocks + state.source + state.goal + writing
+        return state.blocks + state.source + state.goal
+
+    def finish(self, request: RequestCache) -> None:
+        self._settle(request)
+        state = self._states[request]
+        self._drop_pending(state, after=0)
+        if state.progress:
+            request.add_fork(state.progress.position, Fork.TIP)
+            self._publish_snapshot(request, state.progress, EvictionPriority.BATCH)
+            state.progress = None
 
     def computed_blocks(self, request: RequestCache) -> list[tuple[int, bytes, int]]:
         self._settle(request)
         computed = []
-        for position in self._states[request].snapshots:
-            blocks = self._find(request, position)
-            keys = self._keys(request, position)
-            computed += [(position // BLOCK_SIZE - 1, keys[part], block) for part, block in enumerate(blocks)]
+        for position in self._reached_forks(request):
+            # A prefill engine is asked for the snapshot at the prompt's end, whatever that is worth.
+            if request.forks[position] >= Fork.BOUNDARY or position == _aligned(request.num_prompt_tokens):
+                key = request.key_at(position)
+                blocks = zip(self._keys(key), self._find(key), strict=False)
+                computed += [(position // BLOCK_SIZE - 1, part, block) for part, block in blocks]
         return computed
 
     def free(self, request: RequestCache) -> list[tuple[int, int]]:
-        self._settle(request)
         state = self._states[request]
-        self._drop_pending(state, after=0)
         self._release_source(state)
         self._release_goal(state)
         self._pool.discard(state.blocks)
-        self._keep_rolling_snapshot(request)
 
-        # Its snapshots were released as they were written. They now grow stale together with its other blocks.
-        left = []
-        for position in sorted(state.snapshots, reverse=True):
-            blocks = self._find(request, position)
+        kept = [position for position in self._reached_forks(request) if request.forks[position] > Fork.PASSED]
+        if request.has_reached_tip:
+            for key in set(request.superseded_keys).difference(map(request.key_at, kept)):
+                self._pool.demote(self._find(key), EvictionPriority.BATCH)
+
+        # Its snapshots now take their lasting priorities, and grow stale together with its other blocks.
+        for position in reversed(kept):
+            blocks = self._find(request.key_at(position))
+            priority = self._priority(request, position)
+            if position in state.published or request.forks[position] is Fork.BOUNDARY:
+                self._pool.demote(blocks, priority)
             self._pool.share(blocks)
-            if self._pays_for_itself(request, position):
-                left += [(position // BLOCK_SIZE - 1, block) for block in blocks]
-            else:
-                self._pool.release(blocks, self._priority(request, position))
+            self._pool.release(blocks, priority)
         del self._states[request]
         self._unsettled.pop(request, None)
-        return left
+        return []
 
     # Where snapshots go
 
-    def _choose_boundaries(self, request: RequestCache) -> set[int]:
-        """The first and last message boundaries, and of the rest those that are far enough apart to pay."""
-        # The same prompt, sent again, must still compute its last token.
-        prompt_end = request.num_prompt_tokens - 1
-        hints = [min(position, prompt_end) for position in request.message_boundaries] or [prompt_end]
-        min_gap_tokens = max(self._break_even_tokens, request.num_prompt_tokens / _MAX_BOUNDARIES)
-        chosen = set()
-        previous = 0
-        for position in [*hints, prompt_end]:
-            aligned = position // BLOCK_SIZE * BLOCK_SIZE
-            if position in (hints[0], hints[-1]) or aligned - previous >= min_gap_tokens:
-                chosen.add(aligned)
-                previous = aligned
-        return chosen - {0}
-
-    def _forks(self, request: RequestCache) -> set[int]:
-        return self._states[request].boundaries | request.fork_positions
-
     def _start_snapshots(self, request: RequestCache, start: int, end: int) -> list[tuple[int, list[int]]]:
-        """At each fork in a chunk, and as near to its end as can be.
-
-        The last serves a reply's end, a preemption and a hand-off, none of which can be foreseen.
-        """
-        positions = {position for position in self._forks(request) if start < position <= end}
-        positions.add(end // BLOCK_SIZE * BLOCK_SIZE)
-        # Any of a chunk's drafts may be the last to be accepted.
-        first_draft = min(end, len(request.token_ids))
-        positions.update(range(-(-first_draft // BLOCK_SIZE) * BLOCK_SIZE, end + 1, BLOCK_SIZE))
-
+        state = self._states[request]
+        positions = self._snapshot_positions(request, start, end)
         started = []
-        for position in sorted(positions):
-            if position <= request.num_known_tokens and self._find(request, position):
-                self._note_use(request, position)
-            elif self._pool.free >= len(self._parts):
-                blocks = self._pool.allocate(len(self._parts))
-                self._states[request].pending.append(_PendingSnapshot(position=position, blocks=blocks))
+        for position in positions:
+            fork = request.forks.get(position)
+            if fork is not None and self._find(request.key_at(position)):
+                continue
+            # A guess must not crowd out a conversation that is going on.
+            if fork is Fork.GUESS and self._pool.num_spare < (len(positions) - len(started)) * len(self._parts):
+                continue
+            # A snapshot after a draft must not overwrite the last one, since the draft may be rejected.
+            is_certain = position <= len(request.token_ids)
+            if is_certain and state.progress and state.progress.loan.blocks:
+                loan: Loan | None = state.progress.loan
+                state.progress = None
+            else:
+                loan = self._pool.borrow(len(self._parts))
+            if loan:
+                state.pending.append(_Snapshot(position=position, loan=loan))
                 self._unsettled[request] = None
-                started.append((position, blocks))
+                started.append((position, loan.blocks))
         return started
+
+    def _snapshot_positions(self, request: RequestCache, start: int, end: int) -> list[int]:
+        """Each fork in a chunk, and its progress."""
+        positions = {position for position, fork in request.forks.items() if fork is not Fork.PASSED}
+        known_end = min(end, len(request.token_ids))
+        # A hand-off needs the prompt's last whole block.
+        prompt_end = _aligned(request.num_prompt_tokens)
+        if known_end < prompt_end:
+            progress = known_end // self._prefill_interval * self._prefill_interval
+        else:
+            progress = max(prompt_end, known_end // self._decode_interval * self._decode_interval)
+        if not any(progress < position <= known_end for position in positions):
+            positions.add(progress)
+        # Any of a chunk's drafts may be the last to be accepted.
+        positions.update(range(end // self._decode_interval * self._decode_interval, known_end, -self._decode_interval))
+        return sorted(position for position in positions if start < position <= end)
 
     # What they are worth
 
-    def _pays_for_itself(self, request: RequestCache, position: int) -> bool:
-        """Whether it saves as many tokens for each byte, beyond the snapshot before it, as keys and values do."""
-        previous = max((other for other in self._states[request].snapshots if other < position), default=0)
-        return position - previous >= self._break_even_tokens
-
     def _priority(self, request: RequestCache, position: int) -> EvictionPriority:
-        if self._pays_for_itself(request, position):
-            return request.eviction_priority
-        return EvictionPriority(max(EvictionPriority.BATCH, request.eviction_priority - 1))
+        """Its fork's, or the next lower if it saves fewer tokens for each byte than keys and values do."""
+        fork = request.forks[position]
+        priority = request.fork_priority(fork)
+        num_saved_tokens = position - request.fork_before(position)
+        num_tokens_to_pay = self._break_even_tokens
+        if fork in (Fork.TIP, Fork.QUERY, Fork.SHARED):
+            num_tokens_to_pay *= _TIP_SHARE
+        return priority if num_saved_tokens >= num_tokens_to_pay else priority.lowered
+
+    def _reached_forks(self, request: RequestCache) -> list[int]:
+        return sorted(position for position in request.forks if position <= request.num_known_tokens)
 
     # From a step to the prefix cache
 
@@ -267,90 +292,48 @@ class StateManager(GroupManager):
         state = self._states[request]
         if state.is_source_read:
             self._release_source(state)
-        waiting = []
-        for pending in state.pending:
-            if pending.position <= request.num_known_tokens:
-                self._publish_snapshot(request, pending)
+        while state.pending and state.pending[0].position <= request.num_known_tokens:
+            snapshot = state.pending.pop(0)
+            if state.progress:
+                self._pool.give_back(state.progress.loan)
+                state.progress = None
+            if snapshot.position in request.forks:
+                # While it runs, its snapshots outlast those of conversations that have ended.
+                self._publish_snapshot(request, snapshot, request.reuse_priority)
             else:
-                self._park(request, pending)
-                waiting.append(pending)
-        state.pending = waiting
-        if not waiting:
+                state.progress = snapshot
+        if not state.pending:
             self._unsettled.pop(request, None)
 
-    def _publish_snapshot(self, request: RequestCache, pending: _PendingSnapshot) -> None:
-        blocks = self._unpark(pending)
-        if len(blocks) < len(self._parts):
-            self._pool.discard(blocks)
+    def _publish_snapshot(self, request: RequestCache, snapshot: _Snapshot, priority: EvictionPriority) -> None:
+        blocks = self._pool.keep(snapshot.loan)
+        if not blocks:
             return
-        state = self._states[request]
-        position = pending.position
-        if position not in self._forks(request) and not self._find(request, position):
-            self._discard_rolling_snapshot(request)
-            state.rolling_position = position
-            self._rolling[self._first_key(request, position)] = request
-        self._note_use(request, position)
-        for key, block in zip(self._keys(request, position), blocks, strict=True):
-            self._pool.publish(block, key)
-        self._pool.release(blocks, self._priority(request, position))
-
-    def _park(self, request: RequestCache, pending: _PendingSnapshot) -> None:
-        if pending.parked_keys:
-            return
-        for block in pending.blocks:
-            pending.parked_keys.append(b"parked %d" % next(self._parking_numbers))
-            self._pool.publish(block, pending.parked_keys[-1])
-        self._pool.release(pending.blocks, self._priority(request, pending.position))
-
-    def _unpark(self, pending: _PendingSnapshot) -> list[int]:
-        """Holds those of its blocks that have not been evicted."""
-        if not pending.parked_keys:
-            return pending.blocks
-        blocks = [block for block, key in zip(pending.blocks, pending.parked_keys, strict=True) if key in self._pool]
-        self._pool.share(blocks)
-        for block in blocks:
-            self._pool.forget(block)
-        return blocks
+        key = request.key_at(snapshot.position)
+        if not self._find(key):
+            self._states[request].published.add(snapshot.position)
+        for part, block in zip(self._keys(key), blocks, strict=True):
+            self._pool.publish(block, part)
+        self._pool.release(blocks, priority)
 
     def _drop_pending(self, state: _State, after: int) -> None:
         while state.pending and state.pending[-1].position > after:
-            self._pool.discard(self._unpark(state.pending.pop()))
-
-    def _note_use(self, request: RequestCache, position: int) -> None:
-        self._states[request].snapshots.add(position)
-        if position <= request.num_expected_tokens or position in self._forks(request):
-            self._rolling.pop(self._first_key(request, position), None)
-
-    def _discard_rolling_snapshot(self, request: RequestCache) -> None:
-        state = self._states[request]
-        position = state.rolling_position
-        if not self._keep_rolling_snapshot(request) or position in request.fork_positions:
-            return
-        blocks = self._find(request, position)
-        if not any(map(self._pool.ref_count, blocks)):
-            self._pool.share(blocks)
-            self._pool.discard(blocks)
-            state.snapshots.discard(position)
-
-    def _keep_rolling_snapshot(self, request: RequestCache) -> bool:
-        """Makes it an ordinary snapshot. Returns whether it was still only this request's."""
-        position = self._states[request].rolling_position
-        if not position or self._rolling.get(self._first_key(request, position)) is not request:
-            return False
-        del self._rolling[self._first_key(request, position)]
-        return True
+            self._pool.give_back(state.pending.pop().loan)
 
     # Reading them
 
-    def _resume_from(self, request: RequestCache, blocks: list[int], position: int) -> None:
-        state = self._states[request]
-        state.source = blocks
-        self._note_use(request, position)
-        is_reused = position <= request.num_expected_tokens or position in request.fork_positions
-        state.source_priority = request.reuse_priority if is_reused else self._priority(request, position)
+    def _note_hit(self, request: RequestCache, position: int) -> None:
+        """The snapshot's writer, if it is still running, no longer decides alone what that is worth."""
+        for other, state in self._states.items():
+            if (
+                other is not request
+                and position in state.published
+                and other.key_at(position) == request.key_at(position)
+            ):
+                state.published.remove(position)
 
     def _release_source(self, state: _State) -> None:
-        self._pool.release(state.source, state.source_priority)
+        self._pool.release(state.source, EvictionPriority.BATCH)
         state.source = []
         state.is_source_read = False
 
@@ -358,18 +341,20 @@ class StateManager(GroupManager):
         self._pool.release(state.goal, EvictionPriority.BATCH)
         state.goal = []
 
-    def _first_key(self, request: RequestCache, position: int) -> bytes:
-        return request.key(position // BLOCK_SIZE - 1, self._parts.start)
+    def _keys(self, key: bytes) -> list[bytes]:
+        """Of the blocks of the snapshot after the tokens that `key` stands for."""
+        return [part_key(key, part) for part in self._parts]
 
-    def _keys(self, request: RequestCache, position: int) -> list[bytes]:
-        return [request.key(position // BLOCK_SIZE - 1, part) for part in self._parts]
-
-    def _find(self, request: RequestCache, position: int) -> list[int]:
+    def _find(self, key: bytes) -> list[int]:
         """A snapshot's blocks, if all are cached."""
         blocks = []
-        for key in self._keys(request, position):
-            block = self._pool.find(key)
+        for part in self._parts:
+            block = self._pool.find(part_key(key, part))
             if block is None:
                 return []
             blocks.append(block)
         return blocks
+
+
+def _aligned(position: int) -> int:
+    return position // BLOCK_SIZE * BLOCK_SIZE

@@ -4,7 +4,7 @@ from tokenmill.kv.block_pool import EvictionPriority
 from tokenmill.kv.block_tables import NULL_BLOCK
 from tokenmill.kv.groups.base import Entry, GroupContext, GroupManager, HasKey, Hit
 from tokenmill.kv.layout import WindowGroup
-from tokenmill.kv.request_cache import RequestCache
+from tokenmill.kv.request_cache import Fork, RequestCache
 from tokenmill.kv.spec import BLOCK_SIZE, blocks_for
 
 # The next turn may differ from this far before a prompt's end, where a template opens the reply.
@@ -70,8 +70,14 @@ class WindowManager(GroupManager):
                 self._offload_passed(request, range(first, end))
                 self._release_before(request, end)
 
+    def finish(self, request: RequestCache) -> None:
+        if request.has_reached_tip and request.root_key is not None:
+            request.add_fork(request.num_known_tokens, Fork.TIP)
+
     def free(self, request: RequestCache) -> list[tuple[int, int]]:
         self._release_before(request, self._first_block(request.num_computed_tokens))
+        if request.is_next_turn and request.has_reached_tip:
+            self._review_passed_windows(request)
         del self._first_held[request]
         return super().free(request)
 
@@ -107,10 +113,24 @@ class WindowManager(GroupManager):
     def _priority(self, request: RequestCache, index: int) -> EvictionPriority:
         """A prefix can be resumed only where its window is cached, so that is kept where prompts fork."""
         start = index * BLOCK_SIZE
-        fork = request.num_matched_tokens
-        if self._first_block(fork) <= index and start < fork:
-            return request.reuse_priority
+        forks = [fork for position, fork in request.forks.items() if index in self._window_at(position // BLOCK_SIZE)]
         prompt_end = request.num_prompt_tokens
         if self._first_block(prompt_end - _REWRITTEN_TOKENS) <= index and start < prompt_end:
-            return request.eviction_priority
-        return EvictionPriority.BATCH
+            forks.append(Fork.TIP)
+        return max(map(request.fork_priority, forks), default=EvictionPriority.BATCH)
+
+    def _review_passed_windows(self, request: RequestCache) -> None:
+        """Refreshes the windows at a conversation's earlier forks, and lets those of the turn before go first."""
+        indices: set[int] = set()
+        for position in request.forks:
+            first = self._first_block(position - _REWRITTEN_TOKENS)
+            indices.update(range(first, min(position // BLOCK_SIZE, self._first_held[request])))
+        for index in sorted(indices, reverse=True):
+            found = (self._pool.find(request.key(index, table)) for table in self._tables)
+            blocks = [block for block in found if block is not None]
+            priority = self._priority(request, index)
+            if priority < request.reuse_priority:
+                self._pool.demote(blocks, priority)
+            else:
+                self._pool.share(blocks)
+                self._pool.release(blocks, priority)
