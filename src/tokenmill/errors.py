@@ -11,6 +11,14 @@ class SettingsError(TokenmillError):
     """A setting is invalid, or this machine cannot honour it."""
 
 
+class DoesNotFitError(SettingsError):
+    """The model needs more memory than it may have."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(f"{problem} {advice}".strip())
+        self.problem = problem
+
+
 class CheckpointError(TokenmillError):
     """The model cannot be found, is damaged or is not supported."""
 

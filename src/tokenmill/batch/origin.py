@@ -59,6 +59,8 @@ class Origin:
             "default_max_tokens": settings.default_max_tokens,
             "tool_call_parser": settings.tool_call_parser,
             "reasoning_parser": settings.reasoning_parser,
+            "load_format": settings.load_format,
+            "hf_overrides": settings.hf_overrides,
             "simulate": "true" if settings.simulate else None,
             "simulate_output_tokens": settings.simulate_output_tokens if settings.simulate else None,
         }

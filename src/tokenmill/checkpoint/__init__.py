@@ -5,6 +5,7 @@ from pathlib import Path
 from tokenmill.checkpoint.base import Checkpoint
 from tokenmill.checkpoint.folder import Folder
 from tokenmill.checkpoint.gguf import Gguf
+from tokenmill.checkpoint.layouts import BareConfig
 from tokenmill.checkpoint.tasks import task_of
 from tokenmill.errors import CheckpointError
 from tokenmill.models.families import read_spec
@@ -17,6 +18,8 @@ __all__ = ["Checkpoint", "open_checkpoint", "read_model_spec"]
 def open_checkpoint(path: Path) -> Checkpoint:
     if path.is_dir():
         return Folder(path)
+    if path.suffix == ".json":
+        return BareConfig(path)
     return Gguf.open(path)
 
 

@@ -1,8 +1,11 @@
 """What every format of model gives. A GGUF file answers as a Hugging Face folder would."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from tokenmill.checkpoint.overrides import overridden
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.json_config import Config
 
@@ -11,6 +14,8 @@ CONFIG = "config.json"
 
 class Checkpoint(ABC):
     path: Path
+    overrides: Mapping[str, Any] = {}
+    """Changes to its config."""
 
     @abstractmethod
     def document(self, name: str, required: bool = True) -> Config: ...
@@ -40,7 +45,10 @@ class Checkpoint(ABC):
 
     @property
     def config(self) -> Config:
-        return self.document(CONFIG)
+        config = self.document(CONFIG)
+        if not self.overrides:
+            return config
+        return Config(overridden(config.values, self.overrides), f"{self.path}, with --hf-overrides: ")
 
 
 def describe_licence(name: object, link: object) -> str | None:

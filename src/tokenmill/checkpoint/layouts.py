@@ -3,6 +3,7 @@
 import re
 from pathlib import Path, PurePosixPath
 
+from tokenmill.checkpoint.base import CONFIG
 from tokenmill.checkpoint.folder import Folder
 from tokenmill.errors import CheckpointError
 from tokenmill.json_config import Config
@@ -12,6 +13,28 @@ MODEL_INDEX = "model_index.json"
 # Any other name would be imported, or run from the model's own folder. The last two have safety checkers.
 _LIBRARIES = ("diffusers", "transformers", "stable_diffusion", "deepfloyd_if")
 _WEIGHTS = re.compile(r"[^.]+(\.fp16)?(-\d+-of-\d+)?\.safetensors")
+
+
+class BareConfig(Folder):
+    """A config.json by itself, under any name. The path is that file's."""
+
+    def document(self, name: str, required: bool = True) -> Config:
+        if name == CONFIG:
+            return Config.read(self.path)
+        return Config({}, f"{self.path}: ")
+
+    def tokenizer(self) -> tuple[str, Path]:
+        raise self._only_a_config()
+
+    def weight_files(self) -> list[Path]:
+        raise self._only_a_config()
+
+    @property
+    def licence(self) -> None:
+        return None
+
+    def _only_a_config(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} is only a config. Name the model's folder, or add --load-format dummy.")
 
 
 class Voice(Folder):

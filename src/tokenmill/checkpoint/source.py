@@ -1,15 +1,18 @@
 """Turns a Hub id, a folder, a GGUF file or a voice into local files."""
 
 import contextlib
+import copy
 from pathlib import Path
+from typing import Self
 
 from tokenmill.checkpoint.base import CONFIG, Checkpoint
 from tokenmill.checkpoint.folder import CARD, INDEX_FILE, Folder
 from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
 from tokenmill.checkpoint.gguf.mmproj import Mmproj, open_mmproj
 from tokenmill.checkpoint.hub import Repository
-from tokenmill.checkpoint.layouts import MODEL_INDEX, Diffusion, Voice
+from tokenmill.checkpoint.layouts import MODEL_INDEX, BareConfig, Diffusion, Voice
 from tokenmill.checkpoint.names import is_mmproj, tag_of
+from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.pins import pinned
 from tokenmill.checkpoint.tasks import MODULES, companions, optional_companions
 from tokenmill.errors import CheckpointError, HubAwayError
@@ -68,6 +71,11 @@ class Source:
             return None
         return self._hub.revision
 
+    def loaded_with(self, options: LoadOptions) -> Self:
+        source = copy.copy(self)
+        source.checkpoint = options.apply(self.checkpoint)
+        return source
+
     def fetch_weights(self) -> None:
         if self._hub and not all(path.exists() for path in self.checkpoint.weight_files()):
             self._hub.snapshot(self._weight_names())
@@ -111,6 +119,8 @@ class Source:
         self.folder = path if path.is_dir() else path.parent
         if path.is_dir():
             self.checkpoint = Folder(path)
+        elif path.suffix == ".json":
+            self.checkpoint = BareConfig(path)
         elif path.suffix == ".onnx":
             self.checkpoint = Voice(path)
         else:

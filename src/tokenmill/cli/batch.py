@@ -28,14 +28,19 @@ def command(
     missing = f"{source} has no valid line that names a model, so give --model. {fault}".strip()
     settings = read_settings(BatchSettings, flags, {"model": named} if named else {}, missing)
     tally = run_batch(settings, source, target)
-    write_json(json_file, {"simulated": settings.simulate, **dataclasses.asdict(tally)})
+    write_json(
+        json_file,
+        {"simulated": settings.simulate, "random_weights": settings.has_random_weights, **dataclasses.asdict(tally)},
+    )
     earlier = ""
     if tally.earlier:
         earlier = f", {tally.earlier:,} done in an earlier run"
     summary = f"{tally.answered:,} answered, {tally.failed:,} failed{earlier}. Results are in {target}."
-    simulated = None
+    notice = None
     if settings.simulate:
-        simulated = "This run was simulated: no model ran, so the answers are made up."
-    show([simulated, summary], json_file)
+        notice = "This run was simulated: no model ran, so the answers are made up."
+    if settings.has_random_weights:
+        notice = "This run had random weights (--load-format dummy), so the answers are noise."
+    show([notice, summary], json_file)
     if tally.failed:
         raise typer.Exit(FAILED)

@@ -24,7 +24,7 @@ def command(
     # Imported here, so that --help and a mistyped flag answer at once.
     from tokenmill.lab.compare.tables import tables
     from tokenmill.lab.compare.verdict import compare
-    from tokenmill.lab.report.wording import simulated_text
+    from tokenmill.lab.report.wording import random_weights_text, simulated_text
     from tokenmill.lab.runs.record import find_record
 
     check_writable(json_file, [a, b, find_record(a), find_record(b)])
@@ -34,8 +34,10 @@ def command(
     found = compare(a, b, workload, settings.max_regression)
     write_json(json_file, found)
     runs = join_lines([f"A: {a}", f"B: {b}"])
-    simulated = None
+    notices = []
     if found.simulated:
-        simulated = simulated_text(f"The server of {' and '.join(found.simulated)}")
-    show([simulated, runs, *tables(found), warnings_text(found.warnings), f"Verdict: {found.verdict}"], json_file)
+        notices.append(simulated_text(f"The server of {' and '.join(found.simulated)}"))
+    if found.random_weights:
+        notices.append(random_weights_text(f"The server of {' and '.join(found.random_weights)}"))
+    show([*notices, runs, *tables(found), warnings_text(found.warnings), f"Verdict: {found.verdict}"], json_file)
     raise typer.Exit({"pass": 0, "fail": FAILED, "undecided": UNDECIDED}[found.verdict])

@@ -141,12 +141,12 @@ def warnings_text(warnings: Iterable[str]) -> Lines:
 
 
 def show_run(run: "RecordedRun", json_file: Path | None) -> None:
-    from tokenmill.lab.report.tables import headline, simulated_notice, tables, title
+    from tokenmill.lab.report.tables import headline, tables, title, unreal_notice
 
     try:
         write_json(json_file, run.result())
     finally:
-        top = [simulated_notice(run), title(run)]
+        top = [unreal_notice(run), title(run)]
         show([*top, *tables(run), warnings_text(run.warnings), headline(run), f"Record: {run.path}"], json_file)
     if run.interrupted:
         raise typer.Exit(INTERRUPTED)

@@ -19,11 +19,13 @@ def command(url: Url, json_file: JsonFile = None, **flags: Any) -> None:
 
     from tokenmill.lab.evals.smoke import smoke
     from tokenmill.lab.measure import open_session
-    from tokenmill.lab.report.wording import simulated_text
+    from tokenmill.lab.report.wording import random_weights_text, simulated_text
 
     outcome = uvloop.run(smoke(open_session(url, settings), settings.model, settings.long_tokens))
     write_json(json_file, outcome)
     rows = [[each.check, "passed" if each.passed else "FAILED", each.detail] for each in outcome.checks]
-    show([simulated_text() if outcome.simulated else None, Table([], rows)], json_file)
+    simulated = simulated_text() if outcome.simulated else None
+    random_weights = random_weights_text() if outcome.random_weights else None
+    show([simulated, random_weights, Table([], rows)], json_file)
     if not outcome.passed:
         raise typer.Exit(FAILED)

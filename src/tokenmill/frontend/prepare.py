@@ -1,5 +1,6 @@
 """The I/O around `resolve`: reads a model's small files, looks at the machine, and downloads the weights."""
 
+import contextlib
 import importlib.util
 from dataclasses import dataclass, replace
 
@@ -7,8 +8,12 @@ import msgspec
 
 from tokenmill.checkpoint import read_model_spec
 from tokenmill.checkpoint.defaults import read_defaults
+from tokenmill.checkpoint.dummy import Dummy
+from tokenmill.checkpoint.gguf import Gguf
+from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.source import Source
-from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.errors import CheckpointError, DoesNotFitError, SettingsError
+from tokenmill.frontend.fit import Remedies
 from tokenmill.frontend.grammar_checker import GrammarChecker
 from tokenmill.frontend.resolve import ModelInfo, resolve
 from tokenmill.frontend.served_model import ServedModel
@@ -17,7 +22,7 @@ from tokenmill.frontend.vision_support import fetch_tower, find_vision
 from tokenmill.kv.disk_folder import DiskFolder
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.vision import processor_class_of
-from tokenmill.settings import EngineSettings
+from tokenmill.settings import EngineSettings, Quantization
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
 from tokenmill.sizing.memory import MemoryPlan, block_bytes_of, format_bytes
 from tokenmill.sizing.model_bytes import weight_bytes
@@ -26,7 +31,6 @@ from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.worker.config import EngineConfig
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms import select_platform
 from tokenmill.worker.platforms.base import Budget, Platform, WeightSize
@@ -46,12 +50,14 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
     platform = select_platform(settings)
     settings = platform.with_defaults(settings)
 
-    source = source or Source(settings.model, settings.revision)
+    options = LoadOptions.of(settings)
+    source = (source or Source(settings.model, settings.revision)).loaded_with(options)
     checkpoint = source.checkpoint
     model_spec = read_model_spec(checkpoint).for_context(settings.max_model_len)
     vocab_size = model_spec.vocab_size
     tokenizer = Tokenizer(checkpoint)
-    image_processor = processor_class_of(checkpoint.config)
+    has_made_up_tokenizer = isinstance(checkpoint, Dummy) and not checkpoint.has_own_tokenizer
+    image_processor = None if has_made_up_tokenizer else processor_class_of(checkpoint.config)
     if image_processor:
         tokenizer.protect(image_processor.markers)
     vision_support = find_vision(settings, source, model_spec, tokenizer)
@@ -66,7 +72,9 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
     )
     defaults = read_defaults(checkpoint, template.end_tokens, vocab_size)
 
-    target_config = msgspec.structs.replace(_model_config(settings, platform, source), patterns=settings.patterns)
+    target_config = msgspec.structs.replace(
+        _model_config(settings, platform, source, options), patterns=settings.patterns
+    )
     target = _Model(source=source, model_spec=model_spec, config=target_config)
     draft = _open_draft(settings, platform, tokenizer)
     models = [target, draft] if draft else [target]
@@ -75,6 +83,8 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
 
     # First from a lower bound on the weights, so that a model which cannot fit is never downloaded.
     parts = _split(settings, platform, target)
+    if parts and settings.distributed_executor_backend == "ray" and not importlib.util.find_spec("ray"):
+        raise SettingsError('--distributed-executor-backend ray needs Ray, so run `pip install ".[ray]"`.')
     min_bytes = sum(map(_min_weight_bytes, models)) if platform.has_weights else 0
     info = ModelInfo(
         config=target.config,
@@ -85,20 +95,26 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         draft_spec=draft.model_spec if draft else None,
         vision_bytes=vision_support.num_bytes,
     )
-    config, plan = _resolve(settings, platform, info)
+    try:
+        config, plan = resolve(settings, read_budget(settings), platform, _as_declared(platform, models, info))
+    except DoesNotFitError as error:
+        raise _with_remedies(error, settings, platform, models, info, is_measured=False) from None
     disk_folder = _claim_disk_folder(settings, model_spec, plan)
 
     if platform.has_weights:
         target_size, bytes_by_rank = _fetch_and_measure(platform, models, parts)
         vision_support = fetch_tower(settings, source, vision_support)
         info = replace(info, weight_bytes=bytes_by_rank, vision_bytes=vision_support.num_bytes)
-        config, plan = _resolve(settings, platform, info)
+        try:
+            config, plan = resolve(settings, read_budget(settings), platform, info)
+        except DoesNotFitError as error:
+            raise _with_remedies(error, settings, platform, models, info, is_measured=True) from None
     else:
         target_size = WeightSize(num_bytes=0, notices=[])
         simulation = read_simulation(settings, tokenizer, vocab_size, defaults.end_tokens)
         config = msgspec.structs.replace(config, simulation=simulation)
         # The simulator needs the tokenizer, which a GGUF file holds beside its weights.
-        if not checkpoint.path.is_dir():
+        if isinstance(checkpoint, Gguf):
             source.fetch_weights()
 
     config = msgspec.structs.replace(
@@ -131,18 +147,23 @@ def read_budget(settings: EngineSettings) -> Budget:
     return Budget(threads=threads, memory=free_memory())
 
 
-def _model_config(settings: EngineSettings, platform: Platform, source: Source) -> ModelConfig:
-    as_stored = bool(source.checkpoint.quantization) or not platform.quantizes_by_default
-    config = ModelConfig.of(source, settings.precision(as_stored))
-    return msgspec.structs.replace(config, cached=settings.weight_cache)
+def _model_config(settings: EngineSettings, platform: Platform, source: Source, options: LoadOptions) -> ModelConfig:
+    config = ModelConfig.of(source, _precision(settings, platform, source))
+    # Random weights never enter the cache of packed weights, where they would replace the model's real ones.
+    return msgspec.structs.replace(config, cached=settings.weight_cache and not options.is_dummy, options=options)
+
+
+def _precision(settings: EngineSettings, platform: Platform, source: Source) -> Quantization:
+    return settings.precision(as_stored=bool(source.checkpoint.quantization) or not platform.quantizes_by_default)
 
 
 def _open_draft(settings: EngineSettings, platform: Platform, tokenizer: Tokenizer) -> _Model | None:
     name = settings.draft_model
     if not name:
         return None
+    options = LoadOptions(is_dummy=settings.has_random_weights)
     try:
-        source = Source(name, None)
+        source = Source(name, None).loaded_with(options)
         model_spec = read_model_spec(source.checkpoint)
         draft_tokenizer = Tokenizer(source.checkpoint)
     except CheckpointError as error:
@@ -151,7 +172,7 @@ def _open_draft(settings: EngineSettings, platform: Platform, tokenizer: Tokeniz
         # A base model may lack the names of its chat model's control tokens.
         if token not in tokenizer.special_ids and tokenizer.pieces[token] != draft_tokenizer.pieces[token]:
             raise SettingsError(f"--speculate {name} needs the model's own tokenizer, but token {token} differs.")
-    return _Model(source=source, model_spec=model_spec, config=_model_config(settings, platform, source))
+    return _Model(source=source, model_spec=model_spec, config=_model_config(settings, platform, source, options))
 
 
 def _split(settings: EngineSettings, platform: Platform, target: _Model) -> list[Part]:
@@ -160,8 +181,6 @@ def _split(settings: EngineSettings, platform: Platform, target: _Model) -> list
     split = split_model(target.model_spec, settings, is_grouped)
     if not split or not platform.has_weights:
         return []
-    if settings.distributed_executor_backend == "ray" and not importlib.util.find_spec("ray"):
-        raise SettingsError('--distributed-executor-backend ray needs Ray, so run `pip install ".[ray]"`.')
     return split.parts
 
 
@@ -174,6 +193,8 @@ def _min_weight_bytes(model: _Model) -> int:
     )
     if not model.source.checkpoint.quantization:
         return from_config
+    if model.config.options.is_dummy:
+        return 0
     # The files may also hold a vision tower, and a second copy of tied embeddings.
     return min(from_config, int(0.8 * (model.source.weight_bytes() or 0)))
 
@@ -198,15 +219,73 @@ def _claim_disk_folder(settings: EngineSettings, model_spec: ModelSpec, plan: Me
     return DiskFolder(settings.kv_disk_path, settings.kv_disk_bytes, block_bytes)
 
 
-def _resolve(settings: EngineSettings, platform: Platform, info: ModelInfo) -> tuple[EngineConfig, MemoryPlan]:
+def _declared_bytes(platform: Platform, models: list[_Model], parts: list[Part]) -> list[int]:
+    """As `_fetch_and_measure` will find them, from a dry run on what the config or the GGUF header declares."""
+
+    def measure(model: _Model, part: Part | None) -> int:
+        declared = LoadOptions(is_dummy=True).apply(model.source.checkpoint)
+        return platform.measure(model.config, declared, model.model_spec, part).num_bytes
+
+    if parts:
+        return [measure(models[0], part) for part in parts]
+    return [sum(measure(model, None) for model in models)]
+
+
+def _as_declared(platform: Platform, models: list[_Model], info: ModelInfo) -> ModelInfo:
+    """A GGUF file's header gives its exact size in memory, which is worth knowing before a download."""
+    checkpoint = models[0].source.checkpoint
+    if platform.has_weights and len(models) == 1 and isinstance(checkpoint, Gguf) and not checkpoint.path.exists():
+        # Some files cannot be rehearsed without their data. Any real fault comes up again once that is here.
+        with contextlib.suppress(CheckpointError):
+            return replace(info, weight_bytes=_declared_bytes(platform, models, info.parts))
+    return info
+
+
+def _with_remedies(
+    error: DoesNotFitError,
+    settings: EngineSettings,
+    platform: Platform,
+    models: list[_Model],
+    info: ModelInfo,
+    is_measured: bool,
+) -> DoesNotFitError:
+    """Unless the weights have been measured, `info` has only a lower bound, which is no figure to show."""
     budget = read_budget(settings)
+    infos = {(settings.quantization, settings.tensor_parallel_size, settings.ranks): info} if is_measured else {}
+
+    def info_for(other: EngineSettings) -> ModelInfo:
+        requantized = [
+            replace(
+                model, config=msgspec.structs.replace(model.config, precision=_precision(other, platform, model.source))
+            )
+            for model in models
+        ]
+        parts = _split(other, platform, requantized[0])
+        weights = _declared_bytes(platform, requantized, parts) if platform.has_weights else [0]
+        return replace(info, config=requantized[0].config, parts=parts, weight_bytes=weights)
+
+    def plan(other: EngineSettings, weights: int | None, memory: int | None) -> MemoryPlan:
+        key = (other.quantization, other.tensor_parallel_size, other.ranks)
+        if key not in infos:
+            infos[key] = info_for(other)
+        sized = infos[key]
+        if weights is not None:
+            shares = [weights * share // max(1, sum(sized.weight_bytes)) for share in sized.weight_bytes]
+            sized = replace(sized, weight_bytes=shares)
+        allowed = budget if memory is None else replace(budget, memory=Allowance(memory, "supposed"))
+        return resolve(other, allowed, platform, sized)[1]
+
     try:
-        return resolve(settings, budget, platform, info)
-    except SettingsError as error:
-        if not info.vision_bytes:
-            raise
-        saving = format_bytes(info.vision_bytes)
-        raise SettingsError(f"{error} For text alone, --language-model-only saves {saving}.") from None
+        plan(settings, None, None)
+    except DoesNotFitError as exact:
+        error = exact
+    except CheckpointError:
+        return error
+    remedies = Remedies(settings, platform, info.model_spec, plan)
+    advice = remedies.describe(is_quantized=bool(models[0].source.checkpoint.quantization))
+    if info.vision_bytes:
+        advice += f"\nFor text alone, --language-model-only saves {format_bytes(info.vision_bytes)}."
+    return DoesNotFitError(error.problem, advice)
 
 
 def _lexicon(

@@ -10,7 +10,7 @@ from tokenmill.scheduler.targets import LatencyTargets
 from tokenmill.settings import EngineSettings, ServeSettings
 from tokenmill.sizing.memory import MemoryPlan, rank_bytes
 from tokenmill.sizing.parallel import Part
-from tokenmill.version import __version__
+from tokenmill.version import RANDOM_WEIGHTS, __version__
 from tokenmill.worker.config import EngineConfig, ParallelConfig, RankMemory
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms.base import Budget, MemoryDemand, Platform
@@ -104,6 +104,10 @@ def _fingerprint(settings: EngineSettings, platform: Platform, model: ModelInfo,
     if settings.tensor_parallel_size > 1:
         kind = "ep" if settings.enable_expert_parallel else "tp"
         words.append(f"{kind}{settings.tensor_parallel_size}")
+    if settings.hf_overrides:
+        words.append(f"hf{xxhash.xxh32_hexdigest(settings.hf_overrides.encode())}")
+    if settings.has_random_weights:
+        words.append(RANDOM_WEIGHTS)
     return "-".join(words)
 
 

@@ -70,6 +70,7 @@ class ServedModel:
         settings = self.settings
         lines = [
             f"Model: {settings.model}, {self._describe_weights()}, {self.max_model_len:,} tokens of context",
+            *self._describe_changes(),
             *self.model_spec.describe_context(),
             *self.weight_notices,
             *self.engine_config.platform.describe(self._describe_threads()),
@@ -98,6 +99,14 @@ class ServedModel:
         if self.checkpoint_quantization:
             return f"{self.checkpoint_quantization}, {quantization}"
         return quantization
+
+    def _describe_changes(self) -> list[str]:
+        lines = []
+        if self.settings.has_random_weights:
+            lines.append("Weights: RANDOM, by --load-format dummy. Speed and memory are real, and replies are noise")
+        if self.settings.hf_overrides:
+            lines.append(f"Config: changed by --hf-overrides {self.settings.hf_overrides}")
+        return lines
 
     def _describe_threads(self) -> str:
         line = f"Threads: {self.threads.amount} ({self.threads.reason})"

@@ -105,6 +105,8 @@ def _text_only(settings: EngineSettings, reason: str) -> VisionSupport:
 def _read_vision(settings: ServeSettings, source: Source, model_spec: ModelSpec, tokenizer: Tokenizer) -> Vision:
     if settings.language_model_only:
         raise _TextOnly("the server was started with --language-model-only")
+    if settings.has_random_weights:
+        raise _TextOnly("--load-format dummy makes no vision tower")
     missing = missing_extra("generate")
     if missing:
         raise _TextOnly(f"they need {missing}")

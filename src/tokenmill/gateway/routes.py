@@ -62,7 +62,15 @@ async def metrics(state: AppState, call: GatewayCall) -> web.Response:
 
 
 def _card(state: AppState, name: str, route: Route) -> dict[str, Any]:
-    return model_card(name, state.created, route.context, GATEWAY, route.task, simulated=route.simulated)
+    return model_card(
+        name,
+        state.created,
+        route.context,
+        GATEWAY,
+        route.task,
+        simulated=route.simulated,
+        random_weights=route.has_random_weights,
+    )
 
 
 async def models(state: AppState, call: GatewayCall) -> web.Response:

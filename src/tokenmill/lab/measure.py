@@ -25,6 +25,7 @@ from tokenmill.lab.runs.rows import (
     EndRow,
     HeaderRow,
     NoteRow,
+    RandomWeightsRow,
     RequestRow,
     Row,
     ServerInfo,
@@ -79,6 +80,8 @@ class Measurement:
         self.run.add(row)
         if self.session.saw_simulated_reply and not self.run.simulated:
             self.emit(SimulatedRow())
+        if self.session.saw_random_weights and not self.run.random_weights:
+            self.emit(RandomWeightsRow())
         # A load test flushes its many rows on a timer.
         if not isinstance(row, RequestRow | ConversationRow):
             self.recorder.flush()

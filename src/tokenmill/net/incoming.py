@@ -20,7 +20,8 @@ _ZLIB_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _INFLATED_BYTES_PER_TURN = 256 << 10
 _EXPOSED = (
     "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Tokenmill-Ignored-Fields, X-Tokenmill-Model, "
-    "X-Tokenmill-Backend, X-Tokenmill-Fallback, X-Tokenmill-Attempts, X-Tokenmill-Caller, Server-Timing"
+    "X-Tokenmill-Backend, X-Tokenmill-Fallback, X-Tokenmill-Attempts, X-Tokenmill-Caller, Server-Timing, "
+    "X-Tokenmill-Weights"
 )
 
 

@@ -5,7 +5,13 @@ from typing import Any
 
 
 def model_card(
-    name: str, created: int, context: int | None, owner: str, task: str | None, simulated: bool = False
+    name: str,
+    created: int,
+    context: int | None,
+    owner: str,
+    task: str | None,
+    simulated: bool = False,
+    random_weights: bool = False,
 ) -> dict[str, Any]:
     return {
         "id": name,
@@ -15,6 +21,7 @@ def model_card(
         "max_model_len": context,
         "task": task,
         "simulated": simulated,
+        "random_weights": random_weights,
         # Anthropic's names for the same.
         "type": "model",
         "display_name": name,

@@ -41,8 +41,15 @@ async def page_stats(service: BaseService, exchange: Exchange) -> None:
 
 
 def _card(service: BaseService, name: str) -> dict[str, Any]:
+    settings = service.engine_settings
     return model_card(
-        name, service.created, service.context, "tokenmill", service.task, service.engine_settings.simulate
+        name,
+        service.created,
+        service.context,
+        "tokenmill",
+        service.task,
+        simulated=settings.simulate,
+        random_weights=settings.has_random_weights,
     )
 
 

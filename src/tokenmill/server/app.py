@@ -50,6 +50,9 @@ class ServerApp(RequestShell[Exchange]):
             headers=self._guard.cors_headers(request),
             owner=self._guard.owner(request),
         )
+        # Only some APIs' replies have a fingerprint to say so in.
+        if self._service.engine_settings.has_random_weights:
+            exchange.response.headers["X-Tokenmill-Weights"] = "random"
         exchange.meter_id = self._meters.open(exchange)
         return exchange
 

@@ -1,5 +1,6 @@
 """Every setting, declared once. Flags, YAML keys, `LLM(...)` and the docs' table derive from these."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self, cast, get_args
@@ -97,7 +98,31 @@ def _counts(value: object) -> object:
     return ",".join(words)
 
 
+def _overrides(value: object) -> object:
+    """Also from a mapping, in YAML or Python."""
+    if value is None:
+        return None
+    try:
+        overrides = json.loads(value) if isinstance(value, str) else value
+        text = json.dumps(overrides, sort_keys=True, allow_nan=False)
+    except (ValueError, TypeError, RecursionError):
+        overrides = None
+    if not isinstance(overrides, dict):
+        raise ValueError('should be a JSON object, such as {"num_hidden_layers": 4}')
+    if "vision_config" in overrides:
+        raise ValueError("cannot change vision_config")
+    return text if overrides else None
+
+
 class EngineSettings(ModelSettings):
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto",
+        description="dummy runs the real kernels on random weights of the model's shapes, and downloads none. "
+        "Speed and memory are real, and replies are noise.",
+    )
+    hf_overrides: Annotated[str | None, BeforeValidator(_overrides)] = Field(
+        default=None, description="A JSON object of changes to the model's config.json, such as its num_hidden_layers."
+    )
     backend: Literal["auto", "cpu", "torch"] = Field(
         default="auto",
         description="cpu runs the native kernels, and torch runs PyTorch. "
@@ -203,6 +228,8 @@ class EngineSettings(ModelSettings):
         for name in sorted(self.model_fields_set):
             if name.startswith("simulate_") and not self.simulate:
                 raise ValueError(f"--{name.replace('_', '-')} has no effect without --simulate")
+        if self.simulate and self.has_random_weights:
+            raise ValueError("--load-format dummy runs a model and --simulate runs none, so give only one")
         if self.simulate and (self.draft_model or self.kv_disk_path):
             raise ValueError("a draft model and --kv-disk-path need real weights, which --simulate does not load")
         return self
@@ -232,6 +259,10 @@ class EngineSettings(ModelSettings):
         if self.ranks > 1 and (self.draft_model or self.kv_host_bytes):
             raise ValueError(f"{'a draft model' if self.draft_model else '--kv-host-bytes'} works on one rank only")
         return self
+
+    @property
+    def has_random_weights(self) -> bool:
+        return self.load_format == "dummy"
 
     @property
     def ranks(self) -> int:

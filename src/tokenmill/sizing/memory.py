@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.errors import InvalidRequestError, SettingsError
+from tokenmill.errors import DoesNotFitError, InvalidRequestError, SettingsError
 from tokenmill.kv.layout import CacheConfig, CacheLayout
 from tokenmill.kv.spec import MAX_DRAFT_TOKENS, RecurrentStateSpec
 from tokenmill.models.spec import ModelSpec
@@ -36,6 +36,10 @@ _CUDA_BYTES = 1536 * MIB
 # The snapshots of a recurrent state that a conversation usually has: after its system prompt, where it forked,
 # where the assistant's turn began, and at the reply's end.
 _SNAPSHOTS_PER_CONVERSATION = 4
+# A running request's log for drafts may take this share of its state's size, or else a size that hardly counts.
+_LOG_SHARE = 1 / 4
+_SMALL_LOG_BYTES = 8 * MIB
+_MIN_DRAFT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ def cache_config(
         model.cache_specs,
         _max_model_len(model, settings),
         settings.kv_dtype,
-        max_draft_tokens=MAX_DRAFT_TOKENS if speculates and settings.speculate != "off" else 0,
+        max_draft_tokens=_max_draft_tokens(model) if speculates and settings.speculate != "off" else 0,
         use_windows=draft is None,
     )
     if draft and any(isinstance(spec, RecurrentStateSpec) for spec in draft.cache_specs):
@@ -118,6 +122,15 @@ def cache_config(
     if draft and not cache.full:
         raise SettingsError(f"A draft model needs attention layers in the {model.family} model. Use --speculate ngram.")
     return cache
+
+
+def _max_draft_tokens(model: ModelSpec) -> int:
+    states = [spec for spec in model.cache_specs if isinstance(spec, RecurrentStateSpec)]
+    bytes_per_draft = sum(state.log_bytes_per_draft for state in states)
+    if not bytes_per_draft:
+        return MAX_DRAFT_TOKENS
+    max_log_bytes = max(_SMALL_LOG_BYTES, _LOG_SHARE * sum(state.state_bytes for state in states))
+    return min(MAX_DRAFT_TOKENS, max(_MIN_DRAFT_TOKENS, int(max_log_bytes / bytes_per_draft)))
 
 
 def block_bytes_of(model: ModelSpec, cache: CacheConfig, settings: EngineSettings) -> int:
@@ -176,15 +189,17 @@ def plan_memory(
     left = budget.amount - overhead - weights
     if left < block_bytes * cache.min_blocks:
         smaller = "" if settings.quantization == "int4" else "--quantization int4, "
-        raise SettingsError(
-            f"The weights need {format_bytes(weights)} and running needs {format_bytes(overhead)}, but there is "
-            f"{format_bytes(budget.amount)} ({budget.reason}). Use {smaller}a smaller model or more memory."
+        running = format_bytes(overhead + block_bytes * cache.min_blocks)
+        raise DoesNotFitError(
+            f"The weights need {format_bytes(weights)} and running needs {running}, but there is "
+            f"{format_bytes(budget.amount)} ({budget.reason}).",
+            f"Use {smaller}a smaller model or more memory.",
         )
     if settings.kv_cache_memory_bytes is None:
         num_blocks = _default_num_blocks(model, settings, cache, left // block_bytes)
     # A simulation holds no KV, so it may rehearse the cache of a bigger machine.
     elif settings.kv_cache_memory_bytes > left and not settings.simulate:
-        raise SettingsError(
+        raise DoesNotFitError(
             f"--kv-cache-memory-bytes is {format_bytes(settings.kv_cache_memory_bytes)}, but after weights and "
             f"overhead {format_bytes(left)} is left of {format_bytes(budget.amount)} ({budget.reason})."
         )
@@ -230,10 +245,10 @@ def plan_gpu_memory(
         left -= step_bytes
     if left < max(block_bytes * cache.min_blocks, settings.kv_cache_memory_bytes or 0):
         asked = f", KV {format_bytes(settings.kv_cache_memory_bytes)}" if settings.kv_cache_memory_bytes else ""
-        raise SettingsError(
+        raise DoesNotFitError(
             f"The weights need {format_bytes(weights)}{asked} and running about {format_bytes(overhead)}, but there is "
-            f"{format_bytes(budget.amount)} ({budget.reason}), so use a lower --quantization, "
-            "a smaller model or a larger GPU."
+            f"{format_bytes(budget.amount)} ({budget.reason}).",
+            "Use a lower --quantization, a smaller model or a larger GPU.",
         )
     num_blocks = (settings.kv_cache_memory_bytes or left) // block_bytes
     return MemoryPlan(
@@ -284,10 +299,10 @@ def _fit_limits(
     if settings.max_model_len and wanted > capacity:
         needed_bytes = cache.max_blocks(wanted, step_tokens) * block_bytes
         halve = f", use --kv-cache-dtype {narrow_dtype}" if settings.kv_dtype == "float16" else ""
-        raise SettingsError(
+        raise DoesNotFitError(
             f"{wanted:,} tokens of context need {format_bytes(needed_bytes)} of KV "
-            f"cache, but there is {format_bytes(num_blocks * block_bytes)}, which holds {capacity:,}. "
-            f"Set --max-model-len {capacity}{halve} or give the cache more memory."
+            f"cache, but there is {format_bytes(num_blocks * block_bytes)}, which holds {capacity:,}.",
+            f"Set --max-model-len {capacity}{halve} or give the cache more memory.",
         )
     return Limits(
         max_model_len=capacity,

@@ -1,8 +1,9 @@
 """The formats in which GPU engines hold weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenmill.json_config import Config
+from tokenmill.models.spec import ModelSpec
 from tokenmill.sizing.anatomy import Anatomy
 
 
@@ -51,7 +52,7 @@ class Precision:
         return int(bits) // 8
 
 
-def stored_precision(config: Config) -> Precision:
+def stored_precision(config: Config, model: ModelSpec) -> Precision:
     if "quantization_config" not in config:
         return Precision(BF16, BF16)
     stored = config.section("quantization_config")
@@ -61,6 +62,8 @@ def stored_precision(config: Config) -> Precision:
         name = f"int{stored.count('bits')}"
     elif method == "modelopt":
         name = stored.text("quant_algo").lower()
+        if name == "mixed_precision":
+            return _mixed_precision(stored.section("quantized_layers"), model)
     elif method == "compressed-tensors":
         groups = stored.section("config_groups")
         weights = groups.section(next(iter(groups.values), "group_0")).section("weights")
@@ -71,3 +74,20 @@ def stored_precision(config: Config) -> Precision:
     spared = [str(module) for key in ("modules_to_not_convert", "ignore") for module in stored.items(key)]
     only_experts = any(module.rstrip(".*").endswith("self_attn") for module in spared)
     return Precision(BF16 if only_experts else FORMATS[name], FORMATS[name])
+
+
+def _mixed_precision(layers: Config, model: ModelSpec) -> Precision:
+    """ModelOpt lists each matrix. Those of one kind of block are taken to be alike."""
+
+    def format_of(word: str) -> Format:
+        algorithm = next((layers.section(name).text("quant_algo") for name in layers.values if word in name), "bf16")
+        name = algorithm.lower().removeprefix("w4a16_")
+        if name not in FORMATS:
+            raise layers.fault(word, f"has {name} weights, but only the size of {', '.join(FORMATS)} is known")
+        return FORMATS[name]
+
+    feed_forward = format_of("down_proj")
+    num_mixer = sum(mixer.num_parameters for mixer in model.mixers)
+    num_dense = max(1, Anatomy.of(model).num_dense_parameters)
+    bits = (format_of("o_proj").bits * num_mixer + feed_forward.bits * (num_dense - num_mixer)) / num_dense
+    return Precision(dense=replace(feed_forward, bits=bits), experts=feed_forward)

@@ -7,7 +7,6 @@ import xxhash
 
 from tokenmill import models
 from tokenmill.backends import cache_map
-from tokenmill.checkpoint import open_checkpoint
 from tokenmill.kv import layout as kv_layout
 from tokenmill.kv.layout import CacheConfig
 from tokenmill.worker.config import EngineConfig
@@ -18,7 +17,7 @@ _READ_BYTES = 64 << 10
 
 def identity(config: EngineConfig) -> str:
     """A digest of the files that decide what a block holds. Names and times would not tell two fine-tunes apart."""
-    checkpoint = open_checkpoint(Path(config.model.path))
+    checkpoint = config.model.open()
     cache = config.limits.cache
     # Engines that differ only in speculation have different logs, but the same blocks and snapshots.
     layout: object = (cache.full, cache.windowed)

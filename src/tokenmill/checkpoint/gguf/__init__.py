@@ -77,6 +77,10 @@ class Gguf(Checkpoint):
                 raise CheckpointError(
                     f"{path} is truncated, at {size:,} of {end:,} bytes. Delete it and fetch it again."
                 )
+        return self.declared_weights()
+
+    def declared_weights(self) -> Weights:
+        """Their names, types and shapes need only the headers."""
         _, gguf = format_of(self._file)
         return GgufWeights(self.path, self._entries, gguf, self.config)
 

@@ -178,6 +178,8 @@ class Attempt:
         ]
         if ignored:
             self._call.headers["X-Tokenmill-Ignored-Fields"] = ", ".join(field_names(ignored))
+        if status == 200 and headers.get(b"x-tokenmill-weights") == b"random":
+            self._call.headers["X-Tokenmill-Weights"] = "random"
         if self._call.parsed.is_pipeline_task:
             self._call.reply_type = _header_text(headers.get(b"content-type", b"application/json"))
             timing = headers.get(b"server-timing")

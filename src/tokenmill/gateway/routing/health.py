@@ -112,6 +112,7 @@ class HealthChecker:
         models = {card["id"]: _max_model_len(card) for card in cards}
         replica.tasks = {card["id"]: card["task"] for card in cards if card.get("task") in tuple(ROUTES)}
         replica.simulated_models = {card["id"] for card in cards if card.get("simulated") is True}
+        replica.random_models = {card["id"] for card in cards if card.get("random_weights") is True}
         if cards:
             replica.detected_engine = _engine_of(cards[0])
         if models != replica.models:

@@ -50,6 +50,7 @@ class Replica:
         self.tasks: dict[str, Task] = {}
         """Of those that say."""
         self.simulated_models: set[str] = set()
+        self.random_models: set[str] = set()
         self.missing_apis: set[RequestKind] = set()
         """APIs that it has turned out not to have. They are tried again after each listing."""
         self.requested_model: str | None = None

@@ -65,6 +65,13 @@ class Route:
             pool.model_at(each, self.name) in each.simulated_models for pool in self.weights for each in pool.replicas
         )
 
+    @property
+    def has_random_weights(self) -> bool:
+        """Whether any of its replicas has."""
+        return any(
+            pool.model_at(each, self.name) in each.random_models for pool in self.weights for each in pool.replicas
+        )
+
     def pools(self, prefix_hashes: Callable[[], PrefixHashes]) -> list[ReplicaPool]:
         """In the order to try them."""
         if len(self.weights) == 1:

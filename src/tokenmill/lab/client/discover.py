@@ -133,6 +133,7 @@ async def discover(session: Session, model: str | None, planned: str | None, fla
         context=_count(settings.get("n_ctx"), card.get("max_model_len"), card.get("max_input_tokens")),
         task=_text(card.get("task")),
         simulated=card.get("simulated") is True,
+        random_weights=card.get("random_weights") is True,
         settings=settings,
         hardware=_scalars(_section(info, "hardware")),
     )

@@ -63,6 +63,7 @@ class Reply:
     # The model or a filter declined to answer.
     declined: bool = False
     simulated: bool = False
+    random_weights: bool = False
     audio_seconds: float | None = None
     stages_ms: dict[str, float] = field(default_factory=dict)
     first_event_tokens: int | None = None

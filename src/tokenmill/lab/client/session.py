@@ -41,6 +41,7 @@ class Session:
         self.refused: set[str] = set()
         # A proxy or a fallback can lead to a simulation that the list of models does not show.
         self.saw_simulated_reply = False
+        self.saw_random_weights = False
         self.timeout = timeout
         self._authority = http.authority_of_flag(ca_file)
         self._origin = http.ConnectionPool(endpoint.base, authority=self._authority)
@@ -90,6 +91,7 @@ class Session:
             while not await self._try(request, reply):
                 reply.sent = perf_counter()
         self.saw_simulated_reply |= reply.simulated
+        self.saw_random_weights |= reply.random_weights
         return reply
 
     async def exchange(

@@ -20,6 +20,7 @@ from tokenmill.protocol.reply_reader import (
 )
 from tokenmill.protocol.reply_schemas import ChatToolCall
 from tokenmill.protocol.sse import EventSplitter, data_of
+from tokenmill.version import RANDOM_WEIGHTS
 
 _DECLINED_REASONS = ("content_filter", "refusal")
 _MAX_COUNT = 1 << 32
@@ -135,6 +136,7 @@ class StreamReader:
         self._is_first_event = not reply.times
         extras = _decode_extras(payload)
         reply.simulated |= str(extras.system_fingerprint).endswith("-simulated")
+        reply.random_weights |= str(extras.system_fingerprint).endswith(RANDOM_WEIGHTS)
         for choice in extras.choices or ():
             if choice.logprobs:
                 reply.logprobs += choice.logprobs.get("content") or ()

@@ -27,6 +27,8 @@ class Comparison(msgspec.Struct):
     version: int
     simulated: list[str]
     """Which of A and B are."""
+    random_weights: list[str]
+    """Which of A and B had them."""
     verdict: Literal["pass", "fail", "undecided"]
     bars: list[Bar]
     differences: list[Difference]
@@ -68,6 +70,8 @@ def _bars(a: RecordedRun, b: RecordedRun, moved: list[Difference], max_regressio
     by_name = {each.name: each for each in moved}
     if a.simulated != b.simulated:
         yield Bar("A and B are both real or both simulated", None)
+    if a.random_weights != b.random_weights:
+        yield Bar("A and B both have real weights or both random ones", None)
     if b.interrupted:
         yield Bar("B ran to its end", None)
     if b.header.kind == "sweep":
@@ -176,6 +180,7 @@ def compare(first: Path, second: Path, bars: Workload | None, max_regression: fl
     return Comparison(
         version=1,
         simulated=[name for name, run in (("A", a), ("B", b)) if run.simulated],
+        random_weights=[name for name, run in (("A", a), ("B", b)) if run.random_weights],
         verdict=verdict,
         bars=judged,
         differences=moved,

@@ -34,6 +34,7 @@ class SmokeResult(msgspec.Struct):
 
 class SmokeOutcome(msgspec.Struct):
     simulated: bool
+    random_weights: bool
     passed: bool
     checks: list[SmokeResult]
 
@@ -155,6 +156,7 @@ async def smoke(session: Session, model: str | None, long_tokens: int | None) ->
             checks = await _generating(session, server, long_tokens)
     return SmokeOutcome(
         simulated=server.simulated or session.saw_simulated_reply,
+        random_weights=server.random_weights or session.saw_random_weights,
         passed=all(check.passed for check in checks),
         checks=checks,
     )

@@ -57,7 +57,7 @@ def _tokenmill(subject: Subject, layout: Layout, engine: EngineModel, settings: 
 def _is_served(subject: Subject, layout: Layout) -> bool:
     """Whether Tokenmill's own engine takes that model, hardware and layout."""
     model = subject.served
-    if isinstance(model, str):
+    if isinstance(model, str) or (subject.is_quantized and layout.gpu != CPU):
         return False
     tp_size = layout.tensor_parallel_size
     is_grouped = subject.stored.name == "int4"

@@ -40,7 +40,13 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
     free = free_memory()
     given = {name: getattr(settings, name) for name in SHARED_SETTINGS if getattr(settings, name)}
     own = EngineSettings.parse({"model": subject.name, "quantization": layout.quantization, **given})
-    weights = weight_bytes(model, own.precision(), subject.stored_width)
+    plain_bytes = weight_bytes(model, own.precision(), subject.stored_width)
+    weights = plain_bytes
+    if subject.is_quantized:
+        # Imported here, since a plan for GPUs has no use for the kernels.
+        from tokenmill.lab.plan.machine import packed_bytes
+
+        weights = packed_bytes(model, subject.config, own)
     per_token = kv_bytes_per_token(model, own.kv_dtype)
     seqs = running_seqs(own)
     context = settings.max_model_len or model.max_model_len
@@ -60,16 +66,15 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
 
     @cache
     def cost() -> StepCost:
-        # Imported here, since a plan for GPUs has no use for the kernels.
         from tokenmill.lab.plan.machine import step_cost
 
-        return step_cost(model, own, threads, settings.remeasure)
+        return step_cost(model, own, threads, settings.remeasure, subject.config)
 
     def step_seconds(work: Work) -> float:
         return cost().step(work) + _STEP_SECONDS + work.logit_rows * _STREAM_SECONDS
 
     def step_bytes(tokens: float) -> int:
-        return step_weight_bytes(model, tokens, own.precision(), subject.stored_width)
+        return step_weight_bytes(model, tokens, own.precision(), subject.stored_width) * weights // plain_bytes
 
     return EngineModel(
         memory=MemoryBreakdown(total=free.amount, weights=weights, overhead=overhead, kv=kv),

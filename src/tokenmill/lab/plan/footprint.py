@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import SettingsError
 from tokenmill.lab.plan.gpu_engine import gpu_engine
@@ -40,6 +41,7 @@ class Footprint:
 
 def on_cpus(source: Source, settings: ServeSettings, memory: int | None, nodes: int) -> Footprint:
     """For our own engine. `memory` is what it has been given on each machine, if anything."""
+    source = source.loaded_with(LoadOptions(hf_overrides=settings.hf_overrides))
     config = source.checkpoint.config
     model = read_spec(config)
     if settings.simulate:

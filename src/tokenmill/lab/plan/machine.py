@@ -1,4 +1,4 @@
-"""Times this machine's kernels on a slice of a model's shape, with made-up weights, and remembers the result."""
+"""Times this machine's kernels on a slice of a model's shape, with random weights, and remembers the result."""
 
 import contextlib
 import logging
@@ -11,11 +11,13 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokenmill.arrays import Array
 from tokenmill.backends.cpu import CpuBackend, choose_instruction_set
 from tokenmill.backends.step import Chunk, Sampling, Step
-from tokenmill.checkpoint.weights import Weights
+from tokenmill.checkpoint.dummy.forms import DeclaredForms
+from tokenmill.checkpoint.dummy.weights import RandomWeights
+from tokenmill.checkpoint.packed import Tally
 from tokenmill.files import cache_folder, write_whole
+from tokenmill.json_config import Config
 from tokenmill.kv.layout import CacheConfig
 from tokenmill.kv.spec import blocks_for
 from tokenmill.models.decoder import Decoder
@@ -27,7 +29,6 @@ from tokenmill.sizing.cost_fit import CostFit
 from tokenmill.sizing.host import describe_machine
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.model_bytes import weight_bytes
-from tokenmill.stored import Rows, Stored
 from tokenmill.version import __version__
 
 log = logging.getLogger(__name__)
@@ -48,27 +49,6 @@ _LEAST_ROUNDS = 3
 class _Timing(msgspec.Struct):
     version: int
     cost: StepCost
-
-
-class _MadeUp(Weights):
-    def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
-        self._values = self._random.normal(0, 0.02, 65_521).astype(np.float16)
-
-    def __contains__(self, name: str) -> bool:
-        return name.endswith(("embed_tokens.weight", "experts.gate_proj.weight"))
-
-    def numbers(self, name: str, *shape: int) -> Array:
-        return np.full(shape, not name.endswith("bias"), np.float32)
-
-    def check_all_read(self, spare: str = "") -> None:
-        """There is nothing but what was asked for."""
-
-    def _stored(self, name: str, *shape: int) -> Stored:
-        def read(rows: Rows) -> Array:
-            return np.resize(np.roll(self._values, self._random.integers(len(self._values))), (len(rows), shape[-1]))
-
-        return Stored(name=name, rows=math.prod(shape[:-1]), columns=shape[-1], scheme="float16", read=read)
 
 
 class _Slice(Decoder):
@@ -112,12 +92,16 @@ def _first_layers(whole: ModelSpec, settings: EngineSettings) -> ModelSpec:
     return replace(whole, layers=layers, vocab_size=vocab_size)
 
 
-def _measure(whole: ModelSpec, settings: EngineSettings, threads: int, instruction_set: str) -> StepCost:
+def _measure(
+    whole: ModelSpec, config: Config, settings: EngineSettings, threads: int, instruction_set: str
+) -> StepCost:
     model = _first_layers(whole, settings)
     part = model.num_layers / whole.num_layers
     backend = CpuBackend(settings.precision(), threads, instruction_set, settings.kv_dtype)
     cache = CacheConfig.of(model.cache_specs, _LIMITS.max_model_len, settings.kv_dtype, use_windows=False)
-    program = backend.compile(_Slice(model, _MadeUp(), backend), replace(_LIMITS, cache=cache))
+    program = backend.compile(
+        _Slice(model, RandomWeights(model, DeclaredForms(config)), backend), replace(_LIMITS, cache=cache)
+    )
     # Memory that was never written is one shared page of zeros, which would be read from the cache.
     for block in range(_LIMITS.blocks):
         program.cache.write(block, np.zeros(program.cache.block_bytes, np.uint8))
@@ -135,10 +119,20 @@ def _measure(whole: ModelSpec, settings: EngineSettings, threads: int, instructi
     return CostFit(zip((work for _, work in probes), medians, strict=True)).cost
 
 
-def step_cost(architecture: ModelSpec, settings: EngineSettings, threads: int, again: bool) -> StepCost:
+def packed_bytes(model: ModelSpec, config: Config, settings: EngineSettings) -> int:
+    """A dry run of loading, since a pre-quantized model has a form for each matrix."""
+    tally = Tally()
+    backend = CpuBackend(settings.precision(), 1, choose_instruction_set("auto"), memory=tally)
+    Decoder(model, RandomWeights(model, DeclaredForms(config)), backend)
+    return tally.used
+
+
+def step_cost(architecture: ModelSpec, settings: EngineSettings, threads: int, again: bool, config: Config) -> StepCost:
     instruction_set = choose_instruction_set("auto")
     facts = __version__, describe_machine(), instruction_set, threads, settings.precision(), settings.kv_dtype
-    key = xxhash.xxh3_64_hexdigest(repr((facts, Anatomy.of(architecture))).encode())
+    key = xxhash.xxh3_64_hexdigest(
+        repr((facts, Anatomy.of(architecture), config.values.get("quantization_config"))).encode()
+    )
     path = cache_folder() / "timings" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError):
         if not again:
@@ -146,7 +140,7 @@ def step_cost(architecture: ModelSpec, settings: EngineSettings, threads: int, a
             if kept.version == 1:
                 return kept.cost
     log.info("Timing this machine's %s kernels on the model's shape, once.", settings.precision())
-    cost = _measure(architecture, settings, threads, instruction_set)
+    cost = _measure(architecture, config, settings, threads, instruction_set)
     try:
         write_whole(path, msgspec.json.encode(_Timing(1, cost)))
     except OSError as error:

@@ -62,7 +62,7 @@ class Problem:
         if gpu == CPU:
             if asked in ("bf16", "fp16"):
                 return "none"
-            return asked or "int8"
+            return asked or ("none" if self.subject.is_quantized else "int8")
         # The two 4-bit float formats are often called by each other's name.
         if asked in (None, "none") or (asked.endswith("fp4") and stored.endswith("fp4")):
             return stored

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tokenmill.checkpoint.folder import CARD, INDEX_FILE
+from tokenmill.checkpoint.quantized import read_method
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError
 from tokenmill.json_config import Config
@@ -40,17 +41,21 @@ class Subject:
 
     @classmethod
     def of(cls, config: Config, name: str = "MODEL") -> "Subject":
-        return cls(name, config, Anatomy.of(read_spec_for_sizing(config)), stored_precision(config))
+        model = read_spec_for_sizing(config)
+        return cls(name, config, Anatomy.of(model), stored_precision(config, model))
 
     @cached_property
     def served(self) -> ModelSpec | str:
         """Or why Tokenmill's own engine cannot run it."""
-        if "quantization_config" in self.config:
-            return "its weights are pre-quantized, and a plan for this machine needs the 16-bit checkpoint."
         try:
+            read_method(self.config)
             return read_spec(self.config)
         except CheckpointError as error:
             return str(error)
+
+    @property
+    def is_quantized(self) -> bool:
+        return "quantization_config" in self.config
 
     @property
     def stored_width(self) -> int:

@@ -7,8 +7,8 @@ import jinja2
 import yaml
 
 from tokenmill.lab.report import charts
-from tokenmill.lab.report.tables import headline, simulated_notice, tables, title
-from tokenmill.lab.report.wording import capacity_text, figure, load_text, percent, simulated_text
+from tokenmill.lab.report.tables import headline, tables, title, unreal_notice
+from tokenmill.lab.report.wording import capacity_text, figure, load_text, percent, random_weights_text, simulated_text
 from tokenmill.lab.runs.mismatches import mismatches
 from tokenmill.lab.runs.run import RecordedRun
 from tokenmill.table import Table
@@ -37,6 +37,8 @@ def _overview_row(number: int, run: RecordedRun) -> list[str]:
     engine_words = [run.header.server.engine, *run.header.labels.values()]
     if run.simulated:
         engine_words.insert(0, "simulated")
+    if run.random_weights:
+        engine_words.append("with random weights")
     engine = " ".join(filter(None, engine_words)) or "-"
     quality = percent(run.score.score if run.score else None)
     return [f"{number}. {name}", engine, load, goodput, price, quality, result.strip() or "-"]
@@ -77,6 +79,9 @@ def cautions(runs: Sequence[RecordedRun]) -> list[str]:
     found = []
     if simulated:
         found = [simulated_text(f"The server of {', '.join(simulated)}")]
+    random = [name for name, run in named.items() if run.random_weights]
+    if random:
+        found.append(random_weights_text(f"The server of {', '.join(random)}"))
     return [*found, *mismatches(named, judged_alike=False)]
 
 
@@ -87,7 +92,7 @@ def render_page(runs: Sequence[RecordedRun]) -> str:
             "title": title(run),
             "colour": charts.COLOURS[number % len(charts.COLOURS)],
             "headline": headline(run),
-            "warnings": list(filter(None, [simulated_notice(run), *run.warnings])),
+            "warnings": list(filter(None, [unreal_notice(run), *run.warnings])),
             "tables": tables(run),
             "charts": list(charts.timeline(run.main.stats)) if run.main else [],
             "answers": [answer for answer in run.answers if answer.result != "right"][:_ANSWERS_SHOWN],

@@ -9,6 +9,7 @@ from tokenmill.lab.report.wording import (
     load_text,
     outcome_text,
     percent,
+    random_weights_text,
     simulated_text,
 )
 from tokenmill.lab.runs.capacity import load_of
@@ -190,11 +191,16 @@ def _of_agreement(found: AgreementRow) -> Table:
     return Table([], rows)
 
 
-def simulated_notice(run: RecordedRun) -> str | None:
+def unreal_notice(run: RecordedRun) -> str | None:
+    """For a run that did not measure the real model."""
     if run.simulated:
         return simulated_text()
     if run.agreement and run.agreement.reference.simulated:
         return "The reference was simulated: no model ran there, so the agreement with it means nothing."
+    if run.random_weights:
+        return random_weights_text()
+    if run.agreement and run.agreement.reference.random_weights:
+        return "The reference had random weights, so the agreement with it means nothing."
     return None
 
 

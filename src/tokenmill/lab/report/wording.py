@@ -14,6 +14,10 @@ def simulated_text(subject: str = "The server") -> str:
     return f"{subject} was simulated: no model ran, so answers and speeds are made up, and nothing is priced."
 
 
+def random_weights_text(subject: str = "The server") -> str:
+    return f"{subject} had random weights (--load-format dummy): speeds are real, but answers are noise."
+
+
 def figure(value: float | None) -> str:
     """Three significant digits, and never an exponent."""
     if value is None or not math.isfinite(value):

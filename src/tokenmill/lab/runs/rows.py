@@ -27,6 +27,7 @@ class ServerInfo(msgspec.Struct, kw_only=True):
     settings: dict[str, Scalar] = {}
     hardware: dict[str, Scalar] = {}
     simulated: bool = False
+    random_weights: bool = False
 
     def __post_init__(self) -> None:
         # Older records and servers have only the setting.
@@ -177,6 +178,10 @@ class SimulatedRow(_RecordRow, tag="simulated"):
     """A reply came from a simulation, though the header's server had not said so."""
 
 
+class RandomWeightsRow(_RecordRow, tag="random_weights"):
+    """A reply came from random weights, though the header's server had not said so."""
+
+
 class EndRow(_RecordRow, tag="end"):
     interrupted: bool
 
@@ -192,5 +197,6 @@ Row = (
     | AgreementRow
     | NoteRow
     | SimulatedRow
+    | RandomWeightsRow
     | EndRow
 )

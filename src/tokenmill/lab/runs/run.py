@@ -18,6 +18,7 @@ from tokenmill.lab.runs.rows import (
     EndRow,
     HeaderRow,
     NoteRow,
+    RandomWeightsRow,
     Row,
     SimulatedRow,
     StageRow,
@@ -45,6 +46,7 @@ class RecordedRun:
         self.agreement: AgreementRow | None = None
         self.interrupted = True
         self.simulated = header.server.simulated
+        self.random_weights = header.server.random_weights
         self._notes: list[str] = []
 
     def add(self, row: Row) -> None:
@@ -56,6 +58,8 @@ class RecordedRun:
             self.agreement = row
         elif isinstance(row, SimulatedRow):
             self.simulated = True
+        elif isinstance(row, RandomWeightsRow):
+            self.random_weights = True
         elif isinstance(row, NoteRow):
             self._notes.append(row.text)
         elif isinstance(row, EndRow):
@@ -155,6 +159,7 @@ class RecordedRun:
             "version": VERSION,
             "kind": header.kind,
             "simulated": self.simulated,
+            "random_weights": self.random_weights,
             "record": str(self.path.absolute()),
             "id": header.id,
         }

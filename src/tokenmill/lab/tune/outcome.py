@@ -31,6 +31,7 @@ class Confirmation(msgspec.Struct):
 class TuningOutcome(msgspec.Struct, kw_only=True):
     version: int = 1
     simulated: bool = False
+    random_weights: bool = False
     ended: Literal["done", "out of time", "interrupted"] = "done"
     steps: list[Step] = []
     confirmation: Confirmation | None = None

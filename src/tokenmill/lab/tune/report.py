@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from tokenmill.escaping import escaped, join_lines
-from tokenmill.lab.report.wording import figure, simulated_text
+from tokenmill.lab.report.wording import figure, random_weights_text, simulated_text
 from tokenmill.lab.tune.knobs import Value
 from tokenmill.lab.tune.outcome import Step, TuningOutcome
 from tokenmill.table import Table
@@ -64,9 +64,15 @@ def _table(outcome: TuningOutcome) -> Table:
     return Table(["Trial", "Change", "Suggested by", "Goodput, requests/s", "Result"], list(map(cells, outcome.steps)))
 
 
+def _notices(outcome: TuningOutcome) -> list[str]:
+    if outcome.simulated:
+        return [simulated_text()]
+    return [random_weights_text()] if outcome.random_weights else []
+
+
 def blocks(outcome: TuningOutcome) -> list[Table | str | None]:
     next_steps = join_lines([f"Serve it: {outcome.command}", f"Report: {outcome.report}"])
-    return [simulated_text() if outcome.simulated else None, _table(outcome), join_lines(_summary(outcome)), next_steps]
+    return [*_notices(outcome), _table(outcome), join_lines(_summary(outcome)), next_steps]
 
 
 def _markdown_row(row: list[str]) -> str:
@@ -77,9 +83,7 @@ def _markdown_row(row: list[str]) -> str:
 def markdown(outcome: TuningOutcome, workload: str | None) -> str:
     table = _table(outcome)
     rows = [table.head, ["---"] * len(table.head), *table.rows]
-    parts = [escaped(f"# Tuning: {workload}")]
-    if outcome.simulated:
-        parts.append(simulated_text())
+    parts = [escaped(f"# Tuning: {workload}"), *_notices(outcome)]
     parts += [
         *map(escaped, _summary(outcome)),
         f"```sh\n{escaped(outcome.command)}\n```",

@@ -64,7 +64,9 @@ def run_tune(model: str | None, settings: TuneSettings, workload: Workload, prog
         except KeyboardInterrupt:
             outcome.ended = "interrupted"
         if state.trials and state.trials[0].records:
-            outcome.simulated = load_run(folder / state.trials[0].records[0]).simulated
+            first_run = load_run(folder / state.trials[0].records[0])
+            outcome.simulated = first_run.simulated
+            outcome.random_weights = first_run.random_weights
         outcome.changes = {name: value for name, value in tuner.config.items() if value != engine.start[name]}
         outcome.config = str(folder / CONFIG)
         outcome.report = str(folder / REPORT)

@@ -126,6 +126,11 @@ class Platform(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         return False
 
     @property
+    def eight_bit_type(self) -> str | None:
+        """The one that it has for weights and for KV, if any."""
+        return "int8"
+
+    @property
     def profiles_memory(self) -> bool:
         """Whether `load` sizes the KV cache from a measurement, so that the plan is only a first guess."""
         return False

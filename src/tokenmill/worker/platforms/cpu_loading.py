@@ -9,7 +9,7 @@ import xxhash
 
 from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.backends.cpu.program import CpuProgram
-from tokenmill.checkpoint import Checkpoint, open_checkpoint, packed, read_model_spec
+from tokenmill.checkpoint import Checkpoint, packed, read_model_spec
 from tokenmill.errors import CheckpointError
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.spec import ModelSpec
@@ -53,7 +53,7 @@ def load(
     on_progress: Progress,
     part: Part | None = None,
 ) -> CpuModel:
-    checkpoint = open_checkpoint(Path(model.path))
+    checkpoint = model.open()
     model_spec = read_model_spec(checkpoint).for_context(limits.max_model_len)
     num_bytes = measure(model, checkpoint, model_spec, instruction_set, part).num_bytes
     check_files = _file_check(checkpoint)

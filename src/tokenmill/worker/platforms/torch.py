@@ -138,6 +138,10 @@ class TorchPlatform(Platform, frozen=True, kw_only=True):
         return self.gpu is None or self.gpu.has_fp8
 
     @property
+    def eight_bit_type(self) -> str | None:
+        return "fp8" if self.has_fp8 else None
+
+    @property
     def profiles_memory(self) -> bool:
         return self.gpu_memory_utilization is not None
 

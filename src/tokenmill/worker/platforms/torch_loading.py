@@ -4,7 +4,6 @@ import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -15,7 +14,7 @@ from tokenmill.backends.torch.distributed import TPGroup
 from tokenmill.backends.torch.forms import Forms
 from tokenmill.backends.torch.host_tier import HostTier
 from tokenmill.backends.torch.program import TorchProgram, is_out_of_memory
-from tokenmill.checkpoint import open_checkpoint, read_model_spec
+from tokenmill.checkpoint import read_model_spec
 from tokenmill.errors import SettingsError
 from tokenmill.ipc.messages import DeviceUse
 from tokenmill.models.decoder import Decoder
@@ -149,7 +148,7 @@ class TorchModels:
 
     def _load_weights(self, model: ModelConfig, on_progress: Progress) -> _Weights:
         platform = self._platform
-        checkpoint = open_checkpoint(Path(model.path))
+        checkpoint = model.open()
         model_spec = read_model_spec(checkpoint).for_context(self._config.limits.max_model_len)
 
         def on_loaded(num_bytes: int) -> None:

@@ -16,7 +16,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenmill.checkpoint import open_checkpoint
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError, TokenmillError
 from tokenmill.ipc.channel import Channel, Failed, Loading, run_child
@@ -190,14 +189,14 @@ def _find_model(model: ModelConfig, stamp: str) -> ModelConfig:
     """Another machine may have yet to download it."""
     if model.commit:
         with contextlib.suppress(CheckpointError, OSError):
-            if stamp_of(open_checkpoint(Path(model.path))) == stamp:
+            if stamp_of(model.open()) == stamp:
                 return model
-        source = Source(model.name, model.commit)
+        source = Source(model.name, model.commit).loaded_with(model.options)
         source.fetch_weights()
         model = msgspec.structs.replace(model, path=str(source.checkpoint.path))
-    if not Path(model.path).exists():
+    elif not Path(model.path).exists():
         raise CheckpointError(f"{model.path} is not on its machine. Put it on every one, or name a Hub model.")
-    if stamp_of(open_checkpoint(Path(model.path))) != stamp:
+    if stamp_of(model.open()) != stamp:
         raise CheckpointError(f"{model.path} on its machine is not the same model.")
     return model
 

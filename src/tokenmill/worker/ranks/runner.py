@@ -2,13 +2,11 @@
 
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 
 from tokenmill.backends.ops import BlockMemory
 from tokenmill.backends.step import SampledToken, Step
-from tokenmill.checkpoint import open_checkpoint
 from tokenmill.errors import SettingsError
 from tokenmill.ipc.messages import DeviceUse
 from tokenmill.scheduler.delta import GrammarMasks, StepDelta
@@ -140,7 +138,7 @@ class ParallelRunner(Runner):
             if self._parallel.on_ray and not is_gpu:
                 sharing = [need for need, host in zip(needs, hosts, strict=True) if host == hosts[rank]]
                 limits = _fitted(limits, sharing, machine.free_bytes, group.name(rank))
-        stamp = stamp_of(open_checkpoint(Path(config.model.path)))
+        stamp = stamp_of(config.model.open())
         counts = Counter(hosts)
         for rank, (machine, need) in enumerate(zip(machines, needs, strict=True)):
             threads = self._parallel.threads or max(1, machine.threads // counts[hosts[rank]])

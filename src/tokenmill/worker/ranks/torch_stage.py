@@ -7,7 +7,6 @@ import socket
 import struct
 from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from tokenmill.backends.ops import BlockMemory
 from tokenmill.backends.step import Step, StepTooLarge
 from tokenmill.backends.torch.distributed import TPGroup
-from tokenmill.checkpoint import open_checkpoint, read_model_spec
+from tokenmill.checkpoint import read_model_spec
 from tokenmill.errors import EngineError
 from tokenmill.ipc.messages import RankUse
 from tokenmill.telemetry.progress import Progress
@@ -41,7 +40,7 @@ class TorchStage:
         take_device(platform, spec.threads, hosts[: part.rank].count(hosts[part.rank]))
         like = torch.zeros(0, dtype=getattr(torch, platform.dtype), device=platform.device)
         _meet(hosts, part.rank, rank.store_listener, like.device)
-        self._tp_group = TPGroup(part, read_model_spec(open_checkpoint(Path(spec.model.path))), like)
+        self._tp_group = TPGroup(part, read_model_spec(spec.model.open()), like)
         self._tp_group.join()
         self._models = models = TorchModels(platform, spec, on_progress, self._tp_group)
         [self._program] = models.programs

@@ -1,0 +1,118 @@
+"""Says what would let a model fit. Each remedy has passed the memory plan that refused the model."""
+
+import bisect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.models.spec import ModelSpec
+from tokenmill.settings import EngineSettings
+from tokenmill.sizing.memory import MIB, MemoryPlan, format_bytes
+from tokenmill.sizing.model_bytes import weight_bytes
+from tokenmill.worker.platforms.base import Platform
+
+Planner = Callable[[EngineSettings, int | None, int | None], MemoryPlan]
+"""Plans for other settings, and if they are given, for other bytes of weights and of memory."""
+
+# A remedy must leave room for this context, unless another was asked for.
+_USEFUL_CONTEXT = 4096
+_MAX_MEMORY_BYTES = 1 << 46
+_RANK_COUNTS = (2, 3, 4, 8)
+# Sizes are given in tenths of a GiB, or for a small model in MiB.
+_GIB = 1 << 30
+
+
+class Remedies:
+    def __init__(self, settings: EngineSettings, platform: Platform, model: ModelSpec, plan: Planner) -> None:
+        self._settings = settings
+        self._model = model
+        self._plan = plan
+        self._is_gpu = platform.is_gpu
+        self._eight_bits = platform.eight_bit_type
+        self._context = settings.max_model_len or min(model.max_model_len, _USEFUL_CONTEXT)
+
+    def describe(self, is_quantized: bool) -> str:
+        found = [*self._context_and_kv(), *self._weights(is_quantized), *self._ranks(), *self._memory()]
+        if not found:
+            return "Use a smaller model or more memory."
+        return "Any one of these would fit:" + "".join(f"\n  {remedy}" for remedy in found)
+
+    def _try(self, changes: dict[str, Any], weights: int | None = None, memory: int | None = None) -> MemoryPlan | None:
+        try:
+            plan = self._plan(self._settings.model_copy(update=changes), weights, memory)
+        except (SettingsError, CheckpointError):
+            return None
+        context = changes.get("max_model_len", self._context)
+        return plan if plan.limits.max_model_len >= context else None
+
+    def _context_and_kv(self) -> Iterator[str]:
+        settings = self._settings
+        if settings.max_model_len:
+            longest = _last(range(1, self._context), lambda tokens: self._try({"max_model_len": tokens}))
+            if longest:
+                yield f"--max-model-len {longest}"
+        if self._eight_bits and self._try({"kv_cache_dtype": self._eight_bits}):
+            yield f"--kv-cache-dtype {self._eight_bits}"
+        if settings.kv_cache_memory_bytes:
+            plan = self._try({"kv_cache_memory_bytes": None})
+            if plan:
+                yield f"no --kv-cache-memory-bytes, which gives the cache {format_bytes(plan.kv)}"
+
+    def _weights(self, is_quantized: bool) -> Iterator[str]:
+        for quantization in filter(None, (self._eight_bits, "int4")):
+            plan = self._try({"quantization": quantization})
+            if plan:
+                again = ", rounded again," if is_quantized else ""
+                yield f"--quantization {quantization}: weights{again} of {format_bytes(plan.weights)}, {_context(plan)}"
+                break
+        num_mib = _last(range(1, _MAX_MEMORY_BYTES // MIB), lambda mib: self._try({}, weights=mib * MIB))
+        # No one publishes a model at much under two bits a weight.
+        if num_mib and num_mib * MIB >= weight_bytes(self._model, "none") // 8:
+            size = _format_size(num_mib * MIB, is_limit=True)
+            yield f"a GGUF or quantized copy with weights of up to {size}, for {self._context:,} tokens of context"
+
+    def _ranks(self) -> Iterator[str]:
+        """Ranks on one machine share its memory, so on CPUs only more machines help."""
+        if self._settings.draft_model or self._settings.kv_host_bytes or self._settings.simulate:
+            return
+        for size in (count for count in _RANK_COUNTS if count > self._settings.ranks):
+            for kind in ("tensor", "pipeline") if self._is_gpu else ("pipeline",):
+                changes: dict[str, Any] = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
+                changes |= {f"{kind}_parallel_size": size, "pipeline_layers": None, "enable_expert_parallel": False}
+                flags = f"--{kind}-parallel-size {size}"
+                where = f"on {size} such GPUs"
+                if not self._is_gpu:
+                    changes["distributed_executor_backend"] = "ray"
+                    flags += " --distributed-executor-backend ray"
+                    where = f"on {size} such machines"
+                plan = self._try(changes)
+                if plan:
+                    yield f"{flags}, {where}: {_context(plan)}"
+                    return
+
+    def _memory(self) -> Iterator[str]:
+        if self._is_gpu:
+            return
+        sizes = range(MIB, _MAX_MEMORY_BYTES, MIB)
+        uncapped = {"max_memory_bytes": None}
+        index = bisect.bisect_left(sizes, True, key=lambda size: bool(self._try(uncapped, memory=size)))
+        if index < len(sizes):
+            yield f"{_format_size(sizes[index], is_limit=False)} of memory, for {self._context:,} tokens of context"
+
+
+def _last(values: range, fits: Callable[[int], object]) -> int | None:
+    """Of values that fit up to some point, and no further."""
+    index = bisect.bisect_left(values, True, key=lambda value: not fits(value))
+    return values[index - 1] if index else None
+
+
+def _context(plan: MemoryPlan) -> str:
+    return f"with {plan.limits.max_model_len:,} tokens of context"
+
+
+def _format_size(num_bytes: int, is_limit: bool) -> str:
+    """Rounded the safe way: a limit down, and a need up."""
+    if num_bytes < _GIB:
+        return f"{num_bytes // MIB} MiB"
+    tenths = num_bytes * 10 // _GIB if is_limit else -(-num_bytes * 10 // _GIB)
+    return f"{tenths / 10:.1f} GiB"
