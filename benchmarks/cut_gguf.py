@@ -129,7 +129,7 @@ def convert(llama_cpp: Path, folder: Path, class_name: str, config: dict[str, An
     model_class.no_mtp = True
     # Gemma's converter trims the embedding to the tokens that this file counts.
     vocab = {str(token_id): token_id for token_id in range(config["vocab_size"])}
-    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocab}}))
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocab}, "added_tokens": []}))
     with torch.inference_mode():
         model_class(folder, importlib.import_module("gguf").LlamaFileType.MOSTLY_F16, out).write()
 
