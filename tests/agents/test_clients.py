@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 from support import skips
-from support.agents import hermes
+from support.agents import dress, hermes
 from support.servers import CHAT, INSTANT, MESSAGES, RESPONSES
+
+from tokenmill.text.tools.formats import GEMMA4, HERMES, QWEN3_CODER
 
 CODEX_CONFIG = """
 model = "tiny"
@@ -35,7 +37,17 @@ QUIET = (
     "DISABLE_ERROR_REPORTING",
     "DISABLE_AUTOUPDATER",
 )
-ANSWER = {"match": "zebra-42", "text": "<think>\nRead.\n</think>\n\nThe word is in the file."}
+# For each template: its format, and how the model writes a thought.
+THINK = "<think>\nI must look.\n</think>\n\n"
+OPENED_THINK = THINK.removeprefix("<think>\n")
+CHANNEL = "<|channel>thought\nI must look.\n<channel|>"
+TEMPLATES = {
+    "qwen3": (HERMES, THINK),
+    "qwen3_5_think": (QWEN3_CODER, OPENED_THINK),
+    "qwen3_8": (QWEN3_CODER, OPENED_THINK),
+    "gemma4_v6": (GEMMA4, CHANNEL),
+    "gemma4_v10": (GEMMA4, CHANNEL),
+}
 
 pytestmark = pytest.mark.skipif(
     [name for _, name in socket.if_nameindex()] != ["lo"] or not (shutil.which("claude") and shutil.which("codex")),
@@ -77,9 +89,9 @@ def start(request, serve, gateway, qwen, tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "word.txt").write_text("zebra-42\n")
 
-    def start(*script, context=131072):
+    def start(*script, context=131072, model=qwen):
         flags = (*INSTANT, "--max-model-len", context)
-        server = serve(*flags, model=qwen, script=list(script), key="secret")
+        server = serve(*flags, model=model, script=list(script), key="secret")
         if request.param == "direct":
             return Agents(server, tmp_path, server.url, "secret")
         main = {"api_key": {"env": "KEY"}} | ({"apis": "chat"} if request.param == "translated" else {})
@@ -89,24 +101,35 @@ def start(request, serve, gateway, qwen, tmp_path):
     return start
 
 
-def read(tool, path):
+def read(form, tool, path):
     arguments = {"file_path": str(path)} if tool == "Read" else {"cmd": f"cat {Path(path).name}"}
-    return f"<think>\nI must look.\n</think>\n\n{hermes(tool, **arguments)}"
+    # Gemma ends such a reply with the token that starts the result.
+    return form.spell([(tool, arguments)]) + ("<|tool_response>" if form is GEMMA4 else "")
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize(
     ("command", "tool", "route"),
     [(["claude", "-p"], "Read", MESSAGES), (["codex", "exec", "--skip-git-repo-check"], "exec_command", RESPONSES)],
     ids=["claude", "codex"],
 )
-def test_an_agent_reads_a_file_and_answers_from_the_cache(start, tmp_path, command, tool, route):
-    agents = start(ANSWER, {"text": read(tool, tmp_path / "work" / "word.txt")})
+def test_an_agent_reads_a_file_and_answers_from_the_cache(start, tiny, tmp_path, template, command, tool, route):
+    form, thought = TEMPLATES[template]
+    answer = {"match": "zebra-42", "text": f"{thought}The word is in the file."}
+    call = {"text": f"{thought}Reading it.\n\n{read(form, tool, tmp_path / 'work' / 'word.txt')}"}
+    agents = start(answer, call, model=dress(tiny, tmp_path / "model", template))
     limits = {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072", "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "8192"}
-    assert "The word is in the file." in agents.run(*command, "Which word is in word.txt?", **limits)
+    output = agents.run(*command, "Which word is in word.txt?", **limits)
+    assert "The word is in the file." in output
+    assert not any(marker in output for marker in ("</think>", "<channel|>", "tool_call"))
     first, second = agents.requests(route)
-    print(f"{command[0]}: {second['cached_tokens']} of {second['prompt_tokens']} tokens cached")
+    known = first["prompt_tokens"] + first["completion_tokens"]
+    print(f"{command[0]}, {template}: {second['cached_tokens']} of {second['prompt_tokens']} cached, {known} known")
     assert (first["finish_reasons"], second["finish_reasons"]) == (["tool_calls"], ["stop"])
     assert second["cached_tokens"] >= 0.9 * second["prompt_tokens"]
+    # These templates can write the reply as it was generated, so only its last block is computed again.
+    if form is QWEN3_CODER or (template, command[0]) == ("gemma4_v10", "claude"):
+        assert second["cached_tokens"] >= known - 16
 
 
 def test_claude_code_compacts_when_the_prompt_is_too_long(start):

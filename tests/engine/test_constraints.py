@@ -146,7 +146,8 @@ class TestEveryFormat:
     def test_a_strict_call_that_the_model_chose_is_valid(self, model, monkeypatch):
         form = model._model.template.dialect.format
         spelled = form.spell([("record", {"name": "?"})])
-        head = spelled[: spelled.index("parameter=" if form.body == "xml" else '{"name": "?')]
+        first_argument = {"xml": "parameter=", "gemma": "name:", "python": "name="}.get(form.body, '{"name": "?')
+        head = spelled[: spelled.index(first_argument)]
         _begin_replies_with(model, "Sure.\n" * (form.name != "llama3_json") + head, monkeypatch)
         for choice in ask(
             model, tools=[ADD, RECORD], max_tokens=350, ignore_eos=True, logit_bias={token(model, "}"): 3.0}

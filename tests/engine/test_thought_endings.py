@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.agents import ADD, dress, template_source, user
+from support.agents import ADD, TOKENS, dress, template_source, user
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.frontend.input_processor import process_request
@@ -123,6 +123,18 @@ def test_a_second_thought_gets_no_new_budget(wearing):
     reply = Reply(llm, budget=5).write("<think>~</think>\n<think>")
     assert reply.forced() == "\n\n</think>\n"
     assert llm._model.tokenizer.added_id("<think>") not in reply.allowed()
+
+
+@pytest.mark.parametrize(
+    ("written", "ending"),
+    [("", "\n<channel|>"), ("\n", "<channel|>"), ("\n~~", WRAP_UP + "\n<channel|>")],
+)
+def test_gemmas_thought_ends_as_its_template_writes_one_and_no_other_follows(wearing, written, ending):
+    llm = wearing("gemma4_v5", TOKENS["gemma4"][0])
+    thought = "<|channel>thought" + written
+    reply = Reply(llm, budget=len(llm.tokenize(thought)) - 1, effort="high").write(thought)
+    assert reply.forced() == ending
+    assert llm._model.tokenizer.added_id("<|channel>") not in reply.allowed()
 
 
 @pytest.mark.parametrize("written", ["~~~~~~~~~~~~~~~~~~~~", "~<|end|>", "~<|end|><|start|>"])

@@ -12,6 +12,8 @@ from support import checkpoints
 _QWEN = ["<|im_start|>", "<|im_end|>"], ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 _LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"]
 _MISTRAL = ["INST", "/INST", "TOOL_CALLS", "ARGS", "TOOL_RESULTS", "/TOOL_RESULTS", "THINK", "/THINK"]
+_GEMMA4 = ["<|turn>", "<turn|>", "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<|tool_response>"]
+_GEMMA4 += ["<tool_response|>", '<|"|>', "<|think|>", "<|channel>", "<channel|>", "<|image|>"]
 # Special tokens, and added tokens that are not called special.
 TOKENS = {
     "qwen2": _QWEN,
@@ -19,6 +21,8 @@ TOKENS = {
     "llama": (_LLAMA, []),
     "mistral": ([f"[{word}]" for word in _MISTRAL], []),
     "granite": (["<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"], []),
+    "gemma4": (_GEMMA4, []),
+    "lfm2": ([*_QWEN[0], "<|tool_call_start|>", "<|tool_call_end|>"], ["<think>", "</think>"]),
     "smollm": (_QWEN[0], []),
 }
 # Each has its family's habits: Granite's shows no past calls, and Mistral's older one insists on short ids.
@@ -38,6 +42,7 @@ OWN_TEMPLATES = {
 }
 # A template for each way of writing calls.
 FORMATS = ["qwen3", "qwen3_coder", "llama3_1", "mistral_medium_3_5", "old_mistral", "granite", "smollm2"]
+FORMATS += ["gemma4_v5", "lfm2_v2"]
 
 
 def real_templates():

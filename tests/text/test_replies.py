@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.agents import function, hermes
 
-from tokenmill.text import reply
+from tokenmill.text import gemma, reply
 from tokenmill.text.reply import ReplyParser, ReplyPart, ReplyShape, Tags
 from tokenmill.text.tools import formats
 from tokenmill.text.tools.definitions import read_tool_use
 
 THINK = Tags("<think>", "</think>")
+CHANNEL = Tags(*gemma.THOUGHT)
 ALL = [form for form in (*formats.FORMATS.values(), formats.OLD_MISTRAL) if form is not formats.HARMONY]
 INTEGERS = {"type": "array", "items": {"type": "integer"}}
 TYPED = function(
@@ -30,9 +31,9 @@ TYPED["function"]["parameters"]["$defs"] = {"text": {"type": "string"}}
 TOOLS = read_tool_use([function("f"), function("exact", strict=True), TYPED], None).allowed
 
 
-def read(pieces, form=formats.HERMES, opened=False, cut=False, constrained=False):
+def read(pieces, form=formats.HERMES, opened=False, cut=False, constrained=False, tags=THINK):
     """What the reply holds, in order, and the number of calls that could not be read."""
-    parser, found = ReplyParser(ReplyShape(THINK, opened, form, TOOLS, constrained)), []
+    parser, found = ReplyParser(ReplyShape(tags, opened, form, TOOLS, constrained)), []
     for part, text in [*(event for piece in pieces for event in parser.feed(piece)), *parser.finish(cut)]:
         if part is ReplyPart.CALL:
             found.append((text, ""))
@@ -69,7 +70,9 @@ class TestEveryFormat:
     def test_parallel_calls_follow_a_thought_and_text(self, form):
         calls = [("f", {"n": 1}), ("f", {"n": 2}), ("exact", {})]
         text = f"<think>\nhm\n</think>\n\nOne moment.\n{form.spell(calls)}\n"
-        assert parse(text, form) == [("thought", "hm"), ("text", "One moment."), *calls]
+        # Gemma's template has no newline of its own before a call.
+        said = "One moment.\n" if form is formats.GEMMA4 else "One moment."
+        assert parse(text, form) == [("thought", "hm"), ("text", said), *calls]
 
     @pytest.mark.parametrize("cut", [False, True])
     def test_half_a_call_is_never_finished_and_never_lost(self, form, cut):
@@ -115,6 +118,7 @@ class TestEveryFormat:
 
     def test_a_value_that_is_left_open_spares_a_later_thought_and_call(self, form):
         broken = form.spell([("f", {"s": "open"})]).replace('open"', "open").replace("\n</parameter>\n</function>", "")
+        broken = broken.replace('open<|"|>', "open")
         text = f"{broken}\n<think>Private.</think>\n{form.spell([('f', {'n': 1})])}"
         found = parse(text, form, unparsed=1)
         assert found[0][0] == "malformed"
@@ -225,7 +229,9 @@ def test_an_xml_argument_takes_its_type_from_the_schema(key, text, value):
     assert json.dumps(arguments) == json.dumps({key: value})
 
 
-@pytest.mark.parametrize("form", [formats.HERMES, formats.QWEN3_CODER, formats.MISTRAL], ids=lambda form: form.name)
+@pytest.mark.parametrize(
+    "form", [formats.HERMES, formats.QWEN3_CODER, formats.MISTRAL, formats.GEMMA4, formats.LFM2], ids=lambda f: f.name
+)
 def test_arguments_are_passed_on_before_the_call_ends(form):
     text = form.spell([("typed", {"code": "first second"})])
     events = ReplyParser(ReplyShape(format=form, tools=TOOLS)).feed(text[: text.index(" second")])
@@ -285,3 +291,95 @@ def test_a_repeated_call_tag_is_not_text(form):
 
 def test_granite_may_spell_its_marker_without_bars():
     assert parse('<tool_call>[{"name": "f", "arguments": {}}]', formats.GRANITE) == [("f", {})]
+
+
+def parse_gemma(text, form=formats.GEMMA4, **options):
+    """A § stands for the quote token."""
+    return parse(text.replace("§", gemma.QUOTE), form, tags=CHANNEL, **options)
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ('call:typed{code:§a "b" \\n,\n}§,n:-1.5e3}', {"code": 'a "b" \\n,\n}', "n": -1500.0}),
+        ("call:typed{xs:[1,[],{a:null}],deep:{§a:b§:true}}", {"xs": [1, [], {"a": None}], "deep": {"a:b": True}}),
+        (":typed{n:1}", {"n": 1}),
+        ("typed{n:1}", {"n": 1}),
+        ("call:default_api:typed{n:1}", {"n": 1}),
+        ("call: typed { n : 1 , flag : True , note : None , }", {"n": 1, "flag": True, "note": None}),
+        ("call:typed(code=§a§, n=1)", {"code": "a", "n": 1}),
+        ('call:typed{code=\'it\\\'s, "so"\',body="a\\n\\u00e9"}', {"code": 'it\'s, "so"', "body": "a\né"}),
+        ('call:typed{deep:{"id": "a\nb"},xs:[\'a\']}', {"deep": {"id": "a\nb"}, "xs": ["a"]}),
+        ("call:typed{code:'a'§,body:\"b§}", {"code": "a", "body": "b"}),
+        ("call:typed{code:Lyon, in France§,n:5}", {"code": "Lyon, in France", "n": 5}),
+        ("call:typed{code:2031§}", {"code": "2031"}),
+        ("call:typed{level:high,code:§}§}", {"level": "high", "code": "}"}),
+        ("call:typed{level:high,code:a b§}", {"level": "high", "code": "a b"}),
+        ("call:typed{code:007}", {"code": "007"}),
+        ("call:typed{xs:[{a:1}]", {"xs": [{"a": 1}]}),
+    ],
+)
+def test_the_ways_in_which_gemma_bends_calls_are_read(body, arguments):
+    assert parse_gemma(f"<|tool_call>{body}<tool_call|>") == [("typed", arguments)]
+
+
+@pytest.mark.parametrize(
+    "arguments", ["{code:§open,n:1}", "{xs:[1,2}", "{code:a, b}", "{n:}", "{n:1e999}", "{xs:[1", "{xs:" + "[" * 70]
+)
+def test_a_gemma_call_that_could_be_read_in_two_ways_is_text_and_spares_the_next(arguments):
+    bad = f"<|tool_call>call:typed{arguments}<tool_call|>"
+    found = parse_gemma(f"{bad}<|tool_call>call:f{{}}<tool_call|>", unparsed=1)
+    assert [found[0][0], *found[1:]] == ["malformed", ("text", bad.replace("§", gemma.QUOTE)), ("f", {})]
+
+
+@pytest.mark.parametrize("head", [":exact{", "call:exact(", "call:api:exact{"])
+def test_a_strict_gemma_call_that_went_round_its_grammar_is_text(head):
+    assert parse_gemma(f"<|tool_call>{head}}}", unparsed=1) == [("text", f"<|tool_call>{head}}}")]
+
+
+def test_a_gemma_call_needs_no_marker_at_the_start_of_the_answer():
+    assert parse_gemma("<|channel>thought\nhm\n<channel|>call:f{n:1}") == [("thought", "hm"), ("f", {"n": 1})]
+    for text in ("call: me later", "I would call:f{n:1}", "Like\ncall:f{n:1}\nthis."):
+        assert parse_gemma(text) == [("text", text)]
+
+
+def test_a_gemma_call_may_end_a_thought_that_was_never_closed():
+    assert parse_gemma("Go.<|tool_call>call:f{}<tool_call|>", opened=True) == [("thought", "Go."), ("f", {})]
+
+
+def test_a_key_that_gemmas_template_lists_bare_is_read_bare():
+    tools = read_tool_use([function("f", **{"filter[a]": INTEGERS, "x:y": INTEGERS})], None).allowed
+    events = ReplyParser(ReplyShape(format=formats.GEMMA4, tools=tools)).feed("<|tool_call>call:f{filter[a]:[],x:y:[]}")
+    assert json.loads("".join(text for _, text in events[1:])) == {"filter[a]": [], "x:y": []}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<|channel>thought\na\n\nb\n<channel|>4\n", [("thought", "a\n\nb"), ("text", "4\n")]),
+        ("<|channel>thought<channel|>4", [("text", "4")]),
+        ("<|channel><|channel>thought\na<channel|>4", [("thought", "a"), ("text", "4")]),
+        ("4<channel|>", [("text", "4")]),
+        ("4<|channel>thought\n<channel|><channel|>", [("text", "4")]),
+        ("So <|channel>thought\na<channel|>4", [("text", "So "), ("thought", "a"), ("text", "4")]),
+        ("Write `<channel|>`.", [("text", "Write `<channel|>`.")]),
+    ],
+)
+@pytest.mark.parametrize("form", [None, formats.GEMMA4], ids=["plain", "tools"])
+def test_gemmas_thoughts_and_stray_tags_stay_out_of_the_answer(form, text, expected):
+    assert parse_gemma(text, form) == expected
+
+
+@settings(max_examples=400)
+@given(data=st.data())
+def test_any_of_gemmas_markup_is_the_same_whole_and_by_character(data):
+    words = [*gemma.MARKERS, *CHANNEL, "<|tool_call>call:typed{", "call:f{", "code:", "n:1", *"{}[](),:='\"\\`a \n<"]
+    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=14)))
+    options = {name: data.draw(st.booleans()) for name in ("opened", "cut", "constrained")}
+    assert read(text, formats.GEMMA4, tags=CHANNEL, **options) == read([text], formats.GEMMA4, tags=CHANNEL, **options)
+
+
+@pytest.mark.parametrize("body", ["[typed(code='a\\'\\n', flag=True)]", 'typed(code="a\'\\n",flag=true)'])
+def test_lfm2s_calls_are_python_or_json(body):
+    found = parse(f"<|tool_call_start|>{body}<|tool_call_end|>", formats.LFM2)
+    assert found == [("typed", {"code": "a'\n", "flag": True})]

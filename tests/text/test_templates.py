@@ -110,11 +110,11 @@ def test_each_turn_with_a_system_note_only_appends(wear, name, merge_turns):
         text = decode(model.tokenizer, tokens)
         assert tokens[: len(before)] == before
         assert [text.count(f"Note {each}.") for each in range(step + 1)] == [1] * (step + 1)
-        assert text.count('"b": 2') + text.count("=b>\n2") == sum(1 + each % 2 for each in range(step + 1))
-        assert (
-            tokens[len(closed) :]
-            == model.encode([user("x")])[len(model.encode([user("x")], add_generation_prompt=False)) :]
-        )
+        num_calls = sum(map(text.count, ('"b": 2', "=b>\n2", "b:2", "b=2")))
+        assert num_calls == sum(1 + each % 2 for each in range(step + 1))
+        opening = model.encode([user("x")])[len(model.encode([user("x")], add_generation_prompt=False)) :]
+        # Gemma 4's turn goes on after a result, and a merged note is part of that result.
+        assert tokens[len(closed) :] == ([] if name.startswith("gemma4") and merge_turns else opening)
         before = closed
 
 
@@ -126,6 +126,10 @@ def test_each_turn_with_a_system_note_only_appends(wear, name, merge_turns):
         ("llama3_2", "llama3_json, found"),
         ("mistral_large_4", "mistral, found"),
         ("old_mistral", "mistral, found"),
+        ("gemma4_v2", "gemma4, found"),
+        ("gemma4_v10", "gemma4, found"),
+        ("lfm2", "lfm2, found"),
+        ("lfm2_2_5_v4", "lfm2, found"),
         ("granite", "granite, found"),
         ("smollm2", "generic, as the template has no tools"),
         ("gptoss", "openai, found in the template"),

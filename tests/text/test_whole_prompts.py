@@ -24,6 +24,7 @@ from tokenmill.text import harmony
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools.definitions import read_tool_use
+from tokenmill.text.tools.formats import GEMMA4
 
 TEMPLATES = agents.real_templates()
 if folder := os.environ.get("TOKENMILL_TEST_TEMPLATES"):
@@ -130,7 +131,8 @@ def test_each_field_type_and_description_of_a_tool_is_in_the_prompt(model):
         for field in words & FIELD_TYPES.keys():
             # A comment on the line before the field's name, and what follows that up to the next field's.
             entries = re.findall(f"(?://[^\n]*\n)?{field}.*?(?=f_[a-z]|// |$)", prompt, re.DOTALL)
-            types = [TYPE_NAMES[each] for each in FIELD_TYPES[field]]
+            # Gemma 4 writes a type in capitals.
+            types = [f"{TYPE_NAMES[each]}|{each.upper()}" for each in FIELD_TYPES[field]]
             assert any(all(re.search(each, entry) for each in types) for entry in entries), (kind, field, prompt)
 
 
@@ -171,6 +173,9 @@ def is_rewritten(messages, dialect):
         if message["role"] == "tool" and not dialect.results:
             return True
         if (calls and not dialect.calls) or (len(calls) > 1 and not dialect.parallel):
+            return True
+        # tests/text/test_qwen_gemma_prompts.py has what becomes of these.
+        if calls and dialect.format is GEMMA4 and (message["content"] or dialect.embeds_results):
             return True
     return False
 

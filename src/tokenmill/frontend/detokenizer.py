@@ -7,13 +7,31 @@ from tokenmill.frontend.input_processor import ProcessedRequest
 from tokenmill.results import Delta, FinishReason, TokenLogprob, ToolCallDelta
 from tokenmill.scheduler.output import EngineOutput
 from tokenmill.telemetry.timeline import ReplyFlags
-from tokenmill.text import harmony
+from tokenmill.text import gemma, harmony
 from tokenmill.text.decoding import IncrementalDecoder, StopStrings
-from tokenmill.text.reply import Event, ReplyParser, ReplyPart
+from tokenmill.text.reply import Event, ReplyParser, ReplyPart, ReplyShape
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tools.formats import GEMMA4
 
 # A character has at most four bytes, so this many tokens hold any that a prompt leaves unfinished.
 _PRIMING_TOKENS = 4
+
+
+def _only_tokens_are_markers(shape: ReplyShape, tokenizer: Tokenizer) -> bool:
+    """In Harmony and Gemma 4, text that spells a marker is only text. But a grammar lets the model write either."""
+    markers: tuple[str, ...]
+    if shape.constrained:
+        return False
+    if shape.in_harmony:
+        markers = harmony.MARKERS
+    elif shape.thought == gemma.THOUGHT and shape.format in (None, GEMMA4):
+        markers = gemma.MARKERS
+        # A strict tool's grammar has quote tokens.
+        if any(tool.strict for tool in shape.tools.values()):
+            return False
+    else:
+        return False
+    return all(tokenizer.added_id(marker) is not None for marker in markers)
 
 
 class Detokenizer:
@@ -31,9 +49,7 @@ class Detokenizer:
         self._skip_special = params.skip_special_tokens
         self._parser = ReplyParser(shape) if shape.thought or shape.format else None
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
-        # Only Harmony's own tokens are markers, not text that spells one. A grammar lets the model write either.
-        has_marker_tokens = all(tokenizer.added_id(marker) is not None for marker in harmony.MARKERS)
-        self._escapes_markers = shape.in_harmony and has_marker_tokens and not shape.constrained
+        self._escapes_markers = _only_tokens_are_markers(shape, tokenizer)
         self._is_plain_text = not (
             self._parser or self._escapes_markers or params.stop or params.echo or params.logprobs is not None
         )

@@ -9,12 +9,12 @@ from tokenmill.text.decoding import decode
 from tokenmill.text.grammar.endings import thought_endings
 from tokenmill.text.grammar.rules import GrammarSpec, Rules, Thought, WantedCall, WantedOutput
 from tokenmill.text.reply import ReplyShape
-from tokenmill.text.tools.formats import HARMONY
+from tokenmill.text.tools.formats import HARMONY, LFM2
 
 # Thinking tokens for each reasoning effort, where the template does not read the effort itself.
 _THINKING_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 # Enough of a prompt's end to hold a tag and the blanks after it, at a byte a token.
-_TAIL_TOKENS = 16
+_TAIL_TOKENS = 32
 
 
 class Guidance:
@@ -85,6 +85,7 @@ class Guidance:
             return Rules(grammar, None)
 
         tokenizer = self._model.tokenizer
+        marker_tokens = tokenizer.encode_marker(tags.markers[0])
         thought = Thought(
             opener=tags.opener.encode(),
             closer=tags.closer.encode(),
@@ -93,6 +94,7 @@ class Guidance:
             budget=budget,
             endings=[] if budget is None else thought_endings(tokenizer, self.shape, self._dialect.thought_layout),
             prompt_end=decode(tokenizer, self._tail_token_ids).encode(),
+            opener_marker=marker_tokens[0] if len(marker_tokens) == 1 else None,
         )
         return Rules(grammar, thought)
 
@@ -115,12 +117,12 @@ class Guidance:
                 reason = "cannot be honoured in a constrained reply, which ends with its grammar"
                 raise InvalidRequestError(reason, name)
         answers = [(kind, json.dumps(value)) for kind, value in (self._params.structured_outputs or {}).items()]
+        call_format = self._dialect.format
         calls = [
             WantedCall(name=tool.name, schema=json.dumps(tool.schema), field=tool.schema_field, strict=tool.strict)
             for tool in self.tool_use.allowed.values()
-            if tool.strict or self.shape.constrained
+            if tool.strict or self.shape.constrained or call_format is LFM2
         ]
-        call_format = self._dialect.format
         wanted = WantedOutput(
             answer=answers[0] if answers else None,
             calls=calls,

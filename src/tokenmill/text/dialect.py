@@ -7,7 +7,7 @@ from typing import Literal
 from tokenmill.errors import SettingsError
 from tokenmill.params import EFFORTS, Effort
 from tokenmill.settings import ReasoningParser, ToolParser
-from tokenmill.text import harmony
+from tokenmill.text import gemma, harmony
 from tokenmill.text.jinja import Template
 from tokenmill.text.messages import Message
 from tokenmill.text.reply import ReplyParser, ReplyPart, ReplyShape, Tags
@@ -20,14 +20,24 @@ from tokenmill.text.tools.formats import CallFormat
 _THINK = Tags("<think>", "</think>")
 _MISTRAL_THINK = Tags("[THINK]", "[/THINK]")
 _CHANNELS = Tags(*harmony.THOUGHT)
+_GEMMA_CHANNEL = Tags(*gemma.THOUGHT)
 _NAMED_TAGS = {
     "qwen3": _THINK,
     "deepseek_r1": _THINK,
     "mistral": _MISTRAL_THINK,
+    "gemma4": _GEMMA_CHANNEL,
     "openai_gptoss": _CHANNELS,
     "none": None,
 }
-_NATIVE = (formats.HERMES, formats.QWEN3_CODER, formats.GRANITE, formats.MISTRAL, formats.LLAMA)
+_NATIVE = (
+    formats.HERMES,
+    formats.QWEN3_CODER,
+    formats.GRANITE,
+    formats.MISTRAL,
+    formats.GEMMA4,
+    formats.LFM2,
+    formats.LLAMA,
+)
 
 # Numbers survive whatever a template does to text.
 _NOTE, _QUESTION, _ANSWER, _THOUGHT, _VALUE, _RESULT, _PURPOSE = (f"{n}0417{n}" for n in range(1, 8))
@@ -49,8 +59,10 @@ class Dialect:
     """Whether it lists tools itself. If not, a generic prompt does."""
     calls: bool
     preambles: Literal["always", "until_answered", "never"]
-    """When it shows the text beside a past call."""
+    """When it shows the text beside a past call in its place."""
     results: bool
+    embeds_results: bool
+    """Whether results must be handed to it within the message that has their calls, as for Gemma 4's first ones."""
     parallel: bool
     """Whether it takes several calls in a turn."""
     short_ids: bool
@@ -110,7 +122,7 @@ def learn(template: Template, tokenizer: Tokenizer, tools: ToolParser, thoughts:
     if shows_calls:
         found = _format_of(called)
     elif shows_tools:
-        found = _format_described(listing)
+        found = _format_described(listing, tokenizer)
     else:
         found = None
     if harmony.ANSWER in render.seen or tools == "openai" or thoughts == "openai_gptoss":
@@ -145,10 +157,11 @@ def learn(template: Template, tokenizer: Tokenizer, tools: ToolParser, thoughts:
         if form is not formats.HARMONY or effort in harmony.EFFORTS
     }
     if thoughts == "auto":
-        thought = _thought_tags(render.seen, tokenizer)
+        thought = _GEMMA_CHANNEL if found is formats.GEMMA4 else _thought_tags(render.seen, tokenizer)
     else:
         thought = _NAMED_TAGS[thoughts]
 
+    embeds_results = calls and found is formats.GEMMA4 and gemma.RESULT_END not in called
     dialect = Dialect(
         system=system,
         system_needs_last_user=system and _drops_system_after_answer(render),
@@ -156,8 +169,9 @@ def learn(template: Template, tokenizer: Tokenizer, tools: ToolParser, thoughts:
         format=form,
         tools=native,
         calls=calls,
-        preambles=_preambles(render, text_arguments) if calls else "always",
+        preambles=_preambles(render, text_arguments, found) if calls else "always",
         results=native and _RESULT in called,
+        embeds_results=embeds_results,
         parallel=calls and render(_exchange(2, text_arguments), _TOOLS).count(_VALUE) == 2,
         short_ids=calls and not render(_exchange(1, text_arguments, 30), _TOOLS),
         text_arguments=calls and text_arguments,
@@ -167,7 +181,7 @@ def learn(template: Template, tokenizer: Tokenizer, tools: ToolParser, thoughts:
         efforts=tuple(effort for effort, text in by_effort.items() if text) if len(set(by_effort.values())) > 1 else (),
         unknown_format=tools == "auto" and not found and (shows_tools or shows_calls),
     )
-    tokenizer.protect([*tokenizer.added_tokens_in(render.seen), *form.markers, *(thought or ())])
+    tokenizer.protect([*tokenizer.added_tokens_in(render.seen), *form.markers, *(thought.markers if thought else ())])
     return dialect
 
 
@@ -176,7 +190,12 @@ def _drops_system_after_answer(render: _Probes) -> bool:
     return _QUESTION in text and _NOTE not in text
 
 
-def _preambles(render: _Probes, text_arguments: bool) -> Literal["always", "until_answered", "never"]:
+def _preambles(
+    render: _Probes, text_arguments: bool, found: CallFormat | None
+) -> Literal["always", "until_answered", "never"]:
+    # Gemma 4's take it for the answer: they write it after the results and end the turn, which leaves none to reply in.
+    if found is formats.GEMMA4:
+        return "never"
     question, call, result = _exchange(1, text_arguments)
     exchange = [question, call | {"content": _ANSWER}, result]
     if _ANSWER not in render(exchange, _TOOLS):
@@ -203,15 +222,18 @@ def _format_of(rendered: str) -> CallFormat | None:
     return None
 
 
-def _format_described(listing: str) -> CallFormat | None:
+def _format_described(listing: str, tokenizer: Tokenizer) -> CallFormat | None:
     """For a template that lists tools but leaves past calls to the message's content."""
     for form, word in ((formats.QWEN3_CODER, "<function="), *((form, form.openers[0]) for form in _NATIVE)):
         if word in listing:
             return form
+    # LFM2's first templates say nothing of calls.
+    if tokenizer.added_id(formats.LFM2.openers[0]) is not None:
+        return formats.LFM2
     return None
 
 
 def _thought_tags(rendered: str, tokenizer: Tokenizer) -> Tags | None:
-    known = (_THINK, _MISTRAL_THINK)
+    known = (_THINK, _MISTRAL_THINK, _GEMMA_CHANNEL)
     shown = [tags for tags in known if tags.opener in rendered or tags.closer in rendered]
     return next(iter(shown or [tags for tags in known if tokenizer.added_id(tags.closer) is not None]), None)

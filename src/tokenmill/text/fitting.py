@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text import harmony, pictures
+from tokenmill.text import gemma, harmony, pictures
 from tokenmill.text.budget import OverBudgetError
 from tokenmill.text.coverage import Coverage, Missing
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.history import arrange, dropped_preambles, tool_prompt
+from tokenmill.text.history import arrange, dropped_preambles, tool_prompt, with_embedded_results
 from tokenmill.text.jinja import Template
 from tokenmill.text.messages import Message
-from tokenmill.text.tools.formats import HARMONY, CallFormat
+from tokenmill.text.tools.formats import GEMMA4, HARMONY, CallFormat
 
 # Digits survive trimming, case changes and JSON quoting.
 _SECRET = str(10**29 + secrets.randbelow(10**29))
@@ -117,7 +117,12 @@ class Fitter:
         if dialect.format is HARMONY and dialect.thought_key:
             messages = [_join_thought_and_text(message, dialect.thought_key) for message in messages]
         tools = chat.tools if dialect.tools else ()
+        if dialect.embeds_results:
+            messages = with_embedded_results(messages)
         prompt = self._template.render(messages, chat.add_generation_prompt, tools, **chat.variables)
+        if dialect.embeds_results:
+            # The model's turn goes on after a result, while these templates open another without ending it.
+            prompt = prompt.replace(gemma.RESULT_END + gemma.MODEL_TURN, gemma.RESULT_END)
         if preambles:
             prompt = _insert_preambles(prompt, preambles, dialect.format)
         if chat.end_mark:
@@ -152,7 +157,7 @@ def _lift_preambles(messages: list[Message], dialect: Dialect) -> tuple[list[Mes
         if pictures.numbers_in(message["content"]):
             continue
         mark = _new_mark()
-        preambles[mark] = message["content"].strip()
+        preambles[mark] = message["content"] if dialect.format is GEMMA4 else message["content"].strip()
         first, *others = message["tool_calls"]
         function = first["function"] | {"name": mark + first["function"]["name"]}
         lifted[position] = message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
@@ -193,4 +198,6 @@ def _insert_preambles(prompt: str, preambles: dict[str, str], form: CallFormat) 
 def _spell_preamble(text: str, form: CallFormat) -> str:
     if form is HARMONY:
         return f"{harmony.START}assistant{harmony.CHANNEL}commentary{harmony.MESSAGE}{text}{harmony.END}"
+    if form is GEMMA4:
+        return text
     return text + "\n"

@@ -85,6 +85,22 @@ def dropped_preambles(messages: list[Message], dialect: Dialect) -> list[int]:
     return [position for position in range(end) if "tool_calls" in messages[position] and messages[position]["content"]]
 
 
+def with_embedded_results(messages: list[Message]) -> list[Message]:
+    """Moves results into the `tool_responses` of the message that has their calls."""
+    embedded: list[Message] = []
+    names: dict[str, str] = {}
+    for message in messages:
+        if message["role"] != "tool":
+            names = {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+            embedded.append(message | {"tool_responses": []} if names else message)
+        elif names:
+            name = names.get(message.get("tool_call_id", "")) or message.get("name", "unknown")
+            embedded[-1]["tool_responses"].append({"name": name, "response": message["content"]})
+        else:
+            embedded.append(message)
+    return embedded
+
+
 def _unpaired(messages: list[Message]) -> set[int]:
     """The positions of calls and results that do not match one for one."""
     unpaired: set[int] = set()

@@ -129,6 +129,12 @@ class Template:
 
     def _show_images(self, message: Message) -> Message:
         """Text stays text, since a template may write the same words otherwise as parts."""
+        if "tool_responses" in message:
+            results = [
+                result | {"response": with_inline(result["response"], self._inline_image)}
+                for result in message["tool_responses"]
+            ]
+            message = message | {"tool_responses": results}
         content = message.get("content")
         if not isinstance(content, str) or not numbers_in(content):
             return message

@@ -8,9 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenmill.params import Tool
-from tokenmill.text import harmony
+from tokenmill.text import gemma, harmony
 from tokenmill.text.scanner import BLANKS, Malformed, Parsing, Scanner
-from tokenmill.text.tools.formats import CALL_TAGS, HARMONY, CallFormat
+from tokenmill.text.tools.formats import GEMMA4, HARMONY, CallFormat
 
 _PLAIN = re.compile(rf"[^{BLANKS}<\[{{`~]*")
 _ANYTHING = re.compile("(?s:.*)")
@@ -40,6 +40,13 @@ class Tags(NamedTuple):
     opener: str
     closer: str
 
+    @property
+    def markers(self) -> tuple[str, str]:
+        """The tags as tokens. Gemma 4's opener is a token and then a word."""
+        if self == gemma.THOUGHT:
+            return (gemma.CHANNEL_START, gemma.CHANNEL_END)
+        return (self.opener, self.closer)
+
 
 @dataclass(frozen=True)
 class ReplyShape:
@@ -56,6 +63,10 @@ class ReplyShape:
     @property
     def in_harmony(self) -> bool:
         return self.thought == harmony.THOUGHT or self.format is HARMONY
+
+    @property
+    def in_gemma(self) -> bool:
+        return self.thought == gemma.THOUGHT or self.format is GEMMA4
 
 
 class _Calls:
@@ -117,8 +128,8 @@ class _FailedCallRemains:
     def begin(self) -> None:
         self._depth = 1
 
-    def mark(self, tag: str) -> None:
-        self._depth += 1 if tag == CALL_TAGS[0] else -1
+    def mark(self, opens: bool) -> None:
+        self._depth += 1 if opens else -1
 
     def end(self) -> None:
         self._depth = 0
@@ -167,7 +178,7 @@ class ReplyParser:
         shape = self._shape
         if shape.thought and (shape.in_thought or (yield from self._takes_tag(shape.thought.opener))):
             yield from self._thoughts(shape.thought)
-        if shape.format:
+        if shape.format or shape.in_gemma:
             yield from self._prose(ReplyPart.TEXT)
         yield from self._rest()
 
@@ -297,6 +308,10 @@ class ReplyParser:
             openers = shape.format.openers
         else:
             openers = ()
+        bare_opener = shape.format.bare_opener if shape.format else None
+        call_tags = shape.format.tags if shape.format else ()
+        # Gemma 4 opens thoughts anywhere in an answer, and leaves stray tags there.
+        has_loose_tags = shape.thought == gemma.THOUGHT and not closer and not shape.constrained
         has_text = False
         just_called = False
         has_tried_a_call = False
@@ -315,6 +330,15 @@ class ReplyParser:
                 quotes.end_line()
             starts_line = "\n" in space or just_called or not has_text or scan.at == thought_end
             before = "" if just_called and not has_text else space
+            if shape.thought and has_loose_tags and not quotes.open:
+                tag = yield from scan.take(shape.thought.opener, *shape.thought.markers)
+                if tag:
+                    self._emit(part, before if has_text and not just_called else "")
+                    if tag == shape.thought.opener:
+                        yield from self._thoughts(shape.thought)
+                        self._remains.end()
+                    thought_end = scan.at
+                    continue
             # A model may think again after a call. Elsewhere in an answer, the tag is only mentioned.
             if shape.thought and has_tried_a_call and not quotes.open and not shape.constrained:
                 stands_alone = starts_line or scan.text[scan.at - 1] in ">}"
@@ -324,12 +348,17 @@ class ReplyParser:
                     thought_end = scan.at
                     continue
             opener = yield from scan.ahead(*openers)
-            if (opener == "{" and not starts_line) or scan.at < self._tried_until:
+            is_bare = opener == bare_opener
+            if (is_bare and not starts_line) or scan.at < self._tried_until:
                 opener = ""
-            if opener and (closer or quotes.open or self._remains or (opener == "{" and has_text and not just_called)):
+            if opener and (closer or quotes.open or self._remains or (is_bare and has_text and not just_called)):
                 if (yield from self._last_calls(closer)):
                     return
             elif opener:
+                # Gemma's template puts no space before a call, so the text keeps it, and is replayed as it was written.
+                if shape.format is GEMMA4 and has_text and not just_called:
+                    self._emit(part, before)
+                    before = ""
                 just_called = yield from self._calls(opener, before)
                 has_tried_a_call = has_tried_a_call or just_called or bool(self.unparsed)
                 if just_called:
@@ -347,9 +376,9 @@ class ReplyParser:
             if character in _QUOTES:
                 text = yield from scan.run(_QUOTES[character])
                 quotes.mark(text, starts_line)
-            elif self._remains and (yield from scan.ahead(*CALL_TAGS)):
-                text = yield from scan.take(*CALL_TAGS)
-                self._remains.mark(text)
+            elif self._remains and (yield from scan.ahead(*call_tags)):
+                text = yield from scan.take(*call_tags)
+                self._remains.mark(opens=text in call_tags[:1])
             else:
                 text = (yield from scan.some(_PLAIN)) or (yield from scan.next())
             self._emit(part, text)
@@ -371,7 +400,7 @@ class ReplyParser:
             if calls.is_open:
                 self._emit(ReplyPart.CUT if cut else ReplyPart.MALFORMED, "")
             # A marker with no call after it was only mentioned, and a bare object may be an answer.
-            if calls.is_open or (opener != "{" and text.strip() != opener):
+            if calls.is_open or (opener != form.bare_opener and text.strip() != opener):
                 self.unparsed += 1
                 self._remains.begin()
             if calls.is_open and not cut and self.unparsed <= _MAX_REREADS:
@@ -382,7 +411,7 @@ class ReplyParser:
 
     def _give_back_overrun(self, text: str, start: int, form: CallFormat) -> str:
         """A value that is left open swallows what follows its call. Returns the call's own text."""
-        boundaries = [CALL_TAGS[1], form.openers[0]]
+        boundaries = [form.tags[1], form.openers[0]]
         if self._shape.thought:
             boundaries.append(self._shape.thought.opener)
         if "{" in form.openers:

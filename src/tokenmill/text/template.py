@@ -8,7 +8,7 @@ from typing import Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import EFFORTS, Conversation, Shown
 from tokenmill.settings import ReasoningParser, ToolParser
-from tokenmill.text import harmony
+from tokenmill.text import gemma, harmony
 from tokenmill.text.budget import limited
 from tokenmill.text.dialect import learn
 from tokenmill.text.fitting import Chat, Fitter
@@ -17,7 +17,7 @@ from tokenmill.text.messages import Message, check_messages
 from tokenmill.text.pictures import numbers_in
 from tokenmill.text.shield import Shield, find_openings
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tools.formats import HARMONY
+from tokenmill.text.tools.formats import GEMMA4, HARMONY
 from tokenmill.text.tools.listing import ToolLister
 
 
@@ -46,10 +46,15 @@ class ChatTemplate:
         else:
             self.call_token = None
         """The token that every call starts with, if there is one."""
-        spellings = (*self.dialect.format.markers, *(self.dialect.thought or ()))
+        thought = self.dialect.thought
+        spellings = (*self.dialect.format.markers, *(thought.markers if thought else ()))
         self.markers = frozenset(token for token in map(tokenizer.added_id, spellings) if token is not None)
         """The tokens that mark calls and thoughts."""
-        ends = harmony.LAST_TOKENS if self.dialect.format is HARMONY else ()
+        ends: tuple[str, ...] = ()
+        if self.dialect.format is HARMONY:
+            ends = harmony.LAST_TOKENS
+        elif self.dialect.format is GEMMA4 or thought == gemma.THOUGHT:
+            ends = gemma.LAST_TOKENS
         self.end_tokens = {token for token in (tokenizer.eos_id, *map(tokenizer.added_id, ends)) if token is not None}
         self._openings = find_openings(tokenizer, self._template.replacements)
         self._lister = ToolLister(self._template, self.dialect.format)
@@ -144,6 +149,9 @@ class ChatTemplate:
             if content.lstrip().startswith(tags.opener):
                 head, closer, answer = content.partition(tags.closer)
                 before, opener, thought = head.partition(tags.opener)
+                # Text beside a call bypasses Gemma's template, which would have taken the thought out.
+                if tags == gemma.THOUGHT and "tool_calls" in message:
+                    return dict(shield.cover(message | {"content": answer, "reasoning_content": thought.strip("\n")}))
                 content = before + opener + shield.cover(thought) + closer + shield.cover(answer)
                 return {**shield.cover(message | {"content": ""}), "content": content}
         return {key: shield.cover(value) for key, value in message.items()}

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokenmill.text import gemma
+
 _QUESTION = {"role": "user", "content": "810417"}
 _THOUGHT = "820417"
 _ANSWER = "830417"
@@ -20,16 +22,22 @@ class ThoughtLayout:
     after_opener: str = ""
     before_closer: str = ""
     after_closer: str = ""
+    shares_newline: bool = False
+    """Whether an empty thought has just one newline between its tags."""
 
 
 # DeepSeek-R1's layout, which models that use <think> follow unless their template shows another.
 _USUAL_THINK = ThoughtLayout(after_opener="\n", before_closer="\n", after_closer="\n\n")
+# Most of Gemma 4's templates show a past thought only beside a call.
+_GEMMA = ThoughtLayout(after_opener="\n", before_closer="\n", shares_newline=True)
 
 
 def learn_layout(render: Callable[..., str], tags: tuple[str, str] | None) -> ThoughtLayout:
     """`render` takes messages and template variables, and returns nothing if the template refuses them."""
     if tags is None:
         return ThoughtLayout()
+    if tags == gemma.THOUGHT:
+        return _GEMMA
     opener, closer = map(re.escape, tags)
 
     past_thought = re.compile(f"{opener}{_NEWLINES}{_THOUGHT}{_NEWLINES}{closer}{_NEWLINES}")

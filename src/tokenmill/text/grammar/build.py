@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator
 import llguidance
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text import harmony
+from tokenmill.text import gemma, harmony
+from tokenmill.text.grammar.gemma_values import GemmaValues
+from tokenmill.text.grammar.keywords import keyword_arguments
 from tokenmill.text.grammar.loosening import loosened
+from tokenmill.text.grammar.members import GiveUp
 from tokenmill.text.grammar.rules import AFTER_THOUGHT, AT_START, GrammarSpec, WantedCall, WantedOutput
 from tokenmill.text.grammar.schemas import MAX_BLANKS, can_start_with, enforceable, fault_of, refusal, rule
 from tokenmill.text.grammar.xml import XmlArguments
 from tokenmill.text.schema import Json, Path, spell_path
 from tokenmill.text.tools.calls import spell_json
 from tokenmill.text.tools.json_calls import heads
+from tokenmill.text.tools.keyword_calls import LFM2_HEAD, LFM2_TAGS
 
 _FIELD = "structured_outputs"
 # As many as a reply's header names.
@@ -41,10 +45,10 @@ def build(wanted: WantedOutput, on_call: Callable[[int | None], None]) -> Gramma
     return GrammarSpec(source=source, triggers=triggers, unenforced=list(builder.unenforced)[:_MAX_REPORTED])
 
 
-def _loosely(text: str) -> str:
-    """Tags and punctuation, with any few blanks between them."""
+def _words(text: str, gap: str) -> str:
+    """Tags and punctuation, with `gap` after each."""
     words = re.findall(r"<[^>]*>|\[\w+\]|\S", text)
-    return " ".join(f"{spell_json(word)} GAP?" for word in words)
+    return " ".join(f"{spell_json(word)} {gap}" for word in words)
 
 
 def _as_lark(text: str) -> str:
@@ -65,12 +69,14 @@ class _Builder:
         self._wanted = wanted
         self._on_call = on_call
         self._rules: dict[str, str] = {}
+        self._named_rules: dict[str, str] = {}
         self._others: list[Json] = []
 
     def source(self, start: str) -> str:
         # Forcing would need the real tokenizer, which the engine's process does not load.
         lines = ['%llguidance {"no_forcing": true}', f"start: {start}", rf"GAP: /[ \t\r\n]{{1,{MAX_BLANKS}}}/"]
         lines += [f"{name}: {body}" for body, name in self._rules.items()]
+        lines += [f"{name}: {body}" for name, body in self._named_rules.items()]
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._others]})
 
     def _define(self, body: str, letter: str = "r") -> str:
@@ -93,10 +99,12 @@ class _Builder:
                 gap = r"/\n{1,2}/?"
             after_thought.append(f"{gap} {answer}")
         if wanted.calls:
-            first, between, last = map(_loosely, wanted.layout)
+            # Gemma writes no blanks in its calls.
+            blanks = "" if wanted.body == "gemma" else "GAP?"
+            first, between, last = (_words(text, blanks) for text in wanted.layout)
             call = self._define(" | ".join(map(self._call, wanted.calls)))
             more = f"({between} {call})*" if wanted.parallel else ""
-            calls = self._define(f"GAP? {first} {call} {more} {last}")
+            calls = self._define(f"{blanks} {first} {call} {more} {last}")
             at_start.append(calls)
             after_thought.append(calls)
         return {AT_START: " | ".join(at_start), AFTER_THOUGHT: " | ".join(after_thought)}, {}
@@ -120,10 +128,19 @@ class _Builder:
             entries[label] = body
             triggers.update(dict.fromkeys((text.encode() for text in texts), label + shared))
 
+        # A later call in a list has no head that prose could not also have, so the whole list is guided.
+        if self._wanted.body == "python":
+            any_call = self._define(" | ".join(map(self._call, self._wanted.calls)))
+            add(f'{any_call} (", " {any_call})* "]" {spell_json(LFM2_TAGS[1])}', LFM2_HEAD)
+            return entries, triggers
+
         for call in self._wanted.calls:
             arguments = self._arguments(call)
             if self._wanted.body == "xml":
                 add(f"{arguments} /{_OVERHANG}/", f"<function={call.name}><", shared=b"<")
+                continue
+            if self._wanted.body == "gemma":
+                add(f"{arguments} {spell_json(gemma.CALL_END)}", gemma.call_head(call.name), shared=b"{")
                 continue
             if self._wanted.body == "harmony":
                 add(f"GAP? {arguments}", *harmony.heads(call.name))
@@ -140,6 +157,10 @@ class _Builder:
         arguments = self._arguments(call)
         if body == "xml":
             return f"{spell_json(f'<function={call.name}>')} GAP? {arguments} GAP?"
+        if body == "gemma":
+            return f"{spell_json(gemma.CALL_PREFIX + call.name)} {arguments}"
+        if body == "python":
+            return f"{spell_json(call.name)} {arguments}"
         if body == "named":
             return f'{spell_json(call.name)} "[ARGS]" GAP? {arguments}'
         words = ("{", '"name"', ":", spell_json(call.name), ",", f'"{body}"', ":")
@@ -170,15 +191,26 @@ class _Builder:
             schema["type"] = "object"
             for path in left_out:
                 give_up(path)
-        if self._wanted.body != "xml":
+        alone = _Builder(self._wanted, self._on_call)
+        # If Gemma's own spelling fails, as where an optional property can have no value, JSON still holds the schema.
+        if self._wanted.body == "gemma" and not fault_of(alone.source(alone._gemma_arguments(schema))):
+            return self._gemma_arguments(schema)
+        if self._wanted.body not in ("xml", "python"):
             return self._define(rule(schema))
 
-        alone = _Builder(self._wanted, self._on_call)
-        fault = fault_of(alone.source(XmlArguments(schema, alone._define, give_up, call.strict).body()))
+        fault = fault_of(alone.source(alone._listed_arguments(schema, give_up, call.strict)))
         if fault:
             give_up((), fault)
             schema = {}
-        return self._define(XmlArguments(schema, self._define, give_up, call.strict).body())
+        return self._define(self._listed_arguments(schema, give_up, call.strict))
+
+    def _listed_arguments(self, schema: Json, give_up: GiveUp, strict: bool) -> str:
+        if self._wanted.body == "python":
+            return keyword_arguments(schema, self._define, give_up, strict)
+        return XmlArguments(schema, self._define, give_up, strict).body()
+
+    def _gemma_arguments(self, schema: Json) -> str:
+        return GemmaValues(schema, self._define, self._named_rules).arguments()
 
     def _answer(self, kind: str, value: object) -> str:
         field = f"{_FIELD}.{kind}"

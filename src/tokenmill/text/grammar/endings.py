@@ -22,9 +22,10 @@ def thought_endings(tokenizer: Tokenizer, shape: ReplyShape, layout: ThoughtLayo
         return Ending(after=after.encode(), choices=[_spell(tokenizer, lead_in + closer + each) for each in sequels])
 
     # A thought that is still empty needs no wrapping up.
+    before_closer = "" if layout.shares_newline else layout.before_closer
     endings = [
-        ending(after=opener, lead_in=layout.after_opener + layout.before_closer),
-        ending(after=opener + layout.after_opener, lead_in=layout.before_closer),
+        ending(after=opener, lead_in=layout.after_opener + before_closer),
+        ending(after=opener + layout.after_opener, lead_in=before_closer),
     ]
 
     # The budget may run out partway through the model's own closing tag.

@@ -175,8 +175,8 @@ class GrammarMatcher:
         if self._closer_seen is None or self._matcher or self._forced_endings:
             return
         self._forced_endings = next(ending.choices for ending in thought.endings if self._tail.endswith(ending.after))
-        if len(thought.opener_tokens) == 1:
-            self._reopeners = frozenset(thought.opener_tokens)
+        if thought.opener_marker is not None:
+            self._reopeners = frozenset([thought.opener_marker])
 
     def _mask(self) -> bytes | None:
         vocabulary = self._vocabulary

@@ -38,6 +38,8 @@ class Thought(msgspec.Struct, frozen=True):
     budget: int | None
     endings: list[Ending]
     prompt_end: bytes
+    opener_marker: int | None = None
+    """The token that does nothing but open a thought, if there is one."""
 
 
 class Rules(msgspec.Struct, frozen=True):

@@ -58,8 +58,21 @@ def schema_fault(schema: Json) -> str:
     return fault_of(llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema)))
 
 
-def rule(schema: Json) -> str:
-    return "%json " + spell_json(schema | {"x-guidance": _OPTIONS})
+def rule(schema: Json, allows_blanks: bool = True) -> str:
+    options = _OPTIONS if allows_blanks else {"whitespace_flexible": False}
+    return "%json " + spell_json(schema | {"x-guidance": options})
+
+
+def pattern_terminal(pattern: str) -> str:
+    """A schema's pattern may match anywhere, while a grammar's must match the whole."""
+    starts = pattern.startswith("^")
+    ends = pattern.endswith("$") and not pattern.endswith("\\$")
+    regex = f"(?:{pattern[starts : len(pattern) - ends]})"
+    if not starts:
+        regex = "(?s:.*)" + regex
+    if not ends:
+        regex += "(?s:.*)"
+    return f"/{llguidance.regex_to_lark(regex, 'dw')}/"
 
 
 def enforceable(schema: Json, field: str, subject: str) -> Json:

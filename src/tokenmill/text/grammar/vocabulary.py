@@ -13,7 +13,7 @@ from tokenmill.text.scanner import BLANKS
 
 BLANK_BYTES = BLANKS.encode()
 # Whatever a guide watches for ends in one of these.
-_LAST_BYTES = frozenset(b":<>[]")
+_LAST_BYTES = frozenset(b":<>[]{")
 
 
 class GrammarVocabulary:

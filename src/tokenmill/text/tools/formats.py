@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokenmill.text import harmony
+from tokenmill.text import gemma, harmony
 from tokenmill.text.scanner import Malformed, Parsing, Scanner
 from tokenmill.text.tools.calls import Calls, spell_json
 from tokenmill.text.tools.definitions import NAME
 from tokenmill.text.tools.json_calls import read_call, read_calls, stream_arguments
+from tokenmill.text.tools.keyword_calls import LFM2_HEAD, LFM2_TAGS, read_gemma_call, read_lfm2_calls, spell_python_call
 from tokenmill.text.tools.xml_calls import read_function
 
 Call = tuple[str, Mapping[str, Any]]
@@ -23,16 +24,20 @@ _ID = re.compile(r"\w*")
 class CallFormat:
     name: str
     openers: tuple[str, ...]
-    """What a group of calls can start with. A lone brace counts only at the start of a line."""
+    """What a group of calls can start with."""
     markers: tuple[str, ...]
     """Words that a tokenizer may have as special tokens, and that the reader must still see."""
     read: Callable[[Scanner, Calls], Parsing[None]]
     """Reads one group of calls, opener and all."""
-    body: Literal["arguments", "parameters", "xml", "named", "harmony"]
-    """A JSON object with the arguments under this key, XML, or a name and then arguments in one of two ways."""
+    body: Literal["arguments", "parameters", "xml", "named", "harmony", "gemma", "python"]
+    """A JSON object with the arguments under this key, XML, or a name and then arguments in one of several ways."""
     first: str
     between: str
     last: str
+    bare_opener: str | None = None
+    """The opener that is ordinary text, and so counts only at the start of a line."""
+    tags: tuple[str, str] = CALL_TAGS
+    """What encloses a call, and so shows where a failed one ends."""
 
     def spell(self, calls: Sequence[Call]) -> str:
         return self.first + self.between.join(self._spell(*call) for call in calls) + self.last
@@ -42,6 +47,10 @@ class CallFormat:
             return f"{name}[ARGS]{spell_json(arguments)}"
         if self.body == "harmony":
             return harmony.call_header(name) + spell_json(arguments)
+        if self.body == "gemma":
+            return gemma.CALL_PREFIX + name + gemma.spell_value(arguments)
+        if self.body == "python":
+            return spell_python_call(name, arguments)
         if self.body != "xml":
             return spell_json({"name": name, self.body: arguments})
         values = {key: value if isinstance(value, str) else spell_json(value) for key, value in arguments.items()}
@@ -70,6 +79,16 @@ def _read_xml(scan: Scanner, calls: Calls) -> Parsing[None]:
     yield from _skip(scan, "<tool_call>")
     yield from read_function(scan, calls)
     yield from _skip(scan, "</tool_call>")
+
+
+def _read_gemma(scan: Scanner, calls: Calls) -> Parsing[None]:
+    yield from read_gemma_call(scan, calls)
+    yield from _skip(scan, gemma.CALL_END)
+
+
+def _read_lfm2(scan: Scanner, calls: Calls) -> Parsing[None]:
+    yield from read_lfm2_calls(scan, calls)
+    yield from _skip(scan, LFM2_TAGS[1])
 
 
 def _read_llama(scan: Scanner, calls: Calls) -> Parsing[None]:
@@ -144,6 +163,30 @@ LLAMA = CallFormat(
     first="",
     between="; ",
     last="",
+    bare_opener="{",
+)
+GEMMA4 = CallFormat(
+    name="gemma4",
+    openers=(gemma.CALL_START, gemma.CALL_PREFIX),
+    markers=gemma.CALL_MARKERS,
+    read=_read_gemma,
+    body="gemma",
+    first=gemma.CALL_START,
+    between=gemma.CALL_END + gemma.CALL_START,
+    last=gemma.CALL_END,
+    bare_opener=gemma.CALL_PREFIX,
+    tags=(gemma.CALL_START, gemma.CALL_END),
+)
+LFM2 = CallFormat(
+    name="lfm2",
+    openers=LFM2_TAGS[:1],
+    markers=LFM2_TAGS,
+    read=_read_lfm2,
+    body="python",
+    first=LFM2_HEAD,
+    between=", ",
+    last=f"]{LFM2_TAGS[1]}",
+    tags=LFM2_TAGS,
 )
 GENERIC = CallFormat(
     name="generic",
@@ -166,4 +209,4 @@ HARMONY = CallFormat(
     last="",
 )
 
-FORMATS = {each.name: each for each in (HERMES, QWEN3_CODER, GRANITE, MISTRAL, LLAMA, HARMONY, GENERIC)}
+FORMATS = {each.name: each for each in (HERMES, QWEN3_CODER, GRANITE, MISTRAL, LLAMA, GEMMA4, LFM2, HARMONY, GENERIC)}

@@ -1,0 +1,242 @@
+"""Reads calls that are a name and then keywords with values: Gemma 4's f{a:1}, and LFM2's f(a=1).
+
+Gemma drifts into JSON and Python, even within one call, so one reader takes all three spellings. It mends only slips
+that can be read in one way.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+
+from tokenmill.params import Tool
+from tokenmill.text import gemma
+from tokenmill.text.gemma import QUOTE
+from tokenmill.text.scanner import BLANKS, UNMARKED, Malformed, Parsing, Scanner
+from tokenmill.text.tools.calls import Calls, parse_json, spell_json, squeezed
+from tokenmill.text.tools.definitions import NAME
+
+LFM2_TAGS = ("<|tool_call_start|>", "<|tool_call_end|>")
+LFM2_HEAD = f"{LFM2_TAGS[0]}["
+"""If any tool is strict, a grammar takes over from here."""
+PYTHON_KEY = "[A-Za-z_][A-Za-z0-9_-]*"
+
+_MAX_DEPTH = 64
+_CLOSER_OF = {"{": "}", "(": ")"}
+_KEY = re.compile(r"[^:=,{}\[\]()<\n]*")
+_WORD = re.compile(r"[^,{}\[\]()<\n]*")
+_IN_QUOTES = re.compile(r"""[^"'\\<\x00-\x1f]*""")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+
+
+def read_gemma_call(scan: Scanner, calls: Calls) -> Parsing[None]:
+    """The opening marker or the word `call` may be missing."""
+    start = scan.at
+    while (yield from scan.take(gemma.CALL_START)):
+        yield from scan.space()
+    yield from scan.take(gemma.CALL_PREFIX, ":")
+    yield from scan.space()
+    tool = _find_tool(calls, (yield from scan.run(NAME)))
+    opener = yield from scan.expect(*_CLOSER_OF)
+    is_guided = squeezed(scan.text[start : scan.at]).endswith(gemma.call_head(tool.name))
+    if tool.strict and not is_guided:
+        raise Malformed
+    yield from _ArgumentReader(scan, calls, tool, gemma.CALL_END).read(_CLOSER_OF[opener])
+
+
+def read_lfm2_calls(scan: Scanner, calls: Calls) -> Parsing[None]:
+    """A list of calls, or one with no list around it."""
+    start = scan.at
+    yield from scan.expect(LFM2_TAGS[0])
+    yield from scan.space()
+    is_list = yield from scan.take("[")
+    is_guided = squeezed(scan.text[start : scan.at]) == LFM2_HEAD
+    while True:
+        yield from scan.space()
+        tool = calls.tool((yield from scan.run(NAME)))
+        yield from scan.expect("(")
+        if tool.strict and not is_guided:
+            raise Malformed
+        yield from _ArgumentReader(scan, calls, tool, LFM2_TAGS[1]).read(")")
+        if not is_list or (yield from scan.expect(",", "]", LFM2_TAGS[1])) != ",":
+            return
+
+
+def spell_keyword(key: str) -> str:
+    if re.fullmatch(PYTHON_KEY, key):
+        return f"{key}="
+    return f"{spell_json(key)}="
+
+
+def spell_python_call(name: str, arguments: Mapping[str, object]) -> str:
+    keywords = [spell_keyword(key) + spell_json(value) for key, value in arguments.items()]
+    return f"{name}({', '.join(keywords)})"
+
+
+def _find_tool(calls: Calls, name: str) -> Tool:
+    try:
+        return calls.tool(name)
+    except Malformed:
+        # Gemma may put a namespace of its own before the name.
+        return calls.tool(name.rpartition(":")[2])
+
+
+class _ArgumentReader:
+    """Passes a call's arguments on as JSON, as they come."""
+
+    def __init__(self, scan: Scanner, calls: Calls, tool: Tool, end_marker: str) -> None:
+        self._scan = scan
+        self._calls = calls
+        self._tool = tool
+        self._end_marker = end_marker
+        properties = tool.schema.get("properties")
+        self._declared_keys = list(properties) if isinstance(properties, dict) else []
+        self._searched_until = 0
+        """No lone quote token comes before this position. Searching again would take quadratic time."""
+
+    def read(self, closer: str) -> Parsing[None]:
+        """Starts after the opening bracket."""
+        self._calls.begin(self._tool)
+        self._calls.write("{")
+        yield from self._members(closer, depth=0)
+        self._calls.finish("}")
+
+    def _members(self, closer: str, depth: int) -> Parsing[None]:
+        separator = ""
+        while not (yield from self._takes_closer(closer, depth)):
+            if separator:
+                yield from self._comma()
+                if (yield from self._takes_closer(closer, depth)):
+                    return
+            self._calls.write(separator)
+            if closer != "]":
+                key = yield from self._key(depth)
+                yield from self._scan.expect(":", "=")
+                self._calls.write(f"{spell_json(key)}: ")
+            yield from self._value(depth)
+            separator = ", "
+
+    def _comma(self) -> Parsing[None]:
+        if not (yield from self._scan.take(",")):
+            self._scan.skip_stump(self._end_marker)
+            raise Malformed
+
+    def _takes_closer(self, closer: str, depth: int) -> Parsing[bool]:
+        yield from self._scan.space()
+        if (yield from self._scan.take(closer)):
+            return True
+        # The end marker shows that the call is whole, even without its last bracket.
+        return depth == 0 and bool((yield from self._scan.ahead(self._end_marker)))
+
+    def _key(self, depth: int) -> Parsing[str]:
+        scan = self._scan
+        quote = yield from scan.take(QUOTE, '"', "'")
+        if quote == QUOTE:
+            start = scan.at
+            yield from self._skip_to_marker()
+            key = scan.text[start : scan.at]
+            yield from scan.expect(QUOTE)
+            return key
+        if quote:
+            return (yield from self._escaped_string(quote))
+        # The template lists a key such as filter[name] bare, so the model writes it so.
+        for key in self._declared_keys if depth == 0 else ():
+            if key and not _KEY.fullmatch(key) and (yield from scan.ahead(f"{key}:", f"{key}=")):
+                scan.at += len(key)
+                return key
+        key = (yield from scan.run(_KEY)).strip(BLANKS)
+        if not key:
+            scan.skip_stump(QUOTE)
+            raise Malformed
+        return key
+
+    def _value(self, depth: int) -> Parsing[None]:
+        write = self._calls.write
+        yield from self._scan.space()
+        opener = yield from self._scan.take(QUOTE, '"', "'", "{", "[")
+        if opener == QUOTE:
+            yield from self._stream_string()
+        elif opener in ('"', "'"):
+            write('"')
+            yield from self._escaped_string(opener, write)
+            write('"')
+            # Gemma may close such a string twice.
+            yield from self._scan.take(QUOTE)
+        elif opener:
+            if depth == _MAX_DEPTH:
+                raise Malformed
+            closer = "}" if opener == "{" else "]"
+            write(opener)
+            yield from self._members(closer, depth + 1)
+            write(closer)
+        else:
+            write((yield from self._unquoted_value()))
+
+    def _stream_string(self) -> Parsing[None]:
+        """Nothing is escaped between quote tokens."""
+        scan = self._scan
+        self._calls.write('"')
+        while not (yield from scan.take(QUOTE)):
+            # With its closing quote missing, a string could end before any of its commas.
+            if (yield from scan.ahead(self._end_marker)):
+                raise Malformed
+            piece = (yield from scan.some(UNMARKED)) or (yield from scan.next())
+            self._calls.write(spell_json(piece)[1:-1])
+        self._calls.write('"')
+
+    def _escaped_string(self, quote: str, write: Callable[[str], None] = lambda _: None) -> Parsing[str]:
+        """As JSON or Python writes it, but for a bare newline or a quote token at its end."""
+        scan = self._scan
+        pieces = []
+        closers = (quote, QUOTE) if self._end_marker == gemma.CALL_END else (quote,)
+        while not (yield from scan.take(*closers)):
+            piece = yield from scan.some(_IN_QUOTES)
+            if not piece:
+                character = yield from scan.next()
+                piece = spell_json(character)[1:-1]
+                if character == "\\":
+                    escaped = yield from scan.next()
+                    piece = "'" if escaped == "'" else character + escaped
+            pieces.append(piece)
+            write(piece)
+        return str(parse_json(f'"{"".join(pieces)}"'))
+
+    def _unquoted_value(self) -> Parsing[str]:
+        """Returns it as JSON."""
+        scan = self._scan
+        start = scan.at
+        word = (yield from scan.run(_WORD)).rstrip(BLANKS)
+        word_end = scan.at
+        if not (yield from scan.ahead(QUOTE)):
+            if word in _CONSTANTS:
+                return _CONSTANTS[word]
+            if _NUMBER.fullmatch(word):
+                # A number may be too large for JSON's readers.
+                parse_json(word)
+                return word
+        if word_end >= self._searched_until:
+            text = yield from self._text_before_lone_quote(start)
+            if text is not None:
+                return spell_json(text)
+        scan.at = word_end
+        if not word:
+            scan.skip_stump(QUOTE)
+            raise Malformed
+        return spell_json(word)
+
+    def _text_before_lone_quote(self, start: int) -> Parsing[str | None]:
+        """Gemma often leaves out a string's opening quote, and still writes the closing one."""
+        scan = self._scan
+        yield from self._skip_to_marker()
+        self._searched_until = scan.at
+        text = scan.text[start : scan.at]
+        opens_a_string = text.rstrip(BLANKS).endswith((":", "=", ",", "[", "{"))
+        has_another_key = any(f",{key}:" in squeezed(text) for key in self._declared_keys)
+        if opens_a_string or has_another_key or not (yield from scan.take(QUOTE)):
+            return None
+        return text
+
+    def _skip_to_marker(self) -> Parsing[None]:
+        scan = self._scan
+        while (yield from scan.peek()) and not (yield from scan.ahead(QUOTE, self._end_marker)):
+            if not (yield from scan.run(UNMARKED)):
+                yield from scan.next()
