@@ -24,6 +24,8 @@ from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools.definitions import read_tool_use
 
+pytestmark = pytest.mark.slow
+
 TEMPLATES = agents.real_templates()
 if folder := os.environ.get("TOKENMILL_TEST_TEMPLATES"):
     TEMPLATES |= {path.stem: path for path in sorted(Path(folder).glob("*.jinja"))}

@@ -43,6 +43,14 @@ def test_each_kind_of_tokenizer(tiny, tiny_sentencepiece, tmp_path):
     check_same(*(f"decoder={path}" for path in decoders), f"embedder={embedder}", f"embedder={wordpiece}")
 
 
+def test_the_rules_of_gguf_vocabularies_hold_under_version_1():
+    tests = Path(__file__).with_name("test_gguf_vocabularies.py")
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-q", tests]
+    assert VERSION_1.is_dir()
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(VERSION_1)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 @pytest.mark.slow
 def test_real_tokenizers():
     decoder = media.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
