@@ -300,29 +300,38 @@ struct CodebookBlock : CodeBlock<8, 8, Levels::less_bias> {
     return unit.get(half) * fma(scales.get(group * Parts + part, half), splat(2.f / Divisor), splat(1.f / Divisor));
   }
 
-  [[gnu::always_inline]] void decode(int group, const Codebook& codebook, I32 (&quads)[kQuads][2]) const {
-    UNROLL for (int half = 0; half < 2; half++) {
-      UNROLL for (int pair = 0; pair < kPairs; pair++) {
-        U32 runs = groups[group][pair / 2][half] >> (pair % 2 * 8) & 0x00ff00ff;
-        if constexpr (kHigh > 0) {
-          unsigned at = (group * kPairs + pair) * kHigh;
-          runs |= (high[at / 16][half] >> (at % 16) << 8) & ((1 << kHigh) - 1) * 0x01000100;
-        }
-        U32 codes = look_up_pairs<kEntries>(codebook.entries, runs);
-        // Trades the first run's high nibbles for the second's low ones, which spreads each over all four bytes.
-        U32 traded = (codes ^ codes >> 12) & 0x0000f0f0;
-        codes ^= traded | traded << 12;
-        UNROLL for (int own = 0; own < 2 * kRunQuads; own++) {
-          int index = pair * 2 * kRunQuads + own;
-          U32 flags;
-          if constexpr (Signed) {
-            U32 signs = groups[group][kPairs / 2][half];
-            flags = (index > 3 ? signs >> (index - 3) : signs << (3 - index)) & kFlagBytes;
-          } else {
-            flags = U32((runs & kEntries << (own / kRunQuads * 16)) != 0) & kFlagBytes;
-          }
-          quads[index][half] = look_up(codebook.levels, I32((codes >> (own * 4 / kRunQuads) & kCodeBytes) | flags));
-        }
+  U32 runs(int group, int pair, int half) const {
+    U32 bits = groups[group][pair / 2][half] >> (pair % 2 * 8) & 0x00ff00ff;
+    if constexpr (kHigh > 0) {
+      unsigned at = (group * kPairs + pair) * kHigh;
+      bits |= (high[at / 16][half] >> (at % 16) << 8) & ((1 << kHigh) - 1) * 0x01000100;
+    }
+    return bits;
+  }
+
+  // Bit 3 of each byte of a quad.
+  U32 flags(int group, int index, int half) const {
+    if constexpr (Signed) {
+      U32 signs = groups[group][kPairs / 2][half];
+      return (index > 3 ? signs >> (index - 3) : signs << (3 - index)) & kFlagBytes;
+    }
+    int run = index / kRunQuads;
+    return U32((runs(group, run / 2, half) & kEntries << (run % 2 * 16)) != 0) & kFlagBytes;
+  }
+
+  [[gnu::always_inline]] void decode(int group, const Codebook& __restrict codebook,
+                                     I32 (&__restrict quads)[kQuads][2]) const {
+    U32 entries[2 * kPairs];
+    UNROLL for (int at = 0; at < 2 * kPairs; at++) entries[at] = runs(group, at / 2, at % 2);
+    look_up_pairs<kEntries>(codebook.entries, entries);
+    UNROLL for (int at = 0; at < 2 * kPairs; at++) {
+      // Trades the first run's high nibbles for the second's low ones, which spreads each over all four bytes.
+      U32 traded = (entries[at] ^ entries[at] >> 12) & 0x0000f0f0;
+      U32 spread = entries[at] ^ (traded | traded << 12);
+      UNROLL for (int own = 0; own < 2 * kRunQuads; own++) {
+        int index = at / 2 * 2 * kRunQuads + own, half = at % 2;
+        U32 codes = spread >> (own * 4 / kRunQuads) & kCodeBytes;
+        quads[index][half] = look_up(codebook.levels, I32(codes | flags(group, index, half)));
       }
     }
   }

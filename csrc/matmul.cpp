@@ -8,8 +8,13 @@ namespace {
 
 // Tokens that pass over a panel while it is hot. Their activations stay in the second-level cache.
 constexpr int kBlockTokens = 96;
-// Groups that are unpacked at a time. They stay in the first-level cache while all those tokens pass.
-constexpr int kSpanGroups = 16;
+// From this many tokens on, it is faster to unpack weights once than in each tile.
+constexpr int kUnpackTokens = 8 * kTileTokens;
+// Such weights take more tokens at a time, to share that work.
+constexpr int kUnpackedBlockTokens = 192;
+// Groups that are unpacked at a time. Many tokens want long runs of their activations, for the prefetcher. Few want
+// the unpacked weights in the first-level cache.
+constexpr int kLongSpanGroups = 64, kShortSpanGroups = 8;
 // For `Reading::streams`.
 constexpr int kStreams = 4;
 
@@ -43,27 +48,32 @@ void activate_ungated(GateAndUp* sums, UngatedActivation activation, int first, 
   for (int t = 0; t < tokens; t++) out.put(first + t, band, 1, sums[t]);
 }
 
-// The most tokens for which a format has tiles that read it packed. Each takes time to compile, so the rarer formats
-// have few. A codebook needs the registers for itself.
+template <class Block, class... Others>
+constexpr bool kIsOneOf = (std::is_same_v<Block, Others> || ...);
+
 template <class Block>
-constexpr int kPackedTokens =
-    HasCodebook<Block> ? 0
-    : std::is_same_v<Block, Nested2Block> || std::is_same_v<Block, Centred<3>> || std::is_same_v<Block, Iq4NlBlock>
-        ? 2
-        : kTileTokens;
+constexpr bool kNeedsNoUnpacking = !Quantized<Block> || kIsOneOf<Block, Int8Block>;
+
+// Each tile takes time to compile. These formats are slow enough to decode that the way of reading them matters only
+// for one or two tokens.
+template <int T, class Block>
+constexpr bool kHasAllReadings =
+    T <= 2 || !kIsOneOf<Block, Nested2Block, Centred<3>, Iq4NlBlock, Iq4XsBlock, Nvfp4Block>;
 
 template <int T>
 using StreamTile = void (*)(const Matrix&, int, int, int, const Buffer&, int, F32 (*)[T][2]);
 
-// Null if the matrix has none for T tokens.
+// Null if there is none. A codebook is always unpacked, since its lookups need the registers for themselves.
 template <int T>
 StreamTile<T> find_stream_tile(const Matrix& weights, Reading reading) {
   return with_block_type(weights.format, [&]<class Block>() -> StreamTile<T> {
-    if constexpr (T <= kPackedTokens<Block>) {
-      if (Quantized<Block> != bool(weights.basis)) return nullptr;
-      if (reading == Reading::streams) return stream_tile<T, Block, Reading::streams>;
+    if (Quantized<Block> != bool(weights.basis)) return nullptr;
+    if constexpr (!HasCodebook<Block>) {
       if (reading == Reading::near) return stream_tile<T, Block, Reading::near>;
-      return stream_tile<T, Block, Reading::ahead>;
+      if constexpr (kHasAllReadings<T, Block>) {
+        return reading == Reading::ahead ? stream_tile<T, Block, Reading::ahead>
+                                         : stream_tile<T, Block, Reading::streams>;
+      }
     }
     return nullptr;
   });
@@ -100,17 +110,18 @@ template <class Block>
   }
 }
 
-// For weights that need no unpacking.
 template <class Block>
-void multiply_whole(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
-  Span<Block> span{weights.panel<Block>(panel), 0, x.groups, bias_of(weights, panel), out.stride};
+void multiply_packed(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
+  Span<Block> span{weights.panel<Block>(panel), 0,          x.groups,
+                   bias_of(weights, panel),     out.stride, weights.row_scales<Block>(panel)};
   auto* next = reinterpret_cast<const char*>(weights.panel<Block>(panel + 1));
   multiply_span(span, x, out, next, kGroupBytes<Block> * x.groups);
 }
 
 template <class Block>
 void multiply_unpacked(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
-  Unpacked<Block> unpacked[kSpanGroups];
+  Unpacked<Block> unpacked[kLongSpanGroups];
+  int span_groups = out.tokens < kUnpackTokens ? kShortSpanGroups : kLongSpanGroups;
   Span<Unpacked<Block>> span{unpacked, 0, 0, bias_of(weights, panel), out.stride};
   const Block* packed = weights.panel<Block>(panel);
   const Floats* row_scales = weights.row_scales<Block>(panel);
@@ -118,14 +129,14 @@ void multiply_unpacked(const Matrix& weights, int panel, const Buffer& x, const 
   // Whichever takes longer fetches the weights that come next: unpacking, or the tiles.
   bool is_one_tile = out.tokens <= kTileTokens;
   auto bytes_at = [&](unsigned group) { return reinterpret_cast<const char*>(packed) + group * kGroupBytes<Block>; };
-  for (; span.first_group < x.groups; span.first_group += kSpanGroups) {
-    span.groups = std::min(kSpanGroups, x.groups - span.first_group);
+  for (; span.first_group < x.groups; span.first_group += span_groups) {
+    span.groups = std::min(span_groups, x.groups - span.first_group);
     for (unsigned index = 0, groups = span.groups, group = span.first_group; index < groups; index++, group++) {
       UNROLL for (size_t at = 0; is_one_tile && at < kGroupBytes<Block>; at += kCacheLine)
           __builtin_prefetch(bytes_at(group) + kBytesAhead + at);
       unpack(packed[group / Block::kGroups], group % Block::kGroups, row_scales, codebook, unpacked[index]);
     }
-    int next_bytes = is_one_tile ? 0 : kSpanGroups * kGroupBytes<Block>;
+    int next_bytes = is_one_tile ? 0 : span_groups * kGroupBytes<Block>;
     multiply_span(span, x, out, bytes_at(span.first_group + span.groups), next_bytes);
   }
 }
@@ -147,25 +158,27 @@ void multiply_widened(const Matrix& weights, int panel, const Buffer& x, const D
   }
 }
 
-bool has_stream_tile(const Matrix& weights, int tokens) {
+bool has_stream_tile(const Matrix& weights, int tokens, Reading reading) {
   bool found = false;
-  with_constant<kTileTokens>(tokens, [&]<int T>() { found = find_stream_tile<T>(weights, Reading::near); });
+  with_constant<kTileTokens>(tokens, [&]<int T>() { found = find_stream_tile<T>(weights, reading); });
   return found;
 }
 
 PanelKernel find_panel_kernel(const Matrix& weights, int tokens) {
   PanelKernel kernel = nullptr;
-  if (has_stream_tile(weights, tokens)) {
+  if (has_stream_tile(weights, tokens, Reading::near)) {
     with_constant<kTileTokens>(tokens, [&]<int T>() { kernel = multiply_streamed<T>; });
     return kernel;
   }
   return with_block_type(weights.format, [&]<class Block>() -> PanelKernel {
     if constexpr (!Quantized<Block>) {
-      return weights.basis ? multiply_widened<Block> : multiply_whole<Block>;
-    } else if constexpr (std::is_same_v<Block, Int8Block>) {
-      return multiply_whole<Block>;
-    } else {
+      return weights.basis ? multiply_widened<Block> : multiply_packed<Block>;
+    } else if constexpr (kNeedsNoUnpacking<Block>) {
+      return multiply_packed<Block>;
+    } else if constexpr (HasCodebook<Block>) {
       return multiply_unpacked<Block>;
+    } else {
+      return tokens < kUnpackTokens ? multiply_packed<Block> : multiply_unpacked<Block>;
     }
   });
 }
@@ -211,7 +224,7 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
   const Matrix& weights = *task.weights;
   int band = item % weights.bands, skipped = item / weights.bands * task.block_tokens;
   int first = task.first + skipped, tokens = std::min(task.block_tokens, task.tokens - skipped);
-  alignas(kCacheLine) GateAndUp both[round_up(kBlockTokens, kTileTokens)];
+  alignas(kCacheLine) GateAndUp both[round_up(kUnpackedBlockTokens, kTileTokens)];
   float* to = weights.activated() ? both[0] : out.row(first) + task.column + band * kGroup;
   size_t stride = (weights.activated() ? 2 : out.groups) * kGroup;
   multiply_band(weights, task.copy, band, x, {first, tokens, to, stride});
@@ -228,14 +241,16 @@ Task divide(const Product& product, int least, Reading reading) {
   const Matrix& weights = *product.weights;
   Task task{product, multiply_many, 0, 0, 0, reading};
   // Only encoders have an ungated activation, and they never run one token at a time.
-  bool few = has_stream_tile(weights, product.tokens) && !weights.up && !weights.ungated_activation;
+  bool few = has_stream_tile(weights, product.tokens, Reading::streams) && !weights.up && !weights.ungated_activation;
   if (few) with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T>; });
   int units = task.units(), bands = weights.bands;
   if (few) {
     // Many threads need many items more than they need streams.
     task.items = reading != Reading::streams ? units : ceil_div(units, std::clamp(units / least, 1, kStreams));
   } else {
-    int blocks = std::max(ceil_div(product.tokens, kBlockTokens), ceil_div(least, bands));
+    bool is_plain = with_block_type(weights.format, []<class Block>() { return kNeedsNoUnpacking<Block>; });
+    int most_tokens = is_plain ? kBlockTokens : kUnpackedBlockTokens;
+    int blocks = std::max(ceil_div(product.tokens, most_tokens), ceil_div(least, bands));
     task.block_tokens = round_up(ceil_div(product.tokens, blocks), kTileTokens);
     task.items = bands * ceil_div(product.tokens, task.block_tokens);
   }

@@ -8,7 +8,7 @@
 //   dot_int4(sum, codes, quad)          the same for unsigned codes of up to kNarrowBits; if kInt4Widens, a lane
 //                                       holds two 16-bit sums until widen(), which 32 columns cannot overflow
 //   look_up(table, nibbles)             replaces each byte by one of 16
-//   look_up_pairs<N>(table, indices)    replaces each half of a lane by one of N; higher bits of an index are ignored
+//   look_up_pairs<N>(table, vectors)    replaces each half of a lane by one of N; higher bits of an index are ignored
 //   fma, max, min, any_greater, reduce, load_half, store_half, load_bytes, store_bytes
 #pragma once
 #include <cstddef>

@@ -137,6 +137,7 @@ struct Span {
   int first_group, groups;
   const float* bias;
   size_t to_stride;
+  const Floats* row_scales = nullptr;
 };
 
 // T tokens against a span. Fetches `lines` cache lines from `next` on for each group.
@@ -149,7 +150,7 @@ template <int T, class Block>
   const Block* w = span.weights;
   for (unsigned group = 0, groups = span.groups; group < groups; group++) {
     for (int line = 0; line < lines; line++, next += kCacheLine) __builtin_prefetch(next, 0, 2);
-    add_group<T>(w, nullptr, inputs, group, sums);
+    add_group<T>(w, span.row_scales, inputs, group, sums);
   }
   store_sums(sums, to, span.to_stride);
 }

@@ -56,15 +56,25 @@ inline I32 look_up(const uint8_t* table, I32 nibbles) {
 
 // A permute reaches 64 entries, and each further bit of the index chooses between two results. That is several
 // times faster than a gather.
-template <int kEntries>
-[[gnu::always_inline]] inline U32 look_up_pairs(const uint16_t* table, U32 indices) {
+template <int kEntries, int kCount>
+[[gnu::always_inline]] inline void look_up_pairs(const uint16_t* table, U32 (&pairs)[kCount]) {
   if constexpr (kEntries == 64) {
-    return U32(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
+    __m512i first = load<__m512i>(table), second = load<__m512i>(table + 32);
+#ifdef __AVX512F__  // Not under emulation.
+    // Or the compiler would load them again for each permute.
+    asm("" : "+v"(first), "+v"(second));
+#endif
+    for (U32& each : pairs) each = U32(_mm512_permutex2var_epi16(first, __m512i(each), second));
   } else {
     constexpr int kHalf = kEntries / 2;
-    U32 lower = look_up_pairs<kHalf>(table, indices), upper = look_up_pairs<kHalf>(table + kHalf, indices);
-    auto is_upper = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(kHalf));
-    return U32(_mm512_mask_blend_epi16(is_upper, __m512i(lower), __m512i(upper)));
+    U32 lower[kCount], upper[kCount];
+    for (int at = 0; at < kCount; at++) lower[at] = upper[at] = pairs[at];
+    look_up_pairs<kHalf>(table, lower);
+    look_up_pairs<kHalf>(table + kHalf, upper);
+    for (int at = 0; at < kCount; at++) {
+      auto is_upper = _mm512_test_epi16_mask(__m512i(pairs[at]), _mm512_set1_epi16(kHalf));
+      pairs[at] = U32(_mm512_mask_blend_epi16(is_upper, __m512i(lower[at]), __m512i(upper[at])));
+    }
   }
 }
 
