@@ -43,7 +43,7 @@ SLOW = (
     "lab/test_diagnose.py::test_our_own_server",
     "lab/test_traces.py::test_public_traces",
     *(f"media/test_{name}" for name in ("audio", "diffusion", "pooling_routes", "vision")),
-    "models/test_library",
+    *(f"models/test_{name}" for name in ("library", "nvfp4")),
     "plan/test_plan_speed",
     *(f"product/test_{name}" for name in ("caps", "commands", "formats", "fuzz")),
     "scheduler/test_scheduler.py::test_random_arrivals",

@@ -12,9 +12,11 @@ from support.servers import HELLO
 
 from tokenmill import LLM, CheckpointError, SamplingParams, TokenmillError
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
+from tokenmill.backends.ops import Linear
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.checkpoint import open_checkpoint
-from tokenmill.checkpoint.gguf.blocks import SIZES
+from tokenmill.checkpoint.gguf.blocks import BLOCKS
+from tokenmill.stored import Stored
 
 TOKENS = random_tokens(100)
 GREEDY = SamplingParams(temperature=0, max_tokens=12, logprobs=2)
@@ -33,7 +35,7 @@ def file(tiny, tmp_path):
     return path
 
 
-@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", *BLOCKS])
 def test_each_type_reads_as_the_package_does_and_is_not_rounded_again(wide, tmp_path, name):
     expected = ggufs.write(wide, path := tmp_path / "model.gguf", TYPES[name])
     stored = open_checkpoint(path).weights().matrix(module := "model.layers.1.mlp.down_proj", 256, 256)
@@ -113,15 +115,34 @@ def test_split_files_load_from_any_part_and_a_missing_one_is_named(tiny, file, t
         LLM(first.rename(tmp_path / "renamed.gguf"))
 
 
-def test_a_file_is_served_and_start_up_says_what_is_rounded_again(wide, tmp_path, serve):
-    kinds = {"attn_v": TYPES.Q6_K, "ffn_up": TYPES.Q5_K}
+def test_a_mix_is_served_as_it_is_and_start_up_says_what_a_flag_rounds_again(wide, tmp_path, serve):
+    kinds = {"attn_k": TYPES.F16, "attn_v": TYPES.Q3_K, "ffn_up": TYPES.Q5_K, "token_embd": TYPES.IQ3_S}
     ggufs.write(wide, path := tmp_path / "model.gguf", lambda name: kinds.get(name.split(".")[-2], TYPES.Q4_K))
-    server = serve(model=path)
+    # The second start maps the weights that the first packed.
+    assert LLM(path).chat(HELLO, GREEDY)[0].choices == LLM(path).chat(HELLO, GREEDY)[0].choices
+    assert "Rounded again" not in "".join(LLM(path)._model.describe())
+    server = serve("--layer-quantization", "*.mlp.*=int4", model=path)
     assert server.complete("hello", max_tokens=4).status == 200
     assert "GGUF Q4_K + " in server.stderr
     assert [line.split(",")[0] for line in server.stderr.splitlines() if "Rounded again" in line] == [
-        f"Rounded again: 2 matrices from {kind} to int8" for kind in ("Q4_K", "Q5_K")
+        f"Rounded again: 2 matrices from {kind} to int4" for kind in ("Q4_K", "Q5_K")
     ]
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_each_type_takes_little_more_memory_than_in_its_file(name):
+    blocks = ggufs.blocks_of(np.ones((32, 2048), np.float32), TYPES[name])
+    stored = Stored("", 32, 2048, BLOCKS[name].scheme, lambda rows: BLOCKS[name].decode(blocks[rows]), name)
+    matrix = CpuBackend("none", 1, instruction_sets()[0]).matrix(Linear([stored]))
+    assert matrix.first.bytes <= 1.08 * blocks.nbytes
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_tensor_parallel_shard_of_each_type_has_the_same_weights(name):
+    blocks = ggufs.blocks_of(np.random.default_rng(0).random((3, 512), np.float32), TYPES[name])
+    whole = BLOCKS[name].decode(blocks)
+    for columns in (range(256, 512), range(96, 288), range(16, 48)):
+        assert np.array_equal(whole.cut(columns).floats(), gguf.dequantize(blocks, TYPES[name])[:, columns])
 
 
 @pytest.mark.parametrize(
@@ -129,8 +150,8 @@ def test_a_file_is_served_and_start_up_says_what_is_rounded_again(wide, tmp_path
     [
         (lambda out: out.add_string("general.architecture", "mamba"), "'mamba'; supported: .*llama.*tokenmill gateway"),
         (
-            lambda out: out.add_tensor("blk.0.x", np.zeros((1, 110), "B"), raw_dtype=TYPES.Q3_K),
-            "is Q3_K; supported.*Q4_K",
+            lambda out: out.add_tensor("blk.0.x", np.zeros((1, 54), "B"), raw_dtype=TYPES.TQ1_0),
+            "is TQ1_0; supported.*Q4_K",
         ),
         (lambda out: out.add_uint32("prism.hadamard.version", 1), "hadamard.version is set.*tokenmill gateway"),
         (lambda out: out.add_expert_shared_feed_forward_length(64), "shared_feed_forward_length is set"),

@@ -100,9 +100,9 @@ def test_one_gguf_model_of_a_repository_is_fetched_served_and_removed(hub, run, 
 @pytest.mark.parametrize("command", ["pull", "serve"])
 def test_what_cannot_run_is_refused_before_its_weights_download(hub, run, tiny, folder, command):
     def add_unsupported(out):
-        out.add_tensor("blk.0.x", np.zeros((1, 110), "B"), raw_dtype=ggufs.TYPES.Q3_K)
+        out.add_tensor("blk.0.x", np.zeros((1, 54), "B"), raw_dtype=ggufs.TYPES.TQ1_0)
 
-    ggufs.write(tiny, folder / "tiny-Q3_K_M.gguf", edit=add_unsupported)
+    ggufs.write(tiny, folder / "tiny-TQ1_0.gguf", edit=add_unsupported)
     ggufs.write(tiny, folder / "tiny-F32.gguf")
     hub.publish("org/gated", folder)
     hub.gated.add("org/gated")
@@ -110,7 +110,7 @@ def test_what_cannot_run_is_refused_before_its_weights_download(hub, run, tiny, 
     hub.publish("org/mamba", folder)
     for model, reasons in {
         "org/mamba": ("supported: gemma3", "tokenmill gateway"),
-        "org/mamba:Q3_K_M": ("is Q3_K; supported", "tokenmill gateway"),
+        "org/mamba:TQ1_0": ("is TQ1_0; supported", "tokenmill gateway"),
         "org/gated": ("hf auth login", "gated"),
         "org/gated:F32": ("hf auth login", "gated"),
     }.items():

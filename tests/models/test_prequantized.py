@@ -221,7 +221,7 @@ def test_an_inconsistent_tensor_is_named(folder, edit, named):
     [
         ({"quant_method": "gptq", "bits": 3}, "bits is 3; supported: 4, 8"),
         ({"quant_method": "awq", "version": "gemv"}, "version is 'gemv'"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "format is 'nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}, "format is 'mxfp4"),
         ({"quant_method": "hqq"}, "supported: awq, gptq, fp8"),
     ],
 )

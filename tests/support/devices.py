@@ -22,10 +22,10 @@ NARROW = ["bfloat16", "float16"] if ON_GPU else ["float16"]
 QUIET = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::RuntimeWarning")
 
 
-def backend(fused, dtype="float32", precision="none", kv="float16"):
+def backend(fused, dtype="float32", precision="none", kv="float16", has_fp8=True):
     if fused:
         pytest.importorskip("triton")
-    return TorchBackend(Forms(precision, (), has_fp8=True), DEVICE, dtype, kv, fused)
+    return TorchBackend(Forms(precision, (), has_fp8=has_fp8), DEVICE, dtype, kv, fused)
 
 
 def kernels_of(fused):

@@ -20,18 +20,29 @@ _NAMES = {
     **qwen_ggufs.ARCHITECTURES,
 }
 # Where each block has its 16-bit factors.
-_HALVES = {TYPES.Q4_K: (0, 2), TYPES.Q5_K: (0, 2), TYPES.Q6_K: (208,)}
+_HALVES = {
+    **dict.fromkeys((TYPES.Q4_K, TYPES.Q5_K), (0, 2)),
+    TYPES.Q2_K: (80, 82),
+    TYPES.Q3_K: (108,),
+    TYPES.Q6_K: (208,),
+    **{kind: (0,) for kind in TYPES if kind.name.startswith("IQ") and kind != TYPES.IQ1_M},
+}
 
 
 def blocks_of(values, kind):
-    """The package cannot make K-quants, so those are random bytes with sane factors, which try every bit."""
-    if kind not in _HALVES:
+    """The package cannot make most types, so those are random bytes with sane factors, which try every bit."""
+    if kind not in (*_HALVES, TYPES.IQ1_M, TYPES.NVFP4):
         return gguf.quantize(values, kind)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     rng = np.random.default_rng(values.size)
     blocks = rng.integers(0, 256, (values.size // weights, size), np.uint8)
-    for at in _HALVES[kind]:
+    for at in _HALVES.get(kind, ()):
         blocks[:, at : at + 2] = rng.uniform(1e-5, 1e-4, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    if kind == TYPES.IQ1_M:
+        # The highest nibble of its factor.
+        blocks[:, -1] &= 0x1F
+    if kind == TYPES.NVFP4:
+        blocks[:, :4] %= 24
     return blocks.reshape(*values.shape[:-1], -1)
 
 

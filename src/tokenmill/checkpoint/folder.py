@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 from safetensors import SafetensorError, safe_open
 
-from tokenmill.checkpoint.base import Checkpoint, describe_licence
+from tokenmill.checkpoint.base import CONFIG, Checkpoint, describe_licence
 from tokenmill.checkpoint.quantized import Method, read_method
 from tokenmill.checkpoint.weights import Entry, Weights, rename_tensor
 from tokenmill.errors import CheckpointError
@@ -17,6 +17,8 @@ from tokenmill.stored import Stored
 
 INDEX_FILE = "model.safetensors.index.json"
 CARD = "README.md"
+MODELOPT_FILE = "hf_quant_config.json"
+HADAMARD_FILE = "hadamard_packing.json"
 # Rotary frequencies follow from the config, towers are read apart or not at all, and we scale activations ourselves.
 _SPARE = re.compile(
     r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector|vision_model|connector|visual)\..*"
@@ -24,7 +26,7 @@ _SPARE = re.compile(
     # Qwen's multi-token prediction head only drafts.
     r"|(model\.)?mtp\.(fc|norm|pre_fc_norm_(embedding|hidden))\..*"
     r"|(model\.)?mtp\.layers\.\d+\.((input|post_attention)_layernorm|self_attn|mlp)\..*"
-    r"|.*\.(input|output|k|v|q|kv|prob)_(scale|zero_point)(_ub)?"
+    r"|.*\.(input|output|k|v|q|kv|prob)_(scale|global_scale|zero_point)(_ub)?"
 )
 
 
@@ -33,6 +35,8 @@ class Folder(Checkpoint):
         self.path = path
 
     def document(self, name: str, required: bool = True) -> Config:
+        if name == CONFIG:
+            return read_config(self.path, required)
         return Config.read(self.path / name, required)
 
     def tokenizer(self) -> tuple[str, Path]:
@@ -58,11 +62,15 @@ class Folder(Checkpoint):
         return [self.path / name for name in names]
 
     def weights(self) -> Weights:
+        self.check_format()
         entries = [entry for path in self.weight_files() for entry in _read_header(path)]
         return _Safetensors(self.path, entries, read_method(self.config), tensor_names_of(self.config))
 
     def check_format(self) -> None:
         read_method(self.config)
+        if (self.path / HADAMARD_FILE).exists():
+            reason = "says that the weights are rotated, which is not supported"
+            raise Config({}, f"{self.path}: ").unsupported(HADAMARD_FILE, reason)
 
     @property
     def quantization(self) -> str | None:
@@ -98,6 +106,18 @@ class _Safetensors(Weights):
 
     def _is_spare(self, name: str) -> bool:
         return bool(_SPARE.fullmatch(name))
+
+
+def read_config(folder: Path, required: bool = True) -> Config:
+    """With what ModelOpt says of the quantization in a file of its own, which some checkpoints say nowhere else."""
+    config = Config.read(folder / CONFIG, required)
+    beside = Config.read(folder / MODELOPT_FILE, required=False)
+    # Later releases write the same keys as in config.json.
+    own = beside.section("quantization") if "quantization" in beside else beside
+    if "quant_algo" not in own:
+        return config
+    merged = config.section("quantization_config").over({"quant_method": "modelopt"} | own.values)
+    return config.under({"quantization_config": merged.values})
 
 
 def _read_header(path: Path) -> list[Entry]:

@@ -1,8 +1,8 @@
-"""Safetensors that were quantized by AWQ, GPTQ, FP8, compressed-tensors or MXFP4."""
+"""Safetensors that were quantized by AWQ, GPTQ, FP8, compressed-tensors, ModelOpt or MXFP4."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,13 +10,27 @@ import numpy as np
 from tokenmill.arrays import Array, to_float32
 from tokenmill.checkpoint.weights import FLOATS, Entry, Weights
 from tokenmill.json_config import Config
-from tokenmill.stored import Coded, Rows, Stored, mxfp4
+from tokenmill.stored import E4M3, Coded, Rows, Stored, mxfp4, nvfp4
 
 _FP8 = "F8_E4M3"
 _WORDS = ("I32",)
 # Where in a word AWQ puts each of eight neighbouring rows.
 _AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)
-_COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+_METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "modelopt_mixed", "mxfp4")
+_COMPRESSED = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mixed-precision",
+    "dense",
+)
+# Those with AWQ or a rotation in them change the activations too.
+_MODELOPT = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+_NVFP4_GROUP = 16
+# A negative scale becomes NaN, which loading reports as damage.
+_NVFP4_SCALES = np.where(E4M3 >= 0, np.abs(E4M3), np.float32(np.nan))
 
 Reader = Callable[[Rows], Array]
 
@@ -40,7 +54,9 @@ def read_method(model: Config) -> Method | None:
             raise section.unsupported(key, f"is {value!r}; supported: {', '.join(map(str, allowed))}")
         return value
 
-    require(config, "quant_method", None, "awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
+    require(config, "quant_method", None, *_METHODS)
+    if config.values.get("transform_config"):
+        raise config.unsupported("transform_config", "is set, and rotated weights are not supported")
     match config.text("quant_method").lower():
         case "awq":
             require(config, "bits", 4, 4)
@@ -57,20 +73,28 @@ def read_method(model: Config) -> Method | None:
         case "compressed-tensors":
             form = require(config, "format", None, *_COMPRESSED)
             require(config.section("sparsity_config"), "format", "dense", "dense")
-            if config.values.get("transform_config"):
-                raise config.unsupported("transform_config", "is set, and rotated weights are not supported")
             groups = config.section("config_groups")
             block: list[int] = []
-            for weights in (groups.section(name).section("weights") for name in groups.values):
+            for group in map(groups.section, groups.values):
+                require(group, "format", form, *_COMPRESSED)
+                weights = group.section("weights")
                 if form == "dense" and weights.values:
                     raise config.unsupported("format", "is 'dense', so its weights have scales but are not compressed")
                 kind = require(weights, "type", "int", "int", "float")
                 if kind == "int":
                     require(weights, "num_bits", 8, 4, 8)
-                else:
-                    require(weights, "num_bits", 8, 8)
+                elif require(weights, "num_bits", 8, 4, 8) == 4:
+                    require(weights, "group_size", _NVFP4_GROUP, _NVFP4_GROUP)
                 block = _block(weights, "block_structure") or block
             return Method("compressed-tensors", partial(_compressed, block))
+        case "modelopt" | "modelopt_mixed":
+            require(config, "quant_algo", None, *_MODELOPT, "MIXED_PRECISION")
+            require(config, "has_zero_point", False, False)
+            require(config, "pre_quant_scale", False, False)
+            layers = config.section("quantized_layers")
+            for layer in map(layers.section, layers.values):
+                require(layer, "quant_algo", None, *_MODELOPT)
+            return Method(f"ModelOpt {config.text('quant_algo')}", partial(_compressed, []))
         case "mxfp4":
             return Method("MXFP4", lambda *_: None)
         case _:
@@ -94,7 +118,9 @@ def _unpack(words: Array, bits: int, count: int) -> Array:
     """The codes in each row's words, lowest bits first."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits == 4:
-        data = np.stack([data & 15, data >> 4], -1).reshape(len(data), -1)
+        # Spreads each byte over two, which is much faster than interleaving two arrays.
+        wide = data.astype("<u2")
+        data = ((wide | wide << 4) & 0x0F0F).view(np.uint8)
     return data[:, :count]
 
 
@@ -209,13 +235,15 @@ def _gptq(lost: int, weights: Weights, module: str, rows: int, columns: int) -> 
 
 
 def _compressed(block: list[int], weights: Weights, module: str, rows: int, columns: int) -> Stored | None:
-    """Also reads plain FP8 checkpoints, whose tensors are alike."""
+    """Also reads plain FP8 and ModelOpt's checkpoints, whose tensors are alike. Each module's own types decide."""
     scale = f"{module}.weight_scale"
     if scale not in weights:
         scale = f"{module}.weight_scale_inv"
     if scale not in weights:
         return None
     packed = f"{module}.weight_packed" in weights
+    if weights.peek(f"{module}.weight_packed" if packed else f"{module}.weight").kind == "U8":
+        return _nvfp4(weights, module, rows, columns)
     if packed:
         codes = weights.entry(f"{module}.weight_packed", _WORDS, rows, 0)
         name = f"{module}.weight_shape"
@@ -244,7 +272,10 @@ def _compressed(block: list[int], weights: Weights, module: str, rows: int, colu
 
         def floats(at: Rows) -> Array:
             with np.errstate(all="ignore"):
-                return np.asarray(_e4m3()[codes.map()[at]] * to_float32(scale_rows(at))[:, order])
+                spread = to_float32(scale_rows(at))
+                if wide > 1:
+                    spread = spread[:, order]
+                return np.asarray(E4M3[codes.map()[at]] * spread)
 
         return Stored(name=module, rows=rows, columns=columns, scheme="float32", read=floats, origin="FP8")
 
@@ -271,12 +302,34 @@ def _compressed(block: list[int], weights: Weights, module: str, rows: int, colu
     return integers.stored(codes, columns, f"{bits}-bit integers")
 
 
-def _e4m3() -> Array:
-    """The value of each byte."""
-    exponent, fraction = np.divmod(np.arange(128), 8)
-    size = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
-    size[-1] = np.nan
-    return np.concatenate([size, -size]).astype(np.float32)
+def _nvfp4(weights: Weights, module: str, rows: int, columns: int) -> Stored:
+    """weight = E2M1 code * the E4M3 scale of its 16 columns * the tensor's scale."""
+    is_modelopt = f"{module}.weight_packed" not in weights
+    if is_modelopt:
+        codes_name, tensor_scale_name = "weight", "weight_scale_2"
+    else:
+        codes_name, tensor_scale_name = "weight_packed", "weight_global_scale"
+    codes = weights.entry(f"{module}.{codes_name}", ("U8",), rows, math.ceil(columns / 2))
+    if columns % _NVFP4_GROUP:
+        raise codes.fault(f"has {columns} columns, which are not whole groups of {_NVFP4_GROUP}")
+    scales = weights.entry(f"{module}.weight_scale", (_FP8,), rows, columns // _NVFP4_GROUP)
+    tensor_scale = weights.entry(f"{module}.{tensor_scale_name}", FLOATS)
+    if math.prod(tensor_scale.shape) != 1:
+        raise tensor_scale.fault(f"is {tensor_scale.shape}, but should be one number")
+
+    def coded(at: Rows) -> Coded:
+        [value] = weights.numbers(f"{module}.{tensor_scale_name}").flat
+        # compressed-tensors divides by it.
+        if not is_modelopt:
+            if value <= 0:
+                raise tensor_scale.fault(f"is damaged: it is {value}, and should be above zero")
+            value = 1 / value
+        return nvfp4(_unpack(codes.map()[at], 4, columns), _NVFP4_SCALES[scales.map()[at]], np.full(len(at), value))
+
+    stored = Stored(name=module, rows=rows, columns=columns, scheme="nvfp4", read=coded, origin="NVFP4")
+    if columns % 32:
+        return replace(stored, scheme="float32", read=stored.floats)
+    return stored
 
 
 def mxfp4_matrices(weights: Weights, name: str, copies: int, rows: int, columns: int) -> list[Stored]:

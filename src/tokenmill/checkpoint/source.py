@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from tokenmill.checkpoint.base import CONFIG, Checkpoint
-from tokenmill.checkpoint.folder import CARD, INDEX_FILE, Folder
+from tokenmill.checkpoint.folder import CARD, HADAMARD_FILE, INDEX_FILE, MODELOPT_FILE, Folder
 from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
 from tokenmill.checkpoint.gguf.mmproj import Mmproj, open_mmproj
 from tokenmill.checkpoint.hub import Repository
@@ -26,6 +26,8 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     INDEX_FILE,
+    MODELOPT_FILE,
+    HADAMARD_FILE,
     MODULES,
     MODEL_INDEX,
 ]

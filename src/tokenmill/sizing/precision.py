@@ -28,6 +28,8 @@ FORMATS = {
     )
 }
 BF16 = FORMATS["bf16"]
+# The target that stands for every matrix.
+_ALL = "Linear"
 
 
 @dataclass(frozen=True)
@@ -56,38 +58,50 @@ def stored_precision(config: Config, model: ModelSpec) -> Precision:
     if "quantization_config" not in config:
         return Precision(BF16, BF16)
     stored = config.section("quantization_config")
-    method = stored.text("quant_method").lower()
-    name = {"fp8": "fp8", "fbgemm_fp8": "fp8", "mxfp4": "mxfp4"}.get(method, method)
-    if method in ("awq", "gptq"):
-        name = f"int{stored.count('bits')}"
-    elif method == "modelopt":
-        name = stored.text("quant_algo").lower()
-        if name == "mixed_precision":
-            return _mixed_precision(stored.section("quantized_layers"), model)
-    elif method == "compressed-tensors":
-        groups = stored.section("config_groups")
-        weights = groups.section(next(iter(groups.values), "group_0")).section("weights")
-        name = f"{weights.text('type')}{weights.count('num_bits')}"
-        name = {"float8": "fp8", "float4": "nvfp4"}.get(name, name)
-    if name not in FORMATS:
-        raise stored.fault("quant_method", f"gives {name} weights, but only the size of {', '.join(FORMATS)} is known")
-    spared = [str(module) for key in ("modules_to_not_convert", "ignore") for module in stored.items(key)]
-    only_experts = any(module.rstrip(".*").endswith("self_attn") for module in spared)
-    return Precision(BF16 if only_experts else FORMATS[name], FORMATS[name])
+    names = _names_by_target(stored)
 
-
-def _mixed_precision(layers: Config, model: ModelSpec) -> Precision:
-    """ModelOpt lists each matrix. Those of one kind of block are taken to be alike."""
-
-    def format_of(word: str) -> Format:
-        algorithm = next((layers.section(name).text("quant_algo") for name in layers.values if word in name), "bf16")
-        name = algorithm.lower().removeprefix("w4a16_")
+    def format_of(*words: str) -> Format:
+        """Matrices of one kind of block are taken to be alike."""
+        name = next((name for target, name in names.items() if any(word in target for word in words)), None)
+        name = name or names.get(_ALL, "bf16")
         if name not in FORMATS:
-            raise layers.fault(word, f"has {name} weights, but only the size of {', '.join(FORMATS)} is known")
+            reason = f"gives {name} weights, but only the size of {', '.join(FORMATS)} is known"
+            raise stored.fault("quant_method", reason)
         return FORMATS[name]
 
-    feed_forward = format_of("down_proj")
-    num_mixer = sum(mixer.num_parameters for mixer in model.mixers)
+    mixer = format_of("self_attn", "o_proj")
+    feed_forward = format_of("down_proj", "experts", "mlp")
+    spared = [str(module) for key in ("modules_to_not_convert", "ignore") for module in stored.items(key)]
+    if any(module.rstrip(".*").endswith("self_attn") for module in spared):
+        if model.moes:
+            return Precision(dense=BF16, experts=feed_forward)
+        mixer = BF16
+    if mixer == feed_forward:
+        return Precision(dense=mixer, experts=feed_forward)
+    num_mixer = sum(each.num_parameters for each in model.mixers)
     num_dense = max(1, Anatomy.of(model).num_dense_parameters)
-    bits = (format_of("o_proj").bits * num_mixer + feed_forward.bits * (num_dense - num_mixer)) / num_dense
+    bits = (mixer.bits * num_mixer + feed_forward.bits * (num_dense - num_mixer)) / num_dense
     return Precision(dense=replace(feed_forward, bits=bits), experts=feed_forward)
+
+
+def _names_by_target(stored: Config) -> dict[str, str]:
+    """The name of a format, for each matrix or pattern that the config lists, or for `_ALL`."""
+    method = stored.text("quant_method").lower()
+    if method in ("awq", "gptq"):
+        return {_ALL: f"int{stored.count('bits')}"}
+    if method.startswith("modelopt"):
+        layers = stored.section("quantized_layers")
+        sections = {target: layers.section(target) for target in layers.values} or {_ALL: stored}
+        return {target: each.text("quant_algo").lower().removeprefix("w4a16_") for target, each in sections.items()}
+    if method != "compressed-tensors":
+        return {_ALL: method.removeprefix("fbgemm_")}
+
+    groups = stored.section("config_groups")
+    names: dict[str, str] = {}
+    for group in map(groups.section, groups.values or ["group_0"]):
+        weights = group.section("weights")
+        name = f"{weights.text('type')}{weights.count('num_bits')}"
+        name = {"float8": "fp8", "float4": "nvfp4"}.get(name, name)
+        names |= dict.fromkeys(map(str, group.items("targets")), name)
+        names.setdefault(_ALL, name)
+    return names

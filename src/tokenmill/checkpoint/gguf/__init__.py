@@ -87,7 +87,7 @@ class Gguf(Checkpoint):
     def check_format(self) -> None:
         for entry in self._entries:
             if entry.kind not in SIZES:
-                reason = f"is {entry.kind}; supported: {', '.join(SIZES)}, as in Q4_K_M, Q5_K_M, Q6_K and Q8_0 files"
+                reason = f"is {entry.kind}; supported: {', '.join(SIZES)}"
                 raise self._file.unsupported(f"tensor {entry.name}", reason)
 
     @property

@@ -12,6 +12,8 @@ _FIRST = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_
 TYPE_NAMES = {number: name for number, name in enumerate(_FIRST.split()) if name != "-"}
 TYPE_NAMES |= {21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4"}
 TYPE_NAMES |= {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}
+# So few that the arrays in between stay in the processor's cache.
+_WEIGHTS_AT_ONCE = 1 << 18
 
 
 def _words(data: Array, kind: str) -> Array:
@@ -157,7 +159,10 @@ class Block:
 
     def decode(self, rows: Array, row_scales: Array | None = None) -> Coded:
         """Only NVFP4 has `row_scales`, from a tensor of their own."""
-        codes, *fields = (part.reshape(len(rows), -1) for part in self.split(rows.reshape(-1, self.size)))
+        blocks = rows.reshape(-1, self.size)
+        step = _WEIGHTS_AT_ONCE // self.weights
+        pieces = [self.split(blocks[start : start + step]) for start in range(0, len(blocks), step)]
+        codes, *fields = (np.concatenate(parts).reshape(len(rows), -1) for parts in zip(*pieces, strict=True))
         if self.scheme == "mxfp4":
             return mxfp4(codes, *fields)
         if self.scheme == "nvfp4":
@@ -190,5 +195,14 @@ BLOCKS = {
         weights=32, size=17, scheme="mxfp4", split=lambda blocks: [_planes(blocks[:, 1:], 16, 4), blocks[:, :1]]
     ),
 }
-SIZES = {"F32": (1, 4), "F16": (1, 2), "BF16": (1, 2)} | {name: (b.weights, b.size) for name, b in BLOCKS.items()}
+FP8 = "F8_E4M3"
+SCALED_TYPES = ("NVFP4", FP8)
+"""A matrix of these may have a `.scale` tensor, with a factor for the whole or for each expert."""
+SIZES = {
+    "F32": (1, 4),
+    "F16": (1, 2),
+    "BF16": (1, 2),
+    FP8: (1, 1),
+    **{name: (block.weights, block.size) for name, block in BLOCKS.items()},
+}
 """Weights and bytes in a block, for each supported type."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenmill.arrays import Array, to_float32
 from tokenmill.checkpoint.gguf import Fetch, read_file, read_header
-from tokenmill.checkpoint.gguf.blocks import BLOCKS, SIZES
+from tokenmill.checkpoint.gguf.blocks import BLOCKS
 from tokenmill.checkpoint.towers import TowerFiles
 from tokenmill.checkpoint.weights import FLOATS, Entry
 from tokenmill.errors import CheckpointError
@@ -41,8 +41,8 @@ class Mmproj(TowerFiles, ABC):
         self.output_width = self._vision.count("projection_dim")
         self._entries: dict[str, Entry] = {}
         for entry in self._by_file_name.values():
-            if entry.kind not in SIZES:
-                raise entry.fault(f"is {entry.kind}; supported: {', '.join(SIZES)}")
+            if entry.kind not in FLOATS and entry.kind not in BLOCKS:
+                raise entry.fault(f"is {entry.kind}; supported: {', '.join([*FLOATS, *BLOCKS])}")
             name = self._rename(entry.name)
             if name is None:
                 raise entry.fault("has no place in this kind of vision tower")

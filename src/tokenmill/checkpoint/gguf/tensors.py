@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.arrays import Array
-from tokenmill.checkpoint.gguf.blocks import BLOCKS, SIZES
-from tokenmill.checkpoint.weights import Entry, Weights, rename_tensor
+from tokenmill.arrays import Array, to_float32
+from tokenmill.checkpoint.gguf.blocks import BLOCKS, FP8, SCALED_TYPES, SIZES
+from tokenmill.checkpoint.weights import FLOATS, Entry, Weights, rename_tensor
 from tokenmill.json_config import Config
 from tokenmill.models.families.gguf import GgufFormat
-from tokenmill.stored import Rows, Stored
+from tokenmill.stored import E4M3, Coded, Rows, Stored
 
 _TENSOR_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -39,6 +39,9 @@ _BLOCK_TENSOR = re.compile(r"blk\.(\d+)\.(.+)\.\w+")
 # Beside those of a layer, in a block of a multi-token prediction (MTP) head.
 _MTP_MODULES = ("eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head_head", "shared_head_norm")
 
+# We scale activations and KV ourselves.
+_ACTIVATION_SCALE = re.compile(r".+\.input_scale|blk\.\d+\.(attn_k\.k_scale|attn_v\.v_scale)")
+
 
 class GgufWeights(Weights):
     def __init__(self, place: Path, entries: list[Entry], gguf: GgufFormat, config: Config) -> None:
@@ -48,7 +51,10 @@ class GgufWeights(Weights):
         num_layers = config.count("num_hidden_layers")
         self._mtp_blocks = range(num_layers, num_layers + config.count("mtp_num_hidden_layers", 0, least=0))
         self._mtp_modules = {*self._tensor_names.values(), *(f"nextn.{module}" for module in _MTP_MODULES)}
-        super().__init__(place, entries)
+        # These are part of their matrices, and no layer sees them.
+        names = {_scale_name(entry) for entry in entries if entry.kind in SCALED_TYPES}
+        self._scales = {entry.name: entry for entry in entries if entry.name in names}
+        super().__init__(place, [entry for entry in entries if entry.name not in names])
         self._head_size = config.count("head_dim")
         num_heads = config.count("num_attention_heads")
         num_kv_heads = config.count("num_key_value_heads", num_heads)
@@ -94,18 +100,28 @@ class GgufWeights(Weights):
 
     def _stored(self, name: str, *shape: int) -> Stored:
         entry = self.entry(name, SIZES, *shape)
-        block = BLOCKS.get(entry.kind)
-        if block is None:
+        if entry.kind in FLOATS:
             return super()._stored(name, *shape)
         num_rows = math.prod(shape[:-1])
-        return Stored(
-            name=entry.name,
-            rows=num_rows,
-            columns=shape[-1],
-            scheme=block.scheme,
-            read=lambda rows: block.decode(entry.map().reshape(num_rows, -1)[rows]),
-            origin=entry.kind,
-        )
+        scale = self._scales.get(_scale_name(entry))
+        num_copies = math.prod(shape[:-2])
+        if scale and (scale.kind not in FLOATS or scale.shape != (num_copies,)):
+            raise scale.fault(f"is {scale.kind} {scale.shape}, but should be {num_copies} floats")
+
+        def read(rows: Rows) -> Array | Coded:
+            data = entry.map().reshape(num_rows, -1)[rows]
+            row_scales = np.ones(len(rows), np.float32)
+            if scale:
+                row_scales = to_float32(scale.map())[rows // (num_rows // num_copies)]
+            if entry.kind == FP8:
+                with np.errstate(all="ignore"):
+                    return np.asarray(E4M3[data] * row_scales[:, None])
+            return BLOCKS[entry.kind].decode(data, row_scales)
+
+        if entry.kind == FP8:
+            return Stored(name=entry.name, rows=num_rows, columns=shape[-1], scheme="float32", read=read, origin="FP8")
+        scheme = BLOCKS[entry.kind].scheme
+        return Stored(name=entry.name, rows=num_rows, columns=shape[-1], scheme=scheme, read=read, origin=entry.kind)
 
     def _own_name(self, name: str) -> str:
         name = name.replace(".self_attn.sinks", ".attn_sinks.weight")
@@ -113,7 +129,13 @@ class GgufWeights(Weights):
 
     def _is_spare(self, name: str) -> bool:
         """RoPE's factors have become part of the config, and an MTP head only drafts."""
+        if _ACTIVATION_SCALE.fullmatch(name):
+            return True
         match = _BLOCK_TENSOR.fullmatch(name)
         if match:
             return int(match[1]) in self._mtp_blocks and match[2] in self._mtp_modules
         return name.startswith("rope_")
+
+
+def _scale_name(matrix: Entry) -> str:
+    return matrix.name.removesuffix(".weight") + ".scale"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tokenmill.checkpoint.folder import CARD, INDEX_FILE
+from tokenmill.checkpoint.folder import CARD, INDEX_FILE, MODELOPT_FILE, read_config
 from tokenmill.checkpoint.quantized import read_method
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError
@@ -87,13 +87,12 @@ def find_subject(model: str, revision: str | None) -> Subject:
     if path.is_file() or (path.suffix == ".json" and not path.is_dir()):
         if revision:
             raise CheckpointError(f"{model} is a file, and --revision applies only to a Hub id.")
-        bare = Subject.of(Config.read(path))
         # Under another name, a config says nothing about the files beside it.
         if path.name == _CONFIG:
-            return _with_files(bare, str(path.parent), Source(str(path.parent), None))
-        return bare
-    source = Source(model, revision, [_CONFIG, CARD, INDEX_FILE])
-    return _with_files(Subject.of(Config.read(source.folder / _CONFIG)), model, source, revision)
+            return _with_files(Subject.of(read_config(path.parent)), str(path.parent), Source(str(path.parent), None))
+        return Subject.of(Config.read(path))
+    source = Source(model, revision, [_CONFIG, CARD, INDEX_FILE, MODELOPT_FILE])
+    return _with_files(Subject.of(read_config(source.folder)), model, source, revision)
 
 
 def _with_files(bare: Subject, name: str, source: Source, revision: str | None = None) -> Subject:
