@@ -6,7 +6,8 @@
 namespace TOKENMILL {
 namespace {
 
-// Tokens that pass over a panel while it is hot. Their activations stay in the second-level cache.
+// Tokens that pass over a panel while it is hot. Their activations stay in the second-level cache, or for the widest
+// rows, stream from the third.
 constexpr int kBlockTokens = 96;
 // From this many tokens on, it is faster to unpack weights once than in each tile.
 constexpr int kUnpackTokens = 8 * kTileTokens;
@@ -112,8 +113,8 @@ template <class Block>
 
 template <class Block>
 void multiply_packed(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
-  Span<Block> span{weights.panel<Block>(panel), 0,          x.groups,
-                   bias_of(weights, panel),     out.stride, weights.row_scales<Block>(panel)};
+  Span<Block> span{weights.panel<Block>(panel), 0, x.groups, bias_of(weights, panel), out.stride};
+  span.row_scales = weights.row_scales<Block>(panel);
   auto* next = reinterpret_cast<const char*>(weights.panel<Block>(panel + 1));
   multiply_span(span, x, out, next, kGroupBytes<Block> * x.groups);
 }
