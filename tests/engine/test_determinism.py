@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from support import checkpoints
+from support import checkpoints, gemma_checkpoints
 from support.programs import random_tokens
 
 from tokenmill import LLM, SamplingParams
@@ -59,9 +59,10 @@ def test_alone_crowded_chunked_cached_preempted_and_on_any_threads(tiny, preempt
         assert run.choices == alone.choices, name
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", [*checkpoints.FAMILIES, "gemma4"])
 def test_every_family_is_the_same_however_it_is_run(tmp_path, preempted, family):
-    folder = checkpoints.save(tmp_path / "model", family, **checkpoints.FAMILIES[family])
+    config = (checkpoints.FAMILIES | gemma_checkpoints.FAMILIES)[family]
+    folder = checkpoints.save(tmp_path / "model", family, **config)
     params = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=3, seed=3)
     crowd, others = (
         [random_tokens(30 + seed, seed + 1) for seed in range(7)],

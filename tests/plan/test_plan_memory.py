@@ -49,7 +49,7 @@ def test_published_configs(name, kv_bytes, fixed_bytes, gigabytes):
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
 def test_parameters_are_those_that_transformers_makes(family):
     name = f"{family}_text" if f"{family}_text" in transformers.CONFIG_MAPPING else family
-    unset = {"gemma4": {"hidden_size_per_layer_input": 0}, "deepseek_v2": {"num_experts_per_tok": 6}}
+    unset = {"deepseek_v2": {"num_experts_per_tok": 6}}
     config = transformers.AutoConfig.for_model(name, **unset.get(family, {}))
     with torch.device("meta"):
         if family.startswith("qwen3_vl"):

@@ -196,7 +196,10 @@ def _min_weight_bytes(model: _Model) -> int:
     if model.config.options.is_dummy:
         return 0
     # The files may also hold a vision tower, and a second copy of tied embeddings.
-    return min(from_config, int(0.8 * (model.source.weight_bytes() or 0)))
+    from_files = int(0.8 * (model.source.weight_bytes() or 0))
+    # A table of per-layer embeddings may stay in its file, where it takes up to 16 bits a weight.
+    from_files = max(0, from_files - 2 * model_spec.num_per_layer_table_parameters)
+    return min(from_config, from_files)
 
 
 def _fetch_and_measure(platform: Platform, models: list[_Model], parts: list[Part]) -> tuple[WeightSize, list[int]]:

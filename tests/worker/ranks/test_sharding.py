@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import checkpoints, devices, ggufs, qwen_checkpoints
+from support import checkpoints, devices, gemma_checkpoints, ggufs, qwen_checkpoints
 from support.programs import assert_logits, model_logits, random_tokens
 from support.specs import model_spec
 
@@ -93,9 +93,9 @@ def sharded_logits(folder, split, **options):
         return list(pool.map(rank, split.parts))[-split.tp_size]
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", [*checkpoints.FAMILIES, "gemma4"])
 def test_every_family_in_every_layout_matches_one_process(tmp_path, family):
-    config = checkpoints.FAMILIES[family] | {"vocab_size": 403, "intermediate_size": 144}
+    config = (checkpoints.FAMILIES | gemma_checkpoints.FAMILIES)[family] | {"vocab_size": 403, "intermediate_size": 144}
     if family == "lfm2":
         config |= {"full_attn_idxs": [1, 3], "block_auto_adjust_ff_dim": False, "conv_bias": True}
     config |= {"num_experts": 8, "moe_intermediate_size": 128} if family == "qwen3_moe" else {}
@@ -103,11 +103,13 @@ def test_every_family_in_every_layout_matches_one_process(tmp_path, family):
     folder = checkpoints.save(tmp_path, family, **config)
     architecture, limits, steps = steps_of(folder)
     expected = model_logits(devices.backend(False), folder, TOKENS)
+    # Gemma 4's last four layers share KV.
+    most_stages = (1, 1, 4) if family == "gemma4" else (1,) * architecture.num_layers
     # Four ways replicate the two KV heads.
     splits = [
         Split((architecture.num_layers,), 4),
         Split((1, architecture.num_layers - 1), 2),
-        Split((1,) * architecture.num_layers),
+        Split(most_stages),
     ]
     for split in splits + [replace(splits[1], by_expert=True)] * bool(architecture.moes):
         assert_logits(sharded_logits(folder, split), expected, folder)
@@ -120,7 +122,7 @@ def test_every_family_in_every_layout_matches_one_process(tmp_path, family):
     alone, stages = native(None), list(map(native, splits[2].parts))
     for step in steps:
         passed = np.empty((2, step[0].end - step[0].start, architecture.hidden_size), np.float32)
-        assert [stage.run(step, passed) for stage in stages] == [[]] * (architecture.num_layers - 1) + [alone.run(step)]
+        assert [stage.run(step, passed) for stage in stages] == [[]] * (len(stages) - 1) + [alone.run(step)]
         assert np.array_equal(stages[-1].logits(), alone.logits())
     for wrong in (None, passed[:1]):
         with pytest.raises(ValueError, match="does not fit the step"):
