@@ -207,6 +207,17 @@ def test_no_text_of_a_request_can_spell_a_control_token(model):
         assert control_tokens(text) == plain
 
 
+@on(GEMMA)
+def test_a_parameter_named_like_a_keyword_leaves_the_tools_in_gemmas_own_notation(model):
+    """Claude Code's tools have such parameters, which the earlier templates skip."""
+    text = {"type": "string"}
+    shell = agents.function("shell", command=text, description=text | {"description": "Why it runs."}, type=text)
+    prompt = model.text([user("Go.")], tools=[ADD, shell])
+    assert re.findall(r"<\|tool>declaration:(\w+)", prompt) == ["add", "shell"]
+    assert "Why it runs." in prompt
+    assert 'command:{type:<|"|>STRING<|"|>}' in prompt
+
+
 @on(["gemma4_v10"])
 def test_gemma_thinks_only_when_asked_and_then_again_after_a_result(model):
     assert model.text([user("Go.")]).endswith("<|turn>model\n<|channel>thought\n<channel|>")

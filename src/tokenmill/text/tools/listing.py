@@ -22,6 +22,7 @@ from tokenmill.text.tools.formats import HARMONY, CallFormat
 _MEMO_BYTES = 4 << 20
 _AS_SENT = b"as sent"
 _QUESTION = [{"role": "user", "content": "904179"}]
+_FIELD_DESCRIPTION = "904177"
 _EMPTY_SCHEMA = {"type": "object", "properties": {}}
 _EMPTY_TOOL = {"type": "function", "function": {"name": "_904178", "description": "", "parameters": _EMPTY_SCHEMA}}
 
@@ -108,9 +109,23 @@ class ToolLister:
         # The template may fail on a property's schema itself, so it gets none.
         notes = {name: {"description": _describe(field)} for name, field in _properties(flat).items()}
         form = _with_schema(tool, flat, notes)
-        if missing_words(form):
+        if not missing_words(form):
+            return form
+
+        # Gemma 4's earlier templates skip a property that is named like a keyword, such as `description`.
+        properties = _properties(flat)
+        skipped = {name: field for name, field in properties.items() if not self._shows_property(name)}
+        if not skipped or not self._shows_property("ordinary"):
             return None
-        return form
+        kept = {name: field for name, field in properties.items() if name not in skipped}
+        function = tool["function"]
+        description = f"{function.get('description') or ''} It also has these parameters: {spell_json(skipped)}"
+        changes = {"description": description.lstrip(), "parameters": flat | {"properties": kept}}
+        return self._find_form({**tool, "function": function | changes}, boilerplate)
+
+    def _shows_property(self, name: str) -> bool:
+        field = {"type": "string", "description": _FIELD_DESCRIPTION}
+        return _FIELD_DESCRIPTION in self._render(_with_schema(_EMPTY_TOOL, {}, {name: field}))
 
     def _render(self, tool: Mapping[str, Any]) -> str:
         try:
