@@ -94,6 +94,18 @@ def test_every_prompt_counts_and_no_file_counts_by_its_size(gateway, silent):
     assert [tokens["images"], tokens["text-file"]] == [pytest.approx(2050, abs=50)] * 2
 
 
+@pytest.mark.parametrize(
+    ("deployment", "expected"),
+    [({"model": "google/gemma-4-31B-it"}, 280), ({"model": "gemma3:27b"}, 256), ({"image_tokens": 4096}, 4096)],
+)
+def test_an_image_counts_as_on_its_model(gateway, silent, deployment, expected):
+    silent.routes["/v1/models"] = {"data": [{"id": deployment.get("model", "mock")}]}
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{BASE64}"}}
+    file = {"type": "file", "file": {"file_data": BASE64}}
+    records = hang_up(gateway(silent, main=deployment), silent, {"both": chat([image, file])})
+    assert records["both"]["input_tokens"] == pytest.approx(expected + 1000, abs=22)
+
+
 def test_an_unstreamed_reply_that_times_out_is_billed_at_the_backends_speed_up_to_its_limit(gateway, backend):
     quick = json.loads(whole().text) | {"usage": {"prompt_tokens": 1, "completion_tokens": 100_000}}
     one = backend(lambda _, number: [600] if number else web.json_response(quick))

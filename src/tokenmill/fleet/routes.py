@@ -18,7 +18,7 @@ Json = dict[str, Any]
 HOLD_SECONDS = 60
 _HOLD_STARTS = 3
 _NO_HOLD = 0.001
-_GATEWAYS_OWN = {"apis", "task", "max_in_flight", "prices", "hold"}
+_GATEWAYS_OWN = {"apis", "task", "max_in_flight", "prices", "image_tokens", "hold"}
 _HAND_OFF = {"min_tokens", "max_cached", "timeout"}
 
 

@@ -68,7 +68,7 @@ async def _read_request(kind: RequestKind, state: AppState, call: GatewayCall, a
 
 
 def _expected_spend(parsed: ParsedRequest, route: Route) -> Spend:
-    prompt = quick_estimate(parsed)
+    prompt = quick_estimate(parsed, route)
     output = 0
     if parsed.generates:
         output = min(parsed.max_tokens or _RESERVED_OUTPUT_TOKENS, _RESERVED_OUTPUT_TOKENS) * parsed.choices

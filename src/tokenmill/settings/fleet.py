@@ -99,6 +99,12 @@ class Deployment(Managed):
     prices: Prices | None = Field(
         default=None, description="Prices for a million tokens: input, output and optionally cached_input."
     )
+    image_tokens: Count | None = Field(
+        default=None,
+        le=65536,
+        description="The tokens in an image, where the gateway must estimate them. "
+        "Unset: 256 for a model named Gemma 3, 280 for Gemma 4, and otherwise 1,000.",
+    )
     prefill: Prefill | None = Field(
         default=None, description="A pool of replicas that runs this deployment's long prefills."
     )

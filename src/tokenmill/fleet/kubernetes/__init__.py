@@ -65,7 +65,17 @@ def _needs_gateway(fleet: Fleet) -> Iterator[tuple[str, ...]]:
         if any("*" in each for each in service.aliases):
             yield "services", name, "aliases"
     for name, own in fleet.deployments.items():
-        keys = own.model_fields_set & {"endpoints", "dns", "prefill", "max_in_flight", "prices", "hold", "apis", "task"}
+        keys = own.model_fields_set & {
+            "endpoints",
+            "dns",
+            "prefill",
+            "max_in_flight",
+            "prices",
+            "image_tokens",
+            "hold",
+            "apis",
+            "task",
+        }
         yield from (("deployments", name, key) for key in sorted(keys))
         if not own.replicas.min:
             yield "deployments", name, "replicas"

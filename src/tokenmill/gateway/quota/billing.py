@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -35,11 +36,11 @@ class Bill:
     prompt_estimate: int | None = None
 
     def used(self, meter: UsageMeter) -> Used:
-        return meter.counted() or meter.estimated(self.call.parsed, self._estimate_prompt)
+        return meter.counted() or meter.estimated(self.call.parsed, partial(self._estimate_prompt, meter))
 
-    def _estimate_prompt(self) -> int:
+    def _estimate_prompt(self, meter: UsageMeter) -> int:
         if self.prompt_estimate is None:
-            self.prompt_estimate = careful_estimate(self.call.parsed)
+            self.prompt_estimate = careful_estimate(self.call.parsed, meter.route)
         return self.prompt_estimate
 
     def billed_attempt(self, outcome: str) -> tuple[UsageMeter | None, Used]:

@@ -7,14 +7,15 @@ import msgspec
 from msgspec import Raw
 
 from tokenmill.gateway.parsed_request import BYTES_PER_TOKEN, ParsedRequest
+from tokenmill.gateway.routing.table import Route
 
+# About what Qwen gives an image of a megapixel.
 MEDIA_TOKENS = 1000
-_MEDIA_TYPES = frozenset(
-    {
-        *("image", "image_url", "input_image", "video_url", "computer_screenshot"),
-        *("input_audio", "audio_url", "file", "input_file", "document"),
-    }
-)
+# Gemma gives every image about the same number, whatever its size.
+_GEMMA = re.compile(r"(?i)gemma[-_ ]?([34])(?![\dbn])")
+_GEMMA_IMAGE_TOKENS = {"3": 256, "4": 280}
+_IMAGE_TYPES = frozenset({"image", "image_url", "input_image", "computer_screenshot"})
+_MEDIA_TYPES = _IMAGE_TYPES | {"video_url", "input_audio", "audio_url", "file", "input_file", "document"}
 # Anything shorter counts by its bytes, which come to about as much.
 _MIN_MEDIA_BYTES = MEDIA_TOKENS * BYTES_PER_TOKEN
 # From a list of messages down to the parts of a tool's result.
@@ -49,7 +50,7 @@ class _ContentItem(msgspec.Struct, gc=False):
         return self.type in _MEDIA_TYPES and not self.role and not is_text
 
 
-def quick_estimate(parsed: ParsedRequest) -> int:
+def quick_estimate(parsed: ParsedRequest, route: Route) -> int:
     """From the body's size. It is what an open request reserves, so it must cost next to nothing."""
     if not parsed.has_prompt:
         return 0
@@ -57,10 +58,10 @@ def quick_estimate(parsed: ParsedRequest) -> int:
         return len(parsed.data) // BYTES_PER_TOKEN
     media = _media_in(parsed)
     size = len(parsed.data) - sum(map(len, media)) + _repeated_bytes(parsed)
-    return size // BYTES_PER_TOKEN + MEDIA_TOKENS * len(media)
+    return size // BYTES_PER_TOKEN + _media_tokens(media, route)
 
 
-def careful_estimate(parsed: ParsedRequest) -> int:
+def careful_estimate(parsed: ParsedRequest, route: Route) -> int:
     """From what the text is made of, since digits, marks and other scripts take far more tokens than prose."""
     if not parsed.has_prompt:
         return 0
@@ -73,7 +74,25 @@ def careful_estimate(parsed: ParsedRequest) -> int:
     sample_tokens = _estimate_text(sample)
     # A cheap start must not make the rest cheap.
     tokens_per_byte = max(sample_tokens / max(len(sample), 1), 1 / BYTES_PER_TOKEN)
-    return round(sample_tokens + tokens_per_byte * (size - len(sample))) + MEDIA_TOKENS * len(media)
+    return round(sample_tokens + tokens_per_byte * (size - len(sample))) + _media_tokens(media, route)
+
+
+def _media_tokens(media: list[Raw], route: Route) -> int:
+    if not media:
+        return 0
+    num_images = sum(msgspec.json.decode(raw, type=_ContentItem).type in _IMAGE_TYPES for raw in media)
+    return _image_tokens_of(route) * num_images + MEDIA_TOKENS * (len(media) - num_images)
+
+
+def _image_tokens_of(route: Route) -> int:
+    """The most that an image takes on any of its deployments."""
+    counts = []
+    for pool in route.weights:
+        for replica in pool.replicas[:1]:
+            gemma = _GEMMA.search(pool.model_at(replica, route.name))
+            usual = _GEMMA_IMAGE_TOKENS[gemma[1]] if gemma else MEDIA_TOKENS
+            counts.append(replica.settings.image_tokens or usual)
+    return max(counts, default=MEDIA_TOKENS)
 
 
 def _token_ids_in(parsed: ParsedRequest) -> bytes:
