@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import gguf
+import numpy as np
 from check_vocabularies import write_tokenizer
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from support import checkpoints, gemma_checkpoints, qwen_checkpoints
+from support import checkpoints, gemma_checkpoints, qwen_checkpoints, vision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +89,44 @@ def gemma_saver(family, config, **changes):
     return save
 
 
+def vision_case(family, **config):
+    """Also converts the tower, and compares the logits for a conversation with images."""
+
+    def save(folder, llama_cpp):
+        if family.startswith("gemma4"):
+            tokenizer = checkpoints.sentencepiece()
+            # As Gemma's own, it puts no space before a text.
+            tokenizer.normalizer = normalizers.Replace(" ", "▁")
+            vision.save(folder, family, tokenizer, **config)
+            return
+        if family.startswith("qwen3_5"):
+            write_tokenizer("qwen35", llama_cpp.source, folder)
+            vision.save(folder, family, Tokenizer.from_file(str(folder / "tokenizer.json")), vocab_size=151_680)
+        else:
+            vision.save(folder, family, gpt2_tokenizer(llama_cpp), vocab_size=50_304, **config)
+        checkpoints.edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>", eos_token="<|endoftext|>")
+
+    def check_mmproj(folder, converted, llama_cpp, report):
+        settings = {"max_image_tokens": 70} if family.startswith("gemma4") else {}
+        # An mmproj file lacks Qwen's limits on an image's size, so the releases' are taken.
+        size = {"size": vision.MMPROJ_QWEN_SIZE} if family.startswith("qwen") else {}
+        inputs = vision.their_inputs(folder, vision.TURNS, **size)
+        for kind, tolerance in _MMPROJ_TOLERANCES.items():
+            path = llama_cpp.convert(folder, folder.parent / f"mmproj-{kind}.gguf", "--mmproj", "--outtype", kind)
+            [result] = vision.SeeingLLM(converted, mmproj=str(path), **settings).ask(vision.TURNS)
+            [choice] = result.choices
+            error = np.median(vision.worst_errors(choice, vision.their_logprobs(folder, inputs, choice.token_ids)))
+            is_right = result.prompt_token_ids == vision.engine_token_ids(folder, inputs) and error <= tolerance
+            report.note(
+                f"{family} mmproj {kind}", is_right, f"error in log probabilities {error:.1e}, limit {tolerance}"
+            )
+
+    return Case(save=save, mixes=(), check_more=check_mmproj)
+
+
+# KV is float16, and Q8_0 rounds the tower's weights by about 0.5%. A misplaced tensor gives 0.2 or more.
+_MMPROJ_TOLERANCES = {"f16": 0.02, "bf16": 0.02, "q8_0": 0.08}
+_CLIPPED_TOWER = {"use_clipped_linears": True, "standardize": False}
 _GEMMA_SIZES = gemma_checkpoints.SIZES
 _FUSED = ("--fuse-gate-up-exps", "--fuse-qkv")
 CASES = {
@@ -105,4 +144,13 @@ CASES = {
     "gemma4_26b_a4b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"])),
     "gemma4_31b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["31B"], tie_word_embeddings=False)),
     "gemma4_text": Case(save=gemma_saver("gemma4_text", gemma_checkpoints.FAMILIES["gemma4"]), converter_flags=_FUSED),
+    "mmproj_gemma3": vision_case("gemma3"),
+    "mmproj_gemma4": vision_case("gemma4", **_GEMMA_SIZES["26B-A4B"], num_kv_shared_layers=0),
+    "mmproj_gemma4_e2b": vision_case(
+        "gemma4", **_GEMMA_SIZES["E2B"], enable_moe_block=False, vision_config=_CLIPPED_TOWER
+    ),
+    "mmproj_gemma4_unified": vision_case("gemma4_unified", audio_config={}),
+    "mmproj_qwen3_5": vision_case("qwen3_5"),
+    "mmproj_qwen3_vl": vision_case("qwen3_vl"),
+    "mmproj_qwen3_vl_moe": vision_case("qwen3_vl_moe", moe_intermediate_size=96),
 }

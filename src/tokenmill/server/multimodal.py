@@ -13,13 +13,14 @@ from functools import partial
 import msgspec
 from PIL.Image import Image
 
+from tokenmill.checkpoint.gguf.mmproj import Mmproj
 from tokenmill.errors import InvalidRequestError, TooLongError
 from tokenmill.frontend.input_processor import ProcessedRequest
-from tokenmill.frontend.vision_support import Vision
+from tokenmill.frontend.served_model import ServedModel
 from tokenmill.media import images, sources, video
 from tokenmill.params import Conversation, Shown, ShownTile
 from tokenmill.pipelines.client import PipelineClient
-from tokenmill.pipelines.messages import ImageTile
+from tokenmill.pipelines.messages import ImageTile, PipelineConfig
 from tokenmill.server.admission import Claim
 from tokenmill.server.base import LIGHT_BYTES, BaseService
 from tokenmill.telemetry.stages import Stages
@@ -56,14 +57,28 @@ class MultimodalInputs:
         return {"images": self.num_items, "images_encoded": self.num_encoded, **self.stages.details("image_")}
 
 
+def encoder_config(model: ServedModel) -> PipelineConfig:
+    engine = model.engine_config
+    vision = model.vision_support.vision
+    assert vision is not None
+    return PipelineConfig(
+        task="generate",
+        model=engine.model,
+        threads=engine.threads,
+        device=engine.platform.device,
+        mmproj=str(vision.tower.path) if isinstance(vision.tower, Mmproj) else "",
+        embedding_scale=model.model_spec.embedding_scale,
+    )
+
+
 class MultimodalProcessor:
-    def __init__(self, service: BaseService, vision: Vision, encoder: PipelineClient, row_bytes: int) -> None:
-        """`row_bytes` is the size of one token's embedding."""
-        self._row_bytes = row_bytes
+    def __init__(self, service: BaseService, model: ServedModel, encoder: PipelineClient) -> None:
+        assert model.vision_support.vision is not None
         self.encoder = encoder
         self._service = service
         self._settings = service.settings
-        self._vision = vision
+        self._vision = model.vision_support.vision
+        self._row_bytes = 4 * model.model_spec.hidden_size * (1 + model.model_spec.num_deepstack_layers)
         self._encoder_cache = Memo(service.settings.image_cache_bytes)
         # Requests with only text never wait for this thread.
         self._decode_thread = ThreadPoolExecutor(1, "pictures")

@@ -6,17 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.checkpoint.gguf.mmproj import Mmproj
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.engine_client import EngineClient
 from tokenmill.frontend.served_model import ServedModel
 from tokenmill.frontend.supervisor import Supervisor
-from tokenmill.frontend.vision_support import Vision
 from tokenmill.ipc.process import ChildProcess
 from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.params import Conversation, Prompt
 from tokenmill.pipelines.client import PipelineClient
-from tokenmill.pipelines.messages import PipelineConfig
 from tokenmill.protocol.request import ImageSupport
 from tokenmill.server.admission import RequestAdmission
 from tokenmill.server.base import BaseService, Result
@@ -54,26 +51,15 @@ class GenerationService(BaseService):
         if model.vision_support.refusal:
             # A user's image is read, so that `pictures_in` can say why it is refused.
             self.image_support = ImageSupport.USERS
-        self.multimodal = self._create_multimodal(vision) if vision else None
+        self.multimodal = self._create_multimodal() if vision else None
         self._grammar_threads = ThreadPoolExecutor(2, "grammar")
 
-    def _create_multimodal(self, vision: Vision) -> "MultimodalProcessor":
+    def _create_multimodal(self) -> "MultimodalProcessor":
         # It needs the media extra.
-        from tokenmill.server.multimodal import MultimodalProcessor
+        from tokenmill.server.multimodal import MultimodalProcessor, encoder_config
 
-        engine = self.model.engine_config
-        model_spec = self.model.model_spec
-        config = PipelineConfig(
-            task="generate",
-            model=engine.model,
-            threads=engine.threads,
-            device=engine.platform.device,
-            mmproj=str(vision.tower.path) if isinstance(vision.tower, Mmproj) else "",
-            embedding_scale=model_spec.embedding_scale,
-        )
-        encoder = PipelineClient(config, self.settings.stall_timeout, self.metrics)
-        row_bytes = 4 * model_spec.hidden_size * (1 + model_spec.num_deepstack_layers)
-        return MultimodalProcessor(self, vision, encoder, row_bytes)
+        encoder = PipelineClient(encoder_config(self.model), self.settings.stall_timeout, self.metrics)
+        return MultimodalProcessor(self, self.model, encoder)
 
     @property
     def workers(self) -> list[Supervisor]:

@@ -49,7 +49,7 @@ class _SquareTower(Tower):
 class _SmolVlm(_SquareTower):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.vision_model = self._class("VisionTransformer")._from_config(config.vision_config)
+        self.vision_model = self._class("VisionTransformer")._from_config(config.vision_config, dtype=torch.float32)
         self.connector = self._class("Connector")(config)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
@@ -62,7 +62,7 @@ class _Gemma3(_SquareTower):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         config.vision_config.vision_use_head = False
-        self.vision_tower = transformers.SiglipVisionModel._from_config(config.vision_config)
+        self.vision_tower = transformers.SiglipVisionModel._from_config(config.vision_config, dtype=torch.float32)
         self.multi_modal_projector = self._class("MultiModalProjector")(config)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
@@ -74,7 +74,7 @@ class _Gemma3(_SquareTower):
 class _Gemma4(Tower):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.vision_tower = self._class("VisionModel")._from_config(config.vision_config)
+        self.vision_tower = self._class("VisionModel")._from_config(config.vision_config, dtype=torch.float32)
         self.embed_vision = self._class("MultimodalEmbedder")(config.vision_config, config.text_config)
 
     def patchify(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -102,7 +102,7 @@ class _Gemma4Unified(Tower):
 class _Qwen(Tower):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.visual = self._class("VisionModel")._from_config(config.vision_config)
+        self.visual = self._class("VisionModel")._from_config(config.vision_config, dtype=torch.float32)
 
     def patchify(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """A token's patches lie together. Each is its channels in turn, repeated as the frames of a video."""
