@@ -76,7 +76,8 @@ def gemma_tokenizer():
 
 
 def gemma_saver(family, config, **changes):
-    wider = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "global_head_dim": 128}
+    # More heads, not wider ones: Gemma does not scale its scores, and sharper attention magnifies all rounding.
+    wider = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
     if config.get("hidden_size_per_layer_input"):
         wider["hidden_size_per_layer_input"] = 256
     if config.get("enable_moe_block"):
@@ -141,7 +142,8 @@ CASES = {
     "gemma4_e2b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["E2B"]), mixes=("Q4_K_M", "Q4_0", "Q8_0")),
     "gemma4_e2b_fused": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["E2B"]), converter_flags=_FUSED, mixes=()),
     "gemma4_12b": Case(save=gemma_saver("gemma4_unified", gemma_checkpoints.FAMILIES["gemma4_unified"])),
-    "gemma4_26b_a4b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"])),
+    # All experts are chosen, or rounding in six layers would change many tokens' choice. gemma4_text chooses three.
+    "gemma4_26b_a4b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"], top_k_experts=8)),
     "gemma4_31b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["31B"], tie_word_embeddings=False)),
     "gemma4_text": Case(save=gemma_saver("gemma4_text", gemma_checkpoints.FAMILIES["gemma4"]), converter_flags=_FUSED),
     "mmproj_gemma3": vision_case("gemma3"),
