@@ -64,6 +64,10 @@ def qwen_saver(family, **changes):
     wider = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 2}
     wider |= {"linear_num_value_heads": 6, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
     config = config | {key: value for key, value in wider.items() if key in config} | {"num_attention_heads": 16}
+    # Rounded activations must not be amplified, and may swap only experts that have little weight.
+    config["output_scale"] = 0.1
+    if "num_experts" in config:
+        config["num_experts_per_tok"] = config["num_experts"] - 1
     return saver(family, **config | changes)
 
 
