@@ -21,7 +21,7 @@ from tokenmill.worker.speculation.ngram import NgramDrafter
 pytestmark = QUIET
 
 CONFIGS = qwen_checkpoints.FAMILIES | gemma_checkpoints.FAMILIES
-PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 40, 97)]
+PROMPTS = [random_tokens(length, seed=length) for length in (1, 16, 50, 97)]
 GREEDY = SamplingParams(max_tokens=24, temperature=0, logprobs=0, ignore_eos=True)
 
 
@@ -70,7 +70,8 @@ def test_async_scheduling_and_cache_hits_match_transformers(folder, steps):
     assert sum(pending_row >= 0 for pending_row, _, _ in steps) > 60
     longer = PROMPTS[2] + results[2].choices[0].token_ids + [5, 6, 7]
     [result] = generate_and_check(llm, folder, [longer])
-    assert result.usage.cached_tokens >= 48
+    # Beyond the first prompt, so a decode wrote it.
+    assert result.usage.cached_tokens == 64
 
 
 def test_drafts_that_are_accepted_in_part_match_transformers(folder, steps, monkeypatch):
