@@ -211,7 +211,8 @@ def test_no_text_of_a_request_can_spell_a_control_token(model):
 def test_a_parameter_named_like_a_keyword_leaves_the_tools_in_gemmas_own_notation(model):
     """Claude Code's tools have such parameters, which the earlier templates skip."""
     text = {"type": "string"}
-    shell = agents.function("shell", command=text, description=text | {"description": "Why it runs."}, type=text)
+    shell = agents.function("shell", command=text, type=text)
+    shell["function"]["parameters"]["properties"]["description"] = text | {"description": "Why it runs."}
     prompt = model.text([user("Go.")], tools=[ADD, shell])
     assert re.findall(r"<\|tool>declaration:(\w+)", prompt) == ["add", "shell"]
     assert "Why it runs." in prompt

@@ -89,7 +89,7 @@ class _ArgumentReader:
         self._tool = tool
         self._end_marker = end_marker
         properties = tool.schema.get("properties")
-        self._declared_keys = list(properties) if isinstance(properties, dict) else []
+        self._declared_keys: list[str] = list(properties) if isinstance(properties, dict) else []
         self._searched_until = 0
         """No lone quote token comes before this position. Searching again would take quadratic time."""
 
