@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenmill.json_config import Config
 from tokenmill.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION, Family
@@ -24,7 +24,12 @@ def _gemma3_from_gguf(contents: GgufContents) -> dict[str, Any]:
 
 class Gemma2(Family):
     model_type = "gemma2"
-    config_keys = ("hidden_activation", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping")
+    config_keys: ClassVar[tuple[str, ...]] = (
+        "hidden_activation",
+        "query_pre_attn_scalar",
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+    )
     is_served = False
     defaults = {
         "num_key_value_heads": 4,
