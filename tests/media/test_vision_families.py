@@ -16,11 +16,13 @@ from support.vision import SMALL, TALL, TURNS, WIDE, SeeingLLM
 from tokenmill import InvalidRequestError, SamplingParams
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.checkpoint.towers import FolderTower
+from tokenmill.frontend.request_state import RequestState
 from tokenmill.media import images
 from tokenmill.models.vision import read_processor
 from tokenmill.params import Conversation
 from tokenmill.pipelines.adapters.vision import VisionAdapter
 from tokenmill.pipelines.messages import ImageTile
+from tokenmill.scheduler.delta import Tile
 from tokenmill.scheduler.speculation import SpeculationBudget
 from tokenmill.server.multimodal import encoder_config
 from tokenmill.settings.media import MediaSettings
@@ -200,6 +202,17 @@ def test_ranks_see_the_same(saved, family, layout, tolerance):
     assert actual.token_ids == expected.token_ids
     logprobs = [[each.logprob for each in choice.logprobs] for choice in (actual, expected)]
     np.testing.assert_allclose(*logprobs, rtol=0, atol=tolerance)
+
+
+def test_ranks_take_more_embeddings_than_a_links_usual_limit(saved):
+    """Here 257 MiB, about what an image of 4,096 tokens has on Qwen3-VL-8B."""
+    with contextlib.closing(SeeingLLM(saved("qwen3_vl"), pipeline_parallel_size=2)) as llm:
+        [prompt] = llm._process([Conversation(vision.as_sent(question(SMALL)))], vision.GREEDY)
+        # Beyond the prompt's end, so that only its message is large.
+        prompt.engine_request.tiles.append(Tile(1000, b"", bytes(257 << 20), 1))
+        state = RequestState([prompt], 0)
+        list(llm._run([state]))
+    assert state.usage.completion_tokens == vision.GREEDY.max_tokens
 
 
 def test_text_cannot_spell_an_image(folder, plain):

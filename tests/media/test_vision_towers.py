@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +24,9 @@ from tokenmill.pipelines.adapters.towers import TOWERS
 from tokenmill.pipelines.adapters.vision import VisionAdapter
 from tokenmill.pipelines.messages import ImageTile, PipelineConfig
 from tokenmill.protocol.handoff import HEADER
+from tokenmill.sizing.gpu import Gpu
 from tokenmill.worker.model_config import ModelConfig
+from tokenmill.worker.platforms.torch_loading import TorchModels
 
 TILE = ImageTile(media.noise(0, 96, 96).tobytes(), 96, 96)
 Q8_0 = ggufs.TYPES.Q8_0
@@ -247,6 +250,23 @@ def test_the_tower_is_in_the_memory_plan_unless_text_alone_is_served(saved, qwen
     )
     assert 'Images: refused, as they need the media extra: pip install ".[media]"' in prepare(qwen).describe()
     assert prepare(qwen, **memory).plan.overhead == text.plan.overhead
+
+
+def test_on_a_gpu_the_kv_cache_leaves_room_for_the_tower(qwen, monkeypatch):
+    monkeypatch.setattr("tokenmill.worker.platforms.torch._usable_gpu", lambda: Gpu("H100", (9, 0), 80 << 30))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (60 << 30, 80 << 30))
+    program = SimpleNamespace(run=lambda step: None, cache=SimpleNamespace(block_bytes=1 << 20))
+
+    def kv_bytes(model):
+        """As planned, and as measured by the engine."""
+        runner = object.__new__(TorchModels)
+        runner._tp_group, runner._config, runner._free_bytes_at_start = None, model.engine_config, 79 << 30
+        return np.array([model.plan.kv, runner._profile_memory(lambda _: [program], 0.9).blocks << 20])
+
+    whole, text = prepare(qwen), prepare(qwen, language_model_only=True)
+    expected = (512 << 20) + whole.vision_support.vision.processor.tower_bytes // 2
+    np.testing.assert_allclose(kv_bytes(text) - kv_bytes(whole), expected, atol=1 << 20)
+    assert whole.plan.weights == text.plan.weights
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4_unified", "qwen3_vl"])

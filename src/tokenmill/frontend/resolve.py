@@ -10,6 +10,7 @@ from tokenmill.scheduler.targets import LatencyTargets
 from tokenmill.settings import EngineSettings, ServeSettings
 from tokenmill.sizing.memory import MemoryPlan, rank_bytes
 from tokenmill.sizing.parallel import Part
+from tokenmill.sizing.pipelines import vision_gpu_bytes
 from tokenmill.version import RANDOM_WEIGHTS, __version__
 from tokenmill.worker.config import EngineConfig, ParallelConfig, RankMemory
 from tokenmill.worker.model_config import ModelConfig
@@ -62,6 +63,7 @@ def resolve(
         disk_bytes=settings.kv_disk_bytes,
         profile_bytes=profile_bytes,
         weight_bytes=plan.weights,
+        vision_bytes=_vision_bytes(settings, platform, model),
         parallel=_parallel_config(settings, budget, model, plan),
         role=kv_transfer,
     )
@@ -77,7 +79,7 @@ def _plan_memory(settings: EngineSettings, budget: Budget, platform: Platform, m
             draft_spec=model.draft_spec,
             weight_bytes=weight_bytes,
             parts=parts,
-            vision_bytes=model.vision_bytes,
+            vision_bytes=_vision_bytes(settings, platform, model),
         )
         return platform.plan_memory(settings, budget, demand)
 
@@ -86,6 +88,12 @@ def _plan_memory(settings: EngineSettings, budget: Budget, platform: Platform, m
         return plan_for(sum(model.weight_bytes), model.parts)
     plans = [plan_for(size, [part]) for part, size in zip(model.parts, model.weight_bytes, strict=True)]
     return min(plans, key=lambda plan: plan.limits.blocks)
+
+
+def _vision_bytes(settings: EngineSettings, platform: Platform, model: ModelInfo) -> int:
+    if model.vision_bytes and platform.is_gpu and isinstance(settings, ServeSettings):
+        return vision_gpu_bytes(model.vision_bytes, settings)
+    return model.vision_bytes
 
 
 def _fingerprint(settings: EngineSettings, platform: Platform, model: ModelInfo, max_model_len: int) -> str:

@@ -39,6 +39,7 @@ class Link:
         self.socket = connection
         self.deadline: float | None = None
         """For all reading, however steadily bytes trickle in."""
+        self.max_message_bytes = _MAX_MESSAGE_BYTES
         self._sending = threading.Lock()
 
     @classmethod
@@ -85,7 +86,7 @@ class Link:
 
     def receive(self, kinds: "msgspec.msgpack.Decoder[Message]") -> Message:
         [size] = LENGTH.unpack(self._read(LENGTH.size))
-        if size > _MAX_MESSAGE_BYTES:
+        if size > self.max_message_bytes:
             raise Refused("its message is too long")
         try:
             return kinds.decode(self._read(size))

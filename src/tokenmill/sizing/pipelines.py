@@ -11,6 +11,7 @@ USUAL_CONTEXT = 8192
 # The libraries, one batch's activations, and one file being decoded.
 _RUNNING: dict[Task, int] = {"speak": 512 * MIB, "generate": 1024 * MIB, "transcribe": 1536 * MIB}
 _DIFFUSING = 2048 * MIB
+_CUDA_CONTEXT_BYTES = 512 * MIB
 
 
 def pooled_bytes(model: ModelSpec, weights: int, step_tokens: int, threads: int) -> int:
@@ -26,3 +27,9 @@ def adapter_bytes(task: Task, file_bytes: int) -> int:
 
 def vision_bytes(tower_bytes: int, settings: MediaSettings) -> int:
     return adapter_bytes("generate", tower_bytes) + settings.image_cache_bytes
+
+
+def vision_gpu_bytes(host_bytes: int, settings: MediaSettings) -> int:
+    """From `vision_bytes`. On a GPU the tower is in 16 bits, and its process has a CUDA context of its own."""
+    tower_bytes = host_bytes - vision_bytes(0, settings)
+    return _CUDA_CONTEXT_BYTES + tower_bytes // 2

@@ -65,5 +65,7 @@ class EngineConfig(msgspec.Struct, frozen=True, tag=True):
     """The memory that a profile may use to measure bandwidth; 0 for no profile."""
     lexicon: Lexicon | None = None
     weight_bytes: int = 0
+    vision_bytes: int = 0
+    """What the vision encoder will take of the device's memory, once the engine has started."""
     parallel: ParallelConfig | None = None
     role: KVTransferConfig | None = None

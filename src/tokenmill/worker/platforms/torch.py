@@ -164,12 +164,14 @@ class TorchPlatform(Platform, frozen=True, kw_only=True):
                 model=model_spec,
                 draft=demand.draft_spec,
                 speculates=self.speculates(settings),
-                weights=demand.weight_bytes,
+                weights=demand.weight_bytes + demand.vision_bytes,
                 settings=settings,
                 gpu=self.gpu,
                 host=host_memory,
                 part=demand.parts[0] if demand.parts else None,
             )
+            # As on a CPU, the vision encoder is reported as overhead.
+            plan = replace(plan, weights=demand.weight_bytes, overhead=plan.overhead + demand.vision_bytes)
         else:
             plan = super().plan_memory(settings, replace(budget, memory=host_memory), demand)
         block_bytes = block_bytes_of(model_spec, plan.limits.cache, settings)

@@ -188,6 +188,8 @@ class TorchModels:
         gc.collect()
         torch.cuda.empty_cache()
 
+        # The vision encoder starts after this.
+        free_bytes -= self._config.vision_bytes
         used_bytes = self._free_bytes_at_start - free_bytes + _CUDA_CONTEXT_BYTES
         kv_bytes = max(0, min(int(utilization * total_bytes) - used_bytes, free_bytes) - _HEADROOM_BYTES)
         num_blocks = min(kv_bytes // block_bytes, _MAX_BLOCKS)

@@ -136,6 +136,8 @@ class _Rank:
 
     def _receive_steps(self, link: Link) -> None:
         """In a thread of its own, so that a driver's end is noticed even in the middle of a collective."""
+        # A step brings all the image embeddings of its new requests. The server's admission bounds those.
+        link.max_message_bytes = sys.maxsize
         self._inbox.put(link)
         try:
             self._inbox.put(link.receive(decoder(Assignment)))
