@@ -26,9 +26,9 @@ class Family:
     model_type: ClassVar[str]
     is_served: ClassVar[bool] = True
     """If not, `plan` sizes it and `serve` refuses it, and its spec need only have the right dimensions."""
-    config_keys: ClassVar[tuple[str, ...]] = ()
+    config_keys: ClassVar[set[str]] = set()
     """Those that it reads, beyond what `keys.py` lists for all. A key that no family lists is refused."""
-    unused_config_keys: ClassVar[tuple[str, ...]] = ()
+    unused_config_keys: ClassVar[set[str]] = set()
     """Those that its released configs have, and that transformers does not read."""
     defaults: ClassVar[dict[str, Any]] = {}
     """What transformers assumes for a key that a config leaves out, where that differs from Llama."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from tokenmill.json_config import Config
 from tokenmill.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION, Family
@@ -24,12 +24,12 @@ def _gemma3_from_gguf(contents: GgufContents) -> dict[str, Any]:
 
 class Gemma2(Family):
     model_type = "gemma2"
-    config_keys: ClassVar[tuple[str, ...]] = (
+    config_keys = {
         "hidden_activation",
         "query_pre_attn_scalar",
         "attn_logit_softcapping",
         "final_logit_softcapping",
-    )
+    }
     is_served = False
     defaults = {
         "num_key_value_heads": 4,
@@ -59,7 +59,7 @@ class Gemma2(Family):
 
 class Gemma3(Gemma2):
     model_type = "gemma3"
-    config_keys = ("rope_local_base_freq", "sliding_window_pattern")
+    config_keys = {"rope_local_base_freq", "sliding_window_pattern"}
     is_served = True
     defaults = Gemma2.defaults | {
         "vocab_size": 262_208,

@@ -17,7 +17,7 @@ _ROPE_TYPES = ("default", "linear", "proportional")
 
 class Gemma4(Gemma2):
     model_type = "gemma4"
-    config_keys = (
+    config_keys = {
         "attention_k_eq_v",
         "enable_moe_block",
         "global_head_dim",
@@ -28,8 +28,8 @@ class Gemma4(Gemma2):
         "top_k_experts",
         "use_double_wide_mlp",
         "vocab_size_per_layer_input",
-    )
-    unused_config_keys = ("expert_intermediate_size",)
+    }
+    unused_config_keys = {"expert_intermediate_size"}
     is_served = True
     defaults = Gemma2.defaults | {
         "vocab_size": 262_144,

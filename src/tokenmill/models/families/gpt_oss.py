@@ -10,8 +10,8 @@ from tokenmill.models.spec import Activation, AttentionSpec, FeedForwardSpec, Mo
 
 class GptOss(Llama):
     model_type = "gpt_oss"
-    config_keys = ("swiglu_alpha", "swiglu_limit")
-    unused_config_keys = ("experts_per_token", "initial_context_length")
+    config_keys = {"swiglu_alpha", "swiglu_limit"}
+    unused_config_keys = {"experts_per_token", "initial_context_length"}
     defaults = {
         "num_key_value_heads": 8,
         "head_dim": 64,

@@ -23,7 +23,7 @@ def _from_gguf(contents: GgufContents) -> dict[str, Any]:
 
 class Granite(Llama):
     model_type = "granite"
-    config_keys = ("attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier")
+    config_keys = {"attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier"}
     gguf = GgufFormat(architecture="granite", keys=_GGUF_KEYS, complete_config=_from_gguf, interleaves_rope=True)
 
     def spec(self) -> ModelSpec:

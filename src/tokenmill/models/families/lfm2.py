@@ -31,7 +31,7 @@ def _from_gguf(contents: GgufContents) -> dict[str, Any]:
 
 class Lfm2(Family):
     model_type = "lfm2"
-    config_keys = (
+    config_keys = {
         "block_auto_adjust_ff_dim",
         "block_ff_dim",
         "block_ffn_dim_multiplier",
@@ -41,8 +41,8 @@ class Lfm2(Family):
         "full_attn_idxs",
         "norm_eps",
         "tie_embedding",
-    )
-    unused_config_keys = (
+    }
+    unused_config_keys = {
         "block_dim",
         "block_norm_eps",
         "block_use_swiglu",
@@ -51,7 +51,7 @@ class Lfm2(Family):
         "num_heads",
         "theta",
         "use_pos_enc",
-    )
+    }
     defaults = {"num_key_value_heads": 8, "tie_word_embeddings": True, "rope_theta": 1e6}
     known_layer_types = (FULL_ATTENTION, _CONV)
     tensor_names = {

@@ -19,14 +19,14 @@ def _from_gguf(contents: GgufContents) -> dict[str, Any]:
 
 class Llama(Family):
     model_type = "llama"
-    unused_config_keys = (
+    unused_config_keys = {
         "is_llama_config",
         "perceiver_config",
         "pixel_shuffle_factor",
         "qk_layer_norms",
         "rope_interleaved",
         "use_resampler",
-    )
+    }
     reads_layer_types = False
     gguf = GgufFormat(
         architecture="llama",

@@ -8,7 +8,7 @@ from tokenmill.models.rope import rope_key
 
 class Phi3(Mistral):
     model_type = "phi3"
-    unused_config_keys = ("full_attn_mod", "interpolate_factor", "lm_head_bias")
+    unused_config_keys = {"full_attn_mod", "interpolate_factor", "lm_head_bias"}
     defaults = {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}
     reads_layer_types = False
     allows_partial_rope = True

@@ -1,7 +1,6 @@
 """Qwen2: biases on queries, keys and values, and an optional window in the later layers."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 from tokenmill.json_config import Config
 from tokenmill.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION, Family
@@ -11,7 +10,7 @@ from tokenmill.models.spec import AttentionSpec, FeedForwardSpec
 
 class Qwen2(Family):
     model_type = "qwen2"
-    unused_config_keys: ClassVar[tuple[str, ...]] = ("dual_chunk_attention_config", "use_mrope")
+    unused_config_keys = {"dual_chunk_attention_config", "use_mrope"}
     defaults = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
     gguf = GgufFormat(architecture="qwen2")
 

@@ -88,7 +88,7 @@ _GGUF = GgufFormat(
 
 class Qwen35(Family):
     model_type = "qwen3_5"
-    config_keys = (
+    config_keys = {
         "attn_output_gate",
         "full_attention_interval",
         "linear_conv_kernel_dim",
@@ -98,8 +98,8 @@ class Qwen35(Family):
         "linear_value_head_dim",
         "output_gate_type",
         "shared_expert_intermediate_size",
-    )
-    unused_config_keys = ("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    }
+    unused_config_keys = {"mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
     defaults = {
         "num_key_value_heads": 4,
         "head_dim": 256,

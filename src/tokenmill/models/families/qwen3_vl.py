@@ -18,8 +18,8 @@ def _from_gguf(contents: GgufContents) -> dict[str, Any]:
 
 class Qwen3Vl(Qwen3):
     model_type = "qwen3_vl"
-    config_keys = ("num_deepstack_layers",)
-    unused_config_keys = ("use_qk_norm",)
+    config_keys = {"num_deepstack_layers"}
+    unused_config_keys = {"use_qk_norm"}
     defaults = {"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 500_000}
     reads_layer_types = False
     mrope_section = (24, 20, 20)

@@ -10,7 +10,7 @@ from tokenmill.models.rope import NO_ROPE, Rope
 
 class SmolLm3(Llama):
     model_type = "smollm3"
-    config_keys = ("no_rope_layer_interval", "no_rope_layers")
+    config_keys = {"no_rope_layer_interval", "no_rope_layers"}
     defaults = {"num_key_value_heads": 4, "tie_word_embeddings": True, "rope_theta": 2e6}
     reads_layer_types = True
     gguf = GgufFormat(
