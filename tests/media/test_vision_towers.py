@@ -330,8 +330,9 @@ def in_each_api(image):
         RESPONSES: ("input", {"type": "input_image", "image_url": url}),
         MESSAGES: ("messages", {"type": "image", "source": source}),
     }
+    limits = {RESPONSES: "max_output_tokens"}
     return {
-        route: {field: [{"role": "user", "content": [part]}], "max_tokens": 1, "max_output_tokens": 1}
+        route: {field: [{"role": "user", "content": [part]}], limits.get(route, "max_tokens"): 1}
         for route, (field, part) in parts.items()
     }
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import gguf
-import numpy as np
 from check_vocabularies import write_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from support import checkpoints, gemma_checkpoints, qwen_checkpoints, vision
+from support import checkpoints, gemma_checkpoints, mmprojs, qwen_checkpoints, vision
+from support.programs import TOLERANCE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,21 +116,28 @@ def vision_case(family, **config):
         # An mmproj file lacks Qwen's limits on an image's size, so the releases' are taken.
         size = {"size": vision.MMPROJ_QWEN_SIZE} if family.startswith("qwen") else {}
         inputs = vision.their_inputs(folder, vision.TURNS, **size)
-        for kind, tolerance in _MMPROJ_TOLERANCES.items():
-            path = llama_cpp.convert(folder, folder.parent / f"mmproj-{kind}.gguf", "--mmproj", "--outtype", kind)
-            [result] = vision.SeeingLLM(converted, mmproj=str(path), **settings).ask(vision.TURNS)
+
+        def convert(kind):
+            return llama_cpp.convert(folder, folder.parent / f"mmproj-{kind}.gguf", "--mmproj", "--outtype", kind)
+
+        def ask(mmproj):
+            return vision.SeeingLLM(converted, mmproj=str(mmproj), **settings).ask(vision.TURNS)[0]
+
+        for kind in ("f16", "bf16"):
+            result = ask(convert(kind))
             [choice] = result.choices
-            error = np.median(vision.worst_errors(choice, vision.their_logprobs(folder, inputs, choice.token_ids)))
-            is_right = result.prompt_token_ids == vision.engine_token_ids(folder, inputs) and error <= tolerance
-            report.note(
-                f"{family} mmproj {kind}", is_right, f"error in log probabilities {error:.1e}, limit {tolerance}"
-            )
+            error = vision.worst_errors(choice, vision.their_logprobs(folder, inputs, choice.token_ids)).max()
+            is_right = result.prompt_token_ids == vision.engine_token_ids(folder, inputs) and error <= TOLERANCE
+            report.note(f"{family} mmproj {kind}", is_right, f"log probabilities' error {error:.1e}, limit {TOLERANCE}")
+
+        quantized = convert("q8_0")
+        dequantized = mmprojs.dequantize(quantized, folder.parent / "mmproj-dequantized.gguf")
+        is_same = ask(quantized).choices == ask(dequantized).choices
+        report.note(f"{family} mmproj q8_0", is_same, "bit for bit against its own weights in float32")
 
     return Case(save=save, mixes=(), check_more=check_mmproj)
 
 
-# KV is float16, and Q8_0 rounds the tower's weights by about 0.5%. A misplaced tensor gives 0.2 or more.
-_MMPROJ_TOLERANCES = {"f16": 0.02, "bf16": 0.02, "q8_0": 0.08}
 _CLIPPED_TOWER = {"use_clipped_linears": True, "standardize": False}
 _GEMMA_SIZES = gemma_checkpoints.SIZES
 _FUSED = ("--fuse-gate-up-exps", "--fuse-qkv")
@@ -153,7 +160,10 @@ CASES = {
     "mmproj_gemma3": vision_case("gemma3"),
     "mmproj_gemma4": vision_case("gemma4", **_GEMMA_SIZES["26B-A4B"], num_kv_shared_layers=0),
     "mmproj_gemma4_e2b": vision_case(
-        "gemma4", **_GEMMA_SIZES["E2B"], enable_moe_block=False, vision_config=_CLIPPED_TOWER
+        "gemma4",
+        **_GEMMA_SIZES["E2B"],
+        **dict.fromkeys(gemma_checkpoints.EXPERTS) | {"enable_moe_block": False},
+        vision_config=_CLIPPED_TOWER,
     ),
     "mmproj_gemma4_unified": vision_case("gemma4_unified", audio_config={}),
     "mmproj_qwen3_5": vision_case("qwen3_5"),

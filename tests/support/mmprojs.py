@@ -51,11 +51,28 @@ def write(folder, path, kind=ggufs.TYPES.F32, edit=lambda metadata, tensors: Non
     for name, values in tensors.items():
         wanted = kind if values.ndim == 2 and values.shape[1] % 32 == 0 else ggufs.TYPES.F32
         out.add_tensor(name, ggufs.blocks_of(np.ascontiguousarray(values), wanted), raw_dtype=wanted)
+    _finish(out)
+    return path
+
+
+def dequantize(path, to):
+    """By the gguf package, since llama-quantize does not take an mmproj file."""
+    reader, out = gguf.GGUFReader(path), gguf.GGUFWriter(to, "clip")
+    for key, field in reader.fields.items():
+        if key.startswith("clip."):
+            out.add_key_value(key, field.contents(), *field.types)
+    assert any(tensor.tensor_type == ggufs.TYPES.Q8_0 for tensor in reader.tensors)
+    for tensor in reader.tensors:
+        out.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+    _finish(out)
+    return to
+
+
+def _finish(out):
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
-    return path
 
 
 def write_model(folder, path, name=None):
