@@ -1,7 +1,8 @@
 """Checks our reading of GGUF files that llama.cpp's own converter and llama-quantize made from tiny checkpoints.
 
 The converter's float32 file must give transformers' logits. Each quantized file must give the logits of its own
-weights, which llama-quantize turns back into a float32 file, and must load with no matrix rounded again.
+weights, which llama-quantize turns back into a float32 file, and must load with no matrix rounded again,
+unless it is in FP8.
 The cases are in tests/support/gguf_cases.py.
 """
 
@@ -94,7 +95,7 @@ def check(name: str, case: Any, llama_cpp: LlamaCpp, place: Path, report: Report
         backend = CpuBackend("none", 1, instruction_sets()[0])
         report.compare(f"{label}, kernels", model_logits(backend, path, tokens, 32), expected, tolerance)
         for notice in backend.precisions.notices():
-            report.note(label, False, notice)
+            report.note(label, " from FP8 " in notice, notice)
 
     tokens = random_tokens(NUM_TOKENS)
     folder = place / "checkpoint"
