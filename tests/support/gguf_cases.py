@@ -9,7 +9,7 @@ import gguf
 from check_vocabularies import write_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from support import checkpoints, gemma_checkpoints, mmprojs, qwen_checkpoints, vision
+from support import checkpoints, gemma_checkpoints, gguf_mixes, mmprojs, qwen_checkpoints, vision
 from support.programs import TOLERANCE
 
 
@@ -141,6 +141,8 @@ def vision_case(family, **config):
 _CLIPPED_TOWER = {"use_clipped_linears": True, "standardize": False}
 _GEMMA_SIZES = gemma_checkpoints.SIZES
 _FUSED = ("--fuse-gate-up-exps", "--fuse-qkv")
+# GGUF's blocks of NVFP4 have 64 weights.
+_GEMMA_FOR_NVFP4 = {"top_k_experts": 8, "intermediate_size": 320, "moe_intermediate_size": 64}
 CASES = {
     "qwen3_5": Case(save=qwen_saver("qwen3_5")),
     "qwen3_5_text": Case(save=qwen_saver("qwen3_5_text"), converter_flags=("--no-mtp", "--fuse-qkv"), mixes=()),
@@ -169,4 +171,18 @@ CASES = {
     "mmproj_qwen3_5": vision_case("qwen3_5"),
     "mmproj_qwen3_vl": vision_case("qwen3_vl"),
     "mmproj_qwen3_vl_moe": vision_case("qwen3_vl_moe", moe_intermediate_size=96),
+    "types_gemma4": Case(
+        save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"], num_experts=2, top_k_experts=2),
+        mixes=gguf_mixes.MIXES,
+        quantizer_flags=gguf_mixes.with_importance,
+    ),
+    "types_qwen3_5_moe": Case(save=qwen_saver("qwen3_5_moe"), mixes=("IQ4_XS",), quantizer_flags=gguf_mixes.by_tensor),
+    # Only with this flag does the converter keep FP8.
+    "nvfp4_qwen3_5": Case(
+        **gguf_mixes.in_nvfp4(qwen_saver("qwen3_5"), "modelopt"), converter_flags=("--outtype", "auto")
+    ),
+    "nvfp4_qwen3_5_moe": Case(**gguf_mixes.in_nvfp4(qwen_saver("qwen3_5_moe"), "compressed-tensors")),
+    "nvfp4_gemma4": Case(
+        **gguf_mixes.in_nvfp4(gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"], **_GEMMA_FOR_NVFP4), "modelopt")
+    ),
 }

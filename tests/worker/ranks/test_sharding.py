@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import checkpoints, devices, gemma_checkpoints, ggufs, qwen_checkpoints
+from support import checkpoints, devices, gemma_checkpoints, ggufs, nvfp4, qwen_checkpoints
 from support.programs import assert_logits, model_logits, random_tokens
 from support.specs import model_spec
 
@@ -143,6 +143,21 @@ def test_a_quantized_gguf_file_is_sharded_with_its_own_order_of_value_heads(tmp_
     num_layers = read_model_spec(open_checkpoint(path)).num_layers
     for split in (Split((num_layers,), 4), Split((1, num_layers - 1), 2, by_expert=True)):
         assert_logits(sharded_logits(path, split), expected, path)
+
+
+@pytest.mark.parametrize("kind", ["IQ3_S", "IQ2_XS", "NVFP4", "modelopt"])
+def test_codebooks_and_nvfp4_are_sharded(tmp_path, kind):
+    def kind_of(name):
+        return ggufs.TYPES[kind] if name.endswith("ssm_out.weight") else ggufs.TYPES.IQ4_NL
+
+    folder = checkpoints.save(tmp_path / "plain", "qwen3_5_moe", **qwen_checkpoints.FAMILIES["qwen3_5_moe"])
+    path = tmp_path / "quantized"
+    if kind == "modelopt":
+        nvfp4.quantize(folder, path, kind, with_fp8=False)
+    else:
+        ggufs.write(folder, path, kind_of)
+    expected = model_logits(devices.backend(False), path, TOKENS)
+    assert_logits(sharded_logits(path, Split((4,), 2)), expected, path)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
