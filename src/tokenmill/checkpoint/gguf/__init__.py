@@ -14,6 +14,7 @@ from tokenmill.checkpoint.base import CONFIG, Checkpoint, describe_licence
 from tokenmill.checkpoint.gguf.blocks import SIZES
 from tokenmill.checkpoint.gguf.config import format_of, generation_config, model_config
 from tokenmill.checkpoint.gguf.header import Header, Short, parse
+from tokenmill.checkpoint.gguf.ollama import restate_ollama_header
 from tokenmill.checkpoint.gguf.tensors import GgufWeights
 from tokenmill.checkpoint.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoint.weights import Entry, Weights
@@ -34,13 +35,15 @@ class Gguf(Checkpoint):
         self.path = self._paths[0]
         self._fetch = fetch
         headers = [read_header(each, fetch) for each in self._paths]
-        self._file = Config(headers[0].values, f"{self.path}: ")
-        self._entries = [entry for header in headers for entry in header.entries]
+        entries = [entry for header in headers for entry in header.entries]
+        restated = restate_ollama_header(Config(headers[0].values, f"{self.path}: "), entries)
+        self._file = Config(restated.values, f"{self.path}: ")
+        self._entries = restated.entries
         count = self._file.count("split.count", 1, least=0) or 1
         if count != len(headers):
             raise self._file.fault("split.count", f"is {count}, so its name should end in -00001-of-{count:05}.gguf")
         for number, (each, header) in enumerate(zip(self._paths, headers, strict=True)):
-            expected = {"split.no": number, "split.tensors.count": len(self._entries)}
+            expected = {"split.no": number, "split.tensors.count": len(entries)}
             if any(header.values.get(key, value) != value for key, value in expected.items()):
                 raise CheckpointError(f"{each} does not belong with the model's other files.")
 
