@@ -26,7 +26,7 @@ from tokenmill.models.decoder import Decoder, Headless
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.model_bytes import weight_bytes
-from tokenmill.sizing.parallel import split_model
+from tokenmill.sizing.parallel import Split, split_model
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms.cpu_loading import measure
 
@@ -159,18 +159,19 @@ def test_planned_weights_equal_the_packed_ones(released, size, quantization):
     assert weight_bytes(model, quantization) == packed.num_bytes
 
 
-def test_experts_may_each_have_their_own_tensors(released, tmp_path):
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_experts_may_each_have_their_own_tensors(released, tmp_path, module):
     """As quantized releases have them."""
     folder, expected = released("26B-A4B")
     folder = checkpoints.copy(folder, tmp_path)
 
     def unstack(tensors):
         for name in [name for name in tensors if ".experts." in name]:
-            prefix, _, role = name.rpartition(".")
+            layer, _, role = name.partition(".experts.")
             roles = ["gate_proj", "up_proj"] if role == "gate_up_proj" else [role]
             for expert, matrix in enumerate(tensors.pop(name)):
                 for own_role, part in zip(roles, matrix.chunk(len(roles)), strict=True):
-                    tensors[f"{prefix}.{expert}.{own_role}.weight"] = part.clone()
+                    tensors[f"{layer}.{module}.{expert}.{own_role}.weight"] = part.clone()
 
     checkpoints.edit_tensors(folder, unstack)
     assert_logits(model_logits(kernels(), folder, TOKENS), expected, folder)
@@ -200,6 +201,25 @@ def test_an_unknown_tensor_is_refused_by_name(released, tmp_path, size, name):
     checkpoints.edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(4)}))
     with pytest.raises(CheckpointError, match=f"tensor {name} has no place"):
         load(folder)
+
+
+@pytest.mark.parametrize("file_format", ["safetensors", "gguf"])
+@pytest.mark.parametrize(("layer", "stages"), [(None, set()), (0, {0}), (1, {0}), (2, {1}), (5, {2}), (6, {0, 1, 2})])
+def test_a_pipeline_refuses_an_unknown_tensor_in_the_stage_of_its_layer(released, tmp_path, file_format, layer, stages):
+    path = checkpoints.copy(released("26B-A4B")[0], tmp_path)
+    extra = [] if layer is None else [f"{layer}.mystery.weight"]
+    if file_format == "gguf":
+        folder, path = path, tmp_path / "model.gguf"
+        ggufs.write(folder, path, edit=lambda out: [out.add_tensor(f"blk.{name}", np.ones(4, "f")) for name in extra])
+    else:
+        added = {f"{LAYERS}.{name}": torch.ones(4) for name in extra}
+        checkpoints.edit_tensors(path, lambda tensors: tensors.update(added))
+
+    checkpoint = open_checkpoint(path)
+    for stage, part in enumerate(Split(stages=(2, 2, 2)).parts):
+        refusal = pytest.raises(CheckpointError, match=f"{layer}.mystery.weight has no place")
+        with refusal if stage in stages else contextlib.nullcontext():
+            Decoder(read_model_spec(checkpoint), checkpoint.weights(), ReferenceBackend(), part)
 
 
 @pytest.mark.parametrize("name", ["layer_scalar", "router.scale", "router.per_expert_scale", "self_attn.v_proj.weight"])

@@ -75,6 +75,8 @@ REFUSED = [
     ({"vocab_size_per_layer_input": 300}, "vocab_size_per_layer_input differs from vocab_size"),
     ({"num_kv_shared_layers": 5}, "num_kv_shared_layers leaves no full_attention layer with KV for layer 1"),
     ({"num_kv_shared_layers": 9}, "num_kv_shared_layers leaves no sliding_attention layer with KV for layer 0"),
+    # transformers derives it, and reads none from a config.
+    ({"kv_sharing_modes": [None] * 6}, "kv_sharing_modes is not a key that the engine knows"),
     ({"top_k_experts": 9}, "top_k_experts is 9, but there are only 8"),
     ({"num_experts": None}, "num_experts is missing"),
     ({"sliding_window": None}, "layer_types names sliding_attention, but the model has no sliding window"),

@@ -181,6 +181,22 @@ def test_an_unknown_tensor_is_refused_by_name(released, tmp_path, name):
         load(folder)
 
 
+def test_a_fine_tune_whose_names_transformers_nested_is_the_same_model(released, tmp_path):
+    folder, expected = released("qwen3_5")
+    folder = checkpoints.copy(folder, tmp_path)
+    released_names = set(open_checkpoint(folder).weights().names)
+
+    def nest(tensors):
+        for name in list(tensors):
+            nested = name.replace("language_model.", "language_model." * 3).replace("visual.", "language_model.visual.")
+            tensors[nested] = tensors.pop(name)
+        assert any(name.startswith("model.language_model.visual.") for name in tensors)
+
+    checkpoints.edit_tensors(folder, nest)
+    assert_logits(model_logits(kernels(), folder, TOKENS), expected, folder)
+    assert set(open_checkpoint(folder).weights().names) == released_names
+
+
 def test_a_rate_of_decay_beyond_float32_is_refused(released, tmp_path):
     folder = checkpoints.copy(released("qwen3_next")[0], tmp_path)
     checkpoints.edit_tensors(folder, lambda tensors: tensors["model.layers.1.linear_attn.A_log"].fill_(100))
@@ -275,6 +291,7 @@ def growing_state(out):
     [
         (functools.partial(with_mtp_block, extra="nextn.hc_head_up"), "tensor blk.4.nextn.hc_head_up.weight has no"),
         (lambda out: out.add_tensor("blk.4.attn_norm.weight", np.ones(64, "f")), "blk.4.attn_norm.weight has no place"),
+        (lambda out: out.add_tensor("rope_bias.weight", np.ones(8, "f")), "rope_bias.weight has no place"),
         (only_the_mtp_block, "has only an MTP head"),
         (growing_state, "tensor blk.1.ssm_a is damaged"),
         (lambda out: out.add_ssm_inner_size(250), "ssm.inner_size is 250, which 8 heads do not divide"),

@@ -28,6 +28,13 @@ _SPARE = re.compile(
     r"|(model\.)?mtp\.layers\.\d+\.((input|post_attention)_layernorm|self_attn|mlp)\..*"
     r"|.*\.(input|output|k|v|q|kv|prob)_(scale|global_scale|zero_point)(_ub)?"
 )
+# Names in downloads that are not the releases'. Some versions of transformers nested the fine-tunes of Qwen3.5 that
+# they saved, and some quantizers put Gemma 4's experts under a module of their own.
+_RESPELLINGS = (
+    (re.compile(r"^model\.(language_model\.){2,}"), "model.language_model."),
+    (re.compile(r"^model\.language_model\.visual\."), "model.visual."),
+    (re.compile(r"(?<=\d)\.moe\.experts\."), ".experts."),
+)
 
 
 class Folder(Checkpoint):
@@ -140,8 +147,15 @@ def _read_header(path: Path) -> list[Entry]:
         start, end = tensor["data_offsets"]
         offset = 8 + length + start
         shape = tuple(tensor["shape"])
+        name = _as_released(name)
         entries.append(Entry(name=name, path=path, kind=tensor["dtype"], shape=shape, offset=offset, size=end - start))
     return entries
+
+
+def _as_released(name: str) -> str:
+    for pattern, released in _RESPELLINGS:
+        name = pattern.sub(released, name)
+    return name
 
 
 def licence_in(card: Path) -> str | None:

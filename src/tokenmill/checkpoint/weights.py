@@ -16,6 +16,7 @@ from tokenmill.stored import Stored
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _TYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": "<f2", "F32": "<f4", "I32": "<u4", "I64": "<i8"}
 _MATRIX_TENSORS = ("weight", "qweight", "weight_packed")
+_LAYER_INDEX = re.compile(r"\b(?:layers|blk)\.(\d{1,9})\.")
 _TENSOR_NAME = re.compile(r"(model\.layers\.\d+\.|)(.*)")
 
 
@@ -119,6 +120,13 @@ class Weights:
             if f"{module}.{tensor}" in self:
                 prefix = self._own_name(f"{module}.{tensor}").removesuffix(tensor)
                 self._unread = {name for name in self._unread if not name.startswith(prefix)}
+
+    def skip_layers(self, indexes: Collection[int]) -> None:
+        """For the layers that another pipeline stage reads, and so checks."""
+        for name in list(self._unread):
+            match = _LAYER_INDEX.search(name)
+            if match and int(match[1]) in indexes:
+                self._unread.discard(name)
 
     def check_all_read(self, spare: str = "") -> None:
         """A tensor that nothing asked for, unless it matches `spare`, means that we would run a different model."""

@@ -149,8 +149,7 @@ class Decoder:
         if model.per_layer_embedding_size:
             self.per_layer_embedding = PerLayerEmbedding(load)
         self.model = BaseModel(load, norm_scale=model.logit_scale, trims=self._part.is_last and self.trims_early)
-        if self._part.is_first and self._part.is_last:
-            weights.check_all_read()
+        _check_all_read(load)
 
     def __call__(self, ops: Ops) -> Tensor | None:
         state = self._inputs(ops)
@@ -198,6 +197,17 @@ class Headless:
         state = Activations(ops=ops, x=self.embedding.embed(ops), residual=residual)
         self.model.run_layers(ops, state)
         ops.send(_OUTPUT_SLOT, self.model.run_final_norm(ops, state))
+
+
+def _check_all_read(load: Loader) -> None:
+    """Each stage answers for its own layers, and for the tensors that belong to none."""
+    own_layers = load.part.layers
+    load.weights.skip_layers(set(range(load.model.num_layers)) - set(own_layers))
+    if not load.part.is_last:
+        # The next stage finishes this one's last layer.
+        _update_before(load, own_layers.stop)
+        load.weights.skip("model.norm")
+    load.weights.check_all_read()
 
 
 def _cache_index(load: Loader, index: int, reuses_kv: bool) -> int:

@@ -29,7 +29,7 @@ _SAMPLING_KEYS = {
     "top_p": "top_p",
     "min_p": "min_p",
 }
-_ROPE_TENSORS = {
+ROPE_TENSORS = {
     "rope_freqs.weight": "factors",
     "rope_factors_long.weight": "long_factor",
     "rope_factors_short.weight": "short_factor",
@@ -109,7 +109,7 @@ def _rope_scaling(
     factor = scaling.values.get("factor") or metadata.values.get("rope.scale_linear") or 1
     is_scaled = factor != 1 and rope_type != "none"
     original = given(original_max_position_embeddings="original_context_length")
-    factors = {name: read_factors(entries[tensor]) for tensor, name in _ROPE_TENSORS.items() if tensor in entries}
+    factors = {name: read_factors(entries[tensor]) for tensor, name in ROPE_TENSORS.items() if tensor in entries}
 
     if factors and is_scaled:
         raise scaling.unsupported("factor", "is set beside a tensor of factors, which is not supported")

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenmill.arrays import Array, to_float32
 from tokenmill.checkpoint.gguf.blocks import BLOCKS, FP8, SCALED_TYPES, SIZES
+from tokenmill.checkpoint.gguf.config import ROPE_TENSORS
 from tokenmill.checkpoint.weights import FLOATS, Entry, Weights, rename_tensor
 from tokenmill.json_config import Config
 from tokenmill.models.families.gguf import GgufFormat
@@ -134,7 +135,7 @@ class GgufWeights(Weights):
         match = _BLOCK_TENSOR.fullmatch(name)
         if match:
             return int(match[1]) in self._mtp_blocks and match[2] in self._mtp_modules
-        return name.startswith("rope_")
+        return name in ROPE_TENSORS
 
 
 def _scale_name(matrix: Entry) -> str:

@@ -22,7 +22,6 @@ class Gemma4(Gemma2):
         "enable_moe_block",
         "global_head_dim",
         "hidden_size_per_layer_input",
-        "kv_sharing_modes",
         "num_global_key_value_heads",
         "num_kv_shared_layers",
         "top_k_experts",
