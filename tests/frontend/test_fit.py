@@ -45,13 +45,13 @@ def start(tmp_path, monkeypatch):
 
 
 def refusal(start, gib, **settings):
-    with pytest.raises(SettingsError, match="Any one of these would fit") as caught:
+    with pytest.raises(SettingsError, match="any one of these, which would fit") as caught:
         start(gib, **settings)
     return str(caught.value)
 
 
 def flag_remedies(message):
-    for flags in re.findall(r"^  (--[\w -]+)", message, re.MULTILINE):
+    for flags in re.findall(r"[:;] (--[\w -]+)", message):
         words = shlex.split(flags)
         yield {name[2:].replace("-", "_"): value for name, value in zip(words[::2], words[1::2], strict=True)}
 
@@ -64,9 +64,9 @@ def test_weights_that_are_too_large(start):
     assert split == {"pipeline_parallel_size": "2", "distributed_executor_backend": "ray"}
     model = start(5, **quantized)
     assert f"weights of {format_bytes(model.weight_bytes)}, with {model.max_model_len:,} tokens" in message
-    assert f"on 2 such machines: with {start(5, **split).max_model_len:,} tokens" in message
+    assert f"on 2 such machines, with {start(5, **split).max_model_len:,} tokens" in message
 
-    needed = float(re.search(r"([\d.]+) GiB of memory, for 4,096 tokens", message)[1])
+    needed = float(re.search(r"([\d.]+) GiB of memory \(for 4,096 tokens", message)[1])
     assert start(needed).max_model_len >= 4096 > start(needed - 0.1).max_model_len
     largest = float(re.search(r"weights of up to ([\d.]+) GiB", message)[1])
     # The rest is the same, but for open requests' sixteenth of the memory.

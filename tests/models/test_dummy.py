@@ -90,6 +90,7 @@ def test_a_bare_config_without_the_flag_says_which_flag(config_file):
         LLM(config_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
@@ -166,6 +167,7 @@ MIXED = {
     [
         ({"quant_method": "awq", "bits": 4}, ["AWQ", "AWQ", "AWQ", "", ""]),
         ({"quant_method": "fp8", "modules_to_not_convert": ["self_attn"]}, ["", "FP8", "FP8", "", ""]),
+        ({"quantized_layers": {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}}}, ["", "", "NVFP4", "", ""]),
         ({"quant_method": "mxfp4"}, ["", "", "MXFP4", "", ""]),
         ({"quant_method": "modelopt", "config_groups": MIXED}, ["FP8", "NVFP4", "NVFP4", "", "NVFP4"]),
         (

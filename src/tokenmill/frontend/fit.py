@@ -34,8 +34,8 @@ class Remedies:
     def describe(self, is_quantized: bool) -> str:
         found = [*self._context_and_kv(), *self._weights(is_quantized), *self._ranks(), *self._memory()]
         if not found:
-            return "Use a smaller model or more memory."
-        return "Any one of these would fit:" + "".join(f"\n  {remedy}" for remedy in found)
+            return "use a smaller model or more memory"
+        return f"use any one of these, which would fit: {'; '.join(found)}"
 
     def _try(self, changes: dict[str, Any], weights: int | None = None, memory: int | None = None) -> MemoryPlan | None:
         try:
@@ -56,20 +56,21 @@ class Remedies:
         if settings.kv_cache_memory_bytes:
             plan = self._try({"kv_cache_memory_bytes": None})
             if plan:
-                yield f"no --kv-cache-memory-bytes, which gives the cache {format_bytes(plan.kv)}"
+                yield f"no --kv-cache-memory-bytes (the cache then has {format_bytes(plan.kv)})"
 
     def _weights(self, is_quantized: bool) -> Iterator[str]:
         for quantization in filter(None, (self._eight_bits, "int4")):
             plan = self._try({"quantization": quantization})
             if plan:
                 again = ", rounded again," if is_quantized else ""
-                yield f"--quantization {quantization}: weights{again} of {format_bytes(plan.weights)}, {_context(plan)}"
+                weights = f"weights{again} of {format_bytes(plan.weights)}"
+                yield f"--quantization {quantization} ({weights}, {_context(plan)})"
                 break
         num_mib = _last(range(1, _MAX_MEMORY_BYTES // MIB), lambda mib: self._try({}, weights=mib * MIB))
         # No one publishes a model at much under two bits a weight.
         if num_mib and num_mib * MIB >= weight_bytes(self._model, "none") // 8:
             size = _format_size(num_mib * MIB, is_limit=True)
-            yield f"a GGUF or quantized copy with weights of up to {size}, for {self._context:,} tokens of context"
+            yield f"a GGUF or quantized copy with weights of up to {size} (for {self._context:,} tokens of context)"
 
     def _ranks(self) -> Iterator[str]:
         """Ranks on one machine share its memory, so on CPUs only more machines help."""
@@ -87,7 +88,7 @@ class Remedies:
                     where = f"on {size} such machines"
                 plan = self._try(changes)
                 if plan:
-                    yield f"{flags}, {where}: {_context(plan)}"
+                    yield f"{flags} ({where}, {_context(plan)})"
                     return
 
     def _memory(self) -> Iterator[str]:
@@ -97,7 +98,7 @@ class Remedies:
         uncapped = {"max_memory_bytes": None}
         index = bisect.bisect_left(sizes, True, key=lambda size: bool(self._try(uncapped, memory=size)))
         if index < len(sizes):
-            yield f"{_format_size(sizes[index], is_limit=False)} of memory, for {self._context:,} tokens of context"
+            yield f"{_format_size(sizes[index], is_limit=False)} of memory (for {self._context:,} tokens of context)"
 
 
 def _last(values: range, fits: Callable[[int], object]) -> int | None:

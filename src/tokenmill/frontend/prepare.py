@@ -286,9 +286,10 @@ def _with_remedies(
         return error
     remedies = Remedies(settings, platform, info.model_spec, plan)
     advice = remedies.describe(is_quantized=bool(models[0].source.checkpoint.quantization))
+    message = f"{error.problem.removesuffix('.')}, so {advice}."
     if info.vision_bytes:
-        advice += f"\nFor text alone, --language-model-only saves {format_bytes(info.vision_bytes)}."
-    return DoesNotFitError(error.problem, advice)
+        message += f" For text alone, --language-model-only saves {format_bytes(info.vision_bytes)}."
+    return DoesNotFitError(message)
 
 
 def _lexicon(

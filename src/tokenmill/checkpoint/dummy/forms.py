@@ -42,6 +42,11 @@ class DeclaredForms:
         if any(_matches(name, pattern) for pattern in self._ignored for name in names):
             return self._floats
 
+        listed = self._quantization.section("quantized_layers")
+        if listed.values:
+            own = next((layer for layer in listed.values if any(_matches(name, layer) for name in names)), None)
+            return _modelopt_form(listed.section(own)) if own else self._floats
+
         groups = self._quantization.section("config_groups")
         for group in map(groups.section, groups.values):
             targets = [str(target) for target in group.items("targets")]
@@ -66,8 +71,8 @@ class DeclaredForms:
                 return _MXFP4 if ".experts." in module else self._floats
             case "awq" | "gptq" as method:
                 return _integers(config.count("bits", 4), config.count("group_size", 128, least=-1), method.upper())
-            case "modelopt" if "FP4" in config.text("quant_algo", ""):
-                return _NVFP4
+            case "modelopt":
+                return _modelopt_form(config)
         return _FP8
 
 
@@ -81,6 +86,10 @@ def _matches(name: str, pattern: str) -> bool:
     if "*" in pattern:
         return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
     return f".{pattern}." in f".{name}."
+
+
+def _modelopt_form(config: Config) -> Form:
+    return _NVFP4 if "FP4" in config.text("quant_algo") else _FP8
 
 
 def _group_form(weights: Config) -> Form:

@@ -50,7 +50,7 @@ class RandomWeights(Weights):
         if name == "model.norm.weight":
             # Without random signs, a tied head would favour the token that went in.
             signs = generator.choice(np.array([-1, 1], np.float32), shape)
-            return signs * self._final_norm_size() - self._model.norm_offset
+            return np.asarray(signs * self._final_norm_size() - self._model.norm_offset)
         return np.full(shape, self._constant(name), np.float32)
 
     def _constant(self, name: str) -> float:

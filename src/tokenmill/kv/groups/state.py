@@ -233,7 +233,7 @@ class StateManager(GroupManager):
     def _start_snapshots(self, request: RequestCache, start: int, end: int) -> list[tuple[int, list[int]]]:
         state = self._states[request]
         positions = self._snapshot_positions(request, start, end)
-        started = []
+        started: list[tuple[int, list[int]]] = []
         for position in positions:
             fork = request.forks.get(position)
             if fork is not None and self._find(request.key_at(position)):
