@@ -16,8 +16,10 @@ from tokenmill.settings.yaml_dialect import as_boolean
 
 Quantization = Literal["int8", "int4", "fp8", "none"]
 KvDtype = Literal["float16", "int8", "fp8"]
-ToolParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral", "granite", "openai", "generic"]
-ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "mistral", "openai_gptoss", "none"]
+ToolParser = Literal[
+    "auto", "hermes", "qwen3_coder", "gemma4", "lfm2", "llama3_json", "mistral", "granite", "openai", "generic"
+]
+ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss", "none"]
 
 
 def _patterns(rules: list[str]) -> list[str]:
