@@ -36,6 +36,7 @@ class ConvPlace:
 @dataclass(frozen=True)
 class DeltaRulePlace:
     """A state has the matrices as float32 [value head, key, value], then the convolution's ring, then the gates'.
+    The native kernel keeps the same values in an order of its own, as strips of columns.
 
     A request's own matrices never take in a draft: a chunk leaves them as at `end - drafted`. Its drafts' inputs stay
     in the rings, and the next chunk first runs the `num_replayed` that were accepted again, with no output.
