@@ -149,7 +149,7 @@ template <int T, class Block>
   const Inputs inputs(x, first, span.first_group);
   const Block* w = span.weights;
   for (unsigned group = 0, groups = span.groups; group < groups; group++) {
-    for (int line = 0; line < lines; line++, next += kCacheLine) __builtin_prefetch(next, 0, 2);
+    for (int line = 0; line < lines; line++, next += kCacheLine) __builtin_prefetch(next);
     add_group<T>(w, span.row_scales, inputs, group, sums);
   }
   store_sums(sums, to, span.to_stride);
