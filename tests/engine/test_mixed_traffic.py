@@ -52,7 +52,7 @@ def random_request(rng, first_id, stems):
     if len(prompt) > 30 and rng.random() < 0.2:
         image = rng.randrange(2)
         rows = np.random.default_rng(image).normal(size=(12, 128)).astype(np.float32)
-        tiles.append(Tile(start=10, digest=bytes([image]) * 16, rows=rows.tobytes(), count=12))
+        tiles.append(Tile(start=10, digest=bytes([image]) * 16, rows=rows.tobytes(), count=12, is_bidirectional=True))
     rules = rng.choice([None, None, None, GRAMMAR])
     max_tokens = rng.randint(1, 40)
     return EngineRequest(
