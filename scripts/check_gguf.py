@@ -22,7 +22,7 @@ from check_vocabularies import check_vocabularies
 from tokenmill.arrays import Array
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.checkpoint import open_checkpoint
+from tokenmill.checkpoint import open_checkpoint, read_model_spec
 from tokenmill.errors import CheckpointError
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -32,7 +32,8 @@ NUM_TOKENS = 48
 FLOAT_TOLERANCE = 0.01
 # The kernels round activations to 8 bits in groups of 32, which is about 0.6% at each of some twenty matrices.
 KERNEL_TOLERANCE = 0.08
-# Where two experts all but tie, rounding may choose the other. So the errors of this share of tokens are compared.
+# Where two experts all but tie, rounding may choose the other. So with experts or with rounded activations, the errors
+# of this share of tokens are compared, and otherwise those of all.
 SHARE_OF_TOKENS = 0.75
 
 
@@ -81,9 +82,11 @@ class Report:
         self.num_failures += not passed
         print(f"{'ok' if passed else 'FAILED':<7}{name:<58}{text}", flush=True)
 
-    def compare(self, name: str, actual: Array, expected: Array, tolerance: float) -> None:
+    def compare(self, name: str, actual: Array, expected: Array, tolerance: float, has_experts: bool) -> None:
         errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        error = np.quantile(errors, SHARE_OF_TOKENS)
+        error = errors.max()
+        if has_experts or tolerance > FLOAT_TOLERANCE:
+            error = np.quantile(errors, SHARE_OF_TOKENS)
         passed = bool(error <= tolerance and np.isfinite(errors).all())
         self.note(name, passed, f"error {error:.1e}, limit {tolerance:g}, worst token {errors.max():.1e}")
 
@@ -93,7 +96,7 @@ def check(name: str, case: Any, llama_cpp: LlamaCpp, place: Path, report: Report
 
     def on_kernels(label: str, path: Path, expected: Array, tolerance: float) -> None:
         backend = CpuBackend("none", 1, instruction_sets()[0])
-        report.compare(f"{label}, kernels", model_logits(backend, path, tokens, 32), expected, tolerance)
+        report.compare(f"{label}, kernels", model_logits(backend, path, tokens, 32), expected, tolerance, has_experts)
         for notice in backend.precisions.notices():
             report.note(label, " from FP8 " in notice, notice)
 
@@ -103,7 +106,9 @@ def check(name: str, case: Any, llama_cpp: LlamaCpp, place: Path, report: Report
     case.save(folder, llama_cpp)
     expected = case.expected_logits(folder, tokens)
     converted = llama_cpp.convert(folder, place / "converted.gguf", *case.converter_flags)
-    report.compare(f"{name}, reference", model_logits(ReferenceBackend(), converted, tokens), expected, FLOAT_TOLERANCE)
+    has_experts = bool(read_model_spec(open_checkpoint(converted)).moes)
+    actual = model_logits(ReferenceBackend(), converted, tokens)
+    report.compare(f"{name}, reference", actual, expected, FLOAT_TOLERANCE, has_experts)
     on_kernels(name, converted, expected, KERNEL_TOLERANCE if case.is_quantized else FLOAT_TOLERANCE)
 
     for mix in case.mixes:
@@ -114,7 +119,7 @@ def check(name: str, case: Any, llama_cpp: LlamaCpp, place: Path, report: Report
         dequantized = llama_cpp.dequantize(quantized, place / f"{mix}-dequantized.gguf")
         expected = model_logits(ReferenceBackend(), dequantized, tokens)
         actual = model_logits(ReferenceBackend(), quantized, tokens)
-        report.compare(f"{label}, reference", actual, expected, FLOAT_TOLERANCE)
+        report.compare(f"{label}, reference", actual, expected, FLOAT_TOLERANCE, has_experts)
         on_kernels(label, quantized, expected, KERNEL_TOLERANCE)
         quantized.unlink()
         dequantized.unlink()

@@ -143,11 +143,17 @@ _GEMMA_SIZES = gemma_checkpoints.SIZES
 _FUSED = ("--fuse-gate-up-exps", "--fuse-qkv")
 # GGUF's blocks of NVFP4 have 64 weights.
 _GEMMA_FOR_NVFP4 = {"top_k_experts": 8, "intermediate_size": 320, "moe_intermediate_size": 64}
+_QWEN_ROUTING = {"num_experts_per_tok": 2, "output_scale": 1}
 CASES = {
     "qwen3_5": Case(save=qwen_saver("qwen3_5")),
     "qwen3_5_text": Case(save=qwen_saver("qwen3_5_text"), converter_flags=("--no-mtp", "--fuse-qkv"), mixes=()),
     "qwen3_5_moe": Case(save=qwen_saver("qwen3_5_moe")),
     "qwen3_5_moe_fused": Case(save=qwen_saver("qwen3_5_moe"), converter_flags=_FUSED),
+    # Float files can route as the releases do, to a few experts whose outputs are not damped.
+    "routing_qwen3_5_moe": Case(save=qwen_saver("qwen3_5_moe", **_QWEN_ROUTING), mixes=()),
+    "routing_qwen3_next": Case(save=qwen_saver("qwen3_next", **_QWEN_ROUTING), mixes=()),
+    "routing_qwen3_vl_moe": Case(save=qwen_saver("qwen3_vl_moe", moe_intermediate_size=96, **_QWEN_ROUTING), mixes=()),
+    "routing_gemma4": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"], top_k_experts=2), mixes=()),
     "qwen3_next": Case(save=qwen_saver("qwen3_next", tie_word_embeddings=False), mixes=("Q4_K_M", "Q8_0")),
     "qwen3_vl": Case(save=qwen_saver("qwen3_vl")),
     # Released experts are transposed, which their shape shows only if they are not square.
@@ -155,7 +161,7 @@ CASES = {
     "gemma4_e2b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["E2B"]), mixes=("Q4_K_M", "Q4_0", "Q8_0")),
     "gemma4_e2b_fused": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["E2B"]), converter_flags=_FUSED, mixes=()),
     "gemma4_12b": Case(save=gemma_saver("gemma4_unified", gemma_checkpoints.FAMILIES["gemma4_unified"])),
-    # All experts are chosen, or rounding in six layers would change many tokens' choice. gemma4_text chooses three.
+    # All experts are chosen, or rounding in six layers would change many tokens' choice. See routing_gemma4.
     "gemma4_26b_a4b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"], top_k_experts=8)),
     "gemma4_31b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["31B"], tie_word_embeddings=False)),
     "gemma4_text": Case(save=gemma_saver("gemma4_text", gemma_checkpoints.FAMILIES["gemma4"]), converter_flags=_FUSED),
