@@ -15,7 +15,7 @@ from tokenmill.json_config import Config
 IMAGE_SETTINGS = "preprocessor_config.json"
 PROCESSOR_SETTINGS = "processor_config.json"
 _TOWER_TENSOR = re.compile(
-    r"(?:model\.)?(?:language_model\.(?=visual))?"
+    r"(?:model\.)?"
     r"((?:connector|embed_vision|multi_modal_projector|vision_embedder|vision_model|vision_tower|visual)\..*)"
 )
 # Releases' names, and those of the same modules in transformers today.
