@@ -97,6 +97,18 @@ def test_one_gguf_model_of_a_repository_is_fetched_served_and_removed(hub, run, 
     )
 
 
+def test_a_type_names_the_model_and_not_the_drafters_beside_it(hub, run, tiny, tmp_path):
+    (files := tmp_path / "files" / "MTP").mkdir(parents=True)
+    for name in ("tiny-Q8_0.gguf", "tiny-NVFP4.gguf"):
+        ggufs.write(tiny, files.parent / name)
+    for name in ("dflash-tiny-Q8_0", "eagle3-tiny-Q8_0", "mtp-tiny-Q8_0", "MTP/tiny-MTP-Q8_0", "dspark-tiny-BF16"):
+        (files.parent / f"{name}.gguf").write_bytes(b"GGUF")
+    hub.publish("org/tiny-GGUF", files.parent)
+    assert "It has NVFP4, Q8_0." in run("pull", "org/tiny-GGUF:BF16", fails=True)
+    run("pull", "org/tiny-GGUF:Q8_0")
+    assert list(hub.downloaded) == ["tiny-Q8_0.gguf"]
+
+
 @pytest.mark.parametrize("command", ["pull", "serve"])
 def test_what_cannot_run_is_refused_before_its_weights_download(hub, run, tiny, folder, command):
     def add_unsupported(out):

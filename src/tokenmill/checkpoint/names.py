@@ -4,7 +4,8 @@ import re
 
 from tokenmill.checkpoint.gguf import SPLIT
 
-_TAG = re.compile(r"(?i)(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|MXFP4\w*))$")
+_TAG = re.compile(r"(?i)(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|(?:MX|NV)FP4\w*))$")
+_DRAFTER = re.compile(r"(?i)(?:^|/)(?:mtp/|(?:mtp|dflash|dspark|eagle3)-[^/]*$)")
 
 
 def tag_of(file: str) -> str:
@@ -12,7 +13,7 @@ def tag_of(file: str) -> str:
     if file.lower().endswith((".onnx", ".onnx.json")):
         return re.sub(r"(?i)\.onnx(\.json)?$", "", file.rpartition("/")[2])
     match = _TAG.search(SPLIT.sub("", file).removesuffix(".gguf"))
-    if match and not is_mmproj(file):
+    if match and not is_mmproj(file) and not is_drafter(file):
         return match[1]
     return file
 
@@ -21,6 +22,11 @@ def is_mmproj(file: str) -> bool:
     """Such a file holds a vision tower, and lies beside its models."""
     name = file.lower().rpartition("/")[2]
     return name.endswith(".gguf") and "mmproj" in name
+
+
+def is_drafter(file: str) -> bool:
+    """Such a file is for speculative decoding. It lies beside its models, and its name ends in a type as theirs do."""
+    return bool(_DRAFTER.search(file))
 
 
 def canonical(model: str) -> str:

@@ -11,7 +11,7 @@ from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
 from tokenmill.checkpoint.gguf.mmproj import Mmproj, open_mmproj
 from tokenmill.checkpoint.hub import Repository
 from tokenmill.checkpoint.layouts import MODEL_INDEX, BareConfig, Diffusion, Voice
-from tokenmill.checkpoint.names import is_mmproj, tag_of
+from tokenmill.checkpoint.names import is_drafter, is_mmproj, tag_of
 from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.pins import pinned
 from tokenmill.checkpoint.tasks import MODULES, companions, optional_companions
@@ -133,7 +133,7 @@ class Source:
             folder = Diffusion(self.folder, self._listed())
             self.checkpoint = folder
         elif not (self.folder / CONFIG).exists():
-            self._ask_for_one(model, "GGUF files", self._ggufs())
+            self._ask_for_one(model, "GGUF files", self._offered_ggufs())
             self._ask_for_one(model, "voices", self._voices())
             return
         if self._hub:
@@ -185,16 +185,20 @@ class Source:
         )
 
     def _ggufs(self) -> list[str]:
-        """The first file of each model. Vision towers and multi-token prediction heads lie beside them."""
+        """The first file of each model. Vision towers lie beside them."""
         names = self._names("**/*.gguf")
         found = []
         for name in names:
             part = SPLIT.search(name)
             is_first = not part or int(part[1]) == 1
-            is_model = not is_mmproj(name) and not Path(name).name.startswith("mtp-")
-            if is_first and is_model and name.endswith(".gguf"):
+            if is_first and not is_mmproj(name) and name.endswith(".gguf"):
                 found.append(name)
         return sorted(found)
+
+    def _offered_ggufs(self) -> list[str]:
+        """What looks like a drafter can still be asked for by its whole name."""
+        files = self._ggufs()
+        return [name for name in files if not is_drafter(name)] or files
 
     def _choose(self, tag: str) -> str:
         files = self._ggufs()
@@ -203,7 +207,7 @@ class Source:
             raise CheckpointError(f"{self.name} could be {' or '.join(found)}. Put the file's name after the colon.")
         if not found:
             if files:
-                held = f"It has {', '.join(map(tag_of, files))}"
+                held = f"It has {', '.join(map(tag_of, self._offered_ggufs()))}"
             else:
                 held = "It has no GGUF files"
             raise CheckpointError(f"There is no {tag!r} in {self.name.partition(':')[0]}. {held}.")
