@@ -16,6 +16,7 @@ from tokenmill.backends.ops import Linear
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.checkpoint.gguf.blocks import TYPE_NAMES
+from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.quantized import read_method
 from tokenmill.json_config import Config
 from tokenmill.lab.plan.subject import find_subject
@@ -98,6 +99,17 @@ def test_hf_quant_config_alone_describes_a_checkpoint(plain, folder):
     started = "\n".join(LLM(folder)._model.describe())
     assert "ModelOpt NVFP4" in started
     assert "Rounded again" not in started
+
+
+@pytest.mark.parametrize("method", ["modelopt_fp4", "modelopt_mixed"])
+def test_modelopt_has_other_names(plain, folder, method):
+    nvfp4.quantize(plain, folder, "modelopt", with_fp8=False)
+    expected = model_logits(ReferenceBackend(), folder, TOKENS)
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    checkpoints.edit_json(folder / "config.json", quantization_config=config | {"quant_method": method})
+    assert np.array_equal(model_logits(ReferenceBackend(), folder, TOKENS), expected)
+    dummy = LoadOptions(is_dummy=True).apply(open_checkpoint(folder))
+    assert dummy.weights().matrix(DOWN, 64, 128).scheme == "nvfp4"
 
 
 def test_a_width_that_is_no_whole_group_of_ours_is_rounded_again_and_says_so(tmp_path, folder):

@@ -16,7 +16,9 @@ _FP8 = "F8_E4M3"
 _WORDS = ("I32",)
 # Where in a word AWQ puts each of eight neighbouring rows.
 _AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)
-_METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "modelopt_mixed", "mxfp4")
+# Some checkpoints have an engine's name for ModelOpt's algorithm.
+_MODELOPT_METHODS = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed")
+_METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", *_MODELOPT_METHODS, "mxfp4")
 _COMPRESSED = (
     "pack-quantized",
     "int-quantized",
@@ -87,7 +89,7 @@ def read_method(model: Config) -> Method | None:
                     require(weights, "group_size", _NVFP4_GROUP, _NVFP4_GROUP)
                 block = _block(weights, "block_structure") or block
             return Method("compressed-tensors", partial(_compressed, block))
-        case "modelopt" | "modelopt_mixed":
+        case method if method in _MODELOPT_METHODS:
             require(config, "quant_algo", None, *_MODELOPT, "MIXED_PRECISION")
             require(config, "has_zero_point", False, False)
             require(config, "pre_quant_scale", False, False)

@@ -71,7 +71,7 @@ class DeclaredForms:
                 return _MXFP4 if ".experts." in module else self._floats
             case "awq" | "gptq" as method:
                 return _integers(config.count("bits", 4), config.count("group_size", 128, least=-1), method.upper())
-            case "modelopt":
+            case method if method.startswith("modelopt"):
                 return _modelopt_form(config)
         return _FP8
 

@@ -1,13 +1,11 @@
 """Gemma 4's feed-forward block: routed experts beside a dense MLP, each with its own norms."""
 
 from tokenmill.backends.ops import Ops, Tensor
+from tokenmill.checkpoint.gguf.blocks import SCALED_TYPES
 from tokenmill.models.layers.mlp import MLP
 from tokenmill.models.layers.moe import RoutedExperts
 from tokenmill.models.loader import Loader
 from tokenmill.models.spec import MoEBesideMLPSpec
-
-# GGUF's types that have a scale for each expert's matrix.
-_SCALED_TYPES = ("NVFP4", "F8_E4M3")
 
 
 class MoEBesideMLP:
@@ -34,6 +32,6 @@ def _expert_scales(load: Loader, spec: MoEBesideMLPSpec, layer: str) -> list[flo
     weights = load.weights
     name = f"{layer}.router.per_expert_scale"
     downs = f"{layer}.mlp.experts.down_proj.weight"
-    if name not in weights and downs in weights and weights.peek(downs).kind in _SCALED_TYPES:
+    if name not in weights and downs in weights and weights.peek(downs).kind in SCALED_TYPES:
         return None
     return list(weights.numbers(name, spec.num_experts).tolist())
