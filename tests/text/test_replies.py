@@ -317,6 +317,13 @@ def parse_gemma(text, form=formats.GEMMA4, **options):
         ("call:typed{level:high,code:a b§}", {"level": "high", "code": "a b"}),
         ("call:typed{code:007}", {"code": "007"}),
         ("call:typed{xs:[{a:1}]", {"xs": [{"a": 1}]}),
+        (
+            "call:typed{code:1.50,body:true,level:2,note:None}",
+            {"code": "1.50", "body": "true", "level": "2", "note": None},
+        ),
+        ("call:typed{n:§5§,flag:§true§,xs:§[1, 2]§}", {"n": 5, "flag": True, "xs": [1, 2]}),
+        ("call:typed{deep:{id:7,xs:[§1§,2]},n:§many§}", {"deep": {"id": "7", "xs": [1, 2]}, "n": "many"}),
+        ("call:typed{other:7,another:§7§}", {"other": 7, "another": "7"}),
     ],
 )
 def test_the_ways_in_which_gemma_bends_calls_are_read(body, arguments):
@@ -343,6 +350,16 @@ def test_a_gemma_call_needs_no_marker_at_the_start_of_the_answer():
         assert parse_gemma(text) == [("text", text)]
 
 
+@pytest.mark.parametrize("text", ["call: f(n=1)", "call:f(n)", "To try it, you would\ncall: f(n=1)", "call: f {n: 1}"])
+def test_prose_about_a_call_is_not_one_of_gemmas(text):
+    assert parse_gemma(text) == [("text", text)]
+
+
+def test_a_gemma_thought_with_no_marker_ends_at_a_call_or_a_cut():
+    assert parse_gemma("thought\nGo.<|tool_call>call:f{}<tool_call|>") == [("thought", "Go."), ("f", {})]
+    assert parse_gemma("thought\nLet me", cut=True) == [("thought", "Let me")]
+
+
 def test_a_gemma_call_may_end_a_thought_that_was_never_closed():
     assert parse_gemma("Go.<|tool_call>call:f{}<tool_call|>", opened=True) == [("thought", "Go."), ("f", {})]
 
@@ -359,6 +376,9 @@ def test_a_key_that_gemmas_template_lists_bare_is_read_bare():
         ("<|channel>thought\na\n\nb\n<channel|>4\n", [("thought", "a\n\nb"), ("text", "4\n")]),
         ("<|channel>thought<channel|>4", [("text", "4")]),
         ("<|channel><|channel>thought\na<channel|>4", [("thought", "a"), ("text", "4")]),
+        ("thought\na < b\n<channel|>4", [("thought", "a < b"), ("text", "4")]),
+        ("thought<channel|>4", [("text", "4")]),
+        ("thought\nbought\n<b>", [("text", "thought\nbought\n<b>")]),
         ("4<channel|>", [("text", "4")]),
         ("4<|channel>thought\n<channel|><channel|>", [("text", "4")]),
         ("So <|channel>thought\na<channel|>4", [("text", "So "), ("thought", "a"), ("text", "4")]),
@@ -374,6 +394,7 @@ def test_gemmas_thoughts_and_stray_tags_stay_out_of_the_answer(form, text, expec
 @given(data=st.data())
 def test_any_of_gemmas_markup_is_the_same_whole_and_by_character(data):
     words = [*gemma.MARKERS, *CHANNEL, "<|tool_call>call:typed{", "call:f{", "code:", "n:1", *"{}[](),:='\"\\`a \n<"]
+    words += ["thought\n", f"n:{gemma.QUOTE}", "1"]
     text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=14)))
     options = {name: data.draw(st.booleans()) for name in ("opened", "cut", "constrained")}
     assert read(text, formats.GEMMA4, tags=CHANNEL, **options) == read([text], formats.GEMMA4, tags=CHANNEL, **options)

@@ -14,7 +14,8 @@ CHANNEL_START = "<|channel>"
 CHANNEL_END = "<channel|>"
 MODEL_TURN = "<|turn>model\n"
 
-THOUGHT = (f"{CHANNEL_START}thought", CHANNEL_END)
+THOUGHT_LABEL = "thought"
+THOUGHT = (CHANNEL_START + THOUGHT_LABEL, CHANNEL_END)
 CALL_MARKERS = (CALL_START, CALL_END, QUOTE)
 MARKERS = (*CALL_MARKERS, CHANNEL_START, CHANNEL_END)
 # Results go inside the model's turn, so a reply with calls ends where the first result would start.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenmill.params import Tool
 from tokenmill.text import gemma, harmony
-from tokenmill.text.scanner import BLANKS, Malformed, Parsing, Scanner
+from tokenmill.text.scanner import BLANKS, UNMARKED, Malformed, Parsing, Scanner
 from tokenmill.text.tools.formats import GEMMA4, HARMONY, CallFormat
 
 _PLAIN = re.compile(rf"[^{BLANKS}<\[{{`~]*")
@@ -176,11 +176,30 @@ class ReplyParser:
 
     def _reply(self) -> Parsing[None]:
         shape = self._shape
-        if shape.thought and (shape.in_thought or (yield from self._takes_tag(shape.thought.opener))):
+        if shape.thought and (shape.in_thought or (yield from self._opens_thought(shape.thought))):
             yield from self._thoughts(shape.thought)
         if shape.format or shape.in_gemma:
             yield from self._prose(ReplyPart.TEXT)
         yield from self._rest()
+
+    def _opens_thought(self, tags: Tags) -> Parsing[bool]:
+        if (yield from self._takes_tag(tags.opener)):
+            return True
+        return tags == gemma.THOUGHT and not self._shape.constrained and (yield from self._takes_bare_label())
+
+    def _takes_bare_label(self) -> Parsing[bool]:
+        """Gemma 4 may leave out a thought's marker. The word is an answer's own, unless a thought's end follows."""
+        scan = self._scan
+        start = scan.at
+        if not (yield from scan.ahead(f"{gemma.THOUGHT_LABEL}\n", gemma.THOUGHT_LABEL + gemma.CHANNEL_END)):
+            return False
+        self.thinking = True
+        while (yield from scan.peek()) and not (yield from scan.ahead(gemma.CHANNEL_END, gemma.CALL_START)):
+            if not (yield from scan.run(UNMARKED)):
+                yield from scan.next()
+        self.thinking = bool((yield from scan.peek())) or self._cut
+        scan.at = start + len(gemma.THOUGHT_LABEL) if self.thinking else start
+        return self.thinking
 
     def _rest(self) -> Parsing[None]:
         while text := (yield from self._scan.some(_ANYTHING)):

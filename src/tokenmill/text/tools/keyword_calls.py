@@ -11,8 +11,10 @@ from tokenmill.params import Tool
 from tokenmill.text import gemma
 from tokenmill.text.gemma import QUOTE
 from tokenmill.text.scanner import BLANKS, UNMARKED, Malformed, Parsing, Scanner
+from tokenmill.text.schema import Json, kind_of, kinds, part
 from tokenmill.text.tools.calls import Calls, parse_json, spell_json, squeezed
 from tokenmill.text.tools.definitions import NAME
+from tokenmill.text.tools.xml_calls import typed_value
 
 LFM2_TAGS = ("<|tool_call_start|>", "<|tool_call_end|>")
 LFM2_HEAD = f"{LFM2_TAGS[0]}["
@@ -31,13 +33,18 @@ _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", 
 def read_gemma_call(scan: Scanner, calls: Calls) -> Parsing[None]:
     """The opening marker or the word `call` may be missing."""
     start = scan.at
+    is_marked = yield from scan.ahead(gemma.CALL_START)
     while (yield from scan.take(gemma.CALL_START)):
         yield from scan.space()
     yield from scan.take(gemma.CALL_PREFIX, ":")
     yield from scan.space()
     tool = _find_tool(calls, (yield from scan.run(NAME)))
     opener = yield from scan.expect(*_CLOSER_OF)
-    is_guided = squeezed(scan.text[start : scan.at]).endswith(gemma.call_head(tool.name))
+    head = scan.text[start : scan.at]
+    # With no marker, a head such as `call: f(` is as likely to be prose.
+    if not is_marked and (opener != "{" or head != squeezed(head)):
+        raise Malformed
+    is_guided = squeezed(head).endswith(gemma.call_head(tool.name))
     if tool.strict and not is_guided:
         raise Malformed
     yield from _ArgumentReader(scan, calls, tool, gemma.CALL_END).read(_CLOSER_OF[opener])
@@ -97,23 +104,25 @@ class _ArgumentReader:
         """Starts after the opening bracket."""
         self._calls.begin(self._tool)
         self._calls.write("{")
-        yield from self._members(closer, depth=0)
+        # A grammar has already given a strict tool's values their types.
+        yield from self._members(closer, {} if self._tool.strict else self._tool.schema, depth=0)
         self._calls.finish("}")
 
-    def _members(self, closer: str, depth: int) -> Parsing[None]:
-        separator = ""
+    def _members(self, closer: str, schema: Json, depth: int) -> Parsing[None]:
+        count = 0
         while not (yield from self._takes_closer(closer, depth)):
-            if separator:
+            if count:
                 yield from self._comma()
                 if (yield from self._takes_closer(closer, depth)):
                     return
-            self._calls.write(separator)
+                self._calls.write(", ")
+            key: str | int = count
             if closer != "]":
                 key = yield from self._key(depth)
                 yield from self._scan.expect(":", "=")
                 self._calls.write(f"{spell_json(key)}: ")
-            yield from self._value(depth)
-            separator = ", "
+            yield from self._value(part(schema, self._tool.schema, key), depth)
+            count += 1
 
     def _comma(self) -> Parsing[None]:
         if not (yield from self._scan.take(",")):
@@ -131,11 +140,7 @@ class _ArgumentReader:
         scan = self._scan
         quote = yield from scan.take(QUOTE, '"', "'")
         if quote == QUOTE:
-            start = scan.at
-            yield from self._skip_to_marker()
-            key = scan.text[start : scan.at]
-            yield from scan.expect(QUOTE)
-            return key
+            return (yield from self._quoted_text())
         if quote:
             return (yield from self._escaped_string(quote))
         # The template lists a key such as filter[name] bare, so the model writes it so.
@@ -149,11 +154,15 @@ class _ArgumentReader:
             raise Malformed
         return key
 
-    def _value(self, depth: int) -> Parsing[None]:
+    def _value(self, schema: Json, depth: int) -> Parsing[None]:
+        """Gemma may quote a number, or leave a string of digits bare, so the schema settles those types."""
         write = self._calls.write
+        allowed = kinds(schema, self._tool.schema)
         yield from self._scan.space()
         opener = yield from self._scan.take(QUOTE, '"', "'", "{", "[")
-        if opener == QUOTE:
+        if opener == QUOTE and allowed and "string" not in allowed:
+            write(spell_json(typed_value((yield from self._quoted_text()), schema, self._tool.schema)))
+        elif opener == QUOTE:
             yield from self._stream_string()
         elif opener in ('"', "'"):
             write('"')
@@ -166,10 +175,19 @@ class _ArgumentReader:
                 raise Malformed
             closer = "}" if opener == "{" else "]"
             write(opener)
-            yield from self._members(closer, depth + 1)
+            yield from self._members(closer, schema, depth + 1)
             write(closer)
         else:
-            write((yield from self._unquoted_value()))
+            write((yield from self._unquoted_value(allowed)))
+
+    def _quoted_text(self) -> Parsing[str]:
+        """Starts after the opening quote token."""
+        scan = self._scan
+        start = scan.at
+        yield from self._skip_to_marker()
+        text = scan.text[start : scan.at]
+        yield from scan.expect(QUOTE)
+        return text
 
     def _stream_string(self) -> Parsing[None]:
         """Nothing is escaped between quote tokens."""
@@ -200,19 +218,19 @@ class _ArgumentReader:
             write(piece)
         return str(parse_json(f'"{"".join(pieces)}"'))
 
-    def _unquoted_value(self) -> Parsing[str]:
+    def _unquoted_value(self, allowed: frozenset[str]) -> Parsing[str]:
         """Returns it as JSON."""
         scan = self._scan
         start = scan.at
         word = (yield from scan.run(_WORD)).rstrip(BLANKS)
         word_end = scan.at
-        if not (yield from scan.ahead(QUOTE)):
-            if word in _CONSTANTS:
-                return _CONSTANTS[word]
-            if _NUMBER.fullmatch(word):
-                # A number may be too large for JSON's readers.
-                parse_json(word)
-                return word
+        if not (yield from scan.ahead(QUOTE)) and (word in _CONSTANTS or _NUMBER.fullmatch(word)):
+            literal = _CONSTANTS.get(word, word)
+            # This also refuses a number that is too large for JSON's readers.
+            kind = kind_of(parse_json(literal))
+            if "string" in allowed and kind not in allowed and kind != "null":
+                return spell_json(word)
+            return literal
         if word_end >= self._searched_until:
             text = yield from self._text_before_lone_quote(start)
             if text is not None:

@@ -60,7 +60,7 @@ def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, overruns: 
     pieces: list[str] = []
     yield from _read_text(scan, pieces.append, _CLOSERS[:1] if is_json else _CLOSERS, overruns)
     text = "".join(pieces)
-    calls.write(spell_json(parse_json(text) if is_json else _typed(text, schema, tool.schema)))
+    calls.write(spell_json(parse_json(text) if is_json else typed_value(text, schema, tool.schema)))
 
 
 def _read_text(
@@ -82,7 +82,7 @@ def _read_text(
         write(piece)
 
 
-def _typed(text: str, schema: Json, root: Json, depth: int = 0) -> object:
+def typed_value(text: str, schema: Json, root: Json, depth: int = 0) -> object:
     """Text that does not fit its schema stays text, for the caller's own validation to report."""
     allowed = kinds(schema, root)
     try:
@@ -121,5 +121,5 @@ def _retyped(value: object, schema: Json, root: Json, depth: int) -> object:
     if isinstance(value, list):
         return [_retyped(item, part(schema, root, index), root, depth + 1) for index, item in enumerate(value)]
     if isinstance(value, str) and (allowed := kinds(schema, root)) and "string" not in allowed:
-        return _typed(value, schema, root, depth + 1)
+        return typed_value(value, schema, root, depth + 1)
     return value
