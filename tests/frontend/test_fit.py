@@ -87,6 +87,30 @@ def test_a_context_that_is_too_long(start):
     refusal(start, 9, max_model_len=int(remedies[0]["max_model_len"]) + 1)
 
 
+@pytest.mark.parametrize(
+    ("gib", "given", "num_machines"),
+    [
+        (5, {"pipeline_parallel_size": 2}, 2),
+        (5, {"pipeline_parallel_size": 2, "pipeline_layers": "15,1", "distributed_executor_backend": "ray"}, 2),
+        (5, {"tensor_parallel_size": 2, "backend": "auto", "device": "cpu"}, 4),
+    ],
+    ids=["stages on one machine", "uneven stages", "tensor parallel"],
+)
+def test_a_layout_fits_beside_the_flags_that_it_does_not_name(start, gib, given, num_machines):
+    message = refusal(start, gib, **given)
+    *_, layout = flag_remedies(message)
+    if "with no --pipeline-layers" in message:
+        layout["pipeline_layers"] = None
+    model = start(gib, **given | layout)
+    assert model.settings.ranks == num_machines
+    assert f"on {num_machines} such machines, with {model.max_model_len:,} tokens" in message
+
+
+def test_more_memory_is_no_remedy_under_a_lower_cap(start):
+    assert "of memory, with --max-memory-bytes raised to that" in refusal(start, 64, max_memory_bytes=5 * GIB)
+    assert "raised" not in refusal(start, 5, max_memory_bytes=64 * GIB)
+
+
 def test_what_would_not_help_is_not_offered(start):
     message = refusal(start, 1)
     assert "--quantization" not in message

@@ -134,6 +134,25 @@ def test_a_guess_never_evicts_a_conversation_that_is_going_on():
     assert engine.run([100] * 1000, **chat) == 8
 
 
+def test_a_long_hit_waits_for_room_for_its_snapshot_rather_than_be_computed_again():
+    # Beside the other request, the next turn has room for its state, but is one block short for its snapshot.
+    engine = Engine(QWEN, blocks=(150 + 1) + (150 + blocks_for(8010)) + 149)
+    engine.run([100] * 8000, priority=EvictionPriority.CONTINUING)
+    engine.add([101] * 2, outputs=10)
+    engine.step()
+    engine.add([100] * 8010)
+    assert engine.drain() == 9 + 10
+
+
+def test_a_long_hit_that_could_never_fit_does_not_keep_its_request_waiting():
+    engine = Engine(QWEN, blocks=2 * 150 + blocks_for(8000))
+    engine.run([100] * 8000)
+    engine.add([100] * 8100)
+    assert engine.scheduler.requests[1].kv.num_expected_tokens == 7984
+    engine.step()
+    assert len(engine.scheduler.running) == 1
+
+
 def test_decode_writes_a_large_snapshot_every_32_tokens_and_always_into_the_same_blocks():
     engine = Engine(QWEN)
     engine.run([1] * 10, outputs=640)

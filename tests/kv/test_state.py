@@ -106,6 +106,7 @@ class Hybrid(FakeRunner):
         self.blocks = defaultdict(dict)
         self.counts, self.cached, self.replies = Counter(), Counter(), defaultdict(list)
         self.snapshots = defaultdict(list)
+        self.matched = {}
         self.requests = []
         self._shelf = shelf and shelf(self.blocks)
         self._fails, self._in_flight, self._sampled, self._previous = fails, deque(), [], []
@@ -202,6 +203,7 @@ class Hybrid(FakeRunner):
         self.counts["most running"] = max(self.counts["most running"], outputs.load.num_running)
         if outputs.events:
             self.counts["preempted"] += len(outputs.events.preempted)
+            self.matched.update(outputs.events.matched)
             for number, from_memory, loaded in outputs.events.reused:
                 self.cached[number] += from_memory + loaded
                 self.counts["loaded"] += loaded
@@ -415,6 +417,8 @@ def test_an_offload_tier_restores_the_kv_and_only_one_snapshot():
     engine.offload_tier.load = lambda key, block: loads.append(key) or load(key, block)
     assert engine.run([*range(230), *range(30)]) == engine.counts["loaded"] == 192
     assert len(loads) == 192 // BLOCK_SIZE + STATE.num_snapshot_blocks
+    # For the explanation: the tier had more of its KV, but no snapshot there.
+    assert engine.matched[5] == 224
 
 
 @pytest.mark.parametrize(

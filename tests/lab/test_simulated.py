@@ -67,7 +67,7 @@ def test_an_older_record_says_so_in_diagnose_compare_and_report(lab):
     assert "server of run 2 was simulated" in lab.run("report", real, older, "--csv", "rows.csv").split("\n")[0]
     assert "server of run 2 was simulated" in (lab.folder / "report.html").read_text().partition("<table")[0]
     rows = (lab.folder / "rows.csv").read_text().splitlines()
-    assert [rows[index].rpartition(",")[2] for index in (0, 1, -1)] == ['"simulated"', "False", "True"]
+    assert [rows[index].split(",")[-2] for index in (0, 1, -1)] == ['"simulated"', "False", "True"]
 
 
 def test_a_real_server_is_not_called_simulated(lab, serve):

@@ -1,6 +1,7 @@
 """--load-format dummy and --hf-overrides."""
 
 import contextlib
+import csv
 import json
 
 import numpy as np
@@ -222,10 +223,13 @@ def test_replies_and_reports_say_that_the_weights_are_random(config_file, serve,
     bench = lab.bench(server, load)
     suite = lab.write("suite.yaml", "max_tokens: 4\ncases:\n- {id: a, prompt: b, expect: {exact: c}}")
     compared = lab.result("compare", bench["record"], bench["record"])
-    for found in (bench, lab.result("eval", server.url, suite, "--repeats", 1), compared):
+    diagnosed = [lab.result("diagnose", bench["record"]), lab.result("diagnose", server.url, "--duration", 0.1)]
+    for found in (bench, lab.result("eval", server.url, suite, "--repeats", 1), compared, *diagnosed):
         assert "had random weights" in found["printed"].split("\n")[0]
         assert found["random_weights"]
-    assert "had random weights" in lab.run("report", bench["record"])
+    assert "had random weights" in lab.run("report", bench["record"], "--csv", "rows.csv")
+    rows = csv.DictReader((lab.folder / "rows.csv").read_text().splitlines())
+    assert {row["random_weights"] for row in rows} == {"True"}
     assert "had random weights" in (lab.folder / "report.html").read_text()
 
     real_server = serve()

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.models.spec import ModelSpec
@@ -20,6 +20,12 @@ _MAX_MEMORY_BYTES = 1 << 46
 _RANK_COUNTS = (2, 3, 4, 8)
 # Sizes are given in tenths of a GiB, or for a small model in MiB.
 _GIB = 1 << 30
+
+
+class _Layout(NamedTuple):
+    changes: dict[str, Any]
+    flags: str
+    num_ranks: int
 
 
 class Remedies:
@@ -70,26 +76,42 @@ class Remedies:
         # No one publishes a model at much under two bits a weight.
         if num_mib and num_mib * MIB >= weight_bytes(self._model, "none") // 8:
             size = _format_size(num_mib * MIB, is_limit=True)
+            if self._settings.draft_model:
+                size += ", less the draft model's"
             yield f"a GGUF or quantized copy with weights of up to {size} (for {self._context:,} tokens of context)"
 
     def _ranks(self) -> Iterator[str]:
         """Ranks on one machine share its memory, so on CPUs only more machines help."""
         if self._settings.draft_model or self._settings.kv_host_bytes or self._settings.simulate:
             return
-        for size in (count for count in _RANK_COUNTS if count > self._settings.ranks):
-            for kind in ("tensor", "pipeline") if self._is_gpu else ("pipeline",):
-                changes: dict[str, Any] = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
-                changes |= {f"{kind}_parallel_size": size, "pipeline_layers": None, "enable_expert_parallel": False}
-                flags = f"--{kind}-parallel-size {size}"
-                where = f"on {size} such GPUs"
-                if not self._is_gpu:
-                    changes["distributed_executor_backend"] = "ray"
-                    flags += " --distributed-executor-backend ray"
-                    where = f"on {size} such machines"
-                plan = self._try(changes)
-                if plan:
-                    yield f"{flags} ({where}, {_context(plan)})"
-                    return
+        for changes, flags, num_ranks in sorted(self._layouts(), key=lambda layout: layout.num_ranks):
+            plan = self._try(changes)
+            if plan:
+                devices = "GPUs" if self._is_gpu else "machines"
+                yield f"{flags} (on {num_ranks} such {devices}, {_context(plan)})"
+                return
+
+    def _layouts(self) -> Iterator[_Layout]:
+        """Each changes only the flags that it names, so a tensor-parallel size still multiplies a pipeline's."""
+        settings = self._settings
+        for size in _RANK_COUNTS:
+            if self._is_gpu and size > settings.tensor_parallel_size:
+                yield _Layout(
+                    changes={"tensor_parallel_size": size},
+                    flags=f"--tensor-parallel-size {size}",
+                    num_ranks=size * settings.pipeline_parallel_size,
+                )
+        for size in _RANK_COUNTS:
+            if size < settings.pipeline_parallel_size:
+                continue
+            changes: dict[str, Any] = {"pipeline_parallel_size": size, "pipeline_layers": None}
+            flags = f"--pipeline-parallel-size {size}"
+            if not self._is_gpu:
+                changes["distributed_executor_backend"] = "ray"
+                flags += " --distributed-executor-backend ray"
+            if settings.pipeline_layers:
+                flags += ", with no --pipeline-layers"
+            yield _Layout(changes=changes, flags=flags, num_ranks=size * settings.tensor_parallel_size)
 
     def _memory(self) -> Iterator[str]:
         if self._is_gpu:
@@ -97,8 +119,13 @@ class Remedies:
         sizes = range(MIB, _MAX_MEMORY_BYTES, MIB)
         uncapped = {"max_memory_bytes": None}
         index = bisect.bisect_left(sizes, True, key=lambda size: bool(self._try(uncapped, memory=size)))
-        if index < len(sizes):
-            yield f"{_format_size(sizes[index], is_limit=False)} of memory (for {self._context:,} tokens of context)"
+        if index == len(sizes):
+            return
+        remedy = f"{_format_size(sizes[index], is_limit=False)} of memory"
+        cap = self._settings.max_memory_bytes
+        if cap and cap < sizes[index]:
+            remedy += ", with --max-memory-bytes raised to that"
+        yield f"{remedy} (for {self._context:,} tokens of context)"
 
 
 def _last(values: range, fits: Callable[[int], object]) -> int | None:

@@ -244,6 +244,16 @@ def _as_declared(platform: Platform, models: list[_Model], info: ModelInfo) -> M
     return info
 
 
+def _weight_settings(settings: EngineSettings) -> tuple[object, ...]:
+    """Those that a remedy may change, and that decide each rank's bytes of weights."""
+    return (
+        settings.quantization,
+        settings.tensor_parallel_size,
+        settings.pipeline_parallel_size,
+        settings.pipeline_layers,
+    )
+
+
 def _with_remedies(
     error: DoesNotFitError,
     settings: EngineSettings,
@@ -254,7 +264,7 @@ def _with_remedies(
 ) -> DoesNotFitError:
     """Unless the weights have been measured, `info` has only a lower bound, which is no figure to show."""
     budget = read_budget(settings)
-    infos = {(settings.quantization, settings.tensor_parallel_size, settings.ranks): info} if is_measured else {}
+    infos = {_weight_settings(settings): info} if is_measured else {}
 
     def info_for(other: EngineSettings) -> ModelInfo:
         requantized = [
@@ -268,7 +278,7 @@ def _with_remedies(
         return replace(info, config=requantized[0].config, parts=parts, weight_bytes=weights)
 
     def plan(other: EngineSettings, weights: int | None, memory: int | None) -> MemoryPlan:
-        key = (other.quantization, other.tensor_parallel_size, other.ranks)
+        key = _weight_settings(other)
         if key not in infos:
             infos[key] = info_for(other)
         sized = infos[key]

@@ -46,6 +46,7 @@ class KVCacheManager:
         self._groups = [MANAGERS[type(group)](group, context) for group in config.groups]
         self._snapshot_groups = [group for group in self._groups if group.resumes_from_snapshots]
         self._num_tables = config.num_tables
+        self._break_even_tokens = config.break_even_tokens
         self._forks = ForkPlanner(config) if config.break_even_tokens else None
         self._promised: dict[bytes, RequestCache] = {}
         """Keys of the blocks that waiting and running prefills are going to compute."""
@@ -92,11 +93,19 @@ class KVCacheManager:
         """In memory. It holds nothing, so it is good only until blocks are next allocated."""
         hit = self._longest_hit(request, 0, _max_hit_blocks(request, max_hit_tokens), self.pool.__contains__)
         if self._snapshot_groups and hit.num_blocks and not self.fits(request, hit):
-            # A snapshot must never be what keeps a request waiting.
+            # A hit needs room for its snapshot too. Only a long one is worth waiting for, if that room can ever come.
+            is_worth_waiting = hit.num_tokens > self._break_even_tokens and self.fits_beside(request, hit, others=())
             miss = Hit(num_blocks=0, num_matched_blocks=hit.num_matched_blocks)
-            if self.fits(request, miss):
+            if not is_worth_waiting and self.fits(request, miss):
                 return miss
         return hit
+
+    def num_tokens_but_for_snapshot(self, request: RequestCache, max_hit_tokens: int) -> int:
+        """How long its hit would be, from any tier, if it needed no snapshot. 0 for a model that has none."""
+        if not self._snapshot_groups:
+            return 0
+        hit = self._longest_hit(request, 0, _max_hit_blocks(request, max_hit_tokens), self._has)
+        return hit.num_matched_blocks * BLOCK_SIZE
 
     def fits(self, request: RequestCache, hit: Hit) -> bool:
         num_held = sum(self.pool.ref_count(block) > 0 for block in self._hit_blocks(request, hit))

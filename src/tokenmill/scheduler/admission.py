@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from tokenmill.kv.manager import KVCacheManager, Span
-from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.scheduler.budget import StepBudget
 from tokenmill.scheduler.output import SchedulerOutput
 from tokenmill.scheduler.policy import SchedulingPolicy
@@ -49,8 +48,10 @@ class Admission:
         self.running.append(request)
         request.sheddable = False
         output.record().admitted.append(request.id)
-        if hit.num_matched_blocks > hit.num_blocks and not request.peak_computed_tokens:
-            output.record().matched.append((request.id, hit.num_matched_blocks * BLOCK_SIZE))
+        if not request.peak_computed_tokens:
+            num_matched_tokens = self._kv.num_tokens_but_for_snapshot(request.kv, request.next_logit_position)
+            if num_matched_tokens > hit.num_tokens:
+                output.record().matched.append((request.id, num_matched_tokens))
 
     def allocate_or_preempt(self, request: Request, output: SchedulerOutput) -> None:
         """Gives a running request blocks for its newest token. The one that is preempted for that may be itself."""

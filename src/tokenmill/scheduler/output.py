@@ -17,7 +17,7 @@ class SchedulerEvents(msgspec.Struct):
     reused: list[tuple[int, int, int]] = []
     """With the prompt tokens that came from memory, and from the offload tier."""
     matched: list[tuple[int, int]] = []
-    """With the tokens whose KV was cached, if the hit was shorter for lack of a snapshot or a window."""
+    """With the tokens whose KV was cached in any tier, if memory had no snapshot of recurrent state that far."""
     shed: list[tuple[int, float]] = []
     """With the seconds after which to retry. These have left the scheduler."""
 

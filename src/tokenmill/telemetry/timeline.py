@@ -44,7 +44,7 @@ class Timeline:
     disk_tokens: int = 0
     """The part of the cached tokens that came from disk."""
     matched_tokens: int = 0
-    """Tokens whose KV was cached, if a snapshot or a window was lacking to reuse them all."""
+    """Tokens whose KV was cached, if memory had no snapshot of recurrent state that far."""
     output_tokens: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0

@@ -26,6 +26,7 @@ _GONE: dict[Cause, str] = {
 class Diagnosis(msgspec.Struct, kw_only=True):
     version: int = 1
     simulated: bool
+    random_weights: bool = False
     source: str
     engine: str | None
     verdict: Literal["faults", "healthy", "unknown"]
@@ -137,6 +138,7 @@ def diagnose(facts: Facts) -> Diagnosis:
         reason = doubt or "every target is met."
     return Diagnosis(
         simulated=facts.simulated,
+        random_weights=facts.random_weights,
         source=facts.source,
         engine=facts.engine,
         verdict=verdict,

@@ -16,6 +16,7 @@ class Facts:
     client: ClientSample | None = None
     engine: str | None = None
     simulated: bool = False
+    random_weights: bool = False
     settings: dict[str, Scalar] = field(default_factory=dict)
     reusable_share: float | None = None
     """Of the prompt tokens, by the workload."""

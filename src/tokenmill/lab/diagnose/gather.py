@@ -138,6 +138,7 @@ async def _watch(text: str, settings: DiagnoseSettings, facts: Facts, names: Nam
             server = await discover(session, None, None)
             facts.settings = server.hardware | server.settings
             facts.simulated = server.simulated
+            facts.random_weights = server.random_weights
         while (left := began + settings.duration - time.monotonic()) > 0:
             await asyncio.sleep(min(left, max(_MIN_PAUSE_S, settings.duration / _SCRAPES)))
             try:
@@ -188,7 +189,12 @@ def from_run(run: RecordedRun, names: Names = KNOWN, gpu: Samples | None = None)
         raise SettingsError(f"{run.path} is a run of eval, which has no timings. Give a run of bench.")
     server = run.header.server
     facts = Facts(
-        source=str(run.path), workload=run.workload, window=Window(names), engine=server.engine, simulated=run.simulated
+        source=str(run.path),
+        workload=run.workload,
+        window=Window(names),
+        engine=server.engine,
+        simulated=run.simulated,
+        random_weights=run.random_weights,
     )
     facts.settings = server.hardware | server.settings
     facts.assumptions += run.warnings

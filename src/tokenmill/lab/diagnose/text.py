@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tokenmill.escaping import join_lines
 from tokenmill.lab.diagnose.diagnosis import Diagnosis
 from tokenmill.lab.report.tables import MARKS
-from tokenmill.lab.report.wording import check_text, simulated_text
+from tokenmill.lab.report.wording import check_text, random_weights_text, simulated_text
 
 
 def _section(title: str, lines: Iterable[str]) -> str | None:
@@ -30,6 +30,7 @@ def blocks(found: Diagnosis) -> list[str | None]:
         experiments += [f"{place}. {each.change}{flag}.", f"   Trade-off: {each.trade_off}"]
     return [
         simulated_text() if found.simulated else None,
+        random_weights_text() if found.random_weights else None,
         f"{found.source}, served by {found.engine or 'an unknown engine'}",
         _section("Assumptions", found.assumptions),
         _section("Not measured", found.missing),

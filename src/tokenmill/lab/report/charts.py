@@ -73,6 +73,8 @@ def _against_load(
             stages = sorted((stage for stage in run.stages if stage.role == "measure"), key=load_of)
 
             label = f"Run {number + 1}, {'simulated' if run.simulated else run.cache}"
+            if run.random_weights:
+                label += ", random weights"
             axes.plot([], [], marker, color=colour, label=label)
             for stage in stages:
                 y = value(stage)

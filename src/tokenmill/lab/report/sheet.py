@@ -11,7 +11,8 @@ from tokenmill.lab.runs.rows import AnswerRow, RequestRow, StageRow
 from tokenmill.lab.runs.run import RecordedRun
 
 _REQUEST = [name for name in RequestRow.__struct_fields__ if name != "gaps_ms"]
-_COLUMNS = ["run", "row", "stage", "role", *_REQUEST, "longest_gap_ms", *AnswerRow.__struct_fields__, "simulated"]
+_SERVER = ["simulated", "random_weights"]
+_COLUMNS = ["run", "row", "stage", "role", *_REQUEST, "longest_gap_ms", *AnswerRow.__struct_fields__, *_SERVER]
 
 
 def _cell(value: object) -> object:
@@ -36,7 +37,8 @@ def write_sheet(runs: Sequence[RecordedRun], file: TextIO) -> None:
                 stage += 1
                 role = row.role
             elif isinstance(row, RequestRow | AnswerRow):
-                values = {"run": run.path.name, "row": row.__struct_config__.tag, "simulated": run.simulated}
+                values = {"run": run.path.name, "row": row.__struct_config__.tag}
+                values |= {"simulated": run.simulated, "random_weights": run.random_weights}
                 values |= {name: getattr(row, name) for name in row.__struct_fields__}
                 more = {}
                 if isinstance(row, RequestRow):
