@@ -16,6 +16,7 @@ from tokenmill.backends.cpu import CpuBackend, instruction_sets
 from tokenmill.backends.ops import Linear
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.reference.program import ReferenceProgram
+from tokenmill.batch.run import run_batch
 from tokenmill.checkpoint.dummy import Dummy
 from tokenmill.checkpoint.dummy.forms import DeclaredForms
 from tokenmill.checkpoint.dummy.values import RandomRows
@@ -26,6 +27,7 @@ from tokenmill.json_config import Config
 from tokenmill.kv.layout import CacheConfig
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import read_spec
+from tokenmill.settings import BatchSettings
 from tokenmill.stored import SCHEMES, Stored
 
 FAMILIES = checkpoints.FAMILIES | qwen_checkpoints.FAMILIES | gemma_checkpoints.FAMILIES
@@ -89,6 +91,21 @@ def test_a_bare_config_chats_and_spells_any_text(config_file):
 def test_a_bare_config_without_the_flag_says_which_flag(config_file):
     with pytest.raises(CheckpointError, match=r"is only a config.*--load-format dummy"):
         LLM(config_file())
+
+
+def test_a_batch_runs_on_a_bare_config_and_resumes_only_on_the_same_one(config_file, tmp_path):
+    source = tmp_path / "in.jsonl"
+    body = {"model": "m", "prompt": "a", "max_tokens": 2}
+    source.write_text(json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}))
+
+    def run(config):
+        given = {"model": str(config), "served_model_name": ["m"], "load_format": "dummy", "threads": 1}
+        return run_batch(BatchSettings.parse(given), source, tmp_path / "out.jsonl")
+
+    assert run(config_file()).answered == 1
+    assert run(config_file()).earlier == 1
+    with pytest.raises(SettingsError, match="its model was"):
+        run(config_file(num_hidden_layers=1))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Tells whether the files behind an engine are still those that made some stored results."""
 
+from tokenmill.checkpoint.layouts import BareConfig
 from tokenmill.checkpoint.source import SMALL_FILES, Source
 from tokenmill.files import content_digest
 from tokenmill.settings import EngineSettings
@@ -9,6 +10,8 @@ def model_files(source: Source, with_weights: bool = True) -> str:
     """A Hub model's commit, or a digest of a local one. Names and times would not tell two fine-tunes apart."""
     if source.commit:
         return f"{source.name}@{source.commit}"
+    if isinstance(source.checkpoint, BareConfig):
+        return content_digest([source.checkpoint.path])
     paths = source.checkpoint.weight_files() if with_weights else []
     if source.checkpoint.path.is_dir():
         templates = sorted(source.folder.glob("additional_chat_templates/*.jinja"))
