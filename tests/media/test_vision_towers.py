@@ -208,6 +208,7 @@ def test_a_tower_is_read_from_a_quantized_checkpoint(qwen, tmp_path):
             tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale"] = scale
             tensors[name.replace("weight", "input_scale")] = torch.ones(())
+        tensors["model.visual.blocks.0.attn.k_scale"] = torch.ones(())
 
     checkpoints.edit_tensors(folder, quantize)
     checkpoints.edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
@@ -222,7 +223,7 @@ def test_a_towers_missing_or_unknown_tensor_is_refused_by_name(qwen, tmp_path):
     with pytest.raises(CheckpointError, match=f"{name}2 has no place in the vision tower"):
         adapter(folder)
     checkpoints.edit_tensors(folder, lambda tensors: tensors.pop(f"{name}2"))
-    with pytest.raises(CheckpointError, match=r"visual\.merger\.norm\.bias is missing"):
+    with pytest.raises(CheckpointError, match=r"visual\.merger\.norm\.bias is missing.*--language-model-only"):
         adapter(folder)
 
 

@@ -14,6 +14,7 @@ from tokenmill.json_config import Config
 
 IMAGE_SETTINGS = "preprocessor_config.json"
 PROCESSOR_SETTINGS = "processor_config.json"
+TEXT_ONLY_HINT = "To serve text alone, add --language-model-only."
 _TOWER_TENSOR = re.compile(
     r"(?:model\.)?"
     r"((?:connector|embed_vision|multi_modal_projector|vision_embedder|vision_model|vision_tower|visual)\..*)"
@@ -21,8 +22,9 @@ _TOWER_TENSOR = re.compile(
 # Releases' names, and those of the same modules in transformers today.
 _RENAMED = {"vision_tower.vision_model.": "vision_tower.", "vision_embedder.": "embed_vision."}
 _UNIFIED_RENAMED = {"embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection."}
-# SigLIP's pooling head is never run, and positions follow from the config.
-_SPARE = re.compile(r"vision_tower\.head\..*|.*\.(position_ids|inv_freq)")
+# SigLIP's pooling head is never run, and positions follow from the config. A quantizer may calibrate a KV cache for
+# every attention, although a tower keeps none.
+_SPARE = re.compile(r"vision_tower\.head\..*|.*\.(position_ids|inv_freq|[qkv]_(scale|zero_point))")
 _QUANTIZED_PART = re.compile(r"(qweight|qzeros|scales|g_idx|weight_\w+|(input|output)_(global_)?(scale|zero_point)\w*)")
 
 

@@ -6,7 +6,7 @@ from tokenmill.checkpoint.folder import Folder
 from tokenmill.checkpoint.gguf import Gguf
 from tokenmill.checkpoint.gguf.mmproj import Mmproj
 from tokenmill.checkpoint.source import Source
-from tokenmill.checkpoint.towers import IMAGE_SETTINGS, FolderTower, TowerFiles
+from tokenmill.checkpoint.towers import IMAGE_SETTINGS, TEXT_ONLY_HINT, FolderTower, TowerFiles
 from tokenmill.errors import CheckpointError, HubAwayError, SettingsError
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.vision import ImageProcessor, processor_class_of, read_processor
@@ -16,7 +16,6 @@ from tokenmill.settings.tasks import SEEING, missing_extra, refuse_unused
 from tokenmill.sizing.pipelines import vision_bytes
 from tokenmill.text.tokenizer import Tokenizer
 
-_TEXT_ONLY_HINT = "To serve text alone, add --language-model-only."
 # It stands in for an image token that the model has no embedding for, as in some of Gemma 3's files.
 _PADDING = "<pad>"
 
@@ -115,7 +114,7 @@ def _read_vision(settings: ServeSettings, source: Source, model_spec: ModelSpec,
     try:
         processor = read_processor(tower).with_settings(settings)
     except CheckpointError as error:
-        raise CheckpointError(f"{error} {_TEXT_ONLY_HINT}") from None
+        raise CheckpointError(f"{error} {TEXT_ONLY_HINT}") from None
 
     if tokenizer.added_id(processor.placeholder) is None:
         raise _TextOnly(f"the model's tokenizer has no {processor.placeholder}")

@@ -11,7 +11,8 @@ from transformers.initialization import no_init_weights
 
 from tokenmill.checkpoint.folder import Folder
 from tokenmill.checkpoint.gguf.mmproj import open_mmproj
-from tokenmill.checkpoint.towers import FolderTower, TowerFiles
+from tokenmill.checkpoint.towers import TEXT_ONLY_HINT, FolderTower, TowerFiles
+from tokenmill.errors import CheckpointError
 from tokenmill.models.vision import read_processor
 from tokenmill.pipelines.adapters.device import Device
 from tokenmill.pipelines.adapters.towers import TOWERS
@@ -30,7 +31,10 @@ class VisionAdapter:
         model_config = transformers.AutoConfig.for_model(**copy.deepcopy(files.config.values))
         with no_init_weights():
             self.tower = TOWERS[model_config.model_type](model_config).eval()
-        identity = self._load_weights(files)
+        try:
+            identity = self._load_weights(files)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} {TEXT_ONLY_HINT}") from None
         self.ready = PipelineReady(str(self._device), identity=identity)
 
     def run(self, items: list[ImageTile], tick: Tick) -> list[bytes]:
