@@ -216,8 +216,10 @@ REFUSED = {
     ("gptq", "format"): "marlin",
     ("fp8", "weight_block_size"): [128],
     ("fp8", "expert_dtype"): "fp4",
-    ("compressed-tensors", "format"): "nvfp4-pack-quantized",
-    ("compressed-tensors", "config_groups"): {"group_0": {"weights": {"type": "float", "num_bits": 4}}},
+    ("compressed-tensors", "format"): "mxfp4-pack-quantized",
+    ("compressed-tensors", "config_groups"): {
+        "group_0": {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}
+    },
     ("compressed-tensors", "quant_method"): "other",
 }
 # The tensors' names, types and shapes say the same. test_prequantized.py reads each layout.
