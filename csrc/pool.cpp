@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <chrono>
+#include <numeric>
 
 namespace TOKENMILL {
 namespace {
@@ -26,11 +27,19 @@ bool wait_briefly(Ready ready) {
   return false;
 }
 
+// Where the items of the thread at `index` start, when `count` are divided among `threads`.
+int boundary(int64_t count, int index, int threads) { return int((count * index + threads - 1) / threads); }
+
 }  // namespace
 
-Pool::Pool(int threads) : runs_(threads) {
+Pool::Pool(const std::vector<int>& node_threads) : runs_(std::reduce(node_threads.begin(), node_threads.end())) {
+  for (int count : node_threads) {
+    int first = int(node_of_.size());
+    node_of_.insert(node_of_.end(), count, nodes());
+    node_threads_.push_back({first, first + count});
+  }
   try {
-    for (int thread = 1; thread < threads; thread++) workers_.emplace_back(&Pool::serve, this, thread);
+    for (int thread = 1; thread < threads(); thread++) workers_.emplace_back(&Pool::serve, this, thread);
   } catch (...) {
     stop();
     throw;
@@ -46,12 +55,32 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(int items) {
-  unfinished_.store(items, std::memory_order_relaxed);
-  for (uint64_t thread = 0, count = threads(); thread < count; thread++) {
-    uint64_t first = (items * thread + count - 1) / count, end = (items * (thread + 1) + count - 1) / count;
-    runs_[thread].bounds.store(first | end << 32, std::memory_order_release);
+Share Pool::share(int node, int count) const {
+  Share own = node_threads_[node];
+  return {boundary(count, own.first, threads()), boundary(count, own.end, threads())};
+}
+
+int Pool::victim(int thread, int turn) const {
+  Share own = node_threads_[node_of_[thread]];
+  int place = thread - own.first + turn;
+  if (turn < own.size()) return own.first + place % own.size();
+  // Neighbours start on different threads of the other nodes.
+  return (own.end + (place - own.size()) % (threads() - own.size())) % threads();
+}
+
+void Pool::deal(Share items, Share threads) {
+  for (int index = 0; index < threads.size(); index++) {
+    uint64_t first = items.first + boundary(items.size(), index, threads.size());
+    uint64_t end = items.first + boundary(items.size(), index + 1, threads.size());
+    runs_[threads.first + index].bounds.store(first | end << 32, std::memory_order_release);
   }
+}
+
+void Pool::run(int items, std::span<const int> node_ends) {
+  unfinished_.store(items, std::memory_order_relaxed);
+  if (node_ends.empty()) deal({0, items}, {0, threads()});
+  for (size_t node = 0; node < node_ends.size(); node++)
+    deal({node ? node_ends[node - 1] : 0, node_ends[node]}, node_threads_[node]);
   stage_++;
   if (sleepers_) stage_.notify_all();
   work(0);
@@ -72,7 +101,7 @@ void Pool::work(int thread) {
   int done = 0;
   double started = thread && timed_ ? now() : 0;
   for (int offset = 0; offset < threads(); offset++) {
-    auto& run = runs_[(thread + offset) % threads()].bounds;
+    auto& run = runs_[victim(thread, offset)].bounds;
     uint64_t bounds = run.load(std::memory_order_relaxed);
     while (uint32_t(bounds) < bounds >> 32) {
       uint64_t rest = offset == 0 ? bounds + 1 : bounds - (uint64_t(1) << 32);
