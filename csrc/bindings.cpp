@@ -13,6 +13,7 @@
 #endif
 
 #include "ceilings.h"
+#include "extension.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -288,12 +289,21 @@ void bind(nb::module_& module) {
       .def_rw("name", &Matrix::name)
       .def_rw("activation", &Matrix::activation)
       .def_rw("ungated_activation", &Matrix::ungated_activation)
+      .def_rw("extension_min_tokens", &Matrix::extension_min_tokens)
       .def_prop_ro("column_scales",
                    [](const Matrix& matrix) { return matrix.basis ? matrix.basis->scales : std::vector<float>(); })
       .def_prop_ro("quantized", &Matrix::quantized)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("columns", &Matrix::columns)
       .def_ro("bytes", &Matrix::bytes);
+#ifdef TOKENMILL_EXTENSION
+  module.def("processor_has_extension", processor_has_extension);
+  module.def("request_extension", request_extension);
+  nb::class_<ExtensionTrial>(module, "ExtensionTrial")
+      .def(nb::new_([](Format format) { return std::make_shared<ExtensionTrial>(format); }))
+      .def("run", &ExtensionTrial::run)
+      .def("outputs", &ExtensionTrial::outputs);
+#endif
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>>());
   nb::class_<Buffer>(module, "Buffer").def(nb::init<int, int, bool>()).def("input_of", input_of);
   nb::class_<KvCache>(module, "KvCache")

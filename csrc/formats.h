@@ -26,6 +26,12 @@ enum class Levels {
   less_bias,  // The code less kInt8Bias.
 };
 
+// The code whose level is zero.
+constexpr int zero_code(Levels kind) {
+  constexpr int kZeros[] = {0, 8, 32, kInt8Bias};
+  return kZeros[int(kind)];
+}
+
 // One group. Memory starts as zeros, and `put` is called once for each quad.
 template <int Bits>
 struct Codes {

@@ -1,7 +1,7 @@
 // Divides products into items for the threads, and items into tiles.
 #include <type_traits>
 
-#include "tiles.h"
+#include "extension.h"
 
 namespace TOKENMILL {
 namespace {
@@ -13,6 +13,7 @@ constexpr int kBlockTokens = 96;
 constexpr int kUnpackTokens = 8 * kTileTokens;
 // Such weights take more tokens at a time, to share that work.
 constexpr int kUnpackedBlockTokens = 192;
+static_assert(kUnpackedBlockTokens % kExtensionTokens == 0);
 // Groups that are unpacked at a time. Many tokens want long runs of their activations, for the prefetcher. Few want
 // the unpacked weights in the first-level cache.
 constexpr int kLongSpanGroups = 64, kShortSpanGroups = 8;
@@ -79,15 +80,6 @@ StreamTile<T> find_stream_tile(const Matrix& weights, Reading reading) {
     return nullptr;
   });
 }
-
-// Some tokens, and where their products with one panel go.
-struct Destination {
-  int first, tokens;
-  float* to;
-  size_t stride;
-};
-
-using PanelKernel = void (*)(const Matrix&, int panel, const Buffer& x, const Destination&);
 
 template <int T>
 void multiply_streamed(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
@@ -165,7 +157,14 @@ bool has_stream_tile(const Matrix& weights, int tokens, Reading reading) {
   return found;
 }
 
+// Floats that share a quantized input stay on the vector kernels.
+bool uses_extension(const Matrix& weights, int tokens) {
+  return weights.extension_min_tokens && tokens >= *weights.extension_min_tokens &&
+         is_quantized(weights.format) == weights.quantized() && find_extension_kernel(weights.format);
+}
+
 PanelKernel find_panel_kernel(const Matrix& weights, int tokens) {
+  if (uses_extension(weights, tokens)) return find_extension_kernel(weights.format);
   PanelKernel kernel = nullptr;
   if (has_stream_tile(weights, tokens, Reading::near)) {
     with_constant<kTileTokens>(tokens, [&]<int T>() { kernel = multiply_streamed<T>; });
@@ -241,8 +240,10 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
 Task divide(const Product& product, int least, Reading reading) {
   const Matrix& weights = *product.weights;
   Task task{product, multiply_many, 0, 0, 0, reading};
+  bool is_extended = uses_extension(weights, product.tokens);
   // Only encoders have an ungated activation, and they never run one token at a time.
-  bool few = has_stream_tile(weights, product.tokens, Reading::streams) && !weights.up && !weights.ungated_activation;
+  bool few = !is_extended && has_stream_tile(weights, product.tokens, Reading::streams) && !weights.up &&
+             !weights.ungated_activation;
   if (few) with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T>; });
   int units = task.units(), bands = weights.bands;
   if (few) {
@@ -250,9 +251,9 @@ Task divide(const Product& product, int least, Reading reading) {
     task.items = reading != Reading::streams ? units : ceil_div(units, std::clamp(units / least, 1, kStreams));
   } else {
     bool is_plain = with_block_type(weights.format, []<class Block>() { return kNeedsNoUnpacking<Block>; });
-    int most_tokens = is_plain ? kBlockTokens : kUnpackedBlockTokens;
+    int most_tokens = is_plain && !is_extended ? kBlockTokens : kUnpackedBlockTokens;
     int blocks = std::max(ceil_div(product.tokens, most_tokens), ceil_div(least, bands));
-    task.block_tokens = round_up(ceil_div(product.tokens, blocks), kTileTokens);
+    task.block_tokens = round_up(ceil_div(product.tokens, blocks), is_extended ? kExtensionTokens : kTileTokens);
     task.items = bands * ceil_div(product.tokens, task.block_tokens);
   }
   return task;

@@ -88,6 +88,8 @@ struct Matrix {
   std::shared_ptr<const Codebook> codebook;
   std::shared_ptr<const Matrix> up;
   std::vector<float> bias;  // In stored row order; empty if there is none.
+  // The smallest batch that is multiplied on the matrix extension, if any is.
+  std::optional<int> extension_min_tokens;
 };
 
 // Some rows of x, times one copy of a matrix, written to the same rows of the output from `column` on.

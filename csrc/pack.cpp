@@ -194,7 +194,7 @@ void check_source(const Matrix& matrix, const Source& source, bool coded) {
 
 template <class Group>
 void read_lane(const Group& group, int half, int lane, float* to) {
-  constexpr int kZeros[] = {0, 8, 32, kInt8Bias}, kZero = kZeros[int(Group::kLevels)];
+  constexpr int kZero = zero_code(Group::kLevels);
   for (int q = 0; q < kQuads; q++) {
     int part = q * Group::kParts / kQuads;
     float scale = group.scale(0, part, half)[lane], offset = 0;

@@ -130,6 +130,15 @@ template <int T, class Block, Reading kReading>
   }
 }
 
+// Some tokens, and where their products with one panel go.
+struct Destination {
+  int first, tokens;
+  float* to;
+  size_t stride;
+};
+
+using PanelKernel = void (*)(const Matrix&, int panel, const Buffer& x, const Destination&);
+
 // A run of one panel's groups, and where the sums go. The first run starts from the bias, and others from `to`.
 template <class Block>
 struct Span {

@@ -20,6 +20,8 @@ from tokenmill.backends.cpu import instruction_sets
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "emulation"
 ARM_COMPILER = "aarch64-linux-gnu-g++"
+# QEMU is slow at SVE and at pointer authentication, which the kernels do not use.
+I8MM_PROCESSOR = "max,sve=off,sme=off,pauth=off"
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 ARM_WHEELS = [*DEPENDENCIES, "pytest", "pytest-timeout"]
 
@@ -45,10 +47,16 @@ def build(name: str, *options: str) -> Path:
     return site
 
 
-def run_tests(python: object, paths: list[object], sets: list[str]) -> None:
+def run_tests(python: object, paths: list[object], sets: list[str], only: str = "", **environment: object) -> None:
     # -S hides the installed package, and --noconftest the fixtures that need torch.
-    pytest = ["-S", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", ROOT / "tests" / "backends"]
-    run(python, *pytest, PYTHONPATH=os.pathsep.join(map(str, paths)), TEST_INSTRUCTION_SETS=" ".join(sets))
+    pytest = ["-S", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", ROOT / "tests/backends" / only]
+    run(
+        python,
+        *pytest,
+        PYTHONPATH=os.pathsep.join(map(str, paths)),
+        TEST_INSTRUCTION_SETS=" ".join(sets),
+        **environment,
+    )
 
 
 def check_x86(sets: list[str]) -> None:
@@ -114,10 +122,16 @@ def check_arm() -> None:
         f"-DPython_EXECUTABLE={python}",
         f"-DPython_INCLUDE_DIR={next(system.glob('usr/include/python3*'))}",
     )
-    for processor, expected in (("neoverse-n1", ["neon", "portable"]), ("cortex-a53", ["portable"])):
-        program = f"import tokenmill.backends.cpu as cpu; assert cpu.instruction_sets() == {expected}"
+    for processor, expected, builds in (
+        (I8MM_PROCESSOR, "i8mm", ["neon", "portable"]),
+        ("neoverse-n1", "neon", ["neon", "portable"]),
+        ("cortex-a53", "portable", ["portable"]),
+    ):
+        program = f"import tokenmill.backends.cpu as cpu; assert cpu.choose_instruction_set('auto') == {expected!r}"
+        program += f"; assert cpu.instruction_sets() == {builds}"
         run(python, "-S", "-c", program, PYTHONPATH=f"{site}{os.pathsep}{wheels}", QEMU_CPU=processor)
     run_tests(python, [site, wheels], ["neon"])
+    run_tests(python, [site, wheels], ["neon"], "test_extensions.py", QEMU_CPU=I8MM_PROCESSOR)
 
 
 def main() -> None:

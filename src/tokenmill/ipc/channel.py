@@ -1,6 +1,7 @@
 """The blocking end of the socket between a parent and its child, and a child's main function."""
 
 import contextlib
+import logging
 import select
 import signal
 import socket
@@ -83,6 +84,9 @@ def run_child(serve: Callable[[Channel[Any]], None], message_type: Any, ignore_s
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     escape_logs()
+    logger = logging.getLogger("tokenmill")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler())
     with socket.socket(fileno=int(sys.argv[-1])) as connection, contextlib.suppress(ConnectionError):
         # If the child's own children held it, the parent would not see the child end.
         connection.set_inheritable(False)

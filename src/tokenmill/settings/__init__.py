@@ -52,8 +52,10 @@ class ModelSettings(Section):
         le=1024,
         description="Compute threads. Unset: follows CPU affinity and the cgroup quota.",
     )
-    instruction_set: Literal["auto", "avx512", "avx2", "neon", "portable"] = Field(
-        default="auto", description="The instruction set of the CPU kernels. auto is the fastest available."
+    instruction_set: Literal["auto", "amx-bf16", "amx", "avx512", "avx2", "i8mm", "neon", "portable"] = Field(
+        default="auto",
+        description="The instruction set of the CPU kernels. auto is the fastest available, but never amx-bf16. "
+        "avx512 turns AMX off, and neon turns i8mm off.",
     )
 
     @property

@@ -1,11 +1,14 @@
 """The CPU backend: packed weights and native kernels."""
 
-import importlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from types import ModuleType
 
 from tokenmill.arrays import Array, to_float32
+from tokenmill.backends.cpu import extensions
+from tokenmill.backends.cpu.builds import EXTENDED_BUILDS
+from tokenmill.backends.cpu.builds import instruction_sets as instruction_sets
+from tokenmill.backends.cpu.builds import load_kernels as load_kernels
 from tokenmill.backends.cpu.packing import Memory, NativeNorm, Packer, Scattered, Stack
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.backends.cpu.tables import MappedTable
@@ -18,23 +21,30 @@ from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.parallel import GROUP
 from tokenmill.telemetry.profile import Ceilings
 
-
-def load_kernels(instruction_set: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}._{instruction_set}")
-
-
-def instruction_sets() -> list[str]:
-    """The builds that this processor can run, fastest first."""
-    return list(load_kernels("portable").instruction_sets())
+log = logging.getLogger(__name__)
 
 
 def choose_instruction_set(wanted: str) -> str:
     usable = instruction_sets()
     if wanted == "auto":
-        return usable[0]
+        return _with_extension(usable[0])
+    if wanted in EXTENDED_BUILDS:
+        if reason := extensions.why_unusable(wanted):
+            raise SettingsError(f"--instruction-set is {wanted}, but {reason}.")
+        return wanted
     if wanted not in usable:
         raise SettingsError(f"--instruction-set is {wanted}, but this processor runs only {', '.join(usable)}.")
     return wanted
+
+
+def _with_extension(build: str) -> str:
+    extension = extensions.DEFAULT_EXTENSIONS.get(build)
+    if not extension or not extensions.is_present(extension):
+        return build
+    if reason := extensions.request_permission(extension):
+        log.warning("Not using %s: %s", extension, reason)
+        return build
+    return extension
 
 
 def measure_ceilings(instruction_set: str, threads: int, test_bytes: int, sustained: bool = False) -> Ceilings:
@@ -62,7 +72,8 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         self._kernels = load_kernels(instruction_set)
         self._pool = self._kernels.Pool(threads)
         self._memory = memory or Scattered()
-        self._packer = Packer(self._kernels, self._pool, self._memory)
+        self._extension_plan = extensions.ExtensionPlan(instruction_set)
+        self._packer = Packer(self._kernels, self._pool, self._memory, self._extension_plan)
 
     def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Stack:
         # Each scheme's outputs must start on a whole group.
@@ -94,6 +105,7 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         return self._kernels.Norm(to_float32(weight).tolist(), epsilon, to_float32(bias).tolist())
 
     def compile(self, forward: Forward, limits: Limits) -> CpuProgram:
+        self._extension_plan.log_verdicts()
         return CpuProgram(self._kernels, self._pool, self._memory, forward, limits, self._kv_dtype)
 
     def _alike(self, copies: Sequence[Linear], name: str, activation: Activation | None = None) -> Stack:

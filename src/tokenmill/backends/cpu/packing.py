@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Array, to_float32, type_name
+from tokenmill.backends.cpu.extensions import ExtensionPlan
 from tokenmill.backends.ops import Linear
 from tokenmill.models.spec import Activation
 from tokenmill.sizing.parallel import GROUP
@@ -71,10 +72,11 @@ class Stack:
 
 
 class Packer:
-    def __init__(self, kernels: ModuleType, pool: Any, memory: Memory) -> None:
+    def __init__(self, kernels: ModuleType, pool: Any, memory: Memory, extension_plan: ExtensionPlan) -> None:
         self._kernels = kernels
         self._pool = pool
         self._memory = memory
+        self._extension_plan = extension_plan
 
     def pack(self, copies: Sequence[Linear], schemes: list[str], name: str, activation: Activation | None) -> Stack:
         """`schemes` has one for each part of a copy. With an `activation`, the parts are the gate and the up matrix."""
@@ -101,6 +103,8 @@ class Packer:
             if memory is not None:
                 matrix.attach(memory, basis)
                 self._give_codebook(matrix, scheme)
+                if min_tokens := self._extension_plan.min_tokens(scheme):
+                    matrix.extension_min_tokens = min_tokens
                 if not self._memory.filled:
                     self._fill(matrix, own, gated=gated, as_stored=as_stored)
             segments.append(matrix)

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from tokenmill.backends.cpu import choose_instruction_set
+from tokenmill.backends.cpu.builds import build_of
+from tokenmill.backends.cpu.extensions import arithmetic_of
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import SettingsError
 from tokenmill.models.spec import ModelSpec
@@ -50,7 +52,7 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
         return cpu_loading.measure(model, checkpoint, model_spec, self.instruction_set, part)
 
     def fingerprint(self) -> list[str]:
-        return [self.instruction_set]
+        return [arithmetic_of(self.instruction_set)]
 
     def describe(self, threads: str) -> list[str]:
         return [f"Backend: cpu, as {self.reason}", f"{threads}, running {self.instruction_set} kernels"]
@@ -81,14 +83,15 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
         from tokenmill.worker.ranks.stages import CpuStage
 
         # This may be another machine than the one that selected the kernels.
-        choose_instruction_set(self.instruction_set)
+        choose_instruction_set(build_of(self.instruction_set))
         rank.store_listener.close()
         next_stage = rank.connect_to_next_stage()
         model = self._load_one(rank.config, rank.config.model, on_progress, rank.part)
         return CpuStage(model, rank.config.limits, rank.part, rank.activations, next_stage)
 
     def identity(self) -> bytes:
-        return cpu_loading.kernel_file(self.instruction_set).read_bytes()
+        kernels = cpu_loading.kernel_file(self.instruction_set).read_bytes()
+        return kernels + arithmetic_of(self.instruction_set).encode()
 
     def _load_one(
         self, config: "EngineConfig", model: ModelConfig, on_progress: Progress, part: Part | None = None

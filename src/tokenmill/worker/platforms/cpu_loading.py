@@ -8,6 +8,7 @@ from typing import NamedTuple
 import xxhash
 
 from tokenmill.backends.cpu import CpuBackend, load_kernels
+from tokenmill.backends.cpu.builds import build_of
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.checkpoint import Checkpoint, packed, read_model_spec
 from tokenmill.errors import CheckpointError
@@ -76,7 +77,7 @@ def region_for(
     """`variant` tells apart the parts or uses of a model that are packed differently."""
     if not model.cached:
         return contextlib.nullcontext(packed.private(num_bytes, on_progress))
-    form = f"{model.form} {instruction_set}{variant}"
+    form = f"{model.form} {build_of(instruction_set)}{variant}"
     stamp = _stamp(checkpoint, instruction_set)
     return packed.cached(packed.Label(model.name, model.commit, form, stamp, num_bytes), threads, on_progress)
 
