@@ -30,7 +30,7 @@ from tokenmill.models.families import read_spec
 from tokenmill.models.spec import AttentionSpec, ModelSpec
 from tokenmill.settings.lab import PlanSettings
 
-FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma4", "gemma4_unified")
+FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen3_vl", "gemma4", "gemma4_unified")
 TOLERANCE = 0.05
 NUM_USERS = 16
 PROMPT_TOKENS = 48

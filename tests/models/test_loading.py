@@ -104,7 +104,9 @@ def test_the_command_reports_a_fault_that_the_engine_finds(folder):
 def test_a_wrong_path_or_revision_is_explained(folder):
     with pytest.raises(CheckpointError, match="no folder"):
         LLM(folder / "nothing")
-    with pytest.raises(CheckpointError, match="is a file"):
+    with pytest.raises(CheckpointError, match="is only a config"):
         LLM(folder / "config.json")
+    with pytest.raises(CheckpointError, match="is a file"):
+        LLM(folder / "model.safetensors")
     with pytest.raises(CheckpointError, match="--revision"):
         LLM(folder, revision="main")
