@@ -155,13 +155,40 @@ float* scratch_floats(size_t count) {
   return floats.data() + -reinterpret_cast<uintptr_t>(floats.data()) % kCacheLine / sizeof(float);
 }
 
+int strip_width_of(const DeltaRuleLayer& layer) {
+  return layer.value_size % (kStripLines * kLineFloats) ? kLineFloats : kStripLines * kLineFloats;
+}
+
+const float* gate_of(const DeltaRuleLayer& layer, const Buffer& qkvz, int row, int head) {
+  return qkvz.row(row) + layer.conv_width() + head * layer.value_size;
+}
+
+void apply_gate(const float* gate, int size, float* values) {
+  for (int i = 0; i < size; i += kLanes) store(values + i, load(values + i) * silu(load(gate + i)));
+}
+
+void write_head(const float* values, int size, int row, int head, Buffer& out) {
+  if (out.quantized) return out.put(row, head * size / kGroup, size / kGroup, values);
+  std::copy_n(values, size, out.row(row) + head * size);
+}
+
+// Not inlined, so that no arithmetic moves out from under `FlushSubnormals`.
+[[gnu::noinline]] void finish_row(const DeltaRuleLayer& layer, const Buffer& qkvz, int row, float* values,
+                                  Buffer& out) {
+  for (int head = 0, size = layer.value_size; head < layer.value_heads(); head++, values += size) {
+    layer.norm.apply(values, values);
+    apply_gate(gate_of(layer, qkvz, row, head), size, values);
+    write_head(values, size, row, head, out);
+  }
+}
+
 }  // namespace
 
 // Computes one item.
 class DeltaRule::Worker {
  public:
   Worker(const DeltaRule& rule, Item item, const Step& step, const KvCache& cache, const Buffer& qkvz, const Buffer& ba,
-         Buffer& out)
+         Buffer& out, float* unnormed)
       : rule_(rule),
         layer_(rule.layer),
         item_(item),
@@ -170,14 +197,17 @@ class DeltaRule::Worker {
         qkvz_(qkvz),
         ba_(ba),
         out_(out),
+        unnormed_(unnormed),
         ring_(chunk_.state.continues() ? layer_.conv.own : layer_.conv.snapshot),
         stored_(chunk_.start - chunk_.replayed),
         settled_(chunk_.end() - chunk_.drafted),
         key_column_(layer_.key_head_of[rule.order_[item.first]] * layer_.key_size),
-        strip_width_(layer_.value_size % (kStripLines * kLineFloats) ? kLineFloats : kStripLines * kLineFloats),
+        strip_width_(strip_width_of(layer_)),
         strip_lines_(layer_.key_size * strip_width_ / kLineFloats),
         head_strips_(layer_.value_size / strip_width_),
-        strips_(head_strips_ * (item.end - item.first)) {
+        strips_(head_strips_ * (item.end - item.first) / item.parts),
+        width_(layer_.value_size / item.parts),
+        first_column_(item.part * width_) {
     size_t keys = kPassTokens * layer_.key_size, values = kPassTokens * layer_.value_size;
     size_t earlier = (layer_.history() + chunk_.replayed) * std::max(layer_.key_size, layer_.value_size);
     queries_ = scratch_floats(2 * keys + values + earlier + size_t(strips_) * strip_lines_ * kLineFloats);
@@ -218,15 +248,12 @@ class DeltaRule::Worker {
   Channels query_channels() const { return {key_column_, layer_.key_size}; }
   Channels key_channels() const { return {layer_.key_width() + key_column_, layer_.key_size}; }
   Channels value_channels(int head) const {
-    return {2 * layer_.key_width() + head * layer_.value_size, layer_.value_size};
-  }
-
-  const float* gate_of(int row, int head) const {
-    return qkvz_.row(row) + layer_.conv_width() + head * layer_.value_size;
+    return {2 * layer_.key_width() + head * layer_.value_size + first_column_, width_};
   }
 
   Home home_in(std::span<const int> blocks, size_t offset) const {
-    return {blocks, offset + size_t(item_.first) * head_strips_ * strip_lines_ * kCacheLine};
+    size_t first_strip = item_.first * head_strips_ + item_.part * strips_;
+    return {blocks, offset + first_strip * strip_lines_ * kCacheLine};
   }
 
   void find(const Home& home, int index, Strip& strip) const {
@@ -322,7 +349,7 @@ class DeltaRule::Worker {
     if (position < chunk_.start) return;
     size_t bytes = strip_width_ * sizeof(float);
     int row = chunk_.row_of(position), head = rule_.order_[slot];
-    fetch(gate_of(row, head) + column, bytes);
+    if (item_.parts == 1) fetch(gate_of(layer_, qkvz_, row, head) + column, bytes);
     if (position + kPassTokens >= chunk_.end()) return;
     const float* later = qkvz_.row(row + kPassTokens) + column;
     fetch(later + value_channels(head).first, bytes);
@@ -336,8 +363,7 @@ class DeltaRule::Worker {
     int rows = layer_.key_size;
     auto token = [&](int t) {
       const float* key = keys_ + t * rows;
-      return Token{queries_ + t * rows, key,      key + rows, values_ + t * layer_.value_size + column,
-                   decays_[t],          betas_[t]};
+      return Token{queries_ + t * rows, key, key + rows, values_ + t * width_ + column, decays_[t], betas_[t]};
     };
     Sums<L> recalled = recall<L>(strip, rows, keys_, ahead.data());
     for (int t = 0; t < count - 1; t++) {
@@ -348,16 +374,21 @@ class DeltaRule::Worker {
     advance<L, false, true>(strip, rows, token(count - 1), recalled, ahead.data() + rows * L / 2);
   }
 
-  void apply_gate(int head, int position, float* values) const {
-    const float* gate = gate_of(chunk_.row_of(position), head);
-    for (int i = 0, size = layer_.value_size; i < size; i += kLanes)
-      store(values + i, load(values + i) * silu(load(gate + i)));
-  }
-
-  void write_output(int head, int position, const float* values) const {
-    int row = chunk_.row_of(position), size = layer_.value_size;
-    if (out_.quantized) return out_.put(row, head * size / kGroup, size / kGroup, values);
-    std::copy_n(values, size, out_.row(row) + head * size);
+  // The outputs of a pass, but for those of replayed drafts.
+  void write_outputs(int head, int first, int count) const {
+    int first_new = std::max(0, chunk_.start - first);
+    auto values = [&](int t) { return values_ + t * width_; };
+    auto row = [&](int t) { return chunk_.row_of(first + t); };
+    if (item_.parts > 1) {
+      float* own = unnormed_ + head * layer_.value_size + first_column_;
+      for (int t = first_new; t < count; t++)
+        std::copy_n(values(t), width_, own + size_t(row(t)) * layer_.value_width());
+      return;
+    }
+    // Each of these is one long chain for a token, so short loops let the processor overlap several tokens.
+    for (int t = first_new; t < count; t++) layer_.norm.apply(values(t), values(t));
+    for (int t = first_new; t < count; t++) apply_gate(gate_of(layer_, qkvz_, row(t), head), width_, values(t));
+    for (int t = first_new; t < count; t++) write_head(values(t), width_, row(t), head, out_);
   }
 
   // Takes every head of the item through `count` tokens from position `first` on.
@@ -370,14 +401,14 @@ class DeltaRule::Worker {
       scale_to_length(keys_ + t * key_size, key_size, 1);
     }
     // After its last pass, a thread most likely goes on to the matrices that follow.
-    bool goes_on = !home.scratch && first + count >= settled_ && item_.end < layer_.value_heads();
+    bool goes_on = !home.scratch && first + count >= settled_ && item_.end < layer_.value_heads() && item_.parts == 1;
     Strip strips[2];
     find(home, 0, strips[0]);
     for (int slot = item_.first, index = 0; slot < item_.end; slot++) {
       int head = rule_.order_[slot];
       convolve(value_channels(head), first, count, values_);
       compute_gates(head, first, count);
-      for (int column = 0; column < layer_.value_size; column += strip_width_, index++) {
+      for (int column = 0; column < width_; column += strip_width_, index++) {
         Strip &strip = strips[index % 2], &ahead = strips[1 - index % 2];
         find(home, goes_on ? index + 1 : (index + 1) % strips_, ahead);
         if (strip_width_ == kLineFloats) {
@@ -386,12 +417,7 @@ class DeltaRule::Worker {
           run_strip<kStripLines>(strip, ahead, slot, column, first, count);
         }
       }
-      // Each of these is one long chain for a token, so short loops let the processor overlap several tokens.
-      int first_new = std::max(0, chunk_.start - first);
-      auto values = [&](int t) { return values_ + t * layer_.value_size; };
-      for (int t = first_new; t < count; t++) layer_.norm.apply(values(t), values(t));
-      for (int t = first_new; t < count; t++) apply_gate(head, first + t, values(t));
-      for (int t = first_new; t < count; t++) write_output(head, first + t, values(t));
+      write_outputs(head, first, count);
     }
   }
 
@@ -402,9 +428,11 @@ class DeltaRule::Worker {
   const KvCache& cache_;
   const Buffer &qkvz_, &ba_;
   Buffer& out_;
+  float* const unnormed_;       // [row][head][column], for heads that are computed in parts.
   const Ring ring_;             // The convolution's, in the state that the chunk reads.
   const int stored_, settled_;  // Where the request's own matrices stand, before the step and after it.
   const int key_column_, strip_width_, strip_lines_, head_strips_, strips_;
+  const int width_, first_column_;  // Of the item's columns in each of its heads.
 
   // For the tokens of one pass.
   float *queries_, *keys_, *values_;
@@ -418,14 +446,33 @@ DeltaRule::DeltaRule(DeltaRuleLayer given) : layer(std::move(given)), order_(lay
   std::ranges::stable_sort(order_, {}, [&](int head) { return layer.key_head_of[head]; });
 }
 
+// Each part repeats the convolution of the query and the key, so a head stays whole until it is work for two threads.
+int DeltaRule::parts_of_head(const Step& step, const Chunk& chunk, int threads) const {
+  double threads_a_head = double(threads) * chunk.count / step.rows.size() / layer.value_heads();
+  if (threads_a_head < 2) return 1;
+  int strips = layer.value_size / strip_width_of(layer);
+  int parts = std::min(strips, int(std::ceil(threads_a_head)));
+  while (strips % parts) parts++;
+  return parts;
+}
+
 void DeltaRule::plan(const Step& step, int threads) {
   constexpr int64_t kItemsAThread = 4;
   auto key_head = [&](int slot) { return layer.key_head_of[order_[slot]]; };
   items_.clear();
+  parted_rows_.clear();
   for (int index = 0; index < int(step.chunks.size()); index++) {
+    const Chunk& chunk = step.chunks[index];
+    int parts = parts_of_head(step, chunk, threads);
+    if (parts > 1) {
+      for (int slot = 0; slot < layer.value_heads(); slot++)
+        for (int part = 0; part < parts; part++) items_.push_back({index, slot, slot + 1, part, parts});
+      for (int t = 0; t < chunk.count; t++) parted_rows_.push_back(chunk.first_row + t);
+      continue;
+    }
     // Heads share their key head's convolution, unless such items would be too large to even out the load.
     int64_t total = int64_t(step.rows.size()) * layer.key_heads;
-    bool shares = threads == 1 || kItemsAThread * threads * step.chunks[index].count <= total;
+    bool shares = threads == 1 || kItemsAThread * threads * chunk.count <= total;
     for (int slot = 0; slot < layer.value_heads(); slot++) {
       if (shares && slot > 0 && key_head(slot) == key_head(slot - 1)) {
         items_.back().end++;
@@ -440,9 +487,20 @@ void DeltaRule::run(Pool& pool, const Step& step, const KvCache& cache, const Bu
                     Buffer& out) {
   out.rows = int(step.rows.size());
   plan(step, pool.threads());
+  // The calling thread's, so that all layers share it.
+  static thread_local std::optional<Buffer> scratch;
+  size_t row_floats = layer.value_width();
+  if (!parted_rows_.empty() && (!scratch || scratch->capacity < out.capacity || scratch->width < out.width))
+    scratch.emplace(out.capacity, out.width, false);
+  float* unnormed = scratch ? scratch->row(0) : nullptr;
   pool.for_each(int(items_.size()), [&](int item, int) {
     FlushSubnormals flush;
-    Worker(*this, items_[item], step, cache, qkvz, ba, out).run();
+    Worker(*this, items_[item], step, cache, qkvz, ba, out, unnormed).run();
+  });
+  for_each_row(pool, int(parted_rows_.size()), [&](int index, int) {
+    FlushSubnormals flush;
+    int row = parted_rows_[index];
+    finish_row(layer, qkvz, row, unnormed + row * row_floats, out);
   });
   // Only now may the rings be overwritten, since several items may read a key head's channels.
   pool.for_each(int(step.chunks.size()), [&](int index, int) {

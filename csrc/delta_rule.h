@@ -37,16 +37,20 @@ class DeltaRule {
   const DeltaRuleLayer layer;
 
  private:
-  // One chunk, for some value heads that share a key head. They are a range of `order_`.
+  // One chunk, for some value heads that share a key head. They are a range of `order_`. With many threads, it is
+  // one of the equal `parts` of a single head's columns.
   struct Item {
     int chunk, first, end;
+    int part = 0, parts = 1;
   };
   class Worker;
 
+  int parts_of_head(const Step& step, const Chunk& chunk, int threads) const;
   void plan(const Step& step, int threads);
 
   std::vector<int> order_;  // The value heads by their key heads, which is also their matrices' order in a state.
   std::vector<Item> items_;
+  std::vector<int> parted_rows_;  // Those whose heads are computed in parts, and so normed afterwards.
 };
 
 }  // namespace TOKENMILL

@@ -61,9 +61,10 @@ struct Step {
 // Calls body(row, thread). A few rows stay on one thread, since sharing them costs more than it saves.
 template <class Body>
 void for_each_row(Pool& pool, int rows, const Body& body) {
-  constexpr int kRowsAnItem = 4;
-  pool.for_each(ceil_div(rows, kRowsAnItem), [&](int item, int thread) {
-    for (int row = item * kRowsAnItem; row < rows && row < (item + 1) * kRowsAnItem; row++) body(row, thread);
+  constexpr int kRowsAnItem = 4, kFewRows = 32;
+  int item_rows = rows < kFewRows ? kRowsAnItem : std::clamp(rows / pool.threads(), 1, kRowsAnItem);
+  pool.for_each(ceil_div(rows, item_rows), [&](int item, int thread) {
+    for (int row = item * item_rows; row < rows && row < (item + 1) * item_rows; row++) body(row, thread);
   });
 }
 

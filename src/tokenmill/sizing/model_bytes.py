@@ -71,6 +71,9 @@ def working_bytes(model: ModelSpec, step_tokens: int, logit_rows: int, threads: 
     floats_per_token = 4 * model.hidden_size + _mixer_values(model) + _per_layer_values(model)
     floats_per_token += max((mlp.intermediate_size for mlp in model.mlps), default=0)
     floats_per_token += max(map(_cpu_moe_values, model.moes), default=0)
+    # With two threads or more for each head, a delta rule keeps its outputs until whole heads can be normed.
+    rules = [mixer for mixer in model.mixers if isinstance(mixer, DeltaRuleSpec)]
+    floats_per_token += max((rule.inner_size for rule in rules if threads >= 2 * rule.num_heads), default=0)
     vocab_entry_bytes = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
     activation_bytes = 4 * floats_per_token * step_tokens
     return threads * _ATTENTION_BYTES_PER_THREAD + activation_bytes + vocab_entry_bytes * model.vocab_size
