@@ -14,6 +14,7 @@
 
 #include "ceilings.h"
 #include "extension.h"
+#include "numa.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -256,10 +257,23 @@ nb::tuple ceilings(Pool& pool, size_t bytes, bool sustained) {
   return nb::make_tuple(memory, float32, int8, int4);
 }
 
+std::shared_ptr<Pool> make_pool(const std::vector<int>& node_threads) {
+  require(!node_threads.empty() && std::ranges::min(node_threads) > 0, "a pool needs a thread");
+  return std::make_shared<Pool>(node_threads);
+}
+
+std::vector<int> victims(const Pool& pool, int thread) {
+  require(thread >= 0 && thread < pool.threads(), "there is no such thread");
+  std::vector<int> order;
+  for (int turn = 0; turn < pool.threads(); turn++) order.push_back(pool.victim(thread, turn));
+  return order;
+}
+
 void bind(nb::module_& module) {
   module.def("instruction_sets", instruction_sets, "The builds that this processor can run, best first.");
   module.def("sample", sample);
   module.def("ceilings", ceilings);
+  module.def("nodes_of_pages", nodes_of_pages);
 
   nb::enum_<Format> formats(module, "Format");
 #define X(name, ...) formats.value(#name, Format::name);
@@ -273,10 +287,11 @@ void bind(nb::module_& module) {
       .def(nb::init<>())
       .def("next", &ReadingTrial::next)
       .def("record", &ReadingTrial::record);
-  nb::class_<Pool>(module, "Pool").def(nb::new_([](int threads) {
-    if (threads < 1) throw std::invalid_argument("a pool needs a thread");
-    return std::make_shared<Pool>(threads);
-  }));
+  nb::class_<Pool>(module, "Pool")
+      .def(nb::new_([](int threads) { return make_pool({threads}); }))
+      .def(nb::new_(&make_pool))
+      .def("pin", pin)
+      .def("victims", victims);
   nb::class_<Basis>(module, "Basis").def(nb::init<std::vector<float>, bool, bool>());
   nb::class_<Activation>(module, "Activation").def(nb::init<float, float, float, float>());
   nb::class_<UngatedActivation>(module, "UngatedActivation").def(nb::init<float, float, float>());
@@ -284,6 +299,7 @@ void bind(nb::module_& module) {
       .def("__init__", make_matrix)
       .def("attach", attach, nb::arg(), nb::arg().none())
       .def("pack", pack)
+      .def("readers", readers_of)
       .def("set_codebook", &Matrix::set_codebook)
       .def("set_up_matrix", &Matrix::set_up_matrix)
       .def_rw("name", &Matrix::name)

@@ -349,7 +349,7 @@ class DeltaRule::Worker {
     if (position < chunk_.start) return;
     size_t bytes = strip_width_ * sizeof(float);
     int row = chunk_.row_of(position), head = rule_.order_[slot];
-    if (item_.parts == 1) fetch(gate_of(layer_, qkvz_, row, head) + column, bytes);
+    fetch(gate_of(layer_, qkvz_, row, head) + first_column_ + column, bytes);
     if (position + kPassTokens >= chunk_.end()) return;
     const float* later = qkvz_.row(row + kPassTokens) + column;
     fetch(later + value_channels(head).first, bytes);

@@ -188,9 +188,10 @@ struct Task : Product {
   int items, end;  // Its items end at `end` among those of the stage.
   int block_tokens;
   Reading reading;
+  Share bands;  // Those that lie on its threads' NUMA node.
 
-  int first_panel() const { return copy * weights->panels; }
-  int units() const { return weights->gated ? weights->bands : weights->panels; }
+  int first_panel() const { return copy * weights->panels + bands.first * weights->band_panels(); }
+  int units() const { return bands.size() * (weights->gated ? 1 : weights->band_panels()); }
 };
 
 template <int T>
@@ -202,8 +203,8 @@ void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
   F32 sums[kStreams][T][2];
   if (!weights.gated) {
     tile(weights, task.first_panel() + item, items, streams, x, task.first, sums);
-    for (int s = 0; s < streams; s++)
-      store_sums(sums[s], out.row(task.first) + task.column + (item + s * items) * kPanelRows, out.groups * kGroup);
+    float* to = out.row(task.first) + task.column + task.bands.first * kGroup;
+    for (int s = 0; s < streams; s++) store_sums(sums[s], to + (item + s * items) * kPanelRows, out.groups * kGroup);
     return;
   }
   alignas(kCacheLine) GateAndUp both[kStreams][T];
@@ -211,7 +212,7 @@ void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
     tile(weights, task.first_panel() + item * kGatedPanels + p, items * kGatedPanels, streams, x, task.first, sums);
     for (int s = 0; s < streams; s++) store_sums(sums[s], both[s][0] + p * kPanelRows, 2 * kGroup);
   }
-  for (int s = 0; s < streams; s++) activate(both[s], weights, task.first, T, item + s * items, out);
+  for (int s = 0; s < streams; s++) activate(both[s], weights, task.first, T, task.bands.first + item + s * items, out);
 }
 
 void multiply_band(const Matrix& weights, int copy, int band, const Buffer& x, Destination out) {
@@ -222,7 +223,7 @@ void multiply_band(const Matrix& weights, int copy, int band, const Buffer& x, D
 
 void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
   const Matrix& weights = *task.weights;
-  int band = item % weights.bands, skipped = item / weights.bands * task.block_tokens;
+  int band = task.bands.first + item % task.bands.size(), skipped = item / task.bands.size() * task.block_tokens;
   int first = task.first + skipped, tokens = std::min(task.block_tokens, task.tokens - skipped);
   alignas(kCacheLine) GateAndUp both[round_up(kUnpackedBlockTokens, kTileTokens)];
   float* to = weights.activated() ? both[0] : out.row(first) + task.column + band * kGroup;
@@ -237,15 +238,15 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
 }
 
 // `least` items keep the threads busy.
-Task divide(const Product& product, int least, Reading reading) {
+Task divide(const Product& product, Share own_bands, int least, Reading reading) {
   const Matrix& weights = *product.weights;
-  Task task{product, multiply_many, 0, 0, 0, reading};
+  Task task{product, multiply_many, 0, 0, 0, reading, own_bands};
   bool is_extended = uses_extension(weights, product.tokens);
   // Only encoders have an ungated activation, and they never run one token at a time.
   bool few = !is_extended && has_stream_tile(weights, product.tokens, Reading::streams) && !weights.up &&
              !weights.ungated_activation;
   if (few) with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T>; });
-  int units = task.units(), bands = weights.bands;
+  int units = task.units(), bands = own_bands.size();
   if (few) {
     // Many threads need many items more than they need streams.
     task.items = reading != Reading::streams ? units : ceil_div(units, std::clamp(units / least, 1, kStreams));
@@ -268,14 +269,24 @@ void matmul(Pool& pool, const Buffer& x, std::span<const Product> products, Buff
   std::vector<Task>& tasks = scratch;
   tasks.clear();
   int items = 0;
-  for (const Product& product : products) {
-    tasks.push_back(divide(product, ceil_div(2 * pool.threads(), int(products.size())), reading));
-    tasks.back().end = items += tasks.back().items;
+  static thread_local std::vector<int> node_ends;
+  node_ends.clear();
+  // Every node takes part in every product, so that the choice of experts cannot leave a node's memory idle.
+  for (int node = 0; node < pool.nodes(); node++) {
+    int least = ceil_div(2 * pool.threads_of(node), int(products.size()));
+    for (const Product& product : products) {
+      Share bands = pool.share(node, product.weights->bands);
+      if (!bands.size()) continue;
+      tasks.push_back(divide(product, bands, least, reading));
+      tasks.back().end = items += tasks.back().items;
+    }
+    node_ends.push_back(items);
   }
-  pool.for_each(items, [&](int item, int) {
+  auto run_item = [&](int item, int) {
     const Task& task = *std::ranges::upper_bound(tasks, item, {}, &Task::end);
     task.run(task, item - task.end + task.items, x, out);
-  });
+  };
+  pool.for_each(items, run_item, node_ends);
 }
 
 }  // namespace TOKENMILL

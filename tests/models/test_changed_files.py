@@ -64,7 +64,8 @@ def test_a_packed_file_is_read_only_even_if_it_was_packed_writable(tiny, cache):
 
 @pytest.mark.parametrize("damage", [overwrite, cut])
 def test_a_packed_file_that_is_changed_while_mapped_gives_an_error_and_is_rebuilt(tiny, cache, damage):
-    packer, mapper = LLM(tiny), LLM(tiny)
+    # On several NUMA nodes, an engine would otherwise copy the file.
+    packer, mapper = (LLM(tiny, cpu_threads_bind="nobind") for _ in range(2))
     expected = reply(packer)
     [path] = cache.glob("*.packed")
     damage(path)
@@ -88,7 +89,7 @@ def test_a_packed_file_may_be_touched_replaced_or_removed_while_mapped(tiny, cac
 
 
 def test_a_server_fails_the_request_and_then_recovers(serve, cache):
-    server = serve()
+    server = serve("--cpu-threads-bind", "nobind")
 
     def ask():
         return server.complete("hello", max_tokens=8, temperature=0, logprobs=1)

@@ -92,7 +92,7 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(start, cache, monkeypa
 
 
 def test_replicas_that_start_together_map_one_file(serve, cache):
-    servers = [serve(wait=False) for _ in range(2)]
+    servers = [serve("--cpu-threads-bind", "nobind", wait=False) for _ in range(2)]
     eventually(lambda: all("Ready on" in server.stderr for server in servers), 120)
     [path] = cache.glob("*.packed")
     for server in servers:

@@ -68,9 +68,13 @@ class Tally:
 class Region(Tally):
     """Lays matrices end to end, so that they share huge pages and one streams into the next."""
 
-    def __init__(self, data: NDArray[np.uint8], filled: bool, on_progress: Progress) -> None:
+    def __init__(self, mapping: mmap.mmap, size: int, filled: bool, on_progress: Progress) -> None:
+        """A `mapping` with room to spare is used from its first huge page on."""
         super().__init__()
-        self.data = data
+        whole = np.frombuffer(mapping, np.uint8)
+        self._mapping = mapping
+        self._skipped = -whole.ctypes.data % _HUGE_PAGE if len(whole) > size else 0
+        self.data: NDArray[np.uint8] = whole[self._skipped : self._skipped + size]
         self.filled = filled
         self._on_progress = on_progress
 
@@ -83,6 +87,12 @@ class Region(Tally):
             self._on_progress(start / len(self.data))
         return self.data[start : start + size]
 
+    def release(self, start: int, size: int) -> None:
+        """Gives back the memory of whole pages that will not be read again."""
+        # Locked memory cannot be given back.
+        with contextlib.suppress(OSError):
+            self._mapping.madvise(mmap.MADV_DONTNEED, self._skipped + start, size)
+
 
 class _FileRegion(Region):
     """Root can write to a read-only file, and every mapping would see that, so each step checks the file."""
@@ -90,13 +100,20 @@ class _FileRegion(Region):
     def __init__(self, file: BinaryIO, path: Path, label: Label, threads: int, on_progress: Progress) -> None:
         """A `label` with no checksum is for a file that has yet to be filled."""
         filled = bool(label.checksum)
-        super().__init__(_map(file.fileno(), label.size, mmap.MAP_SHARED, writable=not filled), filled, on_progress)
+        mapping = _map(file.fileno(), label.size, mmap.MAP_SHARED, writable=not filled)
+        super().__init__(mapping, label.size, filled, on_progress)
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         self._path = path
         self._label = label
         self._threads = threads
         self._verified_mtime_ns: int | None = None
+
+    def release(self, start: int, size: int) -> None:
+        """The page cache goes too, unless another process maps it. Linux would sooner use a remote node than evict."""
+        super().release(start, size)
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_DONTNEED)
 
     def seal(self) -> None:
         """Ends the filled file with its label."""
@@ -126,10 +143,10 @@ class _FileRegion(Region):
 
 def private(size: int, on_progress: Progress) -> Region:
     try:
-        whole = _map(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, writable=True)
+        mapping = _map(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, writable=True)
     except OSError:
         raise MemoryError from None
-    return Region(whole[-whole.ctypes.data % _HUGE_PAGE :][:size], False, on_progress)
+    return Region(mapping, size, False, on_progress)
 
 
 @contextlib.contextmanager
@@ -230,11 +247,11 @@ def _create(path: Path, size: int) -> Iterator[BinaryIO]:
         yield file
 
 
-def _map(descriptor: int, size: int, flags: int, writable: bool) -> NDArray[np.uint8]:
+def _map(descriptor: int, size: int, flags: int, writable: bool) -> mmap.mmap:
     memory = mmap.mmap(descriptor, size, flags, mmap.PROT_READ | mmap.PROT_WRITE * writable)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return memory
 
 
 def _checksum(data: NDArray[np.uint8], threads: int) -> str:

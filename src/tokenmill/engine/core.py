@@ -74,6 +74,7 @@ class EngineCore:
             identity=self._runner.identity,
             transfer_port=self._producer.port if self._producer else 0,
             kernel_check=self._runner.kernel_check,
+            notices=self._runner.notices,
         )
 
     def take(self, command: Command) -> None:

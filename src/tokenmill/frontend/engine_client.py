@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 
 from tokenmill.engine import ENGINE_MODULE
@@ -18,6 +19,8 @@ from tokenmill.telemetry.profile import Profile
 from tokenmill.telemetry.progress import Progress
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.worker.config import EngineConfig
+
+log = logging.getLogger(__name__)
 
 
 class EngineClient(Supervisor):
@@ -52,6 +55,8 @@ class EngineClient(Supervisor):
         if self.ready.device:
             self._record_device(self.ready.device)
         # At every start, since an engine that restarts checks again.
+        for line in self.ready.notices:
+            log.info("%s", line)
         if self.ready.kernel_check:
             self.ready.kernel_check.log()
             self._metrics.checked_kernels(len(self.ready.kernel_check.faults))

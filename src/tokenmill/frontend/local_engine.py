@@ -32,7 +32,7 @@ class LocalEngine:
         ready = self._core.ready()
         if ready.kernel_check:
             ready.kernel_check.log()
-        for line in model.describe_loaded(ready.blocks):
+        for line in (*ready.notices, *model.describe_loaded(ready.blocks)):
             log.info("%s", line)
         self._commands: deque[Command] = deque()
         self._output_processor = OutputProcessor(model.tokenizer, self._commands.append, Observer())

@@ -144,6 +144,8 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
 
 def read_budget(settings: EngineSettings) -> Budget:
     threads = Allowance(settings.threads, "set by --threads") if settings.threads else usable_threads()
+    if settings.bound_cpus and not settings.threads:
+        threads = Allowance(sum(map(len, settings.bound_cpus)), "set by --cpu-threads-bind")
     return Budget(threads=threads, memory=free_memory())
 
 

@@ -131,6 +131,7 @@ class Ready(msgspec.Struct, array_like=True, tag=True):
     identity: str = ""
     transfer_port: int = 0
     kernel_check: KernelCheck | None = None
+    notices: list[str] = []
 
 
 Command = EngineRequest | Abort

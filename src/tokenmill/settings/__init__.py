@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings.addresses import is_host
+from tokenmill.settings.cpu_lists import cpus_of_ranks, threads_bind
 from tokenmill.settings.media import MediaSettings
 from tokenmill.settings.units import Fraction, Milliseconds, PlainSeconds
 from tokenmill.settings.values import Bytes, Count, Location, Names, Section, Text, Tokens, Whole
@@ -133,6 +134,11 @@ class EngineSettings(ModelSettings):
         "auto is torch if a GPU is usable and no setting needs cpu.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where to run. auto prefers a GPU.")
+    cpu_threads_bind: Annotated[Text, BeforeValidator(threads_bind)] = Field(
+        default="auto",
+        description="Pins the cpu backend's threads, and places weights on their NUMA nodes: auto, nobind, or CPUs "
+        "such as 0-31, with a list for each rank. auto does so on a large machine whose cores the engine fills.",
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         default="auto", description="The torch backend's float type. auto is bfloat16 if the device supports it."
     )
@@ -263,6 +269,27 @@ class EngineSettings(ModelSettings):
         if self.ranks > 1 and (self.draft_model or self.kv_host_bytes):
             raise ValueError(f"{'a draft model' if self.draft_model else '--kv-host-bytes'} works on one rank only")
         return self
+
+    @model_validator(mode="after")
+    def _check_bound_cpus(self) -> Self:
+        lists = self.bound_cpus
+        if lists and len(lists) != self.ranks:
+            raise ValueError(
+                f"--cpu-threads-bind needs a list for each rank, separated by |, so {self.ranks} and not {len(lists)}"
+            )
+        if self.threads and any(len(cpus) != self.threads for cpus in lists):
+            raise ValueError(
+                f"--cpu-threads-bind runs a thread on each CPU, so it must name {self.threads} (--threads)"
+            )
+        named = [cpu for cpus in lists for cpu in cpus]
+        if len(set(named)) < len(named) and self.distributed_executor_backend != "ray":
+            raise ValueError("--cpu-threads-bind gives two ranks the same CPU")
+        return self
+
+    @property
+    def bound_cpus(self) -> list[list[int]]:
+        """For each rank. Empty unless `--cpu-threads-bind` names them."""
+        return cpus_of_ranks(self.cpu_threads_bind)
 
     @property
     def has_random_weights(self) -> bool:

@@ -24,6 +24,7 @@ class ModelRunner(Runner):
         super().__init__(config, self._models.limits, self._models.probes)
         self.program = self._models.programs[0]
         self.kernel_check = self._models.kernel_check
+        self.notices = list(self._models.notices)
         self._open_storage(config, self.program.cache)
         self.offload_tier = self._models.offload_tier or self.offload_tier
         if config.draft:

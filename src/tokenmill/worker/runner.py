@@ -50,6 +50,8 @@ class Runner(ABC):
         """What the fingerprint leaves unsaid about this runner's KV. Only blocks that outlive the runner need it."""
         self.offload_tier: OffloadTier | None = None
         self.kernel_check: KernelCheck | None = None
+        self.notices: list[str] = []
+        """Start-up lines about what only loading could tell."""
         self.rank_weight_bytes: list[int] = []
         self.slots = Slots()
         self.drafter: Drafter | None = NgramDrafter() if config.ngram else None

@@ -74,8 +74,10 @@ class Stack:
 class Packer:
     def __init__(self, kernels: ModuleType, pool: Any, memory: Memory, extension_plan: ExtensionPlan) -> None:
         self._kernels = kernels
-        self._pool = pool
+        self.pool = pool
         self._memory = memory
+        self.attached: list[tuple[NativeMatrix, NDArray[np.uint8], Any]] = []
+        """Each matrix with its memory and its basis, so that it can be moved."""
         self._extension_plan = extension_plan
 
     def pack(self, copies: Sequence[Linear], schemes: list[str], name: str, activation: Activation | None) -> Stack:
@@ -102,6 +104,7 @@ class Packer:
             memory = self._memory.take(matrix.bytes)
             if memory is not None:
                 matrix.attach(memory, basis)
+                self.attached.append((matrix, memory, basis))
                 self._give_codebook(matrix, scheme)
                 if min_tokens := self._extension_plan.min_tokens(scheme):
                     matrix.extension_min_tokens = min_tokens
@@ -140,7 +143,7 @@ class Packer:
                 else:
                     pieces = list(_across(copy.parts, rows))
                 sources = [self._source(part.read(own), as_stored) for part, own in pieces]
-                matrix.pack(self._pool, index, int(rows[0]) // GROUP, sources)
+                matrix.pack(self.pool, index, int(rows[0]) // GROUP, sources)
 
     def _source(self, piece: Array | Coded, as_stored: bool) -> tuple[Any, Array, list[Array]]:
         formats = self._kernels.Format

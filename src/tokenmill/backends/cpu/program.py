@@ -1,6 +1,8 @@
 """Records a forward pass once, so that each step replays it in one native call."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +38,8 @@ class CpuProgram:
             pool, self.cache, cache_map.num_tables, limits.max_step_tokens, limits.max_logit_rows
         )
         self._memory = memory
+        self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Entered by the calling thread while the kernels run."""
 
         recorder = Recorder(kernels, cache_map, limits)
         logits = forward(recorder)
@@ -67,7 +71,8 @@ class CpuProgram:
         looked_up = [table.rows_for(step) for table in self._mapped_tables]
         # Before, since a file that was cut would kill the process, and after, so that no wrong draw is returned.
         self._memory.check()
-        draws: list[SampledToken] = self._native.run(step, passed, looked_up)
+        with self.around_step():
+            draws: list[SampledToken] = self._native.run(step, passed, looked_up)
         self._memory.check()
         self._logits_shape = (len(draws), self._logits_shape[1])
         return draws

@@ -67,6 +67,8 @@ class LoadedModels:
     probes: list[Sample]
     """Timed steps of the target model, from which the cost model starts."""
     kernel_check: KernelCheck | None = None
+    notices: Sequence[str] = ()
+    """Start-up lines about what only loading could tell."""
     offload_tier: OffloadTier | None = None
     """Host memory for blocks that the device evicts."""
     use: Callable[[float], DeviceUse | None] = lambda _busy_seconds: None

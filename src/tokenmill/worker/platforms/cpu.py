@@ -1,5 +1,6 @@
 """The CPU platform: our native kernels, with no PyTorch."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from tokenmill.backends.cpu import choose_instruction_set
@@ -9,8 +10,10 @@ from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import SettingsError
 from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import EngineSettings, KvDtype, ModelSettings, ServeSettings
+from tokenmill.settings.cpu_lists import cpus_of_ranks
 from tokenmill.sizing.anatomy import Anatomy
 from tokenmill.sizing.parallel import Part
+from tokenmill.sizing.topology import Binding, automatic_binding, named_binding, read_topology
 from tokenmill.telemetry.kernel_check import KernelCheck
 from tokenmill.telemetry.progress import Progress
 from tokenmill.worker.model_config import ModelConfig
@@ -31,12 +34,14 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
 
     instruction_set: str
     kv_dtype: KvDtype = "float16"
+    threads_bind: str = "auto"
 
     @classmethod
     def required_by(cls, settings: EngineSettings) -> str | None:
         flags = {
             "--backend cpu": settings.backend == "cpu",
             "--instruction-set": settings.instruction_set != "auto",
+            "--cpu-threads-bind": bool(settings.bound_cpus),
             "--profile": isinstance(settings, ServeSettings) and settings.profile,
         }
         return first_flag(flags) or flag_asking_for(settings, "int8")
@@ -44,7 +49,16 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
     @classmethod
     def select(cls, settings: EngineSettings, reason: str) -> Self:
         instruction_set = choose_instruction_set(settings.instruction_set)
-        return cls(reason=reason, instruction_set=instruction_set, kv_dtype=settings.kv_dtype)
+        # A CPU that we may not use is refused before any download.
+        if settings.distributed_executor_backend != "ray":
+            for cpus in settings.bound_cpus:
+                named_binding(read_topology(), cpus)
+        return cls(
+            reason=reason,
+            instruction_set=instruction_set,
+            kv_dtype=settings.kv_dtype,
+            threads_bind=settings.cpu_threads_bind,
+        )
 
     def measure(
         self, model: ModelConfig, checkpoint: Checkpoint, model_spec: ModelSpec, part: Part | None = None
@@ -61,7 +75,8 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
         return {"device": self.device, "instruction_set": self.instruction_set}
 
     def load(self, config: "EngineConfig", on_progress: Progress) -> LoadedModels:
-        target = self._load_one(config, config.model, on_progress)
+        binding = self._binding(config.threads)
+        target = self._load_one(config, config.model, binding, on_progress)
         check_finite(target.program.run, config.limits, config.model.path)
         timing_key = None
         if config.model.cached:
@@ -70,13 +85,14 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
 
         models = [target]
         if config.draft:
-            models.append(self._load_one(config, config.draft, on_progress))
+            models.append(self._load_one(config, config.draft, binding, on_progress))
         return LoadedModels(
             model_specs=[model.model_spec for model in models],
             programs=[model.program for model in models],
             limits=config.limits,
             weight_bytes=sum(model.weight_bytes for model in models),
             probes=probes,
+            notices=[f"Placement: {target.placement}"] if target.placement else [],
         )
 
     def load_stage(self, rank: "RankContext", on_progress: Progress) -> "Stage":
@@ -86,18 +102,38 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
         choose_instruction_set(build_of(self.instruction_set))
         rank.store_listener.close()
         next_stage = rank.connect_to_next_stage()
-        model = self._load_one(rank.config, rank.config.model, on_progress, rank.part)
+        binding = self._binding(rank.config.threads, rank.part.rank, [host for host, _ in rank.addresses])
+        model = self._load_one(rank.config, rank.config.model, binding, on_progress, rank.part)
         return CpuStage(model, rank.config.limits, rank.part, rank.activations, next_stage)
 
     def identity(self) -> bytes:
         kernels = cpu_loading.kernel_file(self.instruction_set).read_bytes()
         return kernels + arithmetic_of(self.instruction_set).encode()
 
+    def _binding(self, threads: int, rank: int = 0, hosts: Sequence[str] = ("",)) -> Binding:
+        """`hosts` has that of each rank."""
+        if self.threads_bind == "nobind":
+            return Binding(why_not="--cpu-threads-bind is nobind")
+        if self.threads_bind != "auto":
+            return named_binding(read_topology(), cpus_of_ranks(self.threads_bind)[rank])
+        return automatic_binding(
+            read_topology(),
+            threads,
+            local_rank=hosts[:rank].count(hosts[rank]),
+            num_local_ranks=hosts.count(hosts[rank]),
+        )
+
     def _load_one(
-        self, config: "EngineConfig", model: ModelConfig, on_progress: Progress, part: Part | None = None
+        self,
+        config: "EngineConfig",
+        model: ModelConfig,
+        binding: Binding,
+        on_progress: Progress,
+        part: Part | None = None,
     ) -> cpu_loading.CpuModel:
+        threads = len(binding.cores) or config.threads
         return cpu_loading.load(
-            model, config.limits, config.threads, self.instruction_set, self.kv_dtype, on_progress, part
+            model, config.limits, threads, self.instruction_set, self.kv_dtype, on_progress, part, binding
         )
 
 

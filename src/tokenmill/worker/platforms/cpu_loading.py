@@ -9,14 +9,16 @@ import xxhash
 
 from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.backends.cpu.builds import build_of
+from tokenmill.backends.cpu.numa import NumaBackend
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.checkpoint import Checkpoint, packed, read_model_spec
-from tokenmill.errors import CheckpointError
+from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import KvDtype
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.parallel import Part
+from tokenmill.sizing.topology import UNBOUND, Binding
 from tokenmill.telemetry.progress import Progress
 from tokenmill.version import __version__
 from tokenmill.worker.model_config import ModelConfig
@@ -27,6 +29,8 @@ class CpuModel(NamedTuple):
     model_spec: ModelSpec
     program: CpuProgram
     weight_bytes: int
+    placement: str
+    """What became of the threads and the weights, in words. Empty if there is nothing to say."""
 
 
 def measure(
@@ -53,6 +57,7 @@ def load(
     kv_dtype: KvDtype,
     on_progress: Progress,
     part: Part | None = None,
+    binding: Binding = UNBOUND,
 ) -> CpuModel:
     checkpoint = model.open()
     model_spec = read_model_spec(checkpoint).for_context(limits.max_model_len)
@@ -60,9 +65,28 @@ def load(
     check_files = _file_check(checkpoint)
     layers = f" layers {part.layers[0]}-{part.layers[-1]}" if part else ""
     with region_for(model, checkpoint, num_bytes, threads, instruction_set, on_progress, layers) as region:
-        backend = CpuBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region, check_files)
+        backend = NumaBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region, check_files)
+        binding = _pin(backend, binding)
         forward = Decoder(model_spec, checkpoint.weights(), backend, part)
-    return CpuModel(model_spec=model_spec, program=backend.compile(forward, limits), weight_bytes=num_bytes)
+    placement = binding.describe()
+    if binding.places_weights:
+        placement += f"; weights copied to the nodes that read them, {backend.place_weights(region)}"
+    program = backend.compile(forward, limits)
+    return CpuModel(model_spec=model_spec, program=program, weight_bytes=num_bytes, placement=placement)
+
+
+def _pin(backend: NumaBackend, binding: Binding) -> Binding:
+    """Returns the binding that took effect."""
+    if not binding.cores:
+        return binding
+    try:
+        backend.pin(binding)
+    except OSError as error:
+        refusal = f"the system refuses (sched_setaffinity: {error.strerror})"
+        if binding.is_required:
+            raise SettingsError(f"--cpu-threads-bind cannot pin threads, as {refusal}.") from None
+        return Binding(why_not=refusal)
+    return binding
 
 
 def region_for(

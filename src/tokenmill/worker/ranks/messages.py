@@ -38,6 +38,7 @@ class Loaded(msgspec.Struct, array_like=True, tag=True):
     block_bytes: int
     device: DeviceUse | None
     kernel_check: KernelCheck | None = None
+    notices: list[str] = []
 
 
 class Run(msgspec.Struct, array_like=True, tag=True):

@@ -60,6 +60,7 @@ class ParallelRunner(Runner):
             super().__init__(config, limits, time_probes(self._probe, limits, probes=GPU_PROBES if is_gpu else PROBES))
             self.rank_weight_bytes = [rank.weight_bytes for rank in loaded]
             self.kernel_check = KernelCheck.of_ranks([rank.kernel_check for rank in loaded])
+            self.notices = [notice for rank in loaded for notice in rank.notices]
             self._initial_use = _total_use([rank.device for rank in loaded])
             self._open_storage(config, After(self._blocks, lambda: self._num_started_steps))
         except BaseException:

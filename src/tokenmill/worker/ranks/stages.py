@@ -39,14 +39,18 @@ class CpuStage:
     """Floats pass between stages whole, so the bits are those of one engine."""
 
     def __init__(self, model: CpuModel, limits: Limits, part: Part, before: Passed, after: Link | None) -> None:
-        model_spec, self._program, weight_bytes = model
+        self._program = model.program
         self._is_first = part.is_first
-        self._hidden_size = model_spec.hidden_size
+        self._hidden_size = model.model_spec.hidden_size
         self._before = before
         self._after = after
         self._activations = np.empty(0, np.float32)
         self.loaded = Loaded(
-            weight_bytes=weight_bytes, blocks=limits.blocks, block_bytes=self._program.cache.block_bytes, device=None
+            weight_bytes=model.weight_bytes,
+            blocks=limits.blocks,
+            block_bytes=self._program.cache.block_bytes,
+            device=None,
+            notices=[f"Placement of rank {part.rank}: {model.placement}"] if model.placement else [],
         )
 
     def forward(self, step: Step) -> None:
