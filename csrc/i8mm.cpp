@@ -6,10 +6,18 @@
 namespace TOKENMILL {
 namespace {
 
-// Assembly, since with i8mm in its target the compiler could use it in code that every Arm processor runs.
+// Only functions with this mark may use i8mm. A flag for the whole file would also reach the inline functions that
+// it shares with the rest of the module.
+#ifdef __clang__
+#define USES_I8MM [[gnu::target("i8mm")]]
+#else
+#define USES_I8MM [[gnu::target("+i8mm")]]
+#endif
+
 // Adds to the lanes: first token with first row, first with second, second with first, and second with second.
-inline I32 smmla(I32 sums, I32 two_tokens, I32 two_rows) {
-  asm(".arch armv8.2-a+dotprod+i8mm\n\tsmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(two_tokens), "w"(two_rows));
+// It is assembly, since Clang 14 has the intrinsic only under that flag.
+USES_I8MM inline I32 smmla(I32 sums, I32 two_tokens, I32 two_rows) {
+  asm("smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(two_tokens), "w"(two_rows));
   return sums;
 }
 
@@ -30,8 +38,8 @@ struct I8mm {
   }
 
   template <class Group>
-  [[gnu::always_inline]] static void add_pair(const Group& w, const Inputs& inputs, const int* tokens, int group,
-                                              F32 (*out)[2]) {
+  USES_I8MM [[gnu::always_inline]] static void add_pair(const Group& w, const Inputs& inputs, const int* tokens,
+                                                        int group, F32 (*out)[2]) {
     constexpr int kPartColumns = kGroup / Group::kParts;
     auto x = [&](int t) -> auto& { return inputs.row<QuantizedGroup>(tokens[t])[group]; };
     UNROLL for (int part = 0; part < Group::kParts; part++) {
@@ -55,8 +63,8 @@ struct I8mm {
   }
 
   template <class Group>
-  [[gnu::noinline]] static void multiply(const Span<Group>& span, const Buffer& x, const Destination& out,
-                                         Prefetcher prefetcher) {
+  USES_I8MM [[gnu::noinline]] static void multiply(const Span<Group>& span, const Buffer& x, const Destination& out,
+                                                   Prefetcher prefetcher) {
     const Inputs inputs(x, out.first, span.first_group);
     for (int done = 0; done < out.tokens; done += kExtensionTokens) {
       int tokens[kExtensionTokens];
