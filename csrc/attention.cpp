@@ -1,26 +1,15 @@
 #include "attention.h"
 
-#include <bit>
+#include "attention_float32.h"
+#include "attention_int16.h"
 
 namespace TOKENMILL {
 namespace {
 
-// Long enough to hide the merge, short enough that a few thousand tokens fill many threads.
-constexpr int kSpan = 256, kSpanBlocks = kSpan / kBlockSize;
 // Query rows (tokens x heads) that pass over a span while it is hot.
 constexpr int kItemRows = 96;
 // Room for spans that are computed apart. When it runs out, a token's spans stay in one item.
 size_t partial_bytes(int threads) { return size_t(16 + 2 * threads) << 20; }
-
-// A tile with fewer rows is made wider, so that it still has enough sums to keep the multipliers busy.
-constexpr int tile_vectors(int rows) {
-  return std::bit_floor(unsigned(std::min(8, kAttentionRows * kAttentionVectors / rows)));
-}
-
-// Unnormalized softmax-weighted values. Scores are in units of log 2.
-struct Softmax {
-  float max = -kInfinity, sum = 0;
-};
 
 // A stored partial is its output and then its Softmax, padded to keep the next one aligned.
 constexpr int partial_floats(int head_size) { return head_size + 16; }
@@ -33,7 +22,8 @@ void merge(Softmax& total, float* output, Softmax part, const float* part_output
     return;
   }
   float top = std::max(total.max, part.max);
-  F32 keep = exp2(splat(total.max - top)), add = exp2(splat(part.max - top));
+  F32 factors = exp2(F32{total.max - top, part.max - top});
+  F32 keep = splat(factors[0]), add = splat(factors[1]);
   total = {top, total.sum * keep[0] + part.sum * add[0]};
   for (int d = 0; d < head_size; d += kLanes)
     store(output + d, fma(load(output + d), keep, load(part_output + d) * add));
@@ -45,130 +35,165 @@ void normalize(Softmax total, const AttentionLayer& layer, int head, float* outp
   for (int d = 0; d < head_size; d += kLanes) store(output + d, load(output + d) * inverse);
 }
 
-// The pages of one span, and of the next one for prefetching. Outside what the rows see, the nearest page repeats.
-struct Span {
-  KvCache::Page pages[2 * kSpanBlocks];
-  int head_size;
+template <int R, bool kFetch>
+auto kernel_for(const KvCache& cache) {
+  if constexpr (kFastInt16) {
+    return cache.quantized ? in_int16::attend_span<int8_t, R, kFetch> : in_int16::attend_span<int16_t, R, kFetch>;
+  } else {
+    return cache.quantized ? in_float32::attend_span<int8_t, R, kFetch> : in_float32::attend_span<uint16_t, R, kFetch>;
+  }
+}
+
+// A row that sees ahead may need more spans than its position says.
+bool ends_at_rows(const Step& step, const Chunk& chunk, bool causal) {
+  auto sees_ahead = [](const Row& row) { return row.visible_end > row.position + 1; };
+  return causal && std::ranges::none_of(std::span(step.rows).subspan(chunk.first_row, chunk.count), sees_ahead);
+}
+
+// A block of the prefix cache stands for every token before it. This only guides the plan: a layer compares all of
+// a span's blocks, in its own table, before two sequences read them together.
+int last_block_of(const Chunk& chunk, int span) { return chunk.block(0, (span + 1) * kSpan - 1); }
+
+bool has_lower_prefix(const Chunk* a, const Chunk* b) {
+  for (int span = 0; span < std::min(a->start, b->start) / kSpan; span++)
+    if (last_block_of(*a, span) != last_block_of(*b, span)) return last_block_of(*a, span) < last_block_of(*b, span);
+  return a->start < b->start;
+}
+
+// Chunks that share items: those of a few tokens whose contexts begin with the same span. Any other is alone.
+struct PrefixGroup {
+  std::vector<const Chunk*> chunks;  // The more two share, the nearer they are.
+  int tokens = 0;
 };
 
-F32 load_cached(const uint16_t* from) { return load_half(from); }
-F32 load_cached(const int8_t* from) { return load_bytes(from); }
-
-template <class Element>
-constexpr bool kScaled = sizeof(Element) == 1;
-
-// The scales of the vector of tokens from `token` on.
-F32 load_scales(std::byte* tile, int head_size, unsigned token) {
-  return load(scales_of(tile, head_size) + token % kBlockSize);
-}
-
-// sum[r][v] += scalar(r) x vector(v). Whichever operands are fewer stay in registers.
-template <int R, int V, class Scalar, class Vector>
-[[gnu::always_inline]] inline void add_outer_product(F32 (&sum)[R][V], Scalar scalar, Vector vector) {
-  F32 held[std::min(R, V)];
-  if constexpr (R < V) {
-    UNROLL for (int r = 0; r < R; r++) held[r] = splat(scalar(r));
-    UNROLL for (int v = 0; v < V; v++) {
-      F32 operand = vector(v);
-      UNROLL for (int r = 0; r < R; r++) sum[r][v] = fma(held[r], operand, sum[r][v]);
-    }
-  } else {
-    UNROLL for (int v = 0; v < V; v++) held[v] = vector(v);
-    UNROLL for (int r = 0; r < R; r++) {
-      F32 operand = splat(scalar(r));
-      UNROLL for (int v = 0; v < V; v++) sum[r][v] = fma(operand, held[v], sum[r][v]);
+std::vector<PrefixGroup> group_by_prefix(const Step& step, int item_tokens, bool causal) {
+  std::vector<PrefixGroup> groups;
+  std::vector<const Chunk*> candidates;
+  for (const Chunk& chunk : step.chunks) {
+    bool has_prefix = chunk.start >= kSpan && last_block_of(chunk, 0) >= 0;
+    if (has_prefix && chunk.count < item_tokens && ends_at_rows(step, chunk, causal)) {
+      candidates.push_back(&chunk);
+    } else {
+      groups.push_back({.chunks = {&chunk}, .tokens = chunk.count});
     }
   }
+  std::ranges::sort(candidates, has_lower_prefix);
+  const Chunk* previous = nullptr;
+  for (const Chunk* chunk : candidates) {
+    if (!previous || last_block_of(*previous, 0) != last_block_of(*chunk, 0)) groups.emplace_back();
+    groups.back().chunks.push_back(chunk);
+    groups.back().tokens += chunk->count;
+    previous = chunk;
+  }
+  return groups;
 }
 
-// Scores for V vectors of keys from `first` on. The first tile to visit a span fetches its values.
-template <class Element, int R, int V, bool kFetch>
-void score(const Span& span, unsigned first, const float* const* queries, float (*scores)[kSpan]) {
-  constexpr int kPages = ceil_div(V * kLanes, kBlockSize);
-  const KvCache::Page* pages = span.pages + first / kBlockSize;
-  const Element* keys[kPages];
-  UNROLL for (int p = 0; p < kPages; p++) keys[p] = reinterpret_cast<const Element*>(pages[p].keys);
-  F32 sum[R][V] = {};
-  for (size_t d = 0, size = span.head_size; d < size; d++) {
-    UNROLL for (int p = 0; kFetch && p < kPages; p++)
-        __builtin_prefetch(pages[p].values + d * kBlockSize * sizeof(Element));
-    add_outer_product(
-        sum, [&](int r) { return queries[r][d]; },
-        [&](int v) { return load_cached(keys[v * kLanes / kBlockSize] + d * kBlockSize + v * kLanes % kBlockSize); });
-  }
-  UNROLL for (int v = 0; v < V; v++) {
-    F32 scales =
-        kScaled<Element> ? load_scales(pages[v * kLanes / kBlockSize].keys, span.head_size, v * kLanes) : splat(1.f);
-    UNROLL for (int r = 0; r < R; r++) store(scores[r] + first + v * kLanes, sum[r][v] * scales);
-  }
+// Some of an item's tokens against one span, which is read once for them all.
+struct Pass {
+  int span, first_token, end_token;
+  const Chunk* chunk;        // Whose blocks are read.
+  int first_seen, end_seen;  // What any of that chunk's tokens here sees.
+  int sequences = 1;
+};
+
+bool have_same_blocks(const Chunk& a, const Chunk& b, int table, int span) {
+  for (int at = span * kSpan; at < (span + 1) * kSpan; at += kBlockSize)
+    if (a.block(table, at) != b.block(table, at)) return false;
+  return true;
 }
 
-// Turns scores[from, to) into weights. Those outside [begin, end) become exact zeros, which change no sum.
-Softmax soften(float* scores, int from, int to, int begin, int end, float scale) {
-  if (begin >= end) {
-    std::fill(scores + from, scores + to, 0.f);
-    return {};
+// The passes for some rows, from left to right: over all their spans, or over `only_span` if it is not negative.
+// They last until the thread's next call.
+std::span<const Pass> passes_for(std::span<const int> rows, int only_span, const Step& step,
+                                 const AttentionLayer& layer) {
+  struct Sequence {
+    Pass pass;
+    int first_seen_by_all, end_seen_by_all;
+  };
+  static thread_local std::vector<Sequence> sequences;
+  sequences.clear();
+  int first_span = std::numeric_limits<int>::max(), end_span = 0;
+  for (int token = 0, end; token < int(rows.size()); token = end) {
+    const Row& first = step.rows[rows[token]];
+    const Chunk& chunk = step.chunks[first.chunk];
+    end = std::min(int(rows.size()), token + chunk.first_row + chunk.count - rows[token]);
+    const Row& last = step.rows[rows[end - 1]];
+    Pass pass{.span = 0,
+              .first_token = token,
+              .end_token = end,
+              .chunk = &chunk,
+              .first_seen = layer.first_seen(first.position),
+              .end_seen = layer.end_seen(step, last)};
+    sequences.push_back({.pass = pass,
+                         .first_seen_by_all = layer.first_seen(last.position),
+                         .end_seen_by_all = layer.end_seen(step, first)});
+    first_span = std::min(first_span, pass.first_seen / kSpan);
+    end_span = std::max(end_span, ceil_div(pass.end_seen, kSpan));
   }
-  std::fill(scores + from, scores + begin, -kInfinity);
-  std::fill(scores + end, scores + to, -kInfinity);
-  F32 top[kAttentionVectors], sum{};
-  UNROLL for (F32& each : top) each = splat(-kInfinity);
-  for (int i = from; i < to; i += kAttentionVectors * kLanes)
-    UNROLL for (int v = 0; v < kAttentionVectors; v++) top[v] = max(top[v], load(scores + i + v * kLanes));
-  UNROLL for (F32 each : top) top[0] = max(top[0], each);
-  float highest = reduce_max(top[0]);
-  for (int i = from; i < to; i += kLanes) {
-    F32 weight = exp2((load(scores + i) - highest) * scale);
-    store(scores + i, weight);
-    sum += weight;
+  if (only_span >= 0) {
+    first_span = only_span;
+    end_span = only_span + 1;
   }
-  return {highest * scale, reduce_sum(sum)};
-}
 
-// V vectors of output from dimension `d` on. The first tile to visit a span fetches the next span's keys.
-template <class Element, int R, int V, bool kFetch>
-void mix(const Span& span, unsigned begin, unsigned end, int d, const float (*weights)[kSpan],
-         float (*out)[kMaxHeadSize]) {
-  F32 sum[R][V] = {};
-  for (size_t token = begin, size = span.head_size; token < end;) {
-    size_t block = token / kBlockSize, slot = token % kBlockSize;
-    auto* values = reinterpret_cast<const Element*>(span.pages[block].values) + slot * size + d;
-    // Each pass over the span takes its own part of every page, in order.
-    auto* next = reinterpret_cast<const Element*>(span.pages[block + kSpanBlocks].keys) + d * kBlockSize;
-    for (size_t stop = std::min<size_t>(end, (block + 1) * kBlockSize); token < stop; token++, values += size) {
-      UNROLL for (int i = 0; kFetch && i < V * kLanes; i += kCacheLine / sizeof(Element)) __builtin_prefetch(next + i);
-      next += V * kLanes;
-      add_outer_product(
-          sum, [&](int r) { return weights[r][token]; }, [&](int v) { return load_cached(values + v * kLanes); });
+  static thread_local std::vector<Pass> passes;
+  passes.clear();
+  for (int span = first_span; span < end_span; span++) {
+    int start = span * kSpan, end = start + kSpan;
+    bool previous_sees_all = false;
+    for (const auto& [own, first_seen_by_all, end_seen_by_all] : sequences) {
+      bool sees_all = first_seen_by_all <= start && end_seen_by_all >= end;
+      if (sees_all && previous_sees_all && have_same_blocks(*passes.back().chunk, *own.chunk, layer.table, span)) {
+        passes.back().end_token = own.end_token;
+        passes.back().sequences++;
+      } else if (own.first_seen < end && own.end_seen > start) {
+        passes.emplace_back(own).span = span;
+      }
+      previous_sees_all = sees_all;
     }
   }
-  UNROLL for (int r = 0; r < R; r++) { UNROLL for (int v = 0; v < V; v++) store(out[r] + d + v * kLanes, sum[r][v]); }
+  return passes;
 }
 
-// Covers [at, end) with calls of body<V>(at), at the widest V that fits, down to `Least` vectors.
-template <int V, int Least, class Body>
-[[gnu::always_inline]] inline void cover(int at, int end, const Body& body) {
-  for (; at + V * kLanes <= end; at += V * kLanes) body.template operator()<V>(at);
-  if constexpr (V > Least) cover<V / 2, Least>(at, end, body);
+// Where the passes for a row begin.
+Pass first_pass(const Row& row, int only_span, const Step& step, const AttentionLayer& layer) {
+  int first_seen = layer.first_seen(row.position);
+  return {.span = only_span < 0 ? first_seen / kSpan : only_span,
+          .first_token = 0,
+          .end_token = 1,
+          .chunk = &step.chunks[row.chunk],
+          .first_seen = first_seen,
+          .end_seen = layer.end_seen(step, row)};
 }
 
-// R query rows, in order of position, against one span. Row r sees the span's tokens [begin[r], end[r]).
-template <class Element, int R, bool kFetch>
-[[gnu::noinline]] void attend_span(const Span& span, const float* const* queries, const int* begin, const int* end,
-                                   float scale, Softmax* softmax, float (*out)[kMaxHeadSize]) {
-  alignas(kCacheLine) float scores[R][kSpan];
-  constexpr int kColumns = kAttentionVectors * kLanes;
-  static_assert(kColumns % kBlockSize == 0, "a tile of scores starts at a page");
-  int from = begin[0] / kColumns * kColumns, to = round_up(end[R - 1], kColumns);
-  cover<tile_vectors(R), kAttentionVectors>(
-      from, to, [&]<int V>(int first) { score<Element, R, V, kFetch>(span, first, queries, scores); });
-  for (int r = 0; r < R; r++) softmax[r] = soften(scores[r], from, to, begin[r], end[r], scale);
-  for (int at = from; kScaled<Element> && at < to; at += kLanes) {
-    F32 scales = load_scales(span.pages[at / kBlockSize].values, span.head_size, at);
-    UNROLL for (int r = 0; r < R; r++) store(scores[r] + at, load(scores[r] + at) * scales);
+void find_pages(const Pass& pass, const KvCache& cache, int table, const KvCache::Head& place, KvCache::Page* pages) {
+  for (int b = 0; b < kSpanBlocks; b++) {
+    int at = std::clamp(pass.span * kSpan + b * kBlockSize, pass.first_seen, pass.end_seen - 1);
+    pages[b] = cache.page(pass.chunk->block(table, at), place);
   }
-  cover<tile_vectors(R), 1>(
-      0, span.head_size, [&]<int V>(int d) { mix<Element, R, V, kFetch>(span, begin[0], end[R - 1], d, scores, out); });
+}
+
+// The queries of some rows for one KV head, by row and then by head. They last until the thread's next call.
+std::span<Query> queries_for(std::span<const int> rows, int kv_head, const Step& step, const AttentionLayer& layer,
+                             const Buffer& qkv) {
+  int group = layer.query_heads / layer.kv_heads, size = layer.head_size;
+  static thread_local std::vector<Query> queries;
+  static thread_local std::vector<int16_t> rounded;
+  queries.clear();
+  rounded.resize(std::max(rounded.size(), rows.size() * group * size));
+  for (int row : rows)
+    for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
+      const float* values = qkv.row(row) + head * size;
+      int16_t* own = rounded.data() + queries.size() * size;
+      float scale = kFastInt16 ? quantize_query(values, size, own) : 1;
+      queries.push_back({.values = values,
+                         .rounded = own,
+                         .scale = layer.scale * kLog2E * scale,
+                         .first_seen = layer.first_seen(step.rows[row].position),
+                         .end_seen = layer.end_seen(step, step.rows[row]),
+                         .row = row,
+                         .head = head});
+    }
+  return queries;
 }
 
 }  // namespace
@@ -182,33 +207,59 @@ Attention::Attention(int max_tokens, int query_heads, int kv_heads, int head_siz
 
 void Attention::plan(const Step& step, int threads, bool causal) {
   int item_tokens = std::max(1, kItemRows / (query_heads_ / kv_heads_)), whole_items = 0;
-  for (const Chunk& chunk : step.chunks) whole_items += ceil_div(chunk.count, item_tokens) * kv_heads_;
-  // With several items for each thread the load evens out by itself.
-  bool too_few = threads > 1 && whole_items < 8 * threads;
+  std::vector<PrefixGroup> groups = group_by_prefix(step, item_tokens, causal);
+  auto whole_items_of = [&](const PrefixGroup& group) { return ceil_div(group.tokens, item_tokens) * kv_heads_; };
+  for (const PrefixGroup& group : groups) whole_items += whole_items_of(group);
   int room = int(partial_bytes(threads) / sizeof(float) / partial_floats(head_size_)), used = 0;
 
   items_.clear();
+  rows_.clear();
   first_partial_.assign(step.rows.size(), -1);
-  for (const Chunk& chunk : step.chunks) {
-    int spans = ceil_div(chunk.start + chunk.count, kSpan);
-    // A row that sees ahead may need more spans than its position says.
-    auto sees_ahead = [](const Row& row) { return row.visible_end > row.position + 1; };
-    bool ends_at_rows =
-        causal && std::ranges::none_of(std::span(step.rows).subspan(chunk.first_row, chunk.count), sees_ahead);
-    bool split = ends_at_rows && too_few && spans > 1 && used + int64_t(chunk.count) * query_heads_ * spans <= room;
-    for (int t = 0; split && t < chunk.count; t++, used += query_heads_ * spans)
-      first_partial_[chunk.first_row + t] = used;
-    // With its spans together, a chunk fills the threads by giving each item fewer tokens.
-    int stride = too_few && !split ? std::clamp(chunk.count * kv_heads_ / (2 * threads), 1, item_tokens) : item_tokens;
+  for (const PrefixGroup& group : groups) {
+    // With several items for each thread the load evens out by itself. Items of many sequences outlast the others,
+    // so they must be that many themselves.
+    bool too_few = threads > 1 && (group.chunks.size() > 1 ? whole_items_of(group) : whole_items) < 8 * threads;
+    int64_t partials = 0;
+    for (const Chunk* chunk : group.chunks)
+      partials += int64_t(chunk->count) * query_heads_ * ceil_div(chunk->end(), kSpan);
+    const Chunk& leader = *group.chunks.front();
+    bool split = too_few && leader.end() > kSpan && ends_at_rows(step, leader, causal) && used + partials <= room;
+
+    int first = int(rows_.size());
+    for (const Chunk* chunk : group.chunks)
+      for (int row = chunk->first_row; row < chunk->first_row + chunk->count; row++) {
+        rows_.push_back(row);
+        if (!split) continue;
+        first_partial_[row] = used;
+        used += query_heads_ * ceil_div(chunk->end(), kSpan);
+      }
+    // With its spans together, a group fills the threads by giving each item fewer tokens.
+    int stride = too_few && !split ? std::clamp(group.tokens * kv_heads_ / (2 * threads), 1, item_tokens) : item_tokens;
+    // With items to spare, larger ones read the cache half as often.
+    if (whole_items_of(group) >= 16 * threads) stride *= 2;
     for (int head = 0; head < kv_heads_; head++)
-      for (int t = 0; t < chunk.count; t += stride) {
-        int tokens = std::min(stride, chunk.count - t);
-        int end = split ? ceil_div(chunk.start + t + tokens, kSpan) : 0;
-        for (int span = split ? 0 : -1; span < end; span++) items_.push_back({chunk.first_row + t, tokens, head, span});
+      for (int t = 0; t < group.tokens; t += stride) {
+        Item item{.first = first + t, .tokens = std::min(stride, group.tokens - t), .kv_head = head, .span = -1};
+        if (!split) {
+          items_.push_back(item);
+          continue;
+        }
+        int last_position = 0;
+        for (int row : rows_of(item)) last_position = std::max(last_position, step.rows[row].position);
+        for (item.span = 0; item.span <= last_position / kSpan; item.span++) items_.push_back(item);
       }
   }
   // Merging this many takes longer than a stage costs.
   many_partials_ = used >= 128;
+}
+
+int64_t Attention::tokens_not_reread(const Step& step, const AttentionLayer& layer) const {
+  int64_t tokens = 0;
+  for (const Item& item : items_) {
+    if (item.kv_head > 0) continue;
+    for (const Pass& pass : passes_for(rows_of(item), item.span, step, layer)) tokens += (pass.sequences - 1) * kSpan;
+  }
+  return tokens;
 }
 
 float* Attention::partial(int row, int head, int span) const {
@@ -216,64 +267,73 @@ float* Attention::partial(int row, int head, int span) const {
   return reinterpret_cast<float*>(partials_.get()) + index * partial_floats(head_size_);
 }
 
-void Attention::attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer,
-                       const Buffer& qkv) {
-  const Row& first = step.rows[item.first_row];
-  const Chunk& chunk = step.chunks[first.chunk];
-  int group = query_heads_ / kv_heads_, rows = item.tokens * group;
-  int length = layer.end_seen(step, step.rows[item.first_row + item.tokens - 1]);
-  auto row_of = [&](int r) { return item.first_row + r / group; };
-  auto head_of = [&](int r) { return item.kv_head * group + r % group; };
-  auto output_of = [&](int r) { return merged_.row(row_of(r)) + head_of(r) * head_size_; };
-
+void Attention::attend(const Item& item, const Item& next, const Step& step, const KvCache& cache,
+                       const AttentionLayer& layer, const Buffer& qkv) {
+  std::span<const Pass> passes = passes_for(rows_of(item), item.span, step, layer);
+  if (passes.empty()) return;
+  std::span<Query> queries = queries_for(rows_of(item), item.kv_head, step, layer, qkv);
+  auto output_of = [&](const Query& query) { return merged_.row(query.row) + query.head * head_size_; };
+  int group = query_heads_ / kv_heads_;
   bool whole = item.span < 0;
-  int first_span = whole ? layer.first_seen(first.position) / kSpan : item.span;
-  int end_span = whole ? ceil_div(length, kSpan) : item.span + 1;
-  if (end_span * kSpan <= layer.first_seen(first.position)) return;
-  static thread_local std::vector<Softmax> totals;
-  totals.assign(rows, {});
   const KvCache::Head place = layer.places[item.kv_head];
 
-  for (int index = first_span; index < end_span; index++) {
-    Span span;
-    span.head_size = head_size_;
-    for (int b = 0; b < 2 * kSpanBlocks; b++) {
-      int at = std::clamp(index * kSpan + b * kBlockSize, layer.first_seen(first.position), length - 1);
-      span.pages[b] = cache.page(chunk.block(layer.table, at), place);
+  Span span;
+  span.head_size = head_size_;
+  KvCache::Page* next_pages = span.pages + kSpanBlocks;
+  find_pages(passes.front(), cache, layer.table, place, next_pages);
+  for (size_t index = 0; index < passes.size(); index++) {
+    const Pass& pass = passes[index];
+    std::copy_n(next_pages, kSpanBlocks, span.pages);
+    if (index + 1 < passes.size()) {
+      find_pages(passes[index + 1], cache, layer.table, place, next_pages);
+    } else {
+      Pass following = first_pass(step.rows[rows_[next.first]], next.span, step, layer);
+      find_pages(following, cache, layer.table, layer.places[next.kv_head], next_pages);
     }
-    for (int done = 0, tiles = ceil_div(rows, kAttentionRows); done < rows; tiles--) {
-      int count = ceil_div(rows - done, tiles), begin[kAttentionRows], end[kAttentionRows];
-      const float* queries[kAttentionRows];
+    auto within_span = [&](int position) { return std::clamp(position - pass.span * kSpan, 0, kSpan); };
+    if (kFastInt16)
+      in_int16::load_scales(span, within_span(pass.first_seen), within_span(pass.end_seen), cache.quantized);
+
+    int rows = (pass.end_token - pass.first_token) * group;
+    bool fetched = false;
+    for (int done = 0, count, tiles = ceil_div(rows, kAttentionRows); done < rows; done += count, tiles--) {
+      count = ceil_div(rows - done, tiles);
+      Query* tile = &queries[pass.first_token * group + done];
+      int begin[kAttentionRows], end[kAttentionRows];
       for (int r = 0; r < count; r++) {
-        const Row& row = step.rows[row_of(done + r)];
-        begin[r] = std::clamp(layer.first_seen(row.position) - index * kSpan, 0, kSpan);
-        end[r] = std::clamp(layer.end_seen(step, row) - index * kSpan, 0, kSpan);
-        queries[r] = qkv.row(row_of(done + r)) + head_of(done + r) * head_size_;
+        begin[r] = within_span(tile[r].first_seen);
+        end[r] = within_span(tile[r].end_seen);
       }
       Softmax parts[kAttentionRows];
       alignas(kCacheLine) float outputs[kAttentionRows][kMaxHeadSize];
+      // No row of this tile sees the span, so none merges it.
+      if (end[count - 1] == 0 || begin[0] == kSpan) continue;
       with_constant<kAttentionRows>(count, [&]<int R>() {
-        auto kernel = done == 0 ? attend_span<uint16_t, R, true> : attend_span<uint16_t, R, false>;
-        if (cache.quantized) kernel = done == 0 ? attend_span<int8_t, R, true> : attend_span<int8_t, R, false>;
-        kernel(span, queries, begin, end, layer.scale * kLog2E, parts, outputs);
+        auto kernel = fetched ? kernel_for<R, false>(cache) : kernel_for<R, true>(cache);
+        kernel(span, tile, begin, end, parts, outputs);
       });
-      for (int r = 0; r < count; r++, done++) {
+      fetched = true;
+      for (int r = 0; r < count; r++) {
         if (whole) {
-          merge(totals[done], output_of(done), parts[r], outputs[r], head_size_);
+          merge(tile[r].total, output_of(tile[r]), parts[r], outputs[r], head_size_);
         } else {
-          float* to = partial(row_of(done), head_of(done), index);
+          float* to = partial(tile[r].row, tile[r].head, pass.span);
           store(std::copy_n(outputs[r], head_size_, to), parts[r]);
         }
       }
     }
   }
-  for (int r = 0; whole && r < rows; r++) normalize(totals[r], layer, head_of(r), output_of(r), head_size_);
+  if (whole)
+    for (const Query& query : queries) normalize(query.total, layer, query.head, output_of(query), head_size_);
 }
 
 void Attention::run(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv,
                     Buffer& out) {
   out.rows = qkv.rows;
-  pool.for_each(int(items_.size()), [&](int item, int) { attend(items_[item], step, cache, layer, qkv); });
+  int items = int(items_.size());
+  pool.for_each(items, [&](int item, int) {
+    attend(items_[item], items_[std::min(item + 1, items - 1)], step, cache, layer, qkv);
+  });
   if (!many_partials_)
     return for_each_row(pool, out.rows, [&](int row, int) { finish(row, 0, query_heads_, step, layer, out); });
   // Two heads always make whole groups.

@@ -4,6 +4,7 @@
 
 #include "kv_cache.h"
 #include "rows.h"
+#include "simd/int16.h"
 
 namespace TOKENMILL {
 
@@ -37,6 +38,7 @@ void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const At
 
 // Reads the cache in spans fixed by absolute position. Each gives its own (max, sum, output), and they are
 // merged from left to right, so a row's bits do not depend on chunking or on which thread took a span.
+// Sequences with the same blocks in a span read it together.
 class Attention {
  public:
   Attention(int max_tokens, int query_heads, int kv_heads, int head_size, int threads);
@@ -45,22 +47,28 @@ class Attention {
   void plan(const Step& step, int threads, bool causal);
   void run(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv,
            Buffer& out);
+  // How many tokens of context the planned step need not read, since other sequences read the same blocks.
+  int64_t tokens_not_reread(const Step& step, const AttentionLayer& layer) const;
 
  private:
-  // Some tokens of one chunk against one KV head: all their spans, or just `span` if it is not negative.
+  // Some of `rows_` against one KV head: all their spans, or just `span` if it is not negative.
   struct Item {
-    int first_row, tokens, kv_head, span;
+    int first, tokens, kv_head, span;
   };
 
-  void attend(const Item& item, const Step& step, const KvCache& cache, const AttentionLayer& layer, const Buffer& qkv);
+  // It ends by prefetching for `next`, which the same thread will most likely take.
+  void attend(const Item& item, const Item& next, const Step& step, const KvCache& cache, const AttentionLayer& layer,
+              const Buffer& qkv);
   void finish(int row, int first_head, int end_head, const Step& step, const AttentionLayer& layer, Buffer& out);
   float* partial(int row, int head, int span) const;
+  std::span<const int> rows_of(const Item& item) const { return std::span(rows_).subspan(item.first, item.tokens); }
 
   int query_heads_, kv_heads_, head_size_;
   Buffer merged_;
   Memory partials_;
   bool many_partials_ = false;
   std::vector<Item> items_;
+  std::vector<int> rows_;           // The step's, with sequences that share a prefix together.
   std::vector<int> first_partial_;  // For each row; negative unless its spans are separate items.
 };
 

@@ -253,8 +253,8 @@ nb::bytes timings(const Program& program) {
 }
 
 nb::tuple ceilings(Pool& pool, size_t bytes, bool sustained) {
-  auto [memory, float32, int8, int4] = measure_ceilings(pool, bytes, sustained);
-  return nb::make_tuple(memory, float32, int8, int4);
+  auto [memory, float32, int8, int4, int16] = measure_ceilings(pool, bytes, sustained);
+  return nb::make_tuple(memory, float32, int8, int4, int16);
 }
 
 std::shared_ptr<Pool> make_pool(const std::vector<int>& node_threads) {

@@ -1,7 +1,7 @@
 #include "ceilings.h"
 
 #include "memory.h"
-#include "simd.h"
+#include "simd/int16.h"
 
 namespace TOKENMILL {
 namespace {
@@ -79,6 +79,9 @@ Ceilings measure_ceilings(Pool& pool, size_t bytes, bool sustained) {
       arithmetic_rate<F32>(pool, 1, [](F32 sum, const int8_t* x) { return fma(sum, load(x), sum); }),
       arithmetic_rate<I32>(pool, 4, [](I32 sum, const int8_t* x) { return dot_int8(sum, sum, load_quad(x, 0)); }),
       arithmetic_rate<I32>(pool, 4, [](I32 sum, const int8_t* x) { return dot_int4(sum, sum, load_quad(x, 0)); }),
+      kFastInt16
+          ? arithmetic_rate<I32>(pool, 2, [](I32 sum, const int8_t* x) { return dot_int16(sum, sum, load<I32>(x)); })
+          : 0,
   };
 }
 

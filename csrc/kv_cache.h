@@ -16,6 +16,7 @@ constexpr int kBlockSize = 16;
 class KvCache {
  public:
   // If `quantized`, keys and values are bytes with a scale for each token and head. Otherwise they are halves.
+  // Builds that attend in integers hold both kinds as kv_int16.h says.
   KvCache(int blocks, size_t block_bytes, size_t stripe_bytes, bool quantized)
       : blocks(blocks),
         quantized(quantized),

@@ -1,5 +1,6 @@
 // Rotates queries and keys, and writes keys and values into the cache.
 #include "attention.h"
+#include "kv_int16.h"
 
 namespace TOKENMILL {
 namespace {
@@ -50,6 +51,30 @@ void store_token(KvCache::Page page, int slot, const float* key, const float* va
   encode(value, reinterpret_cast<Element*>(page.values) + slot * size, size, page.values, slot);
 }
 
+void store_token_as_int8_pairs(KvCache::Page page, int slot, const float* key, const float* value, int size) {
+  int8_t encoded_key[kMaxHeadSize], encoded_value[kMaxHeadSize];
+  encode(key, encoded_key, size, page.keys, slot);
+  encode(value, encoded_value, size, page.values, slot);
+  store_in_pairs(page, slot, encoded_key, encoded_value, size);
+}
+
+// Rounds to halves first, so that every instruction set and the reference stand for the same numbers.
+void store_token_as_int16_pairs(KvCache::Page page, int slot, const float* key, const float* value, int size) {
+  auto as_half = [](const float* from) {
+    uint16_t halves[kLanes];
+    store_half(halves, saturated(from));
+    return load_half(halves);
+  };
+  alignas(kCacheLine) float rounded_key[kMaxHeadSize], rounded_value[kMaxHeadSize];
+  for (int i = 0; i < size; i += kLanes) {
+    store(rounded_key + i, as_half(key + i));
+    store(rounded_value + i, as_half(value + i));
+  }
+  int16_t encoded_key[kMaxHeadSize], encoded_value[kMaxHeadSize];
+  quantize_token(rounded_key, rounded_value, size, encoded_key, encoded_value);
+  store_in_pairs(page, slot, encoded_key, encoded_value, size);
+}
+
 }  // namespace
 
 void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const AttentionLayer& layer,
@@ -57,6 +82,7 @@ void rope_and_store(Pool& pool, const Step& step, const KvCache& cache, const At
   int size = layer.head_size;
   int stored_heads = layer.stores_kv ? layer.kv_heads : 0;
   auto put = cache.quantized ? store_token<int8_t> : store_token<uint16_t>;
+  if (kFastInt16) put = cache.quantized ? store_token_as_int8_pairs : store_token_as_int16_pairs;
   for_each_row(pool, qkv.rows, [&](int row, int) {
     auto prepare = [&](float* head, const std::optional<Norm>& norm) {
       if (norm) norm->apply(head, head);

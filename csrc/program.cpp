@@ -53,12 +53,12 @@ double thread_cpu_seconds() {
   return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-Work attention_work(const Step& step, const KvCache& cache, const AttentionLayer& layer) {
+Work attention_work(const Step& step, const KvCache& cache, const AttentionLayer& layer, const Attention& attention) {
   auto seen = [&](int position) { return layer.window ? std::min(position + 1, layer.window) : position + 1; };
   Work work;
-  for (const Chunk& chunk : step.chunks)
-    work.bytes +=
-        2. * cache.tile_bytes(layer.head_size) / kBlockSize * layer.kv_heads * (seen(chunk.start) + chunk.count - 1);
+  int64_t tokens_read = -attention.tokens_not_reread(step, layer);
+  for (const Chunk& chunk : step.chunks) tokens_read += seen(chunk.start) + chunk.count - 1;
+  work.bytes = 2. * cache.tile_bytes(layer.head_size) / kBlockSize * layer.kv_heads * tokens_read;
   for (const Row& row : step.rows) work.macs += 2. * layer.query_heads * layer.head_size * seen(row.position);
   return work;
 }
@@ -300,7 +300,8 @@ void Program::attend(Tensor queries, AttentionLayer layer, Tensor out) {
   operations_.push_back(
       {"attention",
        [=, this](const Step& step) { attention->run(*pool_, rows_for(layer, step), *cache_, layer, *queries, *out); },
-       [=, this](const Step& step) { return attention_work(rows_for(layer, step), *cache_, layer); }, "float32"});
+       [=, this](const Step& step) { return attention_work(rows_for(layer, step), *cache_, layer, *attention); },
+       kFastInt16 ? "int16" : "float32"});
 }
 
 // Checks the layer, and notes how far into a state it reaches.

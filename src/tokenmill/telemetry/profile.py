@@ -36,6 +36,8 @@ class Ceilings(msgspec.Struct):
     float32: float
     int8: float
     int4: float
+    int16: float = 0
+    """0 if the kernels have no use for it."""
 
 
 class OpCost(msgspec.Struct):
@@ -75,9 +77,10 @@ class Profile(msgspec.Struct, tag=True, array_like=True):
 
     def table(self) -> str:
         ceilings = self.ceilings
+        int16 = f"int16 {ceilings.int16 / 1e9:.0f}, " if ceilings.int16 else ""
         lines = [
             f"Measured ceilings: memory {ceilings.memory / 1e9:.1f} GB/s; float32 {ceilings.float32 / 1e9:.0f}, "
-            f"int8 {ceilings.int8 / 1e9:.0f} and int4 {ceilings.int4 / 1e9:.0f} GMAC/s"
+            f"{int16}int8 {ceilings.int8 / 1e9:.0f} and int4 {ceilings.int4 / 1e9:.0f} GMAC/s"
         ]
         for kind in (_ONE, _SEVERAL, _DRAFTS, _PROMPTS):
             if kind in self.phases:
