@@ -89,11 +89,10 @@ class Roofline:
             kv_bytes += token_bytes * min(num_kv_tokens, num_sequences * reach + num_tokens)
             attention_macs += 2 * attention.q_size * min(mean_context, reach)
         state_size = sum(mixer.recurrent_state_size for mixer in model.mixers if isinstance(mixer, DeltaRuleSpec))
-        token_seconds = num_tokens / self.ceilings.float32
-        attending = self._seconds(kv_bytes, attention_macs * token_seconds)
-        return attending + self._seconds(
-            num_sequences * state_bytes(model), _DELTA_RULE_MACS * state_size * token_seconds
-        )
+        attention_seconds = num_tokens * attention_macs / (self.ceilings.int16 or self.ceilings.float32)
+        state_seconds = num_tokens * _DELTA_RULE_MACS * state_size / self.ceilings.float32
+        attending = self._seconds(kv_bytes, attention_seconds)
+        return attending + self._seconds(num_sequences * state_bytes(model), state_seconds)
 
     def _seconds(self, num_bytes: float, computing_seconds: float) -> float:
         return max(num_bytes / self.ceilings.memory, computing_seconds)

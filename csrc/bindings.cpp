@@ -282,7 +282,8 @@ void bind(nb::module_& module) {
   nb::enum_<Reading>(module, "Reading")
       .value("ahead", Reading::ahead)
       .value("streams", Reading::streams)
-      .value("near", Reading::near);
+      .value("near", Reading::near)
+      .value("once", Reading::once);
   nb::class_<ReadingTrial>(module, "ReadingTrial")
       .def(nb::init<>())
       .def("next", &ReadingTrial::next)

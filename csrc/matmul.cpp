@@ -71,7 +71,10 @@ StreamTile<T> find_stream_tile(const Matrix& weights, Reading reading) {
   return with_block_type(weights.format, [&]<class Block>() -> StreamTile<T> {
     if (Quantized<Block> != bool(weights.basis)) return nullptr;
     if constexpr (!HasCodebook<Block>) {
-      if (reading == Reading::near) return stream_tile<T, Block, Reading::near>;
+      if constexpr (T == 1) {
+        if (reading == Reading::once) return stream_tile<T, Block, Reading::once>;
+      }
+      if (reading == Reading::near || reading == Reading::once) return stream_tile<T, Block, Reading::near>;
       if constexpr (kHasAllReadings<T, Block>) {
         return reading == Reading::ahead ? stream_tile<T, Block, Reading::ahead>
                                          : stream_tile<T, Block, Reading::streams>;
@@ -198,7 +201,7 @@ template <int T>
 void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
   const Matrix& weights = *task.weights;
   int items = task.items, streams = ceil_div(task.units() - item, items);
-  Reading alone = task.reading == Reading::near ? Reading::near : Reading::ahead;
+  Reading alone = task.reading == Reading::streams ? Reading::ahead : task.reading;
   StreamTile<T> tile = find_stream_tile<T>(weights, items != task.units() ? Reading::streams : alone);
   F32 sums[kStreams][T][2];
   if (!weights.gated) {

@@ -10,6 +10,7 @@ enum class Reading {
   ahead,    // One stream, prefetched into the second-level cache: best on Zen 4.
   streams,  // Several distant streams, left to the hardware's own prefetcher: best on Zen 3.
   near,     // One stream, prefetched into the first-level cache: best on Zen 5.
+  once,     // As `near`, but one token's weights do not stay in the outer caches, so Python's code and data do.
 };
 
 // Now and then runs a step another way, and compares it with the step before. One step's time varies by more than
@@ -20,6 +21,7 @@ class ReadingTrial {
   Reading next() const { return Reading(next_); }
 
   void record(double seconds) {
+    if (next() == Reading::once) seconds *= 1 - kSavedBetweenSteps;
     Way& used = ways_[next_];
     used.last_step = ++steps_;
     if (next_ == best_) {
@@ -34,7 +36,9 @@ class ReadingTrial {
   }
 
  private:
-  static constexpr int kWays = 3, kRemembered = 16;
+  static constexpr int kWays = 4, kRemembered = 16;
+  // With warm caches, Python and HTTP took 4.3% of a step on Zen 5, instead of 5.2%. No step's own time shows that.
+  static constexpr double kSavedBetweenSteps = 0.01;
   static constexpr double kOutlier = 0.2;
   // Once a way is known, trying it costs about one step in this many, or more if it is an outlier.
   static constexpr double kPatience = 800;

@@ -114,7 +114,7 @@ template <int T, class Block, Reading kReading>
 [[gnu::noinline]] void stream_tile(const Matrix& weights, int panel, int apart, int streams, const Buffer& x, int first,
                                    F32 (*__restrict sums)[T][2]) {
   constexpr bool kAhead = kReading != Reading::streams;
-  constexpr int kLocality = kReading == Reading::near ? 3 : 2;
+  constexpr int kLocality = kReading == Reading::once ? 0 : kReading == Reading::near ? 3 : 2;
   if (kAhead) streams = 1;
   for (int s = 0; s < streams; s++) load_sums(sums[s], bias_of(weights, panel + s * apart), 0);
   const Inputs inputs(x, first);

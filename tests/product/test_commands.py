@@ -171,7 +171,7 @@ def test_a_private_authority_can_be_trusted_and_a_url_is_not_taken_for_jsons_fil
         assert "gave no log probabilities" in lab.run(*both, "--against-ca-file", "ca.pem", status=4)
 
 
-RUN = "kind simulated record id succeeded failed started server labels workload interrupted warnings"
+RUN = "kind simulated random_weights record id succeeded failed started server labels workload interrupted warnings"
 KEY = "id caller tenant fleet models state created expires revoked"
 
 
@@ -201,9 +201,9 @@ def test_the_keys_of_json_that_the_pinned_surface_does_not_have(lab, samples, ti
     assert keys("rollout", "history") == {"deployments"}
     assert keys("up", "tiny.yaml", "--dry-run") == {"name", "changes", "warnings", "faults", "deployments"}
     batch = "requests.jsonl", "new.jsonl", "--model", tiny, "--served-model-name", "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert keys("batch", *batch, "--simulate") == {"simulated", "answered", "failed", "earlier"}
+    assert keys("batch", *batch, "--simulate") == {"simulated", "random_weights", "answered", "failed", "earlier"}
     assert keys("quality", tiny, "--context", 64, "--chunks", 1) == {"model", "kv_cache_dtype"} | typed("quality")
-    assert keys("smoke", server.url) == {"simulated", "passed", "checks"}
+    assert keys("smoke", server.url) == {"simulated", "random_weights", "passed", "checks"}
     assert keys("probe", gateway(server).url, status=3) == {"passed", "checks"}
     figures = typed("bench.stages") - {"role", "repeat", "abandoned"}
     assert keys("bench", server.url, "--requests", 1) == {*RUN.split(), "cache", "warmup"} | figures

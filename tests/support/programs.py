@@ -37,14 +37,14 @@ def run_forward(backend, forward, tokens, chunk_size=None, whole=True, cache=Non
             chunk.state = StateBlocks(read=state_blocks if start else [], write=state_blocks)
         program.run(step)
         rows.append(program.logits())
-        # A program's first four steps of a few tokens read its weights in every way, and must give the same bits.
+        # A program's first six steps of a few tokens read its weights in every way, and must give the same bits.
         if isinstance(program, CpuProgram) and not start and size <= 6:
             ways = {program._native.reading.name}
-            for _ in range(3):
+            for _ in range(5):
                 program.run(step)
                 ways.add(program._native.reading.name)
                 assert np.array_equal(program.logits(), rows[0], equal_nan=True)
-            assert size > 2 or ways == {"ahead", "streams", "near"}
+            assert size > 2 or ways == {"ahead", "streams", "near", "once"}
     return np.concatenate(rows)
 
 
