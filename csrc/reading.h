@@ -21,7 +21,7 @@ class ReadingTrial {
   Reading next() const { return Reading(next_); }
 
   void record(double seconds) {
-    if (next() == Reading::once) seconds *= 1 - kSavedBetweenSteps;
+    if (next() == Reading::once) seconds *= 1 - kLaterGain;
     Way& used = ways_[next_];
     used.last_step = ++steps_;
     if (next_ == best_) {
@@ -37,8 +37,9 @@ class ReadingTrial {
 
  private:
   static constexpr int kWays = 4, kRemembered = 16;
-  // With warm caches, Python and HTTP took 4.3% of a step on Zen 5, instead of 5.2%. No step's own time shows that.
-  static constexpr double kSavedBetweenSteps = 0.01;
+  // What `once` gains by warm caches, between steps and in the next one, as measured on Zen 5. One step's own time
+  // does not show it.
+  static constexpr double kLaterGain = 0.03;
   static constexpr double kOutlier = 0.2;
   // Once a way is known, trying it costs about one step in this many, or more if it is an outlier.
   static constexpr double kPatience = 800;
