@@ -58,6 +58,7 @@ def extension(request):
         skip_unless("neon" in INSTRUCTION_SETS and extensions.is_present("i8mm"), "`make emulate` runs i8mm")
     elif HAS_REAL_AMX:
         need_amx_kernels()
+        skip_unless(not extensions.request_permission("amx"), "Linux refuses AMX here")
     else:
         request.getfixturevalue("model")
     return request.param

@@ -8,6 +8,7 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -148,6 +149,15 @@ def test_a_placed_engine_needs_its_packed_file_no_longer(tiny, two_nodes, tmp_pa
     assert [reply(llm) for llm in engines] == [expected, expected]
 
 
+def test_weights_on_tmpfs_are_not_held_twice(tiny, two_nodes, monkeypatch, caplog):
+    if not any(each.mountpoint == "/dev/shm" and each.fstype == "tmpfs" for each in psutil.disk_partitions(all=True)):
+        pytest.skip(skips.expected("/dev/shm is not a tmpfs"))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, caplog.at_level(logging.INFO, "tokenmill"):
+        monkeypatch.setenv("XDG_CACHE_HOME", folder)
+        assert reply(LLM(tiny, threads=3)) == reply(LLM(tiny, threads=1))
+    assert "weights not copied to the nodes that read them" in caplog.text
+
+
 def test_named_cpus_set_the_threads_and_the_kernel_says_where_the_pages_are(model, monkeypatch, caplog):
     real = read_topology()
     topology = Topology(cores=real.cores, has_remote_memory=True, is_hybrid=False, quota=None)
@@ -156,8 +166,9 @@ def test_named_cpus_set_the_threads_and_the_kernel_says_where_the_pages_are(mode
         LLM(model, cpu_threads_bind=LAST, **OPTIONS)
     assert "Threads: 1 (set by --cpu-threads-bind)" in caplog.text
     assert f"Placement: threads pinned to CPUs {LAST}, on NUMA node " in caplog.text
-    # Docker forbids the question by default.
+    # Docker forbids the question by default, and a kernel without NUMA cannot answer it.
     is_filtered = "Seccomp:\t0" not in Path("/proc/self/status").read_text()
+    is_filtered |= not Path("/sys/devices/system/node").exists()
     assert "100% of sampled pages are there" in caplog.text or (is_filtered and "could not be checked" in caplog.text)
     with pytest.raises(SettingsError, match="names CPUs 9999, but the affinity mask"):
         LLM(model, cpu_threads_bind=9999, **OPTIONS)

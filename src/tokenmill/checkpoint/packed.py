@@ -17,6 +17,7 @@ from typing import BinaryIO
 
 import msgspec
 import numpy as np
+import psutil
 import xxhash
 from numpy.typing import NDArray
 
@@ -87,6 +88,10 @@ class Region(Tally):
             self._on_progress(start / len(self.data))
         return self.data[start : start + size]
 
+    @property
+    def can_release(self) -> bool:
+        return True
+
     def release(self, start: int, size: int) -> None:
         """Gives back the memory of whole pages that will not be read again."""
         # Locked memory cannot be given back.
@@ -109,10 +114,22 @@ class _FileRegion(Region):
         self._threads = threads
         self._verified_mtime_ns: int | None = None
 
+    @property
+    def can_release(self) -> bool:
+        """A file on tmpfs is its pages."""
+        device = os.fstat(self._descriptor).st_dev
+        for mount in psutil.disk_partitions(all=True):
+            with contextlib.suppress(OSError):
+                if mount.fstype in ("tmpfs", "ramfs") and Path(mount.mountpoint).stat().st_dev == device:
+                    return False
+        return True
+
     def release(self, start: int, size: int) -> None:
         """The page cache goes too, unless another process maps it. Linux would sooner use a remote node than evict."""
         super().release(start, size)
         with contextlib.suppress(OSError):
+            # Dirty pages, as after packing, cannot be dropped.
+            os.fdatasync(self._descriptor)
             os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_DONTNEED)
 
     def seal(self) -> None:

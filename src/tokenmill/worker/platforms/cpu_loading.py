@@ -69,7 +69,9 @@ def load(
         binding = _pin(backend, binding)
         forward = Decoder(model_spec, checkpoint.weights(), backend, part)
     placement = binding.describe()
-    if binding.places_weights:
+    if binding.places_weights and not region.can_release:
+        placement += "; weights not copied to the nodes that read them, as their file on tmpfs would stay in memory too"
+    elif binding.places_weights:
         placement += f"; weights copied to the nodes that read them, {backend.place_weights(region)}"
     program = backend.compile(forward, limits)
     return CpuModel(model_spec=model_spec, program=program, weight_bytes=num_bytes, placement=placement)
