@@ -164,7 +164,10 @@ CASES = {
     # All experts are chosen, or rounding in six layers would change many tokens' choice. See routing_gemma4.
     "gemma4_26b_a4b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["26B-A4B"], top_k_experts=8)),
     "gemma4_31b": Case(save=gemma_saver("gemma4", _GEMMA_SIZES["31B"], tie_word_embeddings=False)),
-    "gemma4_text": Case(save=gemma_saver("gemma4_text", gemma_checkpoints.FAMILIES["gemma4"]), converter_flags=_FUSED),
+    # All experts are chosen here too.
+    "gemma4_text": Case(
+        save=gemma_saver("gemma4_text", gemma_checkpoints.FAMILIES["gemma4"], top_k_experts=8), converter_flags=_FUSED
+    ),
     "mmproj_gemma3": vision_case("gemma3"),
     "mmproj_gemma4": vision_case("gemma4", **_GEMMA_SIZES["26B-A4B"], num_kv_shared_layers=0),
     "mmproj_gemma4_e2b": vision_case(
