@@ -121,7 +121,8 @@ def test_planning_ahead_gives_the_tokens_of_the_cpu_backend(windowed, monkeypatc
     assert sum(row >= 0 for row in ahead) > len(ahead) / 2
     assert drawn == replies(in_step(engine(windowed)), **fields)
     if not ON_GPU and HAS_NATIVE_KERNELS:
-        assert drawn == replies(LLM(windowed, quantization="none"), **fields)
+        # This build attends in float32, as the torch engine does. 16-bit integers would tip a rare near tie.
+        assert drawn == replies(LLM(windowed, quantization="none", instruction_set="portable"), **fields)
     # What was computed while its token was still unknown is found again.
     longer = PROMPTS[3] + replies(llm, PROMPTS[3:4], max_tokens=42)[0][0]
     assert llm.generate(longer, SamplingParams(max_tokens=1))[0].usage.cached_tokens == 80

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from support import checkpoints, devices, gemma_checkpoints, ggufs, nvfp4, qwen_checkpoints
+from support import checkpoints, devices, gemma_checkpoints, ggufs, nvfp4, qwen_checkpoints, skips
 from support.programs import assert_logits, model_logits, random_tokens
 
 from tokenmill import LLM, CheckpointError
@@ -184,7 +184,7 @@ def test_an_unknown_algorithm_or_transform_is_refused_without_the_weights(tiny, 
 )
 def test_released_configs_are_accepted(name, method):
     if not CONFIGS.is_dir():
-        pytest.skip("shared/data is not beside the clone")
+        pytest.skip(skips.expected("the public configs are not beside the clone"))
     assert read_method(Config.read(CONFIGS / f"{name}.json")).name == method
 
 
