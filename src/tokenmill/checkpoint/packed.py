@@ -17,7 +17,6 @@ from typing import BinaryIO
 
 import msgspec
 import numpy as np
-import psutil
 import xxhash
 from numpy.typing import NDArray
 
@@ -118,11 +117,9 @@ class _FileRegion(Region):
     def can_release(self) -> bool:
         """A file on tmpfs is its pages."""
         device = os.fstat(self._descriptor).st_dev
-        for mount in psutil.disk_partitions(all=True):
-            with contextlib.suppress(OSError):
-                if mount.fstype in ("tmpfs", "ramfs") and Path(mount.mountpoint).stat().st_dev == device:
-                    return False
-        return True
+        number = f"{os.major(device)}:{os.minor(device)}"
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+        return not any(mount.split()[2] == number and " - tmpfs " in mount for mount in mounts)
 
     def release(self, start: int, size: int) -> None:
         """The page cache goes too, unless another process maps it. Linux would sooner use a remote node than evict."""
