@@ -70,7 +70,22 @@ def mixed_attention(on):
     return run_forward(on, forward, tokens_of(21), chunk_size=20)
 
 
-class Hybrid:
+class RecurrentModel:
+    """A subclass gives `program`, `own_blocks` and `chunk`."""
+
+    def run(self, *chunks):
+        self.program.run(list(chunks))
+        return self.program.logits()
+
+    def in_chunks(self, tokens, ends):
+        own = self.own_blocks()
+        outputs = []
+        for start, end in zip([0, *ends], ends, strict=False):
+            outputs.append(self.run(self.chunk(tokens[:end], start, StateBlocks(own if start else [], own))))
+        return np.concatenate(outputs)
+
+
+class Hybrid(RecurrentModel):
     """Two convolutions and an attention layer. Each state spans several blocks, and its rows cross their ends."""
 
     WIDTH = 200
@@ -119,17 +134,6 @@ class Hybrid:
     def chunk(self, tokens, start, state, blocks=(0, 0, 0, 0)):
         end = len(tokens)
         return Chunk(0, tokens, end, start, end, end - start, list(blocks), Sampling(temperature=0), state=state)
-
-    def run(self, *chunks):
-        self.program.run(list(chunks))
-        return self.program.logits()
-
-    def in_chunks(self, tokens, ends):
-        own = self.own_blocks()
-        outputs = []
-        for start, end in zip([0, *ends], ends, strict=False):
-            outputs.append(self.run(self.chunk(tokens[:end], start, StateBlocks(own if start else [], own))))
-        return np.concatenate(outputs)
 
     def formula(self, tokens):
         x = self.table[tokens].astype(np.float64)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.attention import self_attention
-from support.composed import ROPE, VOCAB_SIZE, attention_layer, tokens_of
+from support.composed import ROPE, VOCAB_SIZE, RecurrentModel, attention_layer, tokens_of
 from support.products import normal
 from support.programs import linear
 from tokenmill.backends.ops import ConvLayer, DeltaRuleLayer
@@ -28,7 +28,7 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-class DeltaNet:
+class DeltaNet(RecurrentModel):
     """Delta rules side by side, and an attention layer that sizes the blocks: 3 KiB, so their ends cut matrices."""
 
     def __init__(self, backend, shapes=SHAPES, max_drafts=MAX_DRAFTS, num_states=12):
@@ -96,17 +96,6 @@ class DeltaNet:
         end = len(tokens)
         blocks = [0] * (MAX_TOKENS // 16)
         return Chunk(0, tokens, end, start, end, end - start, blocks, Sampling(temperature=0), state=state, **more)
-
-    def run(self, *chunks):
-        self.program.run(list(chunks))
-        return self.program.logits()
-
-    def in_chunks(self, tokens, ends):
-        own = self.own_blocks()
-        outputs = []
-        for start, end in zip([0, *ends], ends, strict=False):
-            outputs.append(self.run(self.chunk(tokens[:end], start, StateBlocks(own if start else [], own))))
-        return np.concatenate(outputs)
 
     def formula(self, tokens):
         """In float64, a head at a time, with the update written as a product of matrices."""
