@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.protocol.fields.rules import Shape
+from tokenmill.protocol.fields.screening import GAP, Screening
 from tokenmill.protocol.json_limits import SMALL_BYTES, check_value_count, raw_fields
 
 MAX_NESTING = 64
@@ -21,6 +23,9 @@ class Body:
     def __init__(self, fields: Mapping[str, Any], prefix: str = "") -> None:
         self._unread = {name: value for name, value in fields.items() if value is not None}
         self._prefix = prefix
+        self._left_out: list[str] = []
+        self.spellings: dict[str, str] = {}
+        """By our path for a field, the request's, where they differ."""
 
     @classmethod
     def parse(cls, data: bytes, what: str = "body") -> "Body":
@@ -53,7 +58,15 @@ class Body:
         return self._prefix.removesuffix(".")
 
     def path(self, name: str) -> str:
-        return self._prefix + name
+        path = self._prefix + name
+        return self.spellings.get(path, path)
+
+    def screen(self, shape: Shape) -> None:
+        """Applies the table of fields, at every depth. What it leaves out is reported by `unread`."""
+        screening = Screening()
+        self._unread = screening.fields(self._unread, shape, self._prefix)
+        self._left_out += screening.left_out
+        self.spellings |= screening.spellings
 
     def peek(self, name: str) -> Any:
         return self._unread.get(name)
@@ -64,7 +77,7 @@ class Body:
     def optional(self, name: str, kind: type[Value]) -> Value | None:
         value: Value | None = self.take(name)
         if value is not None and type(value) is not kind:
-            raise InvalidRequestError(f"should be {_KINDS[kind]}", self._prefix + name)
+            raise InvalidRequestError(f"should be {_KINDS[kind]}", self.path(name))
         return value
 
     def required(self, name: str, kind: type[Value]) -> Value:
@@ -102,6 +115,8 @@ class Body:
     def objects(self, name: str) -> list["Body"]:
         found = []
         for index, item in enumerate(self.optional(name, list) or ()):
+            if item is GAP:
+                continue
             if not isinstance(item, dict):
                 raise InvalidRequestError("should be an object", f"{self.path(name)}[{index}]")
             found.append(Body(item, f"{self.path(name)}[{index}]."))
@@ -125,7 +140,7 @@ class Body:
                 raise InvalidRequestError("is not supported", self._prefix + name, "unsupported_parameter")
 
     def unread(self) -> list[str]:
-        return [self._prefix + name for name in self._unread]
+        return [*self._left_out, *map(self.path, self._unread)]
 
 
 def _too_deep(field: str | None) -> InvalidRequestError:
