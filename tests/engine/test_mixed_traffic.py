@@ -144,8 +144,8 @@ def check_traffic(model, seed, backend, *, fails=False, **settings):
             run_out_of_memory_at_times(core._runner, "forward", rng, counts)
             if backend:
                 run_out_of_memory_at_times(core._runner.program, "sample", rng, counts)
-            elif hasattr(core._runner.drafter, "_model"):
-                run_out_of_memory_at_times(core._runner.drafter._model, "run", rng, counts)
+            elif core._runner.chooser and core._runner.chooser.drafters[-1].name == "draft_model":
+                run_out_of_memory_at_times(core._runner.chooser.drafters[-1]._model, "run", rng, counts)
         requests, replies, aborted = run_traffic(core, rng, counts)
         assert not core._runner.slots
 

@@ -195,7 +195,7 @@ def test_a_block_that_a_step_took_reaches_the_runner_although_drafting_ran_out_o
             failed.append(chunk.start)
             raise StepTooLarge
 
-    monkeypatch.setattr(pipeline.drafter, "propose", propose)
+    monkeypatch.setattr(pipeline.chooser, "propose", propose)
     job = EngineRequest(0, [0, 1] * 7, Sampling(), [0], 8)
     pipeline.core.take(job)
     tokens = []

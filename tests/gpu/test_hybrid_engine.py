@@ -16,7 +16,7 @@ from tokenmill.kv.layout import CacheConfig
 from tokenmill.models.decoder import Decoder
 from tokenmill.scheduler.speculation import SpeculationBudget
 from tokenmill.sizing.limits import Limits
-from tokenmill.worker.speculation.ngram import NgramDrafter
+from tokenmill.worker.speculation.chooser import Chooser
 
 pytestmark = QUIET
 
@@ -82,13 +82,13 @@ def test_drafts_that_are_accepted_in_part_match_transformers(folder, steps, monk
         for proposal in budget.open(budget.chunks):
             num_right = proposal.position % 4
             for depth, token in enumerate(truth[proposal.position :][:4]):
-                if not budget.offer(proposal, token if depth < num_right else token ^ 1, chance=1):
+                if not budget.offer(proposal, token if depth < num_right else token ^ 1, chance=1, source="test"):
                     break
 
     # What a draft costs depends on the clock, and with a model this small none would pay.
     monkeypatch.setattr(SpeculationBudget, "price", lambda self, seconds: -1e-9)
     monkeypatch.setattr(SpeculationBudget, "seconds_left", 1e9)
-    monkeypatch.setattr(NgramDrafter, "propose", propose)
+    monkeypatch.setattr(Chooser, "propose", propose)
     [result] = generate_and_check(engine(folder, speculate="ngram"), folder, [prompt])
     assert prompt + result.choices[0].token_ids == truth
     assert 0 < result.timeline.accepted_tokens < result.timeline.draft_tokens

@@ -13,7 +13,7 @@ from tokenmill import LLM, SamplingParams, SettingsError
 from tokenmill.kv.spec import MAX_DRAFT_TOKENS
 from tokenmill.protocol.handoff import HEADER
 from tokenmill.scheduler.speculation import SpeculationBudget
-from tokenmill.worker.speculation.ngram import NgramDrafter
+from tokenmill.worker.speculation.chooser import Chooser
 
 CONFIG = {"num_hidden_layers": 5, "full_attn_idxs": [2], "block_auto_adjust_ff_dim": False}
 KEY = "a key that both roles have"
@@ -145,10 +145,10 @@ def test_accepted_and_rejected_drafts_and_a_hit_on_what_they_left(engines, free_
         """As many drafts as the log can take back, of which the first few are right."""
         for proposal in budget.open(budget.chunks):
             for depth, token in enumerate(truth[proposal.position :]):
-                if not budget.offer(proposal, token if depth < num_right else token ^ 1, chance=1):
+                if not budget.offer(proposal, token if depth < num_right else token ^ 1, chance=1, source="test"):
                     break
 
-    monkeypatch.setattr(NgramDrafter, "propose", propose)
+    monkeypatch.setattr(Chooser, "propose", propose)
     llm = engines.open(speculate="ngram")
     [result] = llm.generate(PROMPT, longer)
     engines.check(result, PROMPT, longer)

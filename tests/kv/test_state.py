@@ -80,10 +80,10 @@ class Guesser:
             for depth in range(num_right + self._rng.choice([0, 2, 20])):
                 token = following(prefix, token) if depth < num_right else 9
                 prefix = hash((prefix, token))
-                if not budget.offer(proposal, token, chance=1):
+                if not budget.offer(proposal, token, chance=1, source="test"):
                     break
 
-    def forget(self, request_id):
+    def release(self, slot):
         pass
 
     def reset(self):
@@ -115,7 +115,7 @@ class Hybrid(FakeRunner):
     def reset(self):
         super().reset()
         self.offload_tier = self._shelf
-        self.drafter = Guesser() if self._drafts else None
+        self.chooser = Guesser() if self._drafts else None
 
     def forward(self, delta):
         super().forward(delta)

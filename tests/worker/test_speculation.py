@@ -9,7 +9,6 @@ from support.programs import random_tokens
 
 from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
 from tokenmill.scheduler.speculation import SpeculationBudget
-from tokenmill.worker.speculation.acceptance import AcceptanceEstimator
 from tokenmill.worker.speculation.ngram import _Match
 
 PROMPT = random_tokens(90)
@@ -97,7 +96,7 @@ def test_a_draft_model_that_cannot_work_is_refused(tiny, tiny_sentencepiece):
 def test_a_match_is_the_longest_earlier_stretch():
     rng = random.Random(0)
     for _ in range(300):
-        tokens, match = [rng.randrange(1, 4) for _ in range(rng.randint(1, 60))], _Match(AcceptanceEstimator([0.5] * 7))
+        tokens, match = [rng.randrange(1, 4) for _ in range(rng.randint(1, 60))], _Match()
         match.follow(tokens)
         lengths = [n for n in range(2, 33) for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
         assert match.length == max(lengths, default=0)

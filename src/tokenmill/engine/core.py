@@ -51,7 +51,7 @@ class EngineCore:
             config.targets,
             self._producer or runner.offload_tier,
             # A drafter needs each token on the host before the next step.
-            async_scheduling=runner.fills_pending_tokens and not runner.drafter,
+            async_scheduling=runner.fills_pending_tokens and not runner.chooser,
         )
         self._intake = Intake(config, self._scheduler, runner, self._cost_fit, vocabulary)
         self._in_flight: deque[SchedulerOutput] = deque()
@@ -145,7 +145,7 @@ class EngineCore:
 
     def _forward(self, output: SchedulerOutput) -> None:
         try:
-            if self._runner.drafter and output.is_decode_only:
+            if self._runner.chooser and output.is_decode_only:
                 started_at = self._clock()
                 self._runner.propose_drafts(SpeculationBudget(self._scheduler, output))
                 output.drafting_seconds = self._clock() - started_at

@@ -48,6 +48,8 @@ class ScheduledChunk(msgspec.Struct, array_like=True):
     """If not negative, the token at `start` is still pending: it is this row's sample in the step before."""
     draft_token_ids: list[int] = []
     """They follow the known tokens, and count towards `end` and `num_logit_rows`."""
+    draft_sources: list[str] = []
+    """The name of each draft's drafter."""
     table_changes: list[TableChanges] = []
     state: StateBlocks | None = None
 

@@ -55,3 +55,5 @@ class EngineOutput(msgspec.Struct, array_like=True):
     finish_reason: Literal["stop", "length", "error"] | None = None
     grammar_error: str = ""
     """With an error, why the request's grammar could not be followed, if that was the cause."""
+    draft_sources: list[str] = []
+    """The name of each checked draft's drafter."""

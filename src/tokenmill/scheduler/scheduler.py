@@ -447,6 +447,7 @@ class Scheduler:
     def _update_request(self, request: Request, chunk: ScheduledChunk, sampled: list[SampledToken]) -> EngineOutput:
         result = EngineOutput(request_id=request.id, sampled=sampled, num_draft_tokens=len(chunk.draft_token_ids))
         if chunk.draft_token_ids:
+            result.draft_sources = chunk.draft_sources
             del sampled[_num_accepted_drafts(request, chunk, sampled) + 1 :]
         if min(sampled)[0] < 0:
             return _failed(result, request)

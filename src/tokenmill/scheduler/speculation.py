@@ -23,9 +23,19 @@ class Proposal:
 
     chunk: ScheduledChunk
     max_draft_tokens: int
+    num_tokens_left: int
+    """The most that its reply may still have."""
     grammar: Grammar | None
     chance: float = 1
     """That all its drafts so far are accepted."""
+
+    @property
+    def request_id(self) -> int:
+        return self.chunk.request_id
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.chunk.draft_token_ids) < self.max_draft_tokens
 
     @property
     def draft_token_ids(self) -> list[int]:
@@ -95,11 +105,11 @@ class SpeculationBudget:
         if is_prefill:
             self._draft_prefill_seconds += seconds
 
-    def offer(self, proposal: Proposal, token_id: int, chance: float) -> bool:
+    def offer(self, proposal: Proposal, token_id: int, chance: float, source: str) -> bool:
         """Returns whether the draft was taken. `chance` is its own, if the request's earlier drafts are right."""
         budget = self._budget
         chance *= proposal.chance
-        if len(proposal.draft_token_ids) >= min(proposal.max_draft_tokens, self._scheduler.max_draft_tokens):
+        if not proposal.has_room:
             return False
         if chance < self.min_chance(proposal.position) or not budget.has_rows:
             return False
@@ -113,6 +123,7 @@ class SpeculationBudget:
 
         budget.work.add_draft(proposal.position)
         proposal.chunk.add_drafts([token_id])
+        proposal.chunk.draft_sources.append(source)
         proposal.chance = chance
         self._output.num_draft_tokens += 1
         self._expected_draft_tokens += chance
@@ -125,4 +136,9 @@ class SpeculationBudget:
         limit = request.max_tokens
         if request.stop_token_ids and num_output_tokens < request.min_tokens:
             limit = request.min_tokens
-        return Proposal(chunk=chunk, max_draft_tokens=limit - num_output_tokens - 1, grammar=request.grammar)
+        return Proposal(
+            chunk=chunk,
+            max_draft_tokens=min(limit - num_output_tokens - 1, self._scheduler.max_draft_tokens),
+            num_tokens_left=request.max_tokens - num_output_tokens,
+            grammar=request.grammar,
+        )

@@ -28,7 +28,7 @@ class ModelRunner(Runner):
         self._open_storage(config, self.program.cache)
         self.offload_tier = self._models.offload_tier or self.offload_tier
         if config.draft:
-            self.drafter = ModelDrafter(_draft_model(self._models, config.draft.path))
+            self.add_drafter(ModelDrafter(_draft_model(self._models, config.draft.path)))
         self._step: Step = []
 
     def forward(self, delta: StepDelta) -> None:

@@ -18,6 +18,7 @@ from tokenmill.telemetry.kernel_check import KernelCheck
 from tokenmill.worker.config import EngineConfig
 from tokenmill.worker.identity import identity
 from tokenmill.worker.slots import Slots
+from tokenmill.worker.speculation.chooser import Chooser
 from tokenmill.worker.speculation.drafter import Drafter
 from tokenmill.worker.speculation.ngram import NgramDrafter
 
@@ -54,20 +55,28 @@ class Runner(ABC):
         """Start-up lines about what only loading could tell."""
         self.rank_weight_bytes: list[int] = []
         self.slots = Slots()
-        self.drafter: Drafter | None = NgramDrafter() if config.ngram else None
+        self.chooser: Chooser | None = None
+        """None without speculation."""
         self._disk: DiskTier | None = None
+        if config.ngram:
+            self.add_drafter(NgramDrafter())
+
+    def add_drafter(self, drafter: Drafter) -> None:
+        """Before the first step, and the cheapest first."""
+        self.chooser = self.chooser or Chooser()
+        self.chooser.add(drafter)
 
     def update_slots(self, delta: StepDelta) -> None:
         """Also for a step with no chunks, which is not run."""
-        self.slots.apply(delta)
-        if self.drafter:
+        if self.chooser:
             for request_id in delta.released_ids:
-                self.drafter.forget(request_id)
+                self.chooser.release(self.slots[request_id])
+        self.slots.apply(delta)
 
     def propose_drafts(self, budget: SpeculationBudget) -> None:
         """The drafts that `budget` takes go into the step's chunks."""
-        assert self.drafter is not None
-        self.drafter.propose(self.slots, budget)
+        assert self.chooser is not None
+        self.chooser.propose(self.slots, budget)
 
     @abstractmethod
     def forward(self, delta: StepDelta) -> None:
@@ -97,8 +106,8 @@ class Runner(ABC):
     def reset(self) -> None:
         """Forgets every request and every step in flight, for a new scheduler."""
         self.slots.clear()
-        if self.drafter:
-            self.drafter.reset()
+        if self.chooser:
+            self.chooser.reset()
 
     def close(self) -> None:
         if self._disk:

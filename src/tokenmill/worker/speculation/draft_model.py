@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 
@@ -15,12 +14,9 @@ from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
 from tokenmill.sizing.cost import Work
 from tokenmill.sizing.cost_fit import CostFit, Sample
 from tokenmill.sizing.limits import Limits
-from tokenmill.worker.slots import Slot, Slots
-from tokenmill.worker.speculation.acceptance import AcceptanceEstimator
+from tokenmill.worker.slots import Slot
+from tokenmill.worker.speculation.drafter import Drafter, Guess
 
-# Drafts fall into buckets by the draft model's own probability for them. The last bucket has all drafts.
-_PRIORS = (0.3, 0.45, 0.6, 0.75, 0.9, 0.65)
-_ALL = len(_PRIORS) - 1
 # To decide whether a prefill pays: drafts save about this share of each step, for at least this many steps.
 _SAVING = 0.2
 _USUAL_OUTPUT_TOKENS = 100
@@ -35,95 +31,86 @@ class DraftModel:
     """The tokens that both models have. Padded vocabularies differ in size."""
 
 
-class _Guess(NamedTuple):
-    position: int
-    token_id: int
-    bucket: int
-
-
 class _DraftRequest:
     """The draft model's side of one request."""
 
-    def __init__(self, slot: Slot, acceptance: AcceptanceEstimator, vocab_size: int) -> None:
+    def __init__(self, slot: Slot, vocab_size: int) -> None:
         self.slot = slot
-        self.acceptance = acceptance
         logit_bias = tuple(pair for pair in slot.sampling.logit_bias if pair[0] < vocab_size)
         self.sampling = msgspec.structs.replace(slot.sampling, logit_bias=logit_bias, logprobs=0, prompt_logprobs=None)
         self.num_computed_tokens = 0
-        self.guesses: list[_Guess] = []
-        """Those that have not been scored."""
+        self.computed_drafts: list[int] = []
+        """The last of its computed tokens, if those were drafts."""
+        self.can_draft = False
         self.num_cached_blocks = 0
         self.cache = RequestCache(request_id=slot.request_id, token_ids=slot.tokens, root_key=slot.request.cache_root)
         """Only for its blocks' keys."""
 
-    def score_guesses(self) -> None:
-        """Also drops the KV of wrong ones."""
+    def drop_rejected_drafts(self) -> None:
         token_ids = self.slot.tokens
-        self.acceptance.fade(_ALL, 0.99)
-        for guess in self.guesses:
-            is_right = guess.position < len(token_ids) and token_ids[guess.position] == guess.token_id
-            self.acceptance.record(guess.bucket, is_right)
-            self.acceptance.record(_ALL, is_right)
-            if not is_right:
-                self.num_computed_tokens = min(self.num_computed_tokens, guess.position)
+        self.num_computed_tokens -= len(self.computed_drafts)
+        for draft, actual in zip(self.computed_drafts, token_ids[self.num_computed_tokens :], strict=False):
+            if draft != actual:
                 break
-        self.guesses = []
+            self.num_computed_tokens += 1
+        self.computed_drafts = []
         self.num_computed_tokens = min(self.num_computed_tokens, len(token_ids) - 1)
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Its KV cache has the same block numbers as the target model's, but is filled only when drafting pays.
     So TTFT does not include it, and a loaded engine spends nothing on it.
     """
 
+    name = "draft_model"
+
     def __init__(self, model: DraftModel) -> None:
         self._model = model
         self._cost_fit = CostFit(model.probes)
-        self._acceptance = AcceptanceEstimator(_PRIORS)
         self._requests: dict[int, _DraftRequest] = {}
         self._block_keys: dict[int, bytes] = {}
         """What each block of the draft model's cache holds."""
 
-    def propose(self, slots: Slots, budget: SpeculationBudget) -> None:
-        proposals = []
-        for proposal in budget.open(budget.chunks):
-            slot = slots[proposal.chunk.request_id]
-            slot.update_tables(proposal.chunk)
-            if self._catch_up(slot):
-                proposals.append(proposal)
-
-        for _ in range(MAX_DRAFT_TOKENS):
-            proposals = self._worth_a_step(proposals, budget)
-            if not proposals:
-                break
-            proposals = self._run_step(proposals, budget)
-
-    def forget(self, request_id: int) -> None:
-        if self._requests.pop(request_id, None):
-            self._acceptance.fade(_ALL, 0.9)
-
-    def reset(self) -> None:
-        self._requests.clear()
-        self._block_keys.clear()
-
-    def _catch_up(self, slot: Slot) -> bool:
-        """Takes in the request's new tokens. Returns whether it can be drafted for."""
+    def follow(self, slot: Slot) -> None:
         if slot.request_id not in self._requests:
             self._requests[slot.request_id] = self._open(slot)
         request = self._requests[slot.request_id]
-        request.score_guesses()
+        request.drop_rejected_drafts()
         while request.cache.root_key and request.num_cached_blocks < request.num_computed_tokens // BLOCK_SIZE:
             self._block_keys[slot.blocks[request.num_cached_blocks]] = request.cache.key(request.num_cached_blocks)
             request.num_cached_blocks += 1
 
         # The draft model can never read on past a token that it lacks.
-        if max(slot.tokens[request.num_computed_tokens :]) >= self._model.vocab_size:
+        has_all_tokens = max(slot.tokens[request.num_computed_tokens :]) < self._model.vocab_size
+        request.can_draft = has_all_tokens and len(slot.tokens) + MAX_DRAFT_TOKENS <= self._model.limits.max_model_len
+
+    def can_guess(self, proposal: Proposal, budget: SpeculationBudget) -> bool:
+        """Not if the reply is unlikely to repay the prefill that it would take."""
+        request = self._request(proposal)
+        if not request.can_draft or max(proposal.draft_token_ids, default=0) >= self._model.vocab_size:
             return False
-        return len(slot.tokens) + MAX_DRAFT_TOKENS <= self._model.limits.max_model_len
+        num_output_tokens = proposal.position - request.slot.prompt_length
+        tokens_to_come = min(proposal.num_tokens_left, max(_USUAL_OUTPUT_TOKENS, num_output_tokens))
+        seconds_saved = _SAVING * tokens_to_come * budget.step_seconds / len(budget.chunks)
+        return self._cost_fit.cost.prompt(request.num_computed_tokens, proposal.position) <= seconds_saved
+
+    def seconds(self, proposals: list[Proposal]) -> float:
+        """A prefill serves later steps too, so it is left out."""
+        work = Work()
+        for proposal in proposals:
+            work.add(proposal.position - 1, proposal.position, 1)
+        return self._cost_fit.cost.step(work)
+
+    def release(self, slot: Slot) -> None:
+        self._requests.pop(slot.request_id, None)
+
+    def reset(self) -> None:
+        self._requests.clear()
+        self._block_keys.clear()
 
     def _open(self, slot: Slot) -> _DraftRequest:
         """Starts after the blocks that the draft model has computed already."""
-        request = _DraftRequest(slot, AcceptanceEstimator(self._acceptance), self._model.vocab_size)
+        request = _DraftRequest(slot, self._model.vocab_size)
         while request.cache.root_key and (request.num_cached_blocks + 1) * BLOCK_SIZE < len(slot.tokens):
             index = request.num_cached_blocks
             if self._block_keys.get(slot.blocks[index]) != request.cache.key(index):
@@ -132,35 +119,8 @@ class ModelDrafter:
         request.num_computed_tokens = request.num_cached_blocks * BLOCK_SIZE
         return request
 
-    def _worth_a_step(self, proposals: list[Proposal], budget: SpeculationBudget) -> list[Proposal]:
-        """Those that should get another draft, or none if the step would not pay for itself."""
-        cost = self._cost_fit.cost
-        work = Work()
-        chosen = []
-        expected_gain = 0.0
-        for proposal in proposals:
-            request = self._request(proposal)
-            position = proposal.position
-            surplus = proposal.chance * request.acceptance[_ALL] - budget.min_chance(position)
-            num_output_tokens = position - request.slot.prompt_length
-            tokens_to_come = min(proposal.max_draft_tokens, max(_USUAL_OUTPUT_TOKENS, num_output_tokens))
-            seconds_saved = _SAVING * tokens_to_come * budget.step_seconds / len(proposals)
-            prefill_pays = cost.prompt(request.num_computed_tokens, position) <= seconds_saved
-            if len(proposal.draft_token_ids) < proposal.max_draft_tokens and surplus > 0 and prefill_pays:
-                chosen.append(proposal)
-                work.add(position - 1, position, 1)
-                expected_gain += surplus
-
-        seconds = cost.step(work)
-        if expected_gain > budget.price(seconds) and seconds < budget.seconds_left:
-            return chosen
-        return []
-
-    def _run_step(self, proposals: list[Proposal], budget: SpeculationBudget) -> list[Proposal]:
-        """One step of the draft model. Returns those whose draft the budget took.
-
-        A request that is far behind only catches up, in the time that is left.
-        """
+    def guess(self, proposals: list[Proposal], budget: SpeculationBudget) -> list[Guess | None]:
+        """One step of the draft model. A request that is far behind only catches up, in the time that is left."""
         cost = self._cost_fit.cost
         work = Work()
         step = []
@@ -178,21 +138,21 @@ class ModelDrafter:
             if chunk.logit_rows:
                 sampling.append(proposal)
         if not step:
-            return []
+            return [None] * len(proposals)
 
         started_at = time.monotonic()
         sampled = self._model.run(step)
         seconds = time.monotonic() - started_at
         self._cost_fit.observe(work, seconds)
         budget.spend(seconds, is_prefill=work.tokens > 2 * len(step))
-        return [each for each, sample in zip(sampling, sampled, strict=True) if self._offer(each, sample, budget)]
+        guesses = dict(zip(sampling, map(self._guess_of, sampled), strict=True))
+        return [guesses.get(proposal) for proposal in proposals]
 
     def _schedule(self, proposal: Proposal, start: int, end: int) -> Chunk:
         request = self._request(proposal)
         slot = request.slot
-        # Each draft that was taken may have come with a block.
-        slot.update_tables(proposal.chunk)
         request.num_computed_tokens = end
+        request.computed_drafts = proposal.draft_token_ids[: max(0, end - len(slot.tokens))]
         for block in slot.blocks[start // BLOCK_SIZE : blocks_for(end)]:
             self._block_keys.pop(block, None)
         return Chunk(
@@ -207,12 +167,11 @@ class ModelDrafter:
             masks=[proposal.next_mask()],
         )
 
-    def _offer(self, proposal: Proposal, sample: SampledToken, budget: SpeculationBudget) -> bool:
-        request = self._request(proposal)
+    def _guess_of(self, sample: SampledToken) -> Guess | None:
         token_id, logprob, _ = sample
-        bucket = min(int(math.exp(logprob) * _ALL), _ALL - 1)
-        request.guesses.append(_Guess(position=proposal.position, token_id=token_id, bucket=bucket))
-        return 0 <= token_id < self._model.vocab_size and budget.offer(proposal, token_id, request.acceptance[bucket])
+        if not 0 <= token_id < self._model.vocab_size:
+            return None
+        return Guess.of_model(token_id, math.exp(logprob))
 
     def _request(self, proposal: Proposal) -> _DraftRequest:
-        return self._requests[proposal.chunk.request_id]
+        return self._requests[proposal.request_id]

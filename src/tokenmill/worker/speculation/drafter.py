@@ -1,19 +1,55 @@
-"""The interface of whatever proposes draft tokens."""
+"""The interface of a source of draft tokens."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from tokenmill.scheduler.speculation import SpeculationBudget
-from tokenmill.worker.slots import Slots
+from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
+from tokenmill.worker.slots import Slot
+
+PROBABILITY_PRIORS = (0.3, 0.45, 0.6, 0.75, 0.9)
+"""For a model, whose guesses fall into buckets by its own probability for them."""
+
+
+class Guess(NamedTuple):
+    token_id: int
+    bucket: int
+    """An index into its drafter's `priors`. The guesses of one bucket are about equally likely to be right."""
+
+    @classmethod
+    def of_model(cls, token_id: int, probability: float) -> "Guess":
+        num_buckets = len(PROBABILITY_PRIORS)
+        return cls(token_id=token_id, bucket=min(int(probability * num_buckets), num_buckets - 1))
 
 
 class Drafter(Protocol):
-    """It lives in the runner, and runs between forward passes."""
+    """It only guesses. The `Chooser` measures how often it is right, and decides when to ask it and what to verify.
 
-    def propose(self, slots: Slots, budget: SpeculationBudget) -> None:
-        """Offers drafts to `budget`. Their fate shows in the slot's tokens, at the request's next step."""
+    In a step that may have drafts, the chooser calls `follow` for each request. Then, depth by depth, it calls
+    `can_guess`, `seconds` and perhaps `guess`. A proposal's drafts so far may have come from any drafter.
+    """
 
-    def forget(self, request_id: int) -> None:
-        """The request has finished, or has lost its blocks."""
+    name: str
+    """Its `source` in the metrics."""
+    priors: Sequence[float] = PROBABILITY_PRIORS
+    """Each bucket's acceptance rate, until that has been measured."""
+    tokens_per_pass: int = 1
+    """How many depths one payment of `seconds` covers, for a drafter that guesses a block at once."""
+
+    def follow(self, slot: Slot) -> None:
+        """Takes in the request's known tokens, cheaply. Any number of steps may have passed since the last call."""
+
+    def can_guess(self, proposal: Proposal, budget: SpeculationBudget) -> bool:
+        """Whether it could guess the token at `proposal.position`."""
+
+    def seconds(self, proposals: list[Proposal]) -> float:
+        """What `guess` is predicted to take. It is 0 for a lookup, and for the rest of a block that is computed."""
+        return 0
+
+    def guess(self, proposals: list[Proposal], budget: SpeculationBudget) -> list[Guess | None]:
+        """For each proposal, the token after its drafts. A drafter that takes time tells `budget.spend`."""
+
+    def release(self, slot: Slot) -> None:
+        """The request has finished, or has lost its blocks. It may never have been followed."""
 
     def reset(self) -> None:
         """All requests have ended, and no block holds anything."""

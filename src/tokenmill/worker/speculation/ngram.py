@@ -3,8 +3,8 @@
 from array import array
 
 from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
-from tokenmill.worker.slots import Slots
-from tokenmill.worker.speculation.acceptance import AcceptanceEstimator
+from tokenmill.worker.slots import Slot
+from tokenmill.worker.speculation.drafter import Drafter, Guess
 
 _MIN_MATCH_TOKENS = 2
 _MAX_MATCH_TOKENS = 32
@@ -16,25 +16,24 @@ _TOKEN_BYTES = array("I").itemsize
 
 
 class _Match:
-    """The longest earlier stretch that equals the end of a request. It is scored whether or not it is drafted."""
+    """The longest earlier stretch that equals the end of a request."""
 
-    def __init__(self, acceptance: AcceptanceEstimator) -> None:
+    def __init__(self) -> None:
         self.length = 0
         self.source = 0
         """The position of the token that followed the stretch."""
-        self._acceptance = acceptance
+        self._token_ids: list[int] = []
         self._packed = bytearray()
         """The tokens as bytes, which can be searched at C speed."""
 
     def follow(self, token_ids: list[int]) -> None:
+        self._token_ids = token_ids
         new_token_ids = token_ids[len(self._packed) // _TOKEN_BYTES :]
         self._packed += array("I", new_token_ids)
         for token_id in new_token_ids:
             if not self.length:
                 break
-            goes_on = token_ids[self.source] == token_id
-            self._acceptance.record(_BUCKET_OF_LENGTH[self.length], goes_on)
-            if goes_on:
+            if token_ids[self.source] == token_id:
                 self.length = min(self.length + 1, _MAX_MATCH_TOKENS)
                 self.source += 1
             else:
@@ -42,12 +41,14 @@ class _Match:
         if not self.length and len(token_ids) > _MIN_MATCH_TOKENS:
             self._search(token_ids)
 
-    def guess(self, token_ids: list[int], depth: int) -> tuple[int, float]:
-        """The token that follows `depth` drafts, and its chance if those are right."""
+    def goes_on_with(self, drafts: list[int]) -> bool:
+        return self.length > 0 and all(draft == self.guess(depth).token_id for depth, draft in enumerate(drafts))
+
+    def guess(self, depth: int) -> Guess:
+        """The token that follows `depth` drafts."""
         # A stretch that runs into the end of the text repeats.
-        token_id = token_ids[self.source + depth % (len(token_ids) - self.source)]
-        bucket = _BUCKET_OF_LENGTH[min(self.length + depth, _MAX_MATCH_TOKENS)]
-        return token_id, self._acceptance[bucket]
+        token_id = self._token_ids[self.source + depth % (len(self._token_ids) - self.source)]
+        return Guess(token_id=token_id, bucket=_BUCKET_OF_LENGTH[min(self.length + depth, _MAX_MATCH_TOKENS)])
 
     def _search(self, token_ids: list[int]) -> None:
         """An edit resumes soon after the place where it left off, so the search starts there and wraps round."""
@@ -70,39 +71,26 @@ class _Match:
             length += 1
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
+    name = "ngram"
+    priors = _PRIORS
+
     def __init__(self) -> None:
-        self._acceptance = AcceptanceEstimator(_PRIORS)
         self._matches: dict[int, _Match] = {}
 
-    def propose(self, slots: Slots, budget: SpeculationBudget) -> None:
-        # Following one text costs less than pricing the step does, but following many does not.
-        if len(budget.chunks) > 1 and not budget.can_pay():
-            return
-        matched = []
-        for chunk in budget.chunks:
-            match = self._matches.get(chunk.request_id)
-            if match is None:
-                match = _Match(AcceptanceEstimator(self._acceptance))
-                self._matches[chunk.request_id] = match
-            match.follow(slots[chunk.request_id].tokens)
-            if match.length:
-                matched.append(chunk)
-        if not matched:
-            return
+    def follow(self, slot: Slot) -> None:
+        if slot.request_id not in self._matches:
+            self._matches[slot.request_id] = _Match()
+        self._matches[slot.request_id].follow(slot.tokens)
 
-        # Depth by depth, so that the likeliest drafts of all requests come first.
-        proposals = budget.open(matched)
-        while proposals:
-            proposals = [proposal for proposal in proposals if self._offer_next(slots, proposal, budget)]
+    def can_guess(self, proposal: Proposal, budget: SpeculationBudget) -> bool:
+        return self._matches[proposal.request_id].goes_on_with(proposal.draft_token_ids)
 
-    def _offer_next(self, slots: Slots, proposal: Proposal, budget: SpeculationBudget) -> bool:
-        request_id = proposal.chunk.request_id
-        token_id, chance = self._matches[request_id].guess(slots[request_id].tokens, len(proposal.draft_token_ids))
-        return budget.offer(proposal, token_id, chance)
+    def guess(self, proposals: list[Proposal], budget: SpeculationBudget) -> list[Guess | None]:
+        return [self._matches[proposal.request_id].guess(len(proposal.draft_token_ids)) for proposal in proposals]
 
-    def forget(self, request_id: int) -> None:
-        self._matches.pop(request_id, None)
+    def release(self, slot: Slot) -> None:
+        self._matches.pop(slot.request_id, None)
 
     def reset(self) -> None:
         self._matches.clear()

@@ -1,0 +1,152 @@
+"""Chooses among all sources of drafts, by their measured acceptance and cost."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
+from tokenmill.worker.slots import Slot, Slots
+from tokenmill.worker.speculation.acceptance import AcceptanceEstimator
+from tokenmill.worker.speculation.drafter import Drafter, Guess
+
+# After a drafter's own buckets comes one with all its guesses, which says whether it is worth asking.
+_ALL = -1
+# What is left of that bucket's counts after each step. A drafter that was given up is so tried again: one that is
+# never right, in about one step of 30.
+_REQUEST_FADE = 0.99
+_ENGINE_FADE = 0.998
+
+
+class _Candidate(NamedTuple):
+    chance: float
+    token_id: int
+    source: str
+
+
+class _Scores:
+    """How right each drafter has been about one request. Every guess counts, whether or not it was verified."""
+
+    def __init__(self, engine: dict[str, AcceptanceEstimator]) -> None:
+        self.acceptance = {name: AcceptanceEstimator(estimator) for name, estimator in engine.items()}
+        self._guesses: list[tuple[int, str, Guess]] = []
+        """Those of the last proposal, with their depths and sources."""
+        self._proposal: Proposal | None = None
+
+    def add(self, proposal: Proposal, source: str, guess: Guess) -> _Candidate:
+        self._proposal = proposal
+        self._guesses.append((len(proposal.draft_token_ids), source, guess))
+        return _Candidate(chance=self.acceptance[source][guess.bucket], token_id=guess.token_id, source=source)
+
+    def update(self, token_ids: list[int]) -> None:
+        for acceptance in self.acceptance.values():
+            acceptance.fade(_ALL, _REQUEST_FADE)
+        if self._proposal is None:
+            return
+        drafts = self._proposal.draft_token_ids
+        start = self._proposal.position - len(drafts)
+        actual = token_ids[start : start + len(drafts) + 1]
+        for depth, source, guess in self._guesses:
+            # What followed a wrong draft was neither right nor wrong.
+            if depth >= len(actual) or actual[:depth] != drafts[:depth]:
+                break
+            is_right = actual[depth] == guess.token_id
+            self.acceptance[source].record(guess.bucket, is_right)
+            self.acceptance[source].record(_ALL, is_right)
+        self._guesses = []
+        self._proposal = None
+
+
+class Chooser:
+    """At each depth, the likeliest guess goes to the budget.
+
+    A drafter that takes time is asked only if it is expected to beat the guesses in hand by enough to pay for that.
+    """
+
+    def __init__(self) -> None:
+        self.drafters: list[Drafter] = []
+        self._acceptance: dict[str, AcceptanceEstimator] = {}
+        self._scores: dict[int, _Scores] = {}
+
+    def add(self, drafter: Drafter) -> None:
+        """Drafters are asked in this order, so the cheapest come first."""
+        self.drafters.append(drafter)
+        self._acceptance[drafter.name] = AcceptanceEstimator([*drafter.priors, fmean(drafter.priors)])
+
+    def propose(self, slots: Slots, budget: SpeculationBudget) -> None:
+        proposals = budget.open(budget.chunks)
+        if not proposals:
+            return
+        for acceptance in self._acceptance.values():
+            acceptance.fade(_ALL, _ENGINE_FADE)
+        for proposal in proposals:
+            slot = slots[proposal.request_id]
+            slot.update_tables(proposal.chunk)
+            self._follow(slot)
+
+        # Depth by depth, so that the likeliest drafts of all requests come first.
+        while proposals:
+            best: dict[Proposal, _Candidate] = {}
+            for drafter in self.drafters:
+                self._ask(drafter, proposals, best, budget)
+            proposals = []
+            for proposal, candidate in best.items():
+                if budget.offer(proposal, candidate.token_id, candidate.chance, candidate.source):
+                    # The draft may have come with a block, which a model drafter will write to.
+                    slots[proposal.request_id].update_tables(proposal.chunk)
+                    proposals.append(proposal)
+
+    def release(self, slot: Slot) -> None:
+        self._scores.pop(slot.request_id, None)
+        for drafter in self.drafters:
+            drafter.release(slot)
+
+    def reset(self) -> None:
+        self._scores.clear()
+        for drafter in self.drafters:
+            drafter.reset()
+
+    def _follow(self, slot: Slot) -> None:
+        if slot.request_id not in self._scores:
+            self._scores[slot.request_id] = _Scores(self._acceptance)
+        self._scores[slot.request_id].update(slot.tokens)
+        for drafter in self.drafters:
+            drafter.follow(slot)
+
+    def _ask(
+        self, drafter: Drafter, proposals: list[Proposal], best: dict[Proposal, _Candidate], budget: SpeculationBudget
+    ) -> None:
+        """Puts its guesses in `best`, where they are the likeliest so far."""
+        asked = [proposal for proposal in proposals if proposal.has_room and drafter.can_guess(proposal, budget)]
+        if asked and drafter.seconds(asked):
+            asked = self._worth_asking(drafter, asked, best, budget)
+        if not asked:
+            return
+        for proposal, guess in zip(asked, drafter.guess(asked, budget), strict=True):
+            if guess is None:
+                continue
+            candidate = self._scores[proposal.request_id].add(proposal, drafter.name, guess)
+            if proposal not in best or candidate.chance > best[proposal].chance:
+                best[proposal] = candidate
+
+    def _worth_asking(
+        self, drafter: Drafter, proposals: list[Proposal], best: dict[Proposal, _Candidate], budget: SpeculationBudget
+    ) -> list[Proposal]:
+        """Those for which it would raise the expected tokens, or none if together they do not pay for its time."""
+        chosen = []
+        expected_gain = 0.0
+        for proposal in proposals:
+            rate = self._scores[proposal.request_id].acceptance[drafter.name][_ALL]
+            rate_in_hand = best[proposal].chance if proposal in best else 0
+            min_chance = budget.min_chance(proposal.position)
+            gain = 0.0
+            for depth in range(1, drafter.tokens_per_pass + 1):
+                to_beat = max(min_chance, proposal.chance * rate_in_hand**depth)
+                gain += max(0, proposal.chance * rate**depth - to_beat)
+            if gain > 0:
+                chosen.append(proposal)
+                expected_gain += gain
+        if not chosen:
+            return []
+        seconds = drafter.seconds(chosen)
+        if expected_gain > budget.price(seconds) and seconds < budget.seconds_left:
+            return chosen
+        return []
