@@ -167,8 +167,10 @@ class GatesAndImagesTests:
             ([9, 10, 200, 279, 280], {"axes": (0, 1, 2, 0, 1, 2, 0, 1)}),
             ([15, 279, 280], {"bidirectional_images": True}),
             ([2, 190, 271, 272], {"bidirectional_images": True, "window": 7}),
+            ([9, 10, 264, 280], {"causal": False}),
+            ([9, 10, 264, 280], {"causal": False, "window": 7}),
         ],
-        ids=["M-RoPE", "bidirectional", "bidirectional in a window"],
+        ids=["M-RoPE", "bidirectional", "bidirectional in a window", "not causal", "not causal in a window"],
     )
     def test_images_change_attention_as_in_the_reference(self, backend, ends, options):
         expected = image_attention(ReferenceBackend(), ends, **options)

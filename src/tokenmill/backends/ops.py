@@ -67,7 +67,7 @@ class AttentionLayer(Generic[N_co]):
     sinks: NDArray[np.float32] | None = None
     """For each head, a score that takes its share of the softmax and adds nothing."""
     causal: bool = True
-    """If not, a token sees the whole of its chunk. Only for `EncoderOps`."""
+    """If not, a token sees the whole of its chunk. The window still hides what lies before it."""
 
     def __post_init__(self) -> None:
         if self.logit_rows_only and self.stores_kv:

@@ -47,9 +47,11 @@ class Batch:
     states: StateBatch | None = None
     """Only for a model with recurrent state."""
     rope_positions: Tensor | None = None
-    """[token, 3]. This and the next two are there only if `Extras` asks for them."""
+    """[token, 3]. This and the next three are there only if `Extras` asks for them."""
     visible_ends: Tensor | None = None
     """For each token, where its context ends if images are bidirectional."""
+    chunk_ends: Tensor | None = None
+    """For each token, where its context ends in a layer that is not causal."""
     logit_singles: Tensor | None = None
     """As `singles`, for each row of logits."""
 
@@ -65,6 +67,7 @@ class Batch:
             singles=self.logit_singles,
             tiles=self.tiles[:0],
             visible_ends=None if self.visible_ends is None else self.visible_ends[self.logit_rows],
+            chunk_ends=None if self.chunk_ends is None else self.chunk_ends[self.logit_rows],
         )
 
 
@@ -74,6 +77,7 @@ class Extras:
 
     rope_positions: bool = False
     visible_ends: bool = False
+    chunk_ends: bool = False
     logit_singles: bool = False
 
     @staticmethod
@@ -83,6 +87,7 @@ class Extras:
         return Extras(
             rope_positions=any(each.axes for each in arguments if isinstance(each, Rope)),
             visible_ends=any(layer.bidirectional_images for layer in layers),
+            chunk_ends=any(not layer.causal for layer in layers),
             logit_singles=any(layer.logit_rows_only for layer in layers),
         )
 
@@ -117,6 +122,7 @@ class Staging:
             "logit_rows": limits.max_logit_rows,
             "rope_positions": 3 * max_tokens * extras.rope_positions,
             "visible_ends": max_tokens * extras.visible_ends,
+            "chunk_ends": max_tokens * extras.chunk_ends,
             "logit_singles": _ITEM_FIELDS * limits.max_logit_rows * extras.logit_singles,
             # Last, so that only the part in use is copied. Drafts may run a little past the context.
             "blocks": max_chunks * (blocks_for(limits.max_model_len) + 1) * self._num_tables,
@@ -175,6 +181,8 @@ class Staging:
             extras["rope_positions"] = _rope_positions(step, first_rows, positions)
         if self._extras.visible_ends:
             extras["visible_ends"] = _visible_ends(step, first_rows, positions)
+        if self._extras.chunk_ends:
+            extras["chunk_ends"] = np.repeat(starts + counts, counts)
         if self._extras.logit_singles:
             rows = np.arange(len(logit_rows))
             own_offsets = np.repeat(block_offsets, counts)[logit_rows]
@@ -207,6 +215,7 @@ class Staging:
             states=self._states.stage(step, padded_to) if self._states else None,
             rope_positions=views["rope_positions"].view(-1, 3) if self._extras.rope_positions else None,
             visible_ends=views.get("visible_ends"),
+            chunk_ends=views.get("chunk_ends"),
             logit_singles=views["logit_singles"].view(-1, _ITEM_FIELDS) if self._extras.logit_singles else None,
         )
 

@@ -35,6 +35,7 @@ class PagedAttention:
     value_norm: Norm | None = None
     k_equals_v: bool = False
     bidirectional_images: bool = False
+    """Whether a token's context stops at the batch's `visible_ends`."""
 
 
 class KvCache:
@@ -100,7 +101,7 @@ class KvCache:
             stores_kv=layer.stores_kv,
             value_norm=layer.value_norm if layer.stores_kv else None,
             k_equals_v=layer.k_equals_v,
-            bidirectional_images=layer.bidirectional_images,
+            bidirectional_images=layer.bidirectional_images or not layer.causal,
         )
 
     def _key_bytes(self, layer: AttentionLayer[Norm]) -> int:

@@ -1,6 +1,7 @@
 """`Ops` on PyTorch tensors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from types import ModuleType
 
 import numpy as np
@@ -149,9 +150,12 @@ class TorchOps(Ops[Tensor, Matrix, Norm]):
         return out
 
     def _batch_of(self, layer: AttentionLayer[Norm]) -> Batch:
+        batch = self.batch
         if layer.logit_rows_only:
-            return self.batch.of_logit_rows()
-        return self.batch
+            batch = batch.of_logit_rows()
+        if not layer.causal:
+            batch = replace(batch, visible_ends=batch.chunk_ends)
+        return batch
 
     def causal_conv(self, x: Tensor, layer: ConvLayer) -> Tensor:
         assert self.batch.states is not None
