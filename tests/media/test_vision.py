@@ -29,6 +29,7 @@ def seer(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(seer, tmp_path_factory):
     flags = ["--quantization", "none", "--max-num-batched-tokens", 7, "--max-images", 6, "--video-frames", 4]
+    flags += ["--max-videos", 3]
     flags += ["--allowed-media-domains", "127.0.0.1", "--max-image-pixels", 9999, "--max-body-bytes", "100K"]
     with Server(seer, tmp_path_factory.mktemp("server"), *flags) as running:
         yield running
@@ -176,6 +177,7 @@ def test_a_video_is_its_sampled_frames_at_low_detail(server):
     stills = [part(frame, detail="low") for frame in frames]
     assert scores(ask(server, clip, text())) == scores(ask(server, *stills, text(), cache_salt="apart"))
     assert "9 or more images and frames" in server.chat([clip] * 3).text
+    assert "the limit is 3 (--max-videos)" in server.chat([clip] * 4).text
 
 
 def test_text_cannot_spell_an_image(server):

@@ -209,7 +209,7 @@ class SpecBuilder:
         if settings and all(clusters[name].kind == "local" for _, name in pairs):
             for key in ("chat_template", "simulate_script"):
                 path = getattr(settings, key)
-                if path and not os.access(self.folder / path, os.R_OK):
+                if isinstance(path, Path) and not os.access(self.folder / path, os.R_OK):
                     raise SettingsError(f"{given_settings(deployment, role, place)[1][key]}: cannot read {path}.")
         forms = {}
         faults = []

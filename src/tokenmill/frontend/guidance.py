@@ -104,10 +104,12 @@ class Guidance:
         if self._params.thinking_token_budget is not None or not self._chat:
             return self._params.thinking_token_budget
         effort = self._chat.reasoning_effort
-        enable_thinking = self._chat.template_kwargs.get("enable_thinking")
+        enable_thinking = self._model.template.kwargs_for(self._chat).get("enable_thinking")
         if enable_thinking is False or (effort == "none" and not enable_thinking):
             return 0
-        if effort is None or effort == "none" or self._dialect.efforts:
+        if effort is None:
+            return self._model.settings.default_thinking_token_budget
+        if effort == "none" or self._dialect.efforts:
             return None
         return _THINKING_BUDGETS.get(effort)
 

@@ -86,10 +86,13 @@ def process_request(
     model.model_spec.check_prompt_length(len(token_ids))
     stop_token_ids = _stop_token_ids(model, prompt, params)
 
+    params = _with_operator_defaults(model, params)
     guidance = Guidance(model, prompt, params, token_ids)
     shape = guidance.shape
     is_agent = bool(guidance.tool_use.tools or shape.thought)
-    seed = secrets.randbits(64) if params.seed in (None, -1) else params.seed
+    # This may raise `NotBuilt`, and the second try must not find a seed used up.
+    rules = guidance.rules(scope, may_wait)
+    seed = model.seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
     engine_request = EngineRequest(
         first_request_id=0,
         prompt_token_ids=token_ids,
@@ -103,7 +106,7 @@ def process_request(
         owner=owner,
         caller=(tenant, params.user or ""),
         eviction_priority=_eviction_priority(prompt, params),
-        rules=guidance.rules(scope, may_wait),
+        rules=rules,
         tiles=_place_images(model, token_ids, tiles),
     )
     if model.plan.limits.cache.break_even_tokens and isinstance(prompt, Conversation):
@@ -140,6 +143,20 @@ def collect_within(max_bytes: int, prompts: Iterable[ProcessedRequest]) -> list[
 def cache_scope(owner: str | None, cache_salt: str | None) -> bytes:
     """Tokenized text, grammars and image embeddings are shared only where KV is."""
     return hashlib.sha256(ascii((owner, cache_salt)).encode()).digest()
+
+
+def _with_operator_defaults(model: ServedModel, params: SamplingParams) -> SamplingParams:
+    defaults = model.defaults
+    changes: dict[str, float] = {
+        name: penalty for name, penalty in defaults.penalties.items() if name not in params.model_fields_set
+    }
+    limit = defaults.max_tokens_limit
+    if limit is not None:
+        wanted = params.max_tokens
+        if wanted is None:
+            wanted = max(params.min_tokens, model.settings.default_max_tokens or limit)
+        changes["max_tokens"] = min(wanted, limit)
+    return params.model_copy(update=changes) if changes else params
 
 
 def _place_images(model: ServedModel, token_ids: list[int], shown: list[tuple[int, ShownTile]]) -> list[Tile]:

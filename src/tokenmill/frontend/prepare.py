@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib.util
+import json
+import random
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -69,8 +71,9 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         settings.reasoning_parser,
         image_processor.placeholder if image_processor else "",
         image_processor.inline_placeholder if image_processor else "",
+        default_kwargs=json.loads(settings.default_chat_template_kwargs or "{}"),
     )
-    defaults = read_defaults(checkpoint, template.end_tokens, vocab_size)
+    defaults = read_defaults(checkpoint, template.end_tokens, vocab_size, settings)
 
     target_config = msgspec.structs.replace(
         _model_config(settings, platform, source, options), patterns=settings.patterns
@@ -136,6 +139,7 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         template=template,
         encoder=PromptEncoder(tokenizer, template, vocab_size, plan.limits.max_model_len),
         defaults=defaults,
+        seeds=random.SystemRandom() if settings.seed is None else random.Random(settings.seed),
         grammar_checker=GrammarChecker(),
         vision_support=vision_support,
         disk_folder=disk_folder,

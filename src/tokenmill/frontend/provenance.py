@@ -1,5 +1,7 @@
 """Tells whether the files behind an engine are still those that made some stored results."""
 
+import xxhash
+
 from tokenmill.checkpoint.layouts import BareConfig
 from tokenmill.checkpoint.source import SMALL_FILES, Source
 from tokenmill.files import content_digest
@@ -23,7 +25,9 @@ def engine_files(source: Source, settings: EngineSettings) -> dict[str, str]:
     """The model, and each file that a setting names."""
     found = {"model": model_files(source, with_weights=not settings.simulate)}
     for name in ("chat_template", "simulate_script"):
-        path = getattr(settings, name)
-        if path:
-            found[name] = content_digest([path])
+        given = getattr(settings, name)
+        if isinstance(given, str):
+            found[name] = xxhash.xxh3_64_hexdigest(given.encode(errors="replace"))
+        elif given:
+            found[name] = content_digest([given])
     return found

@@ -1,6 +1,7 @@
 """A language model as the frontend sees it. `prepare_model` makes one, and the server or `LLM` is handed it."""
 
 import logging
+import random
 from dataclasses import dataclass
 
 from tokenmill.checkpoint.defaults import Defaults
@@ -41,6 +42,8 @@ class ServedModel:
     template: ChatTemplate
     encoder: PromptEncoder
     defaults: Defaults
+    seeds: random.Random
+    """For requests that have no seed."""
     grammar_checker: GrammarChecker
 
     vision_support: VisionSupport

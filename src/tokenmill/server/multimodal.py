@@ -89,7 +89,7 @@ class MultimodalProcessor:
     ) -> MultimodalInputs:
         """Fetches the files, and decodes those that are not cached. That is enough to count the prompt's tokens."""
         self._check_num_frames(len(pictures))
-        self._check_no_video(pictures)
+        self._check_videos(pictures)
         started_at = time.monotonic()
         inputs = MultimodalInputs(conversation, num_items=len(pictures))
         shown = []
@@ -202,11 +202,16 @@ class MultimodalProcessor:
         limits = (settings.video_frames, settings.max_media_seconds, settings.max_image_pixels)
         return video.sample(file, picture.field, *limits, abandoned.is_set)
 
-    def _check_no_video(self, pictures: Sequence[Picture]) -> None:
+    def _check_videos(self, pictures: Sequence[Picture]) -> None:
         for picture in pictures:
             if picture.is_video and not self._vision.processor.takes_video:
                 reason = "video is not supported for this model; send its frames as images"
                 raise InvalidRequestError(reason, picture.field, "unsupported_parameter")
+        limit = self._settings.max_videos
+        num_videos = sum(picture.is_video for picture in pictures)
+        if limit is not None and num_videos > limit:
+            reason = f"has too many videos: {num_videos:,}, and the limit is {limit:,} (--max-videos)"
+            raise InvalidRequestError(reason, "prompt", "media_too_large")
 
     def _check_num_frames(self, num_frames: int) -> None:
         limit = self._settings.max_images

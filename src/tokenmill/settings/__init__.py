@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.settings.addresses import is_host
 from tokenmill.settings.cpu_lists import cpus_of_ranks, threads_bind
+from tokenmill.settings.generation import GenerationOverrides, TemplateKwargs, TemplateSource
 from tokenmill.settings.media import MediaSettings
 from tokenmill.settings.units import Fraction, Milliseconds, PlainSeconds
 from tokenmill.settings.values import Bytes, Count, Location, Names, Section, Text, Tokens, Whole
@@ -216,8 +217,35 @@ class EngineSettings(ModelSettings):
         description="A folder for the KV disk tier, which keeps prefixes across eviction and restarts. Unset: none.",
     )
     kv_disk_bytes: Bytes = Field(default=10 << 30, description="The size limit of the KV disk tier.")
-    chat_template: Location | None = Field(
-        default=None, description="A Jinja file to use instead of the model's chat template."
+    seed: Whole | None = Field(
+        default=None,
+        ge=0,
+        lt=2**64,
+        description="Seeds the requests that have no seed, in order of arrival, so that a run can be repeated. "
+        "Unset: random.",
+    )
+    generation_config: Text = Field(
+        default="auto",
+        description="The source of sampling defaults: auto for the model's generation_config.json, "
+        "vllm for none, or a folder that holds such a file.",
+    )
+    override_generation_config: GenerationOverrides = Field(
+        default=None,
+        description="A JSON object of sampling defaults, such as temperature and top_p. "
+        "Its max_new_tokens limits every request.",
+    )
+    default_thinking_token_budget: Whole | None = Field(
+        default=None,
+        ge=0,
+        lt=2**31,
+        description="The thinking budget of a chat request that sets no budget or effort. Unset: no limit.",
+    )
+    chat_template: TemplateSource | None = Field(
+        default=None, description="A Jinja file, or its text, to use instead of the model's chat template."
+    )
+    default_chat_template_kwargs: TemplateKwargs = Field(
+        default=None,
+        description="A JSON object of variables for the chat template, such as enable_thinking. A request's own win.",
     )
     tool_call_parser: ToolParser = Field(
         default="auto", description="The model's tool call format. auto detects it from the chat template."

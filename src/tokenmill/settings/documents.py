@@ -24,18 +24,18 @@ class KeyFault(ValueError):
         self.path = path
 
 
-def _refuse_bare_words(value: Any, *path: str | int) -> Any:
+def refuse_bare_words(value: Any, *path: str | int) -> Any:
     if isinstance(value, BareWord):
         raise KeyFault(f"{value} could be text or not. Put it in quotes, or write true, false or plain digits", *path)
     if isinstance(value, dict):
-        return {str(key): _refuse_bare_words(item, *path, str(key)) for key, item in value.items()}
+        return {str(key): refuse_bare_words(item, *path, str(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_refuse_bare_words(item, *path, index) for index, item in enumerate(value)]
+        return [refuse_bare_words(item, *path, index) for index, item in enumerate(value)]
     return value
 
 
 # Passed on as it is, so nothing else can tell what a bare word in it means.
-JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _refuse_bare_words(value))]
+JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: refuse_bare_words(value))]
 Version = Annotated[Whole, AfterValidator(first_version)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 # Left out of a file or left empty, a section has its defaults.

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field
 
 from tokenmill.settings.addresses import is_host
 from tokenmill.settings.units import Milliseconds, PlainSeconds
-from tokenmill.settings.values import Bytes, Count, Names, Section, Text
+from tokenmill.settings.values import Amount, Bytes, Count, Names, Section, Text
 
 
 def _hosts(names: list[str]) -> list[str]:
@@ -29,6 +29,7 @@ class MediaSettings(Section):
         description="Embed or classify token ids even if they are not wrapped in the model's special tokens.",
     )
     max_images: Count = Field(default=32, description="The most images in a prompt. Each video frame counts as one.")
+    max_videos: Amount | None = Field(default=None, description="The most videos in a prompt. Unset: no limit.")
     max_image_pixels: Count = Field(default=64_000_000, description="The most pixels in an input image or video frame.")
     max_image_edge: Count | None = Field(
         default=None,

@@ -57,6 +57,7 @@ SETTINGS: dict[Task, frozenset[str]] = {task: frozenset(f"{_ANY} {own}".split())
 SEEING = frozenset(
     [
         "max_images",
+        "max_videos",
         "max_image_pixels",
         "max_image_edge",
         "max_image_tokens",

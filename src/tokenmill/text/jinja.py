@@ -34,7 +34,12 @@ _IMAGE_PROBES: dict[str, list[Message]] = {
 
 class Template:
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer, override: Path | None, image_token: str = "", inline_image: str = ""
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        override: Path | str | None,
+        image_token: str = "",
+        inline_image: str = "",
     ) -> None:
         self._needs_parts = bool(image_token) and not inline_image
         self._inline_image = inline_image
@@ -65,7 +70,7 @@ class Template:
             if not self.probe(_ANSWERED_PROBE):
                 self._needs_thoughts = False
         if self._needs_parts and self._plain:
-            self._check_parts(override or folder)
+            self._check_parts(self._place if override else folder)
         if inline_image:
             for role, messages in _IMAGE_PROBES.items():
                 shown = self.probe(messages)
@@ -183,7 +188,9 @@ def _replacements(tree: nodes.Template) -> Iterator[tuple[str, str]]:
                         yield old, ""
 
 
-def _find(folder: Path, tokenizer: Tokenizer, override: Path | None, name: str) -> tuple[str | None, Path]:
+def _find(folder: Path, tokenizer: Tokenizer, override: Path | str | None, name: str) -> tuple[str | None, Path]:
+    if isinstance(override, str):
+        return override, Path("--chat-template")
     main = folder / "chat_template.jinja"
     path = override or (main if name == "default" else folder / "additional_chat_templates" / f"{name}.jinja")
     if override or path.exists():

@@ -1,6 +1,7 @@
 """Renders a conversation with the model's own chat template."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,12 @@ class ChatTemplate:
         self,
         folder: Path,
         tokenizer: Tokenizer,
-        override: Path | None = None,
+        override: Path | str | None = None,
         tool_parser: ToolParser = "auto",
         reasoning_parser: ReasoningParser = "auto",
         image_token: str = "",
         inline_image: str = "",
+        default_kwargs: Mapping[str, Any] = {},
     ) -> None:
         """`image_token` is what a vision model's template writes for an image.
 
@@ -40,6 +42,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._template = Template(folder, tokenizer, override, image_token, inline_image)
         self._tool_parser = tool_parser
+        self._default_kwargs = default_kwargs
         self.dialect = learn(self._template, tokenizer, tool_parser, reasoning_parser)
         if self.dialect.format.first:
             self.call_token = tokenizer.added_id(self.dialect.format.openers[0])
@@ -81,6 +84,14 @@ class ChatTemplate:
             thoughts = "none"
         return [f"Tool calls: {dialect.format.name}, {why}", f"Reasoning: {thoughts}"]
 
+    def kwargs_for(self, conversation: Conversation) -> dict[str, Any]:
+        """The request's variables over the operator's. A request's effort also wins over defaults for thinking."""
+        defaults = dict(self._default_kwargs)
+        if conversation.reasoning_effort is not None:
+            defaults.pop("enable_thinking", None)
+            defaults.pop("reasoning_effort", None)
+        return defaults | dict(conversation.template_kwargs)
+
     def render(self, conversation: Conversation, context: int, scope: bytes = b"") -> tuple[str, list[Shown]]:
         """Text for `Tokenizer.encode`, with only the template's own control tokens armed, and its pictures in order."""
         shield = Shield(self._tokenizer, self._openings, context)
@@ -106,7 +117,7 @@ class ChatTemplate:
             raise InvalidRequestError("needs add_generation_prompt to be false", "continue_final_message")
         checked = check_messages(conversation.messages, [] if conversation.pictures else None)
         messages = [self._cover(message, shield) for message in checked]
-        variables = self._effort(conversation) | shield.cover(conversation.template_kwargs)
+        variables = self._effort(conversation) | shield.cover(self.kwargs_for(conversation))
         end_mark = ""
         if conversation.continue_final_message:
             if "tool_calls" in messages[-1]:

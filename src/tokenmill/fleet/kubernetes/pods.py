@@ -20,6 +20,7 @@ from tokenmill.fleet.kubernetes.site import (
 )
 from tokenmill.fleet.kubernetes.text import literal
 from tokenmill.fleet.shims import shims_in
+from tokenmill.settings.generation import is_jinja
 from tokenmill.settings.managed import PLACEHOLDER
 
 FAMILY = "tokenmill/deployment"
@@ -49,6 +50,8 @@ def _named_files(pool: ExportedPool) -> dict[str, str]:
     argv = pool.form.argv
     files = {}
     for flag, value in itertools.pairwise(argv):
+        if is_jinja(value):
+            continue
         path = Path(pool.spec.folder) / value
         try:
             # Another engine may take a template's text, or know a name.
