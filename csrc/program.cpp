@@ -151,6 +151,16 @@ void Program::slice(Tensor x, int first, Tensor out) {
   operations_.push_back({"copy", [=, this](const Step&) { TOKENMILL::slice(*pool_, *x, first, *out); }});
 }
 
+void Program::concat(Tensor a, Tensor b, Tensor out) {
+  require(!a->quantized && holds_floats(*b, a->capacity, b->width) && can_hold(*out, a->capacity, a->width + b->width),
+          "concat: shapes differ");
+  operations_.push_back({"copy", [=, this](const Step&) {
+                           map_rows(*pool_, a->rows, *out, [&](int row, float* to) {
+                             std::copy_n(b->row(row), b->width, std::copy_n(a->row(row), a->width, to));
+                           });
+                         }});
+}
+
 void Program::add(Tensor a, Tensor b, Tensor out) {
   check_elementwise(*a, *b, *out);
   operations_.push_back({"elementwise", [=, this](const Step&) { TOKENMILL::add(*pool_, *a, *b, *out); }});

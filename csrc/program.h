@@ -50,6 +50,7 @@ class Program {
   void rope_angles(Rope rope, Tensor out);
   // Also the way to copy a tensor, or to quantize it for another matrix.
   void slice(Tensor x, int first, Tensor out);
+  void concat(Tensor a, Tensor b, Tensor out);
   void add(Tensor a, Tensor b, Tensor out);
   void multiply(Tensor a, Tensor b, Tensor out);
   void scale(Tensor x, float factor, Tensor out);

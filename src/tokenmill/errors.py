@@ -27,6 +27,10 @@ class HubAwayError(CheckpointError):
     """The Hub gave no answer, so nothing is known against the model."""
 
 
+class DrafterMismatchError(CheckpointError):
+    """A drafter was made for another model. The message lists what differs."""
+
+
 class FileError(TokenmillError):
     """A file cannot be read or written, or must not be replaced."""
 

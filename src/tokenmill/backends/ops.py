@@ -226,6 +226,9 @@ class Ops(Protocol[T, M_contra, N_contra]):
     def split(self, x: T, widths: Sequence[int]) -> Sequence[T]:
         """Runs of columns, which together are all of them."""
 
+    def concat(self, a: T, b: T) -> T:
+        """The columns of `a`, and then those of `b`."""
+
     def norm(self, x: T, norm: N_contra) -> T:
         """If `x` is several heads as wide as the norm, each is normed alone. It may be a `residual`."""
 

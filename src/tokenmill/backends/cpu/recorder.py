@@ -144,6 +144,9 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
             first_column += width
         return pieces
 
+    def concat(self, a: CpuTensor, b: CpuTensor) -> CpuTensor:
+        return self._make(_like(a, a.width + b.width), "concat", a, b)
+
     def norm(self, x: CpuTensor, norm: NativeNorm) -> CpuTensor:
         return self._make(_like(x), "norm", x, norm)
 

@@ -151,6 +151,9 @@ class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
     def split(self, x: Array, widths: Sequence[int]) -> list[Array]:
         return np.split(x.copy(), np.cumsum(widths)[:-1], axis=1)
 
+    def concat(self, a: Array, b: Array) -> Array:
+        return np.concatenate([a, b], axis=1)
+
     def norm(self, x: Array, norm: ReferenceNorm) -> Array:
         return norm(x.reshape(-1, len(norm.weight))).reshape(x.shape)
 

@@ -109,6 +109,9 @@ class TorchOps(Ops[Tensor, Matrix, Norm]):
         # Copies, since the Triton kernels take no strides.
         return [piece.clone(memory_format=torch.contiguous_format) for piece in torch.split(x, list(widths), 1)]
 
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], 1)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return plain.norm(x, norm).to(self._dtype)
 
