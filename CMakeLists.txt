@@ -16,7 +16,8 @@ endif()
 function(add_kernels isa)
   nanobind_add_module(_${isa} NOMINSIZE ${KEEP_SYMBOLS}
     csrc/attention.cpp csrc/bindings.cpp csrc/ceilings.cpp csrc/conv.cpp csrc/delta_rule.cpp csrc/experts.cpp
-    csrc/kv_store.cpp csrc/matmul.cpp csrc/pack.cpp csrc/pool.cpp csrc/program.cpp csrc/rows.cpp csrc/sampler.cpp)
+    csrc/kv_store.cpp csrc/matmul.cpp csrc/pack.cpp csrc/pool.cpp csrc/program.cpp csrc/rows.cpp csrc/sampler.cpp
+    csrc/calibration_bindings.cpp csrc/error_feedback.cpp csrc/input_statistics.cpp)
   target_compile_definitions(_${isa} PRIVATE
     TOKENMILL=tokenmill_${isa} TOKENMILL_MODULE=_${isa} TOKENMILL_SIMD="simd/${isa}.h")
   # Only explicit fused multiply-adds: a row must round the same way in every size of tile.

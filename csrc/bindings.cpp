@@ -20,6 +20,9 @@
 namespace nb = nanobind;
 
 namespace TOKENMILL {
+
+void bind_calibration(nb::module_& module);
+
 namespace {
 
 template <class Element>
@@ -389,6 +392,7 @@ void bind(nb::module_& module) {
       .def_prop_ro("cpu_seconds", &Program::cpu_seconds)
       .def_prop_ro("reading", &Program::reading)
       .def("copy_logits", copy_logits);
+  bind_calibration(module);
 }
 
 }  // namespace

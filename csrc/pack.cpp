@@ -1,6 +1,7 @@
 // Packs a checkpoint's weights into panels, quantizing those that come as floats.
 #include <type_traits>
 
+#include "calibration.h"
 #include "unpacked.h"
 
 namespace TOKENMILL {
@@ -108,26 +109,51 @@ constexpr bool kTakesFloats = !Quantized<Block> || std::is_same_v<Block, Int4Blo
 
 using PanelRows = SourceRow[2][kLanes];
 
-// Returns whether every weight was within the range of a half, as scales must be.
+// Reads a group in the matrix's basis. Sets a lane of `faults` if a weight is beyond a half's range, as no scale may be.
+void read_columns(const Matrix& matrix, const SourceRow (&rows)[kLanes], int group, Columns& columns, F32& faults) {
+  float values[kLanes][kGroup];
+  for (int lane = 0; lane < kLanes; lane++) read_group(rows[lane], group, values[lane]);
+  for (int c = 0; c < kGroup; c++) {
+    UNROLL for (int lane = 0; lane < kLanes; lane++) columns[c][lane] = values[lane][c];
+    faults = abs(columns[c]) <= kMaxHalf ? faults : splat(1.f);
+  }
+  const Basis* basis = matrix.basis.get();
+  if (!basis) return;
+  float gain = basis->rotated ? kGroup : 1;
+  for (int c = 0; c < kGroup; c++) columns[c] *= 1 / (gain * basis->scales[group * kGroup + c]);
+  if (basis->rotated) rotate_vectors(columns);
+}
+
+// Returns whether every weight could be held.
 template <class Block>
 bool encode_panel(const Matrix& matrix, const PanelRows& rows, Block* panel) {
   F32 faults{};
   for (int group = 0; group < matrix.groups; group++)
     for (int half = 0; half < 2; half++) {
-      float values[kLanes][kGroup];
-      for (int lane = 0; lane < kLanes; lane++) read_group(rows[half][lane], group, values[lane]);
       Columns columns;
-      for (int c = 0; c < kGroup; c++) {
-        UNROLL for (int lane = 0; lane < kLanes; lane++) columns[c][lane] = values[lane][c];
-        faults = abs(columns[c]) <= kMaxHalf ? faults : splat(1.f);
-      }
-      if (const Basis* basis = matrix.basis.get(); basis && basis->rotated) {
-        rotate_vectors(columns);
-      } else if (basis) {
-        for (int c = 0; c < kGroup; c++) columns[c] *= 1 / basis->scales[group * kGroup + c];
-      }
+      read_columns(matrix, rows[half], group, columns, faults);
       encode(columns, panel[group], half);
     }
+  return reduce_max(faults) == 0;
+}
+
+bool encode_panel(const Matrix& matrix, const PanelRows& rows, const ErrorFeedback& feedback, Int4Block* panel) {
+  F32 faults{};
+  ErrorFeedback::Carry carry;
+  for (int group = 0; group < matrix.groups; group++) {
+    Columns columns;
+    PanelGroup weights;
+    for (int half = 0; half < 2; half++) {
+      read_columns(matrix, rows[half], group, columns, faults);
+      for (int c = 0; c < kGroup; c++) weights[c][half] = columns[c];
+    }
+    F32 scales[2];
+    feedback.round_group(group, weights, carry, scales);
+    for (int half = 0; half < 2; half++) {
+      for (int c = 0; c < kGroup; c++) columns[c] = weights[c][half];
+      round_into(panel[group].codes(0), half, columns, store_scale(panel[group].scales, half, scales[half]), -8, 7);
+    }
+  }
   return reduce_max(faults) == 0;
 }
 
@@ -212,6 +238,27 @@ size_t packed_bytes(Format format, size_t panels, int groups) {
   });
 }
 
+// Calls fill(rows, panel's index) for each panel that the sources cover. It returns whether their weights were valid.
+template <class Fill>
+void fill_panels(const Matrix& matrix, Pool& pool, int copy, int first_band, const std::vector<Source>& sources,
+                 const Fill& fill) {
+  require(!matrix.gated || (sources.size() == 2 && sources[0].rows == sources[1].rows),
+          "a gated matrix needs a gate and an up matrix of one shape");
+  int rows = 0;
+  for (const Source& source : sources) rows += source.rows;
+  int count = ceil_div(matrix.gated ? rows / 2 : rows, kGroup);
+  require(copy >= 0 && copy < matrix.copies && first_band >= 0 && first_band + count <= matrix.bands,
+          "the rows do not fit");
+  std::atomic<bool> valid = true;
+  pool.for_each(count * matrix.band_panels(), [&](int index, int) {
+    PanelRows from;
+    for (int r = 0; r < kPanelRows; r++)
+      from[r / kLanes][r % kLanes] = locate(sources, matrix.gated, index * kPanelRows + r);
+    if (!fill(from, copy * matrix.panels + first_band * matrix.band_panels() + index)) valid = false;
+  });
+  require(valid, "a weight is not a finite number within +-65504");
+}
+
 }  // namespace
 
 Matrix::Matrix(Format format, int copies, int outputs, int columns, bool gated, const std::vector<float>& biases)
@@ -238,31 +285,27 @@ Matrix::Matrix(Format format, int copies, int outputs, int columns, bool gated, 
 
 void Matrix::pack(Pool& pool, int copy, int first_band, const std::vector<Source>& sources) {
   require(ready() && !sources.empty(), "the matrix has no memory, basis or source");
-  require(!gated || (sources.size() == 2 && sources[0].rows == sources[1].rows),
-          "a gated matrix needs a gate and an up matrix of one shape");
-  int rows = 0;
-  for (const Source& source : sources) rows += source.rows;
-  int count = ceil_div(gated ? rows / 2 : rows, kGroup);
-  require(copy >= 0 && copy < copies && first_band >= 0 && first_band + count <= bands, "the rows do not fit");
   bool coded = is_quantized(sources[0].format);
-  std::atomic<bool> valid = true;
   with_block_type(format, [&]<class Block>() {
     for (const Source& source : sources) check_source<Block>(*this, source, coded);
-    pool.for_each(count * band_panels(), [&](int index, int) {
-      PanelRows from;
-      for (int r = 0; r < kPanelRows; r++)
-        from[r / kLanes][r % kLanes] = locate(sources, gated, index * kPanelRows + r);
-      int place = copy * panels + first_band * band_panels() + index;
-      Block* to = panel<Block>(place);
+    fill_panels(*this, pool, copy, first_band, sources, [&](const PanelRows& from, int place) {
       if constexpr (Quantized<Block>) {
-        if (coded && !copy_panel(*this, from, to, row_scales<Block>(place))) valid = false;
+        if (coded) return copy_panel(*this, from, panel<Block>(place), row_scales<Block>(place));
       }
-      if constexpr (kTakesFloats<Block>) {
-        if (!coded && !encode_panel(*this, from, to)) valid = false;
-      }
+      if constexpr (kTakesFloats<Block>) return encode_panel(*this, from, panel<Block>(place));
+      return false;
     });
   });
-  require(valid, "a weight is not a finite number within +-65504");
+}
+
+void pack_calibrated(Matrix& matrix, Pool& pool, int copy, int first_band, const std::vector<Source>& sources,
+                     const ErrorFeedback& feedback) {
+  require(matrix.ready() && matrix.format == Format::int4 && matrix.basis == feedback.basis,
+          "the matrix is not int4 in the feedback's basis");
+  for (const Source& source : sources) check_source<Int4Block>(matrix, source, false);
+  fill_panels(matrix, pool, copy, first_band, sources, [&](const PanelRows& from, int place) {
+    return encode_panel(matrix, from, feedback, matrix.panel<Int4Block>(place));
+  });
 }
 
 void Matrix::set_codebook(const std::vector<int>& codes, const std::vector<int>& levels) {
