@@ -32,9 +32,13 @@ def qwen(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(qwen, tmp_path_factory):
+def script():
+    return [{"match": match, "text": text} for match, text in SCRIPT.items()]
+
+
+@pytest.fixture(scope="session")
+def server(qwen, script, tmp_path_factory):
     """A simulated Qwen3, which tests share."""
-    script = [{"match": match, "text": text} for match, text in SCRIPT.items()]
     with Server(qwen, tmp_path_factory.mktemp("server"), *INSTANT, script=script, key="secret") as running:
         yield running
 

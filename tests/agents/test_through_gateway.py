@@ -109,7 +109,11 @@ def comparable(reply):
         set(re.findall(r"(?:call|toolu)_[0-9a-f]{24}", reply.text)),
         set(re.findall(r'"created\w*":\d+', reply.text)),
     )
-    text = re.sub(r'cut-\d+|(call|toolu)_[0-9a-f]{24}|"(created|cache|input_tokens)\w*":\d+,', "", reply.text)
+    text = re.sub(
+        r'cut-\d+(\.[0-9a-f]{16})?|(call|toolu)_[0-9a-f]{24}|"(created|completed|cache|input_tokens)\w*":\d+,',
+        "",
+        reply.text,
+    )
     choices, steps = {}, []
     for number, event in enumerate(json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")):
         assert event.pop("sequence_number", number) == number

@@ -141,6 +141,7 @@ class _Run:
             model=self._settings.names[0],
             fingerprint=model.engine_config.fingerprint,
             pieces=model.tokenizer.pieces,
+            sampling_defaults=model.defaults.sampling,
         )
         self._output.answer(line, request_id, line.request.writer(context).whole(state.take(), state))
         self.tally.answered += 1

@@ -27,6 +27,7 @@ from tokenmill.gateway.store import open_store
 from tokenmill.gateway.store.threads import StoreThreads
 from tokenmill.net.loopback import is_loopback
 from tokenmill.net.shell import OpenRequests
+from tokenmill.protocol.response_store import ResponseStore
 from tokenmill.telemetry.access_log import AccessLog
 
 
@@ -63,6 +64,8 @@ class AppState:
         self.translation_thread = ThreadPoolExecutor(1, "translation")
         self.recent: OrderedDict[tuple[str, str], tuple[Replica, str]] = OrderedDict()
         """By caller and id, the replica of ours that can explain a request, and the id that it knows."""
+        self.responses = ResponseStore(0, settings.responses.ttl)
+        self.responses.sweep_periodically()
         self.deadlines: set[asyncio.Timeout] = set()
         """One for each request that is being answered."""
         self.open_requests = OpenRequests()
@@ -93,6 +96,8 @@ class AppState:
         self.authenticator.set_local_names(settings)
         self.authenticator.configure(identity, issuer if oidc else None, config.secrets.get(identity.metrics_key))
         self.settings = settings
+        stored = settings.responses
+        self.responses.configure(stored.max_bytes if stored.store else 0, stored.ttl)
         self.limits.allowances = config.fleet.allowances()
         await self.members.apply(config)
 

@@ -1,11 +1,11 @@
 """The path of every request that goes to a backend: admit, read, reserve, answer, bill."""
 
 import asyncio
-import secrets
 
 from aiohttp import web
 
 from tokenmill.errors import DeadlineError, UnavailableError
+from tokenmill.gateway import stored_responses
 from tokenmill.gateway.app_state import AppState
 from tokenmill.gateway.call import GatewayCall
 from tokenmill.gateway.identity.caller import ANONYMOUS
@@ -19,6 +19,7 @@ from tokenmill.gateway.relay.faults import AttemptError
 from tokenmill.gateway.routing.table import Route
 from tokenmill.gateway.store.base import Spend
 from tokenmill.net.incoming import read_body
+from tokenmill.protocol.responses_turn import unguessable
 from tokenmill.settings.fleet import CallerQuota
 
 _MAX_RECENT_REQUESTS = 4096
@@ -63,7 +64,9 @@ async def _read_request(kind: RequestKind, state: AppState, call: GatewayCall, a
         call.priority = max(call.priority, allowance.priority)
         # A replica explains a request to whoever has its id, and to it all callers are one.
         if "X-Request-Id" in call.request.headers:
-            call.backend_id = f"{call.id[:100]}.{secrets.token_hex(8)}"
+            call.backend_id = unguessable(call.id)
+    if kind == "responses":
+        call.parsed = await stored_responses.open_turn(state, call, parsed)
     return route
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from tokenmill.errors import InvalidRequestError, UnavailableError
-from tokenmill.gateway import videos
+from tokenmill.gateway import stored_responses, videos
 from tokenmill.gateway.app_state import AppState
 from tokenmill.gateway.call import GatewayCall
 from tokenmill.gateway.forward import forward
@@ -175,6 +175,10 @@ def find_route(path: str, method: str) -> tuple[str | None, Access, Handler]:
     found = _ROUTES.get(path)
     if found:
         return found
+    if path.startswith(stored_responses.PATH) and path.count("/") == 3 and method != "POST":
+        if method == "DELETE":
+            return "DELETE", Access.CALLERS, stored_responses.delete
+        return "GET", Access.CALLERS, stored_responses.retrieve
     if path.startswith(_MODEL_PATH):
         return "GET", Access.CALLERS, model
     if path.startswith(_REQUEST_PATH):

@@ -12,6 +12,8 @@ _STATUS_OF_CODE = {
     "permission_denied": 403,
     "model_not_found": 404,
     "request_not_found": 404,
+    "response_not_found": 404,
+    "item_not_found": 404,
     "video_not_found": 404,
     "route_not_found": 404,
     "method_not_allowed": 405,

@@ -33,6 +33,10 @@ class ReplyContext:
     fingerprint: str
     pieces: Mapping[int, bytes]
     created: int = field(default_factory=lambda: int(time.time()))
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The model's own, where they are known."""
+    stamp: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """In the Responses API, each response passes through this on its way out, and may be stored."""
 
 
 class ReplyProgress(Protocol):

@@ -5,7 +5,7 @@ import contextlib
 import time
 from array import array
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import msgspec
@@ -16,10 +16,12 @@ from tokenmill.protocol.errors import describe
 from tokenmill.protocol.handoff import FIELD as HANDOFF_FIELD
 from tokenmill.protocol.metering import Tokens
 from tokenmill.protocol.request import ApiRequest, ReplyContext
+from tokenmill.protocol.responses_turn import Turn
 from tokenmill.server.admission import Claim
 from tokenmill.server.exchange import Exchange, deadline, late
 from tokenmill.server.preprocess import Preprocessor
 from tokenmill.server.service import GenerationService
+from tokenmill.server.stored_responses import open_turn
 from tokenmill.server.stream import EventStream
 from tokenmill.telemetry.explanation import Trace
 from tokenmill.telemetry.timeline import milliseconds
@@ -29,14 +31,26 @@ from tokenmill.telemetry.tracing import Tracing, request_attributes, span_name, 
 _TOKENS_PER_LOGPROB = 16
 
 
-async def generate(read_request: Callable[[Body], ApiRequest], service: GenerationService, exchange: Exchange) -> None:
+async def generate(
+    read_request: Callable[[Body], ApiRequest], service: GenerationService, exchange: Exchange, uses_store: bool = False
+) -> None:
     service.check_ready()
     with contextlib.ExitStack() as on_exit:
         claim = on_exit.enter_context(Claim(service.admission, exchange.tenant))
         async with deadline(service.settings.request_timeout, exchange.record.arrived):
             preprocessor = Preprocessor(read_request, service, exchange, claim)
-            request, prompts = await preprocessor.run(await exchange.read(claim))
-        exchange.report_ignored(request.ignored)
+            data = await exchange.read(claim)
+            turn = None
+            if uses_store:
+                turn = await service.compute(len(data), partial(open_turn, service, exchange, data))
+            if turn:
+                data = turn.take_body() or data
+                exchange.body_bytes = len(data)
+                claim.resize(len(data))
+            request, prompts = await preprocessor.run(data)
+            # It is not counted from here on.
+            del data
+        exchange.report_ignored([*request.ignored, *(turn.ignored if turn else ())])
         if preprocessor.handoff.is_declined:
             await exchange.send_json({HANDOFF_FIELD: None})
             return
@@ -45,13 +59,15 @@ async def generate(read_request: Callable[[Body], ApiRequest], service: Generati
         if prompts[0].reply_shape.tools:
             # The tools are kept, for the parser and the reply.
             num_bytes += exchange.body_bytes
+        elif turn:
+            num_bytes += turn.held_bytes
         claim.resize(num_bytes, len(prompts) * request.params.n)
         service.check_ready(admitted=True)
 
         state = RequestState(prompts, exchange.record.arrived)
         preprocessor.handoff.attach(state)
         _submit(service, exchange, claim, request, state, on_exit)
-        await _respond(service, exchange, preprocessor, request, state)
+        await _respond(service, exchange, preprocessor, request, state, turn)
 
 
 def _submit(
@@ -86,7 +102,12 @@ def _submit(
 
 
 async def _respond(
-    service: GenerationService, exchange: Exchange, preprocessor: Preprocessor, request: ApiRequest, state: RequestState
+    service: GenerationService,
+    exchange: Exchange,
+    preprocessor: Preprocessor,
+    request: ApiRequest,
+    state: RequestState,
+    turn: Turn | None,
 ) -> None:
     resumption = preprocessor.resumption
     context = ReplyContext(
@@ -95,7 +116,10 @@ async def _respond(
         fingerprint=service.model.engine_config.fingerprint,
         pieces=service.model.tokenizer.pieces,
         created=resumption.ticket.created,
+        sampling_defaults=service.model.defaults.sampling,
     )
+    if turn and turn.changes_response:
+        context = replace(context, request_id=turn.request_id, stamp=turn.stamp)
     writer = request.writer(context)
     if request.stream:
         await EventStream(exchange, state, writer, service.settings.keep_alive_interval, resumption).send()

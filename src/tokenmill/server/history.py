@@ -4,6 +4,7 @@ from collections import deque
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol.request import REPLY_PREFIXES
+from tokenmill.protocol.responses_turn import PREFIX as RESPONSE_PREFIX
 from tokenmill.telemetry.explanation import Trace
 
 MAX_REQUESTS = 2048
@@ -30,7 +31,11 @@ class History:
     def find(self, given: str, owner: str | None) -> tuple[Trace, list[Trace]]:
         """A request by its own id or its reply's, and its owner's earlier ones. Others' requests do not exist."""
         own = [trace for trace in self._traces if trace.owner == owner]
-        for wanted in (given.removeprefix(prefix) for prefix in REPLY_PREFIXES):
+        candidates = [given.removeprefix(prefix) for prefix in REPLY_PREFIXES]
+        # A stored response's id has a random ending, if its client chose the request's.
+        if given.startswith(RESPONSE_PREFIX):
+            candidates.append(given.removeprefix(RESPONSE_PREFIX).rpartition(".")[0])
+        for wanted in candidates:
             for index in reversed(range(len(own))):
                 if own[index].id == wanted:
                     return own[index], own[:index]

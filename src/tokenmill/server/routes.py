@@ -16,6 +16,7 @@ from tokenmill.protocol.body import Body
 from tokenmill.protocol.openai_requests import CHAT_ONLY, UNSUPPORTED, read_chat, read_completion, read_conversation
 from tokenmill.protocol.request import ApiRequest, renaming
 from tokenmill.protocol.responses_requests import read_response
+from tokenmill.server import stored_responses
 from tokenmill.server.admission import Claim
 from tokenmill.server.base import Route
 from tokenmill.server.exchange import Exchange
@@ -129,15 +130,16 @@ async def _text_route(
 
 
 async def _generate_with_images(
-    read: Callable[..., ApiRequest], service: GenerationService, exchange: Exchange
+    read: Callable[..., ApiRequest], service: GenerationService, exchange: Exchange, uses_store: bool = False
 ) -> None:
-    await generate(partial(read, sight=service.image_support), service, exchange)
+    await generate(partial(read, sight=service.image_support), service, exchange, uses_store)
 
 
 ROUTES: list[Route] = [
     ("POST", "/v1/chat/completions", partial(generate, read_chat)),
     ("POST", "/v1/completions", partial(generate, read_completion)),
-    ("POST", "/v1/responses", partial(_generate_with_images, read_response)),
+    ("POST", "/v1/responses", partial(_generate_with_images, read_response, uses_store=True)),
+    *stored_responses.ROUTES,
     ("POST", "/v1/messages", partial(_generate_with_images, read_message)),
     ("POST", "/v1/messages/count_tokens", partial(_text_route, _count_tokens)),
     ("GET", "/v1/requests/{id}", _explain_request),

@@ -15,6 +15,7 @@ from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.params import Conversation, Prompt
 from tokenmill.pipelines.client import PipelineClient
 from tokenmill.protocol.request import ImageSupport
+from tokenmill.protocol.response_store import ResponseStore
 from tokenmill.server.admission import RequestAdmission
 from tokenmill.server.base import BaseService, Result
 from tokenmill.server.history import History
@@ -47,6 +48,8 @@ class GenerationService(BaseService):
         vision = model.vision_support.vision
         super().__init__(settings, names, admission, reads_media=bool(vision))
         self.history = History()
+        store_bytes = settings.response_store_bytes if settings.store_responses else 0
+        self.responses = ResponseStore(store_bytes, settings.response_ttl)
         self.image_support = ImageSupport.ALL if vision else ImageSupport.NONE
         if model.vision_support.refusal:
             # A user's image is read, so that `pictures_in` can say why it is refused.
@@ -67,6 +70,7 @@ class GenerationService(BaseService):
 
     async def start(self, on_progress: Progress, process: ChildProcess) -> None:
         """One after the other, since the engine times its first steps."""
+        self.responses.sweep_periodically()
         await self.engine.start(on_progress, process)
         if self.multimodal:
             await self.multimodal.encoder.start()

@@ -403,6 +403,11 @@ class ServerSettings(MediaSettings):
         default=8 << 20,
         description="The largest request body. With images or audio, 32MiB unless set.",
     )
+    store_responses: bool = Field(
+        default=True, description="Keep replies of the Responses API in memory, for later requests to refer to."
+    )
+    response_store_bytes: Bytes = Field(default=32 << 20, description="The most memory that stored responses hold.")
+    response_ttl: PlainSeconds = Field(default=3600, gt=0, description="Seconds for which a response stays stored.")
     request_timeout: PlainSeconds | None = Field(
         default=None, gt=0, description="Seconds that any generation may take. Unset: no limit."
     )

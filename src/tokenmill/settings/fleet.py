@@ -326,6 +326,12 @@ class QueueSettings(YamlSection):
     timeout: Span = Field(default=30, description="The longest that a request may wait in the queue.")
 
 
+class StoredResponses(YamlSection):
+    store: bool = Field(default=True, description="Keep them in memory, for later requests to refer to.")
+    max_bytes: Bytes = Field(default=256 << 20, description="The most memory that they hold.")
+    ttl: Span = Field(default=3600, description="How long each stays stored.")
+
+
 class Health(YamlSection):
     interval: Span = Field(
         default=10, description="A replica that has generated nothing for this long gets a health check."
@@ -405,6 +411,9 @@ class Gateway(YamlSection):
         default=QueueSettings(), description="The queue in front of each deployment that has max_in_flight or hold."
     )
     health: Annotated[Health, MayBeEmpty] = Field(default=Health(), description="Health checks of replicas.")
+    responses: Annotated[StoredResponses, MayBeEmpty] = Field(
+        default=StoredResponses(), description="Stored replies of the Responses API."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -12,6 +12,7 @@ from tokenmill.gateway.call import GatewayCall
 from tokenmill.gateway.quota.meter import UsageMeter
 from tokenmill.gateway.relay.faults import AttemptError, FailureKind, from_backend, replica_failure
 from tokenmill.gateway.relay.reply_state import ReplyState
+from tokenmill.gateway.relay.stamping import stamp_reply
 from tokenmill.gateway.relay.stream_relay import StreamRelay
 from tokenmill.gateway.relay.upstream import UpstreamRequest
 from tokenmill.gateway.routing.balancer import ReplicaAssignment
@@ -164,6 +165,8 @@ class Attempt:
             raise AttemptError("refused", reply_state.fault)
         if upstream.writer:
             return msgspec.json.encode(upstream.writer.whole(reply_state.deltas, reply_state))
+        if upstream.turn:
+            return stamp_reply(upstream.turn, body)
         return body
 
     def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:

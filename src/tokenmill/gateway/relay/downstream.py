@@ -11,7 +11,7 @@ from tokenmill.protocol.errors import Fault, FaultError
 from tokenmill.protocol.events import named_event
 from tokenmill.protocol.openai_replies import error_event
 from tokenmill.protocol.request import ReplyWriter
-from tokenmill.protocol.responses_replies import failed_event
+from tokenmill.protocol.responses_replies import blank_response, failed_event
 from tokenmill.settings.fleet import Timeouts
 
 # Beyond this much that a client has not read, its backend is not read either.
@@ -127,11 +127,11 @@ class Downstream:
         if call.parsed.kind != "responses":
             return error_event(fault)
         reply_state = call.reply_state if self.has_events else None
-        response = {
-            "id": (reply_state and reply_state.response_id) or f"resp_{call.id}",
-            "object": "response",
-            "output": [],
-        }
+        response_id = (reply_state and reply_state.response_id) or f"resp_{call.id}"
+        created_at = int(time.time() - (time.monotonic() - call.arrived))
+        response = blank_response(response_id, call.route.name if call.route else "", created_at)
+        if call.turn and call.turn.changes_response:
+            response = call.turn.stamp(response | {"status": "failed"})
         if reply_state:
             return failed_event(fault, response, reply_state.next_sequence_number)
         # The SDK's helper insists on this first.

@@ -5,6 +5,7 @@ from array import array
 from tokenmill.gateway.relay.downstream import Downstream
 from tokenmill.gateway.relay.faults import AttemptError
 from tokenmill.gateway.relay.reply_state import ReplyState
+from tokenmill.gateway.relay.stamping import stamp_event
 from tokenmill.gateway.relay.upstream import UpstreamRequest
 from tokenmill.protocol import resumption
 from tokenmill.protocol.counts import tokens_in
@@ -23,6 +24,7 @@ class StreamRelay:
         self.api = upstream.api
         self.downstream = downstream
         self._writer = upstream.writer
+        self._turn = upstream.turn
         self._hides_usage = upstream.hides_usage
         self.reply_state = ReplyState(bool(self._writer), upstream.choices)
         self.ticket: str | None = None
@@ -128,6 +130,8 @@ class StreamRelay:
             reply_state.deltas.clear()
             if self._writer.fault:
                 reply_state.is_done = True
+        elif self._turn:
+            self._buffer += stamp_event(self._turn, event, data)
         elif not (is_usage and self._hides_usage):
             self._buffer += event
             self._buffer += b"\n\n"

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import msgspec
@@ -15,6 +16,7 @@ from tokenmill.gateway.relay.translate import READERS, Translation
 from tokenmill.gateway.routing.replica import HOSTED, Replica
 from tokenmill.protocol import form, metering, resumption
 from tokenmill.protocol.request import ReplyContext, ReplyWriter
+from tokenmill.protocol.responses_turn import Turn
 from tokenmill.settings.fleet import Api, Engine
 
 # No other header of the client's goes on, so neither its credential nor a forged identity can.
@@ -80,6 +82,8 @@ class UpstreamRequest:
         self._replica = replica
         self.writer: ReplyWriter | None = None
         """For a translation."""
+        self.turn: Turn | None = None
+        """For a reply that is passed through, if the response store must see it."""
         self.hides_usage = False
         self.ignored: list[str] = []
         parsed = call.parsed
@@ -87,16 +91,25 @@ class UpstreamRequest:
         self._engine = engine
         self._is_hosted = engine in HOSTED
         self._fields: dict[str, Any] = dict(parsed.fields)
+        turn = call.turn if call.turn and call.turn.changes_response else None
         if kind != parsed.kind:
             translation = Translation(parsed, self.api, engine)
             self._fields = translation.fields
             self.ignored = translation.ignored
-            self.writer = translation.request.writer(
-                ReplyContext(request_id=call.id, model=model, fingerprint=engine, pieces={})
-            )
+            context = ReplyContext(request_id=call.id, model=model, fingerprint=engine, pieces={})
+            if turn:
+                context = replace(context, request_id=turn.request_id, stamp=turn.stamp)
+            self.writer = translation.request.writer(context)
         elif engine != "tokenmill":
             hints = _OUR_HINTS if self._is_hosted else _OUR_HINTS[:1]
             self.ignored = [name for name in hints if self._fields.pop(name, None) is not None]
+        if call.turn:
+            self.ignored += call.turn.ignored
+        if kind == "responses":
+            self.turn = turn
+            # OpenAI takes a thought back only if it has stored it, or if the client has asked for it encrypted.
+            if not (engine == "openai" and turn and turn.is_stored):
+                self._set("store", False)
         # Its reasoning models refuse the older name.
         if kind == "chat" and engine == "openai":
             limit = self._fields.pop("max_tokens", None)
