@@ -367,6 +367,7 @@ void bind(nb::module_& module) {
       .def("zeros", &Program::zeros)
       .def("rope_angles", &Program::rope_angles)
       .def("slice", &Program::slice)
+      .def("concat", &Program::concat)
       .def("add", &Program::add)
       .def("multiply", &Program::multiply)
       .def("scale", &Program::scale)
