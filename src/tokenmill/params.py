@@ -50,7 +50,11 @@ class SamplingParams(BaseModel):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
+    return_token_ids: bool = False
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
     structured_outputs: dict[str, Any] | None = None
     thinking_token_budget: int | None = Field(default=None, ge=0, lt=2**31)
     priority: int = Field(default=0, ge=-1000, le=1000)
@@ -75,6 +79,13 @@ class SamplingParams(BaseModel):
     def _allow_one_stop_string(cls, value: object) -> object:
         if isinstance(value, str):
             return (value,)
+        return value
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keep_some_prompt(cls, value: int | None) -> int | None:
+        if value == 0:
+            raise ValueError("should be -1, or at least 1")
         return value
 
     @field_validator("structured_outputs")

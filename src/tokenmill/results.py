@@ -21,6 +21,15 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptDetails:
+    """For a request that sets `prompt_logprobs` or `return_token_ids`."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenLogprob] | None
+    """One for each token, if `prompt_logprobs` is set. Their offsets are 0."""
+
+
+@dataclass(frozen=True, slots=True)
 class ToolCall:
     id: str
     name: str
@@ -54,6 +63,10 @@ class Delta:
     """The caller's stop string or stop token, if one ended the choice."""
     reasoning: str = ""
     tool_call: ToolCallDelta | None = None
+    fills_context: bool = False
+    """Whether the finish reason `length` is the context's end, which came before `max_tokens`."""
+    prompt: PromptDetails | None = None
+    """Only in a choice's first delta."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +78,8 @@ class Choice:
     stop_reason: str | int | None
     reasoning: str
     tool_calls: list[ToolCall]
+    fills_context: bool = False
+    prompt: PromptDetails | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +140,8 @@ def fold(deltas: Iterable[Delta]) -> list[Choice]:
             stop_reason=stream[-1].stop_reason,
             reasoning="".join(delta.reasoning for delta in stream),
             tool_calls=_finished_calls(delta.tool_call for delta in stream if delta.tool_call),
+            fills_context=stream[-1].fills_context,
+            prompt=stream[0].prompt,
         )
         for _, stream in sorted(streams.items())
     ]

@@ -5,7 +5,7 @@ import json
 import anthropic
 import pytest
 from support.agents import ADD, WEATHER, for_anthropic, user
-from support.servers import INSTANT, MESSAGES
+from support.servers import MESSAGES
 
 from tokenmill.errors import UnavailableError
 from tokenmill.protocol.anthropic_requests import read_message
@@ -133,7 +133,7 @@ def test_an_image_from_a_tool_is_reported_and_does_not_end_the_conversation():
     ("fields", "field"),
     [
         ({"max_tokens": None}, "max_tokens"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "x"}]}, "messages[0].role"),
         ({"messages": [user(5)]}, "messages[0].content"),
@@ -177,11 +177,11 @@ def test_either_header_carries_the_key_and_errors_have_anthropics_types(server):
     assert (status, body["error"]["type"]) == (529, "overloaded_error")
 
 
-def test_a_reply_that_would_not_fit_is_worded_for_claude_code(serve, qwen):
-    server = serve(*INSTANT, "--max-model-len", 8192, model=qwen)
+def test_a_reply_that_would_not_fit_is_worded_for_claude_code(server):
     tokens = count(server, [user("x")])
-    message = send(server, [user("x")], max_tokens=32000).json["error"]["message"]
-    assert message == f"input length and `max_tokens` exceed context limit: {tokens} + 32000 > 8192"
+    context = server.request("/v1/models").json["data"][0]["max_model_len"]
+    message = send(server, [user("x")], max_tokens=context, min_tokens=context).json["error"]["message"]
+    assert message == f"input length and `max_tokens` exceed context limit: {tokens} + {context} > {context}"
 
 
 @pytest.mark.parametrize(("words", "role"), [("<system-reminder>Mind.</system-reminder>", "system"), ("Stop!", "user")])

@@ -27,9 +27,10 @@ SDK_FIELDS = {
 }
 # These only steer a provider's caching, billing, placement or storage, or save context that we refuse to overflow.
 HARMLESS = {
-    read_chat: "metadata prediction prompt_cache_key prompt_cache_options prompt_cache_retention store",
-    read_completion: "",
-    read_message: """betas billing_policy cache_control context_management diagnostics fallback_credit_token fallbacks
+    read_chat: """metadata prediction prompt_cache_key prompt_cache_options prompt_cache_retention store
+        stream_options verbosity""",
+    read_completion: "stream_options",
+    read_message: """betas billing_policy context_management diagnostics fallback_credit_token fallbacks
         inference_geo server_timeout_minutes speed user_profile_id workspace_id""",
     read_response: """access_programs background_options context_management image max_tool_calls prompt_cache_key
         prompt_cache_retention storage_routing store stream_options truncation""",

@@ -6,7 +6,7 @@ import pytest
 from support.servers import CHAT, COMPLETIONS, HELLO, eventually, finish
 
 from tokenmill import SamplingParams
-from tokenmill.protocol.openai_requests import UNSUPPORTED
+from tokenmill.protocol.fields.chat import CHAT as CHAT_FIELDS
 
 
 def assert_refused(reply, status, param=None):
@@ -34,7 +34,6 @@ def assert_refused(reply, status, param=None):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"max_completion_tokens": -1}, "max_completion_tokens"),
-        ({"max_completion_tokens": 510}, "max_completion_tokens"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"min_tokens": 510}, "min_tokens"),
         ({"stop": [""]}, "stop[0]"),
@@ -50,10 +49,9 @@ def assert_refused(reply, status, param=None):
         ({"messages": [{"role": "assistant", "content": "", "prefix": True}]}, "messages[0].prefix"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
-        ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
-        ({"stream": False, "stream_options": {}}, "stream_options"),
         ({"stream": True, "stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
     ],
     ids=str,
@@ -130,7 +128,14 @@ def test_random_values_in_every_field_never_fail_the_server_or_a_neighbour(serve
     expected, running = server.request(COMPLETIONS, neighbour).content, server.open(COMPLETIONS, neighbour)
     values = [0, 1, -1, 2, 10**40, 1e-320, 1e300, 0.5, True, False, "", "a", "\0", "9" * 5000]
     values += [[value] for value in values] + [{str(key): value} for key in values for value in (1, "a")]
-    fields = [*SamplingParams.model_fields, *list(UNSUPPORTED)[:6], "prompt", "messages", "stream", "stream_options"]
+    fields = [
+        *SamplingParams.model_fields,
+        *rng.sample(list(CHAT_FIELDS.rows), 6),
+        "prompt",
+        "messages",
+        "stream",
+        "stream_options",
+    ]
     fields += ["top_logprobs", "chat_template_kwargs", "continue_final_message", "add_special_tokens", "tokens"]
     statuses = set()
     for field in fields:

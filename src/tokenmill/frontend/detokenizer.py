@@ -1,10 +1,12 @@
 """Turns one choice's tokens into deltas of text, reasoning and tool calls, and applies stop strings."""
 
 import hashlib
+import itertools
+from collections.abc import Iterable
 
 from tokenmill.backends.step import SampledToken
 from tokenmill.frontend.input_processor import ProcessedRequest
-from tokenmill.results import Delta, FinishReason, TokenLogprob, ToolCallDelta
+from tokenmill.results import Delta, FinishReason, PromptDetails, TokenLogprob, ToolCallDelta
 from tokenmill.scheduler.output import EngineOutput
 from tokenmill.telemetry.timeline import ReplyFlags
 from tokenmill.text import gemma, harmony
@@ -61,7 +63,7 @@ class Detokenizer:
         """Tokens of text and tool calls, which later reasoning must not count as its own."""
         self._text_offset = 0
 
-        self._needs_echo = params.echo
+        self._is_first_delta = True
         self._prompt_logprobs: list[SampledToken] = []
         self._num_missing_prompt_logprobs = 0
         if prompt.engine_request.sampling.prompt_logprobs is not None:
@@ -92,8 +94,8 @@ class Detokenizer:
 
         first = self._empty_delta()
         self._deltas = [first]
-        if self._needs_echo:
-            self._echo(first)
+        if self._is_first_delta:
+            self._add_prompt(first)
         for count, (token_id, logprob, top) in enumerate(sampled, 1):
             self._num_output_tokens += 1
             first.token_ids.append(token_id)
@@ -232,6 +234,28 @@ class Detokenizer:
         if reason == "stop" and self._quality.tool_calls:
             reason = "tool_calls"
         self._deltas[-1].finish_reason = reason
+        self._deltas[-1].fills_context = reason == "length" and self._prompt.is_limited_by_context
+
+    def _add_prompt(self, delta: Delta) -> None:
+        params = self._params
+        token_ids = self._prompt.engine_request.prompt_token_ids
+        if params.echo:
+            self._echo(delta)
+        if params.prompt_logprobs is not None:
+            logprobs = self._scored_prompt(params.prompt_logprobs, offsets=[0] * len(token_ids))
+            delta.prompt = PromptDetails(token_ids=token_ids, logprobs=logprobs)
+        elif params.return_token_ids:
+            delta.prompt = PromptDetails(token_ids=token_ids, logprobs=None)
+        self._is_first_delta = False
+        self._prompt_logprobs = []
+
+    def _scored_prompt(self, num_alternatives: int, offsets: Iterable[int]) -> list[TokenLogprob]:
+        first_token_id = self._prompt.engine_request.prompt_token_ids[0]
+        scored = [(first_token_id, None, []), *self._prompt_logprobs]
+        return [
+            TokenLogprob(token_id=token_id, logprob=logprob, top=top[:num_alternatives], offset=max(0, offset))
+            for (token_id, logprob, top), offset in zip(scored, offsets, strict=True)
+        ]
 
     def _echo(self, delta: Delta) -> None:
         token_ids = self._prompt.engine_request.prompt_token_ids
@@ -240,11 +264,6 @@ class Detokenizer:
         # The caller's own text comes back as it was, without what the tokenizer put in front of it.
         delta.text = self._prompt.echo_text or decoded
         if self._params.logprobs is not None:
-            offset = len(delta.text) - len(decoded)
-            logprobs = [(token_ids[0], None, []), *self._prompt_logprobs]
-            for (token_id, logprob, top), piece in zip(logprobs, pieces, strict=True):
-                delta.logprobs.append(TokenLogprob(token_id=token_id, logprob=logprob, top=top, offset=max(0, offset)))
-                offset += len(piece)
+            offsets = itertools.accumulate(map(len, pieces[:-1]), initial=len(delta.text) - len(decoded))
+            delta.logprobs += self._scored_prompt(self._params.logprobs, offsets)
         self._text_offset = len(delta.text)
-        self._needs_echo = False
-        self._prompt_logprobs = []

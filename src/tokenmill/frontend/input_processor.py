@@ -39,18 +39,22 @@ class ProcessedRequest:
     """Special tokens that count as text in this reply."""
     parallel_tool_calls: bool
     ignored_fields: list[str]
+    is_limited_by_context: bool = False
+    """Whether the context ends before the request's own limit on its reply."""
+    is_truncated: bool = False
     nonce: str = field(default_factory=lambda: secrets.token_hex(16))
     """From which its tool calls' ids are derived."""
 
     @property
     def max_logprobs(self) -> int:
         """The most log probabilities that the reply can hold."""
-        if self.params.logprobs is None:
-            return 0
-        num_positions = self.engine_request.max_tokens
-        if self.params.echo:
-            num_positions += len(self.engine_request.prompt_token_ids)
-        return self.params.n * num_positions * (self.params.logprobs + 1)
+        request = self.engine_request
+        per_choice = 0
+        if self.params.logprobs is not None:
+            per_choice += request.max_tokens * (self.params.logprobs + 1)
+        for num_alternatives in _prompt_alternatives(self.params):
+            per_choice += len(request.prompt_token_ids) * (num_alternatives + 1)
+        return self.params.n * per_choice
 
     @property
     def max_bytes(self) -> int:
@@ -58,7 +62,7 @@ class ProcessedRequest:
         request = self.engine_request
         n = self.params.n
         # Choices share their prompt's numbers, and each has only a list of pointers to them.
-        num_prompt_copies = n if self.params.echo else 1 + n // 8
+        num_prompt_copies = n if self.params.echo or self.params.return_token_ids else 1 + n // 8
         num_tokens = num_prompt_copies * len(request.prompt_token_ids) + n * request.max_tokens
         num_bytes = request_bytes(num_tokens + len(request.sampling.logit_bias), self.max_logprobs)
         # Both processes hold an image's embeddings.
@@ -83,6 +87,12 @@ def process_request(
     token_ids, tiles = model.encoder.encode_showing(prompt, scope)
     if not token_ids:
         raise InvalidRequestError("is empty", "prompt")
+    num_kept = _num_tokens_to_keep(model, params) or len(token_ids)
+    is_truncated = num_kept < len(token_ids)
+    if is_truncated:
+        if tiles or (isinstance(prompt, RawPrompt) and prompt.suffix):
+            raise InvalidRequestError("cannot cut a prompt that has images or a suffix", "truncate_prompt_tokens")
+        token_ids = token_ids[-num_kept:] if params.truncation_side == "left" else token_ids[:num_kept]
     model.model_spec.check_prompt_length(len(token_ids))
     stop_token_ids = _stop_token_ids(model, prompt, params)
 
@@ -90,6 +100,8 @@ def process_request(
     guidance = Guidance(model, prompt, params, token_ids)
     shape = guidance.shape
     is_agent = bool(guidance.tool_use.tools or shape.thought)
+    room = model.max_model_len - len(token_ids)
+    ceiling = _max_tokens(model, params, len(token_ids), is_agent)
     # This may raise `NotBuilt`, and the second try must not find a seed used up.
     rules = guidance.rules(scope, may_wait)
     seed = model.seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
@@ -98,7 +110,7 @@ def process_request(
         prompt_token_ids=token_ids,
         sampling=_sampling(model, params, guidance),
         seeds=[_choice_seed(seed, choice) for choice in range(params.n)],
-        max_tokens=_max_tokens(model, params, len(token_ids), is_agent),
+        max_tokens=min(ceiling, room),
         min_tokens=params.min_tokens,
         stop_token_ids=stop_token_ids,
         priority=params.priority,
@@ -114,7 +126,7 @@ def process_request(
         engine_request.ends_with_query = prompt.messages[-1]["role"] == "user"
 
     echo_text = None
-    if params.echo and isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
+    if params.echo and isinstance(prompt, RawPrompt) and isinstance(prompt.content, str) and not is_truncated:
         echo_text = prompt.content
     is_parsed = shape.thought or shape.format or shape.constrained
     return ProcessedRequest(
@@ -126,6 +138,8 @@ def process_request(
         marker_token_ids=model.template.markers if is_parsed else frozenset(),
         parallel_tool_calls=guidance.tool_use.parallel,
         ignored_fields=guidance.ignored_fields,
+        is_limited_by_context=ceiling > room,
+        is_truncated=is_truncated,
     )
 
 
@@ -227,26 +241,40 @@ def _sampling(model: ServedModel, params: SamplingParams, guidance: Guidance) ->
         frequency_penalty=params.frequency_penalty,
         logit_bias=tuple(logit_bias.items()),
         logprobs=params.logprobs,
-        prompt_logprobs=params.logprobs if params.echo else None,
+        prompt_logprobs=max(_prompt_alternatives(params), default=None),
         **values,
     )
 
 
+def _prompt_alternatives(params: SamplingParams) -> list[int]:
+    """For each part of the reply that scores the prompt, the number of alternatives that it lists for a token."""
+    wanted = [params.prompt_logprobs, params.logprobs if params.echo else None]
+    return [count for count in wanted if count is not None]
+
+
+def _num_tokens_to_keep(model: ServedModel, params: SamplingParams) -> int | None:
+    if params.truncate_prompt_tokens != -1:
+        return params.truncate_prompt_tokens
+    context = model.max_model_len
+    if params.max_tokens is not None and params.max_tokens < context:
+        return context - params.max_tokens
+    return context - min(_DEFAULT_MAX_TOKENS, context // 2)
+
+
 def _max_tokens(model: ServedModel, params: SamplingParams, num_prompt_tokens: int, is_agent: bool) -> int:
+    """The request's own limit, which may lie beyond the context's end."""
     room = model.max_model_len - num_prompt_tokens
     # A request that only scores its prompt may fill the whole context.
     if room < 0 or (room == 0 and params.max_tokens != 0):
         raise TooLongError(num_prompt_tokens, model.max_model_len)
 
-    if params.max_tokens is not None:
-        if params.min_tokens > params.max_tokens:
-            raise InvalidRequestError(f"is {params.min_tokens}, above the limit of {params.max_tokens}", "min_tokens")
-        if params.max_tokens > room:
-            raise TooLongError(num_prompt_tokens, model.max_model_len, params.max_tokens, "max_tokens")
-        return params.max_tokens
-
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise InvalidRequestError(f"is {params.min_tokens}, above the limit of {params.max_tokens}", "min_tokens")
     if params.min_tokens > room:
         raise TooLongError(num_prompt_tokens, model.max_model_len, params.min_tokens, "min_tokens")
+    if params.max_tokens is not None:
+        return params.max_tokens
+
     fallback = _DEFAULT_AGENT_MAX_TOKENS if is_agent else _DEFAULT_MAX_TOKENS
     default = model.settings.default_max_tokens or model.defaults.max_tokens or fallback
-    return min(room, max(params.min_tokens, default))
+    return max(params.min_tokens, default)

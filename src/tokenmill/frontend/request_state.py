@@ -126,3 +126,4 @@ def _merge(last: Delta, delta: Delta) -> None:
     last.logprobs += delta.logprobs
     last.finish_reason = delta.finish_reason
     last.stop_reason = delta.stop_reason
+    last.fills_context = delta.fills_context

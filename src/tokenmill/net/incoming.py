@@ -18,10 +18,11 @@ _MIN_BYTES_PER_SECOND = 1 << 16
 _ZLIB_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 # About a millisecond of inflating.
 _INFLATED_BYTES_PER_TURN = 256 << 10
+TRUNCATED_HEADER = "X-Tokenmill-Truncated-Inputs"
 _EXPOSED = (
     "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Tokenmill-Ignored-Fields, X-Tokenmill-Model, "
     "X-Tokenmill-Backend, X-Tokenmill-Fallback, X-Tokenmill-Attempts, X-Tokenmill-Caller, Server-Timing, "
-    "X-Tokenmill-Weights"
+    f"X-Tokenmill-Weights, {TRUNCATED_HEADER}"
 )
 
 

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.params import Tool, ToolUse
+from tokenmill.params import Effort, Tool, ToolUse
 from tokenmill.protocol.anthropic_replies import hidden_thought
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.context_fields import refuse_indirect_tool
 from tokenmill.protocol.request import UNSEEN, ImageSupport
+from tokenmill.protocol.sampling import read_effort
 from tokenmill.text.messages import BLIND, Message
 from tokenmill.text.pictures import TranslatedImagePart, content_of
 from tokenmill.text.tools.calls import spell_json
@@ -16,6 +17,7 @@ from tokenmill.text.tools.definitions import choose, make_tool
 # Claude Code starts with this, and varies it. Kept, it would leave no prefix to cache.
 _BILLING = "x-anthropic-billing-header:"
 _REMINDER = "<system-reminder>"
+_SUMMARY = "This is a summary of the conversation so far:"
 _CLEAR_AT = ("never", "next_user_message")
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
@@ -25,6 +27,8 @@ class Transcript:
         self._sight = sight
         self.ignored: list[str] = []
         self.messages: list[Message] = []
+        self.effort: Effort | None = None
+        """The last that a system message has set."""
         self._tools = [_tool(each) for each in body.objects("tools")]
         self._removed: set[str] = set()
         texts = [self._text(block) for block in body.parts("system", "text")]
@@ -33,34 +37,49 @@ class Transcript:
         system = "\n\n".join(filter(None, texts))
         if system:
             self.messages.append({"role": "system", "content": system})
+        self._num_opening = len(self.messages)
         messages = body.objects("messages")
-        if not messages:
-            raise InvalidRequestError("should be a list of at least one message", "messages")
         last_user = max((index for index, each in enumerate(messages) if each.peek("role") == "user"), default=-1)
         for index, message in enumerate(messages):
-            if "content" not in message:
+            if "content" not in message and message.peek("role") != "system":
                 raise InvalidRequestError("is required", message.path("content"))
             role = message.choice("role", ("user", "assistant", "system")) or message.required("role", str)
             blocks = message.parts("content", "text")
             if role == "system" and message.choice("clear_at", _CLEAR_AT) == "next_user_message" and index < last_user:
                 # Only its text is withdrawn: a change of tools stays.
                 blocks = [block for block in blocks if block.peek("type") != "text"]
-                if not blocks:
-                    continue
+            self.effort = read_effort(message.section("output_config"), "effort") or self.effort
+            blocks = self._after_compaction(blocks)
             if role == "assistant":
                 self._add_assistant(role, blocks)
-            else:
+            elif blocks or role == "user":
                 self._add_input(role, blocks)
             self.ignored += message.unread()
+        if len(self.messages) == self._num_opening:
+            raise InvalidRequestError("should be a list of at least one message with content", "messages")
 
-    def tool_use(self, choice: Body) -> ToolUse:
+    def tool_use(self, choice: Body, allows_parallel: bool) -> ToolUse:
         if choice.unread():
             kind = choice.choice("type", tuple(_MODES)) or choice.required("type", str)
         else:
             kind = "auto"
-        parallel = kind != "tool" and not choice.flag("disable_parallel_tool_use")
+        parallel = allows_parallel and kind != "tool" and not choice.flag("disable_parallel_tool_use")
         names = [tool.name for tool in self._tools if tool.name not in self._removed]
         return choose(self._tools, _MODES[kind], [choice.required("name", str)] if kind == "tool" else names, parallel)
+
+    def _after_compaction(self, blocks: list[Body]) -> list[Body]:
+        """Puts a summary in the place of all that came before it. One with no content has failed, and does nothing."""
+        rest: list[Body] = []
+        for block in blocks:
+            if block.peek("type") != "compaction":
+                rest.append(block)
+                continue
+            summary = block.optional("content", str)
+            if summary:
+                texts = [_SUMMARY, summary, *map(self._text, block.objects("tool_changes"))]
+                self.messages[self._num_opening :] = [{"role": "user", "content": "\n".join(texts)}]
+                rest.clear()
+        return rest
 
     def _add_input(self, role: str, blocks: list[Body]) -> None:
         results = []
@@ -68,7 +87,6 @@ class Transcript:
         for block in blocks:
             if block.peek("type") == "tool_result":
                 pieces = [self._piece(part, from_tool=True) for part in block.parts("content", "text")]
-                # A call that is still running needs Anthropic's wait tool.
                 status = block.choice("status", ("completed", "failed"))
                 if block.flag("is_error") or status == "failed":
                     first: str | TranslatedImagePart = ""
@@ -95,8 +113,6 @@ class Transcript:
                 case "thinking":
                     thought = block.optional("thinking", str) or hidden_thought(block.optional("signature", str) or "")
                     message["reasoning_content"] += thought
-                case "redacted_thinking":
-                    self.ignored.append(block.path("data"))
                 case "tool_use":
                     function = {"name": block.required("name", str), "arguments": block.take("input")}
                     message["tool_calls"].append({"id": block.required("id", str), "function": function})
@@ -157,12 +173,7 @@ class Transcript:
 
 
 def _tool(tool: Body) -> Tool:
-    kind = tool.optional("type", str)
-    if kind not in (None, "custom"):
-        reason = (
-            f"tool {tool.peek('name')!s:.100} has the type {kind:.50}, and only tools with an input_schema are served"
-        )
-        raise InvalidRequestError(reason, tool.path("type"), "unsupported_parameter")
+    tool.choice("type", ("custom",))
     refuse_indirect_tool(tool)
     listed = not tool.flag("defer_loading")
     fields = {name: tool.take(name) for name in ("name", "description", "input_schema", "strict")}

@@ -147,6 +147,8 @@ class MessageWriter:
         reason = None
         if last:
             reason = _STOP_REASONS.get(last.finish_reason or "")
+        if last and last.fills_context:
+            reason = "model_context_window_exceeded"
         if last and reason == "end_turn" and isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
         return {"stop_reason": reason, "stop_sequence": None}

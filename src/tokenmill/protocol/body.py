@@ -12,6 +12,7 @@ from tokenmill.protocol.fields.screening import GAP, Screening
 from tokenmill.protocol.json_limits import SMALL_BYTES, check_value_count, raw_fields
 
 MAX_NESTING = 64
+_MAX_EXACT_FLOAT = 2**53
 
 _KINDS = {bool: "true or false", str: "text", int: "a whole number", list: "a list", dict: "an object", bytes: "a file"}
 Value = TypeVar("Value")
@@ -76,6 +77,8 @@ class Body:
 
     def optional(self, name: str, kind: type[Value]) -> Value | None:
         value: Value | None = self.take(name)
+        if kind is int:
+            value = whole_if_exact(value)
         if value is not None and type(value) is not kind:
             raise InvalidRequestError(f"should be {_KINDS[kind]}", self.path(name))
         return value
@@ -94,6 +97,8 @@ class Body:
         if isinstance(value, str):
             with contextlib.suppress(ValueError):
                 value = int(value) if whole else float(value)
+        if whole:
+            value = whole_if_exact(value)
         if type(value) not in ((int,) if whole else (int, float)) or not minimum <= value <= maximum:
             raise InvalidRequestError(
                 f"should be a {'whole ' * whole}number from {minimum:,} to {maximum:,}", self.path(name)
@@ -131,7 +136,9 @@ class Body:
         return self.objects(name)
 
     def section(self, name: str) -> "Body":
-        return Body(self.optional(name, dict) or {}, f"{self._prefix}{name}.")
+        section = Body(self.optional(name, dict) or {}, f"{self._prefix}{name}.")
+        section.spellings = self.spellings
+        return section
 
     def refuse(self, harmless_values: Mapping[str, tuple[object, ...]]) -> None:
         """Refuses each of these fields, unless its value is one that asks for nothing."""
@@ -139,8 +146,19 @@ class Body:
             if self.take(name) not in harmless_values[name]:
                 raise InvalidRequestError("is not supported", self._prefix + name, "unsupported_parameter")
 
+    def remaining(self) -> dict[str, Any]:
+        """The fields that have not been read."""
+        return dict(self._unread)
+
     def unread(self) -> list[str]:
         return [*self._left_out, *map(self.path, self._unread)]
+
+
+def whole_if_exact(value: Any) -> Any:
+    """JSON has one type of number, and some writers give every number a point."""
+    if type(value) is float and value.is_integer() and abs(value) <= _MAX_EXACT_FLOAT:
+        return int(value)
+    return value
 
 
 def _too_deep(field: str | None) -> InvalidRequestError:

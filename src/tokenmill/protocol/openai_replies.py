@@ -10,7 +10,7 @@ import msgspec
 from tokenmill.errors import TokenmillError
 from tokenmill.protocol.errors import Fault, describe
 from tokenmill.protocol.request import ReplyContext, ReplyProgress
-from tokenmill.results import Choice, Delta, TokenLogprob, ToolCall, Usage, fold
+from tokenmill.results import Choice, Delta, PromptDetails, TokenLogprob, ToolCall, Usage, fold
 
 Json = dict[str, Any]
 
@@ -24,6 +24,8 @@ class ReplyOptions:
     continuous_usage: bool
     timeline: bool
     reasoning: bool
+    token_ids: bool = False
+    spells_tokens_as_ids: bool = False
 
 
 def _event(body: Json) -> bytes:
@@ -101,11 +103,16 @@ class _Writer(ABC):
             if template and not (delta.finish_reason or delta.reasoning or delta.tool_call):
                 events += _encode(delta.text).join(template)
                 continue
+            opening = self._opening_for(delta)
             for chunk in self._chunks(delta):
-                events += self._opening + _encode(chunk) + closing
-            if not (template or self._options.logprobs or self._options.continuous_usage):
+                events += opening + _encode(chunk) + closing
+                opening = self._opening
+            if not (template or self._options.logprobs or self._options.continuous_usage or self._options.token_ids):
                 self._text_templates[delta.index] = self._text_template(delta.index)
         return events
+
+    def _opening_for(self, delta: Delta) -> bytes:
+        return self._opening
 
     def _text_template(self, index: int) -> tuple[bytes, bytes]:
         """After a choice's first event, those of plain text differ only in the text. This is what surrounds it."""
@@ -134,15 +141,41 @@ class _Writer(ABC):
         return usage | ({"timeline": progress.timeline} if self._options.timeline else {})
 
     def _choice(self, index: int, content: Json, part: Choice | Delta) -> Json:
-        return {
+        choice = {
             "index": index,
             **content,
             "logprobs": self._logprobs(part.logprobs) if self._options.logprobs else None,
             "finish_reason": part.finish_reason,
             "stop_reason": part.stop_reason,
         }
+        if part.fills_context:
+            choice["fills_context"] = True
+        if self._options.token_ids:
+            choice["token_ids"] = part.token_ids
+        return choice
+
+    def _prompt_fields(self, prompt: PromptDetails | None) -> Json:
+        fields: Json = {}
+        if prompt and self._options.token_ids:
+            fields["prompt_token_ids"] = prompt.token_ids
+        if prompt and prompt.logprobs:
+            fields["prompt_logprobs"] = [self._prompt_logprob(item) for item in prompt.logprobs]
+        return fields
+
+    def _prompt_logprob(self, item: TokenLogprob) -> Json | None:
+        """By token id, with the prompt's own token first. Its rank is known only if it is among the likeliest."""
+        if item.logprob is None:
+            return None
+        ranked: dict[int, tuple[float, int | None]] = {item.token_id: (item.logprob, None)}
+        ranked |= {token: (logprob, rank) for rank, (token, logprob) in enumerate(item.top, 1)}
+        return {
+            str(token): {"logprob": logprob, "rank": rank, "decoded_token": self._spell(token)}
+            for token, (logprob, rank) in ranked.items()
+        }
 
     def _spell(self, token: int) -> str:
+        if self._options.spells_tokens_as_ids:
+            return f"token_id:{token}"
         piece = self._pieces[token]
         try:
             return piece.decode()
@@ -160,6 +193,15 @@ class ChatWriter(_Writer):
         self._started: set[int] = set()
         self._calls: dict[int, str] = {}
         self._broken: set[int] = set()
+
+    def whole(self, deltas: Sequence[Delta], progress: ReplyProgress) -> Json:
+        prompt = next((delta.prompt for delta in deltas if delta.prompt), None)
+        return super().whole(deltas, progress) | self._prompt_fields(prompt)
+
+    def _opening_for(self, delta: Delta) -> bytes:
+        if delta.prompt and not self._started:
+            return b'data: %b,"choices":[' % _encode(self._head | self._prompt_fields(delta.prompt))[:-1]
+        return self._opening
 
     def _content(self, choice: Choice) -> Json:
         message = {"role": "assistant", "content": choice.text, "refusal": None} | self._thought(choice.reasoning)
@@ -213,16 +255,30 @@ class ChatWriter(_Writer):
         return {"content": content, "refusal": None}
 
 
+class FunctionCallWriter(ChatWriter):
+    """For a request that has `functions`, whose reply has a place for one call."""
+
+    def _choice(self, index: int, content: Json, part: Choice | Delta) -> Json:
+        [message] = content.values()
+        calls = message.pop("tool_calls", None)
+        if calls:
+            message["function_call"] = calls[0]["function"]
+        choice = super()._choice(index, content, part)
+        if part.finish_reason == "tool_calls":
+            choice["finish_reason"] = "function_call"
+        return choice
+
+
 class CompletionWriter(_Writer):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
     def _content(self, choice: Choice) -> Json:
-        return {"text": choice.text}
+        return {"text": choice.text, **self._prompt_fields(choice.prompt)}
 
     def _chunks(self, delta: Delta) -> list[Json]:
-        return [self._choice(delta.index, {"text": delta.text}, delta)]
+        return [self._choice(delta.index, {"text": delta.text, **self._prompt_fields(delta.prompt)}, delta)]
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
         return {

@@ -5,8 +5,8 @@ from typing import cast
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import EFFORTS, Effort, SamplingParams
-from tokenmill.protocol.body import Body
-from tokenmill.protocol.request import renamed
+from tokenmill.protocol.body import Body, whole_if_exact
+from tokenmill.protocol.request import renaming
 
 # Only the chat and completion APIs have a place in their replies for these.
 ONE_PLAIN_CHOICE: dict[str, tuple[object, ...]] = {
@@ -14,6 +14,19 @@ ONE_PLAIN_CHOICE: dict[str, tuple[object, ...]] = {
     "logprobs": (False,),
     "top_logprobs": (0,),
     "echo": (False,),
+    "return_token_ids": (False,),
+    "prompt_logprobs": (),
+}
+# The constraints of vLLM's older releases, SGLang and llama.cpp, each with its kind in `structured_outputs`.
+_CONSTRAINT_KINDS = {
+    "guided_json": "json",
+    "json_schema": "json",
+    "guided_regex": "regex",
+    "regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "grammar": "grammar",
+    "ebnf": "grammar",
 }
 
 
@@ -22,14 +35,22 @@ class SamplingFields:
 
     def __init__(self, body: Body, names: Mapping[str, str]) -> None:
         self.names = dict(names)
-        self._values = {name: body.take(name) for name in SamplingParams.model_fields if name in body}
+        self._values: dict[str, object] = {}
+        for name in SamplingParams.model_fields:
+            self.move(body, name, name)
+        for name, kind in _CONSTRAINT_KINDS.items():
+            if name in body:
+                self.constrain(kind, body.take(name), body.path(name))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
 
     def move(self, body: Body, theirs: str, ours: str) -> None:
         if theirs in body:
             self.set(ours, body.take(theirs), body.path(theirs))
 
     def set(self, name: str, value: object, field: str) -> None:
-        self._values[name] = value
+        self._values[name] = whole_if_exact(value)
         self.names[name] = field
 
     def constrain(self, kind: str, value: object, field: str) -> None:
@@ -40,7 +61,8 @@ class SamplingFields:
 
     def read_format(self, form: Body, holder: Body | None = None) -> None:
         """A format of type text, json_object or json_schema. The schema is in `holder`, or in the format itself."""
-        holder = holder or form
+        if holder is None or "schema" in form:
+            holder = form
         if not form.unread():
             return
         match form.choice("type", ("text", "json_object", "json_schema")):
@@ -54,13 +76,11 @@ class SamplingFields:
                 raise InvalidRequestError("is required", form.path("type"))
 
     def params(self, min_max_tokens: int = 1) -> SamplingParams:
-        try:
-            params = SamplingParams(**self._values)
-            if params.max_tokens is not None and params.max_tokens < min_max_tokens:
-                raise InvalidRequestError(f"should be at least {min_max_tokens}", "max_tokens")
-        except InvalidRequestError as error:
-            raise renamed(error, self.names) from None
-        return params
+        max_tokens = self._values.get("max_tokens")
+        with renaming(self.names):
+            if type(max_tokens) is int and max_tokens < min_max_tokens:
+                raise InvalidRequestError(f"should be at least {min_max_tokens}, not {max_tokens}", "max_tokens")
+            return SamplingParams(**self._values)
 
 
 def read_effort(body: Body, name: str) -> Effort | None:

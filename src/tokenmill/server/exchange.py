@@ -83,6 +83,11 @@ class Exchange(RequestContext):
             self.response.headers["X-Tokenmill-Ignored-Fields"] = ", ".join(names)
             self.record.details["ignored_fields"] = names
 
+    def report_truncated(self, num_inputs: int) -> None:
+        if num_inputs:
+            self.response.headers[incoming.TRUNCATED_HEADER] = str(num_inputs)
+            self.record.details["truncated_inputs"] = num_inputs
+
     async def begin(self, content_type: str | None, status: int = 200) -> None:
         self.response.set_status(status)
         if content_type:

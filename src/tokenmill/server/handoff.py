@@ -46,7 +46,8 @@ class PrefillHandoff:
         request = prompts[0].engine_request
         params = prompts[0].params
         # Prompt logprobs cannot be handed on, and batch work gives way to streams wherever it is.
-        can_hand_off = len(prompts) == 1 and request.max_tokens and not params.echo and not params.is_batch
+        shows_prompt = params.echo or params.prompt_logprobs is not None
+        can_hand_off = len(prompts) == 1 and request.max_tokens and not shows_prompt and not params.is_batch
         if can_hand_off and (self.is_prefill or self.received):
             self._digest = self._digest_of(prompts[0])
         if self.is_prefill:

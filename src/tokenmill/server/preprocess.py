@@ -49,6 +49,7 @@ class Preprocessor:
             # Its grammar is new, so it may wait behind others' grammars.
             self._claim.resize(min(_PARSED_BYTES_PER_BYTE * len(body), service.admission.max_bytes))
             prompts = await service.compile(partial(self._process, request))
+        self._exchange.report_truncated(sum(prompt.is_truncated for prompt in prompts))
         ignored = request.all_ignored(prompts[0].ignored_fields)[:_MAX_IGNORED_FIELDS]
         # The body's own objects are not counted from here on, so they must not be kept.
         return replace(request, prompts=(), ignored=ignored), prompts

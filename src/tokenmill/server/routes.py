@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.input_processor import cache_scope
 from tokenmill.kv.spec import BLOCK_SIZE
-from tokenmill.params import Conversation, Prompt, RawPrompt
+from tokenmill.params import Conversation, Prompt
 from tokenmill.protocol.anthropic_requests import read_message
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.openai_requests import CHAT_ONLY, UNSUPPORTED, read_chat, read_completion, read_conversation
+from tokenmill.protocol.fields.chat import DETOKENIZE
+from tokenmill.protocol.openai_requests import read_chat, read_completion
 from tokenmill.protocol.request import ApiRequest, renaming
 from tokenmill.protocol.responses_requests import read_response
+from tokenmill.protocol.tokenizing import read_prompt
 from tokenmill.server import stored_responses
 from tokenmill.server.admission import Claim
 from tokenmill.server.base import Route
@@ -55,21 +56,8 @@ def _count_tokens(service: GenerationService, body: Body) -> _TextRequest:
 
 
 def _tokenize(service: GenerationService, body: Body) -> _TextRequest:
-    body.refuse(UNSUPPORTED)
-    if ("prompt" in body) == ("messages" in body):
-        raise InvalidRequestError("give either prompt or messages", "prompt")
-    field = "prompt" if "prompt" in body else "messages"
-    prompt: Prompt
-    if field == "prompt":
-        body.refuse(CHAT_ONLY)
-        suffix = body.optional("suffix", str) or ""
-        prompt = RawPrompt(
-            content=body.required("prompt", str),
-            add_special_tokens=body.flag("add_special_tokens", True),
-            suffix=suffix,
-        )
-    else:
-        prompt = read_conversation(body)
+    prompt = read_prompt(body)
+    field = "messages" if isinstance(prompt, Conversation) else "prompt"
     spell = service.model.tokenizer.pieces.spelling
     is_spelled = body.flag("return_token_strs")
 
@@ -81,6 +69,7 @@ def _tokenize(service: GenerationService, body: Body) -> _TextRequest:
 
 
 def _detokenize(service: GenerationService, body: Body) -> _TextRequest:
+    body.screen(DETOKENIZE)
     tokens = body.required("tokens", list)
     check_token_ids(tokens, service.model.vocab_size, "tokens")
     return _TextRequest(

@@ -36,7 +36,9 @@ def _message(message: object, field: str, found: list[Picture] | None) -> Messag
             raise InvalidRequestError("is not supported", f"{field}.{name}")
     # Few templates know OpenAI's newer name for the system role, and some would drop the message.
     checked: Message = {"role": "system" if role == "developer" else role}
-    checked["content"] = _content("" if role == "assistant" and content is None else content, f"{field}.content", found)
+    if content is None and role != "user":
+        content = ""
+    checked["content"] = _content(content, f"{field}.content", found)
     for name in ("name", "tool_call_id", "reasoning_content", "reasoning", "refusal"):
         value = message.get(name)
         if value is not None and not isinstance(value, str):

@@ -48,6 +48,8 @@ class Shape:
 
     title: str
     rows: Mapping[str, Rule]
+    keeps_others: bool = False
+    """Whether a field with no row is passed on instead, as it is for an object that the model is shown."""
 
 
 def honoured(

@@ -27,7 +27,9 @@ class Screening:
             if value is None:
                 continue
             rule = shape.rows.get(name)
-            if rule is None:
+            if rule is None and shape.keeps_others:
+                kept[name] = value
+            elif rule is None:
                 self.left_out.append(prefix + name)
             elif value in rule.neutral:
                 continue

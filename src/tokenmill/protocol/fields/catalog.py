@@ -1,0 +1,16 @@
+"""Every route's table of fields, in the order of the docs."""
+
+from tokenmill.protocol.fields import chat, common, messages
+from tokenmill.protocol.fields.rules import Shape
+
+# The docs list these rows once, and not under each route that has them.
+SHARED = (Shape("Sampling and scheduling", common.SAMPLING), Shape("Reasoning", common.REASONING))
+
+BY_ROUTE: dict[str, Shape] = {
+    "/v1/chat/completions": chat.CHAT,
+    "/v1/completions": chat.COMPLETIONS,
+    "/v1/messages": messages.MESSAGES,
+    "/v1/messages/count_tokens": messages.MESSAGES,
+    "/tokenize": chat.TOKENIZE,
+    "/detokenize": chat.DETOKENIZE,
+}
