@@ -9,6 +9,9 @@ from typing import Any
 import typer
 
 from tokenmill.cli import build
+from tokenmill.cli.compat.flag import Flag
+from tokenmill.cli.compat.llama_cpp import LLAMA_CPP
+from tokenmill.cli.compat.vllm import VLLM
 from tokenmill.cli.flags import choices_of, default_of, flag_of, option_of
 from tokenmill.lab.workload import schema
 from tokenmill.settings import (
@@ -127,6 +130,17 @@ def fleet_tables() -> list[str]:
     ]
 
 
+def others_flag_tables(engine: str, flags: list[Flag]) -> Iterator[str]:
+    headings = {"honoured": "In Tokenmill", "ignored": "Why it is ignored", "refused": "Why, and what to do"}
+    for kind, heading in headings.items():
+        names_by_meaning: dict[str, list[str]] = {}
+        for flag in flags:
+            if flag.kind == kind:
+                names_by_meaning.setdefault(flag.meaning, []).extend(f"`{name}`" for name in flag.names)
+        rows = [f"| {', '.join(names)} | {meaning} |\n" for meaning, names in names_by_meaning.items()]
+        yield f"\n## {engine}: {kind}\n\n| Flag | {heading} |\n|---|---|\n{''.join(rows)}"
+
+
 def command_sections(command: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
     inner = getattr(command, "commands", {})
     if path and (command.params or not inner):
@@ -155,6 +169,7 @@ def spelling(parameter: Any) -> str:
 
 def main() -> None:
     pages = {"settings": settings_tables(), "workload": workload_tables(), "fleet": fleet_tables()}
+    pages["other-engines-flags"] = [*others_flag_tables("vLLM", VLLM), *others_flag_tables("llama-server", LLAMA_CPP)]
     for name, tables in (pages | {"commands": command_sections(typer.main.get_command(build()))}).items():
         path = DOCS / f"{name}.md"
         page = path.read_text().partition(MARK)[0] + MARK + "".join(tables)

@@ -112,7 +112,7 @@ def test_every_reference_leads_somewhere_and_our_commands_are_ones_that_we_take(
             assert ("ConfigMap", files["name"]) in objects
 
     served = []
-    monkeypatch.setattr("tokenmill.server.start.serve", served.append)
+    monkeypatch.setattr("tokenmill.server.start.serve", lambda settings, _: served.append(settings))
     monkeypatch.setenv("TOKENMILL_KV_TRANSFER_KEY", "k" * 16)
     for command in (each["spec"]["containers"][0]["command"] for each in templates):
         if "tokenmill" in command[1:]:

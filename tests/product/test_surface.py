@@ -8,6 +8,7 @@ from support import docs, surface
 from support.gateways import Gateway
 from support.servers import INSTANT, Server, eventually
 
+from tokenmill.cli.compat.command_line import FLAGS
 from tokenmill.telemetry.engine_names import BACKEND_PREFIX, SIGNALS, at_gateway
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +17,7 @@ PAGES = {path: path.read_text() for path in docs.PATHS}
 
 def about_tokenmill(path):
     """In a guide for coming from another engine, the tables' first column has that engine's flags and routes."""
-    if path.stem.startswith("from-"):
+    if path.stem.startswith(("from-", "other-engines-")):
         return re.sub(r"^\|[^|]*", "", PAGES[path], flags=re.MULTILINE)
     return PAGES[path]
 
@@ -102,6 +103,8 @@ def test_the_docs_name_every_flag_and_each_flag_in_our_commands_exists():
     assert set(re.findall(r"`(--[\w-]*\w)(?!-)\b", DOCS)) - set().union(*own.values()) == OTHERS_FLAGS
     for name, rest in re.findall(r"(?:^|`|\$\()tokenmill ([a-z]+)\b([^`\n#]*)", DOCS, re.MULTILINE):
         known = {"--help"}.union(*(flags for path, flags in own.items() if path.split(" ")[0] == name))
+        if name == "serve":
+            known |= {spelling for spelling, flag in FLAGS.items() if flag.kind != "refused"}
         assert name in own
         assert set(re.findall(r"(?<!\S)--[\w-]+", rest.split("'")[0])) <= known, (name, rest)
 

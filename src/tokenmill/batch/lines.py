@@ -2,9 +2,11 @@
 
 import codecs
 import hashlib
+import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -58,7 +60,12 @@ def _numbered(path: Path) -> Iterator[tuple[int, bytes]]:
             start = file.read(len(codecs.BOM_UTF8) + 1)
             if b"\0" in start:
                 raise SettingsError(f"{path} is not UTF-8 text. If it is UTF-16 or compressed, convert it.")
-            file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
+            offset = len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0
+            items = _array_items(path, file, offset)
+            if items is not None:
+                yield from enumerate(map(bytes, items), 1)
+                return
+            file.seek(offset)
             for number, data in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
                 rest = data
                 while rest and not rest.endswith(b"\n"):
@@ -67,6 +74,26 @@ def _numbered(path: Path) -> Iterator[tuple[int, bytes]]:
                     yield number, data
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _array_items(path: Path, file: BinaryIO, offset: int) -> list[msgspec.Raw] | None:
+    """None unless the file is one JSON array. Other JSON that spans lines is refused, as each line would fail."""
+    file.seek(offset)
+    start = file.read(_PIECE).lstrip()
+    first_line = start.partition(b"\n")[0].rstrip()
+    if first_line == b"{":
+        raise SettingsError(f"{path} has a request over several lines. Put each on one line, as `jq -c .` does.")
+    if not start.startswith(b"["):
+        return None
+    # The items are views of the mapping, so the file is never held in memory.
+    view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[offset:]
+    try:
+        return msgspec.json.decode(view, type=list[msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        # Otherwise it is a bad first line.
+        if first_line in (b"[", b"[{"):
+            raise SettingsError(f"{path} begins a JSON array, but is not valid JSON: {error}.") from None
+        return None
 
 
 def _digest(parts: list[object]) -> str:

@@ -69,22 +69,19 @@ def build(wanted: Container[str] = COMMANDS) -> typer.Typer:
         if name not in wanted:
             app.command(name, short_help=summary)(lambda: None)
             continue
-        found = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+        imported = importlib.import_module(f"{__name__}.{module}")
+        found = getattr(imported, attribute)
         if isinstance(found, typer.Typer):
             app.add_typer(found, name=name, short_help=summary)
         else:
-            app.command(name, short_help=summary)(found)
+            app.command(name, short_help=summary, cls=getattr(imported, "RawArguments", None))(found)
     return app
 
 
 def _normalised(name: str, rest: list[str]) -> list[str]:
-    from tokenmill.cli.flags import repeat_list_flags, with_json_file
+    from tokenmill.cli.flags import with_json_file
 
-    if name == "serve":
-        from tokenmill.settings import ServeSettings
-
-        rest = repeat_list_flags(ServeSettings, [name, *rest])[1:]
-    elif name in _SUBCOMMANDS:
+    if name in _SUBCOMMANDS:
         subcommands = _SUBCOMMANDS[name]
         # The first is the default.
         if not rest or rest[0] not in (*subcommands, "--help", "-h"):

@@ -17,7 +17,8 @@ Settings = TypeVar("Settings", bound=Section)
 Key = TypeVar("Key")
 Command = Callable[..., None]
 
-_SHORT = {"tensor_parallel_size": ("-tp",), "pipeline_parallel_size": ("-pp",), "output": ("-o",)}
+NO_MODEL = "Give a MODEL: a Hugging Face Hub id, a folder or a GGUF file."
+SHORT_FLAGS = {"tensor_parallel_size": ("-tp",), "pipeline_parallel_size": ("-pp",), "output": ("-o",)}
 
 
 def option_of(name: str) -> str:
@@ -67,7 +68,7 @@ def _parameter(name: str, field: FieldInfo, model_is_option: bool) -> inspect.Pa
     elif origin is list:
         annotation = Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=text)]
     else:
-        annotation = Annotated[str | None, typer.Option(flag, *_SHORT.get(name, ()), metavar=metavar, help=text)]
+        annotation = Annotated[str | None, typer.Option(flag, *SHORT_FLAGS.get(name, ()), metavar=metavar, help=text)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
@@ -111,17 +112,6 @@ def parse_flags(settings: type[Settings], flags: Mapping[str, Any]) -> Settings:
     )
 
 
-def repeat_list_flags(settings: type[Section], arguments: list[str]) -> list[str]:
-    """Rewrites vLLM's `--flag a b` as `--flag a --flag b`. MODEL must have come already, or b could be it."""
-    lists = {flag_of(n) for n, field in settings.model_fields.items() if typing.get_origin(field.annotation) is list}
-    result: list[str] = []
-    for argument in arguments:
-        if len(result) > 2 and result[-2] in lists and not argument.startswith("-") and not result[1].startswith("-"):
-            result.append(result[-2])
-        result.append(argument)
-    return result
-
-
 def with_json_file(arguments: list[str]) -> list[str]:
     """Rewrites a `--json` that names no file as `--json -`. A URL is no file."""
     following = [*arguments[1:], "--"]
@@ -135,7 +125,7 @@ def read_settings(
     settings: type[Settings],
     flags: Mapping[str, Any],
     fallbacks: Mapping[str, Any] = {},
-    no_model: str = "Give a MODEL: a Hugging Face Hub id, a folder or a GGUF file.",
+    no_model: str = NO_MODEL,
 ) -> Settings:
     if flags["config"]:
         values, places = read_config(flags["config"], settings)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tokenmill.engine import ENGINE_MODULE
@@ -12,13 +13,15 @@ from tokenmill.settings import ServeSettings
 from tokenmill.settings.tasks import Task
 
 if TYPE_CHECKING:
+    from tokenmill.checkpoint import Checkpoint
     from tokenmill.checkpoint.source import Source
     from tokenmill.net.listening import Tls
 
 log = logging.getLogger(__name__)
 
 
-def serve(settings: ServeSettings) -> None:
+def serve(settings: ServeSettings, for_model: Callable[["Checkpoint"], ServeSettings]) -> None:
+    """`for_model` gives the final settings, once the model's small files are here."""
     check_exposure(settings)
     tls = None
     if settings.ssl_certfile:
@@ -36,6 +39,7 @@ def serve(settings: ServeSettings) -> None:
         from tokenmill.checkpoint.tasks import task_of
 
         source = Source(settings.model, settings.revision)
+        settings = for_model(source.checkpoint)
         task = task_of(source.checkpoint, settings.convert)
         if task == "generate":
             return _serve_text(settings, source, tls, process)
