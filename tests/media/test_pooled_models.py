@@ -30,10 +30,19 @@ def set_up(folder, **given):
     return PipelineSetup(settings, source, task_of(source.checkpoint, settings.convert))
 
 
+def pairs(passages, query, texts, limit, truncates, prompt=""):
+    queries = list(passages.read([query], "query", limit, prompt))
+    return passages.frame_pairs(queries, passages.read(texts, "documents", limit, ""), "documents", limit, truncates)
+
+
 def vectors(setup, texts, query=None, limit=None, prompt=None):
     prompt = setup.passages.prompt(prompt)
-    passages = setup.passages.encode(texts, "input", limit or setup.config.context, bool(limit), prompt, query)
-    rows = PooledPipeline(setup.config, lambda _: None).run([TextInput(*each) for each in passages], lambda _: None)
+    options = limit or setup.config.context, bool(limit), prompt
+    if query is None:
+        passages = setup.passages.encode(texts, "input", *options)
+    else:
+        passages = pairs(setup.passages, query, texts, *options)
+    rows = PooledPipeline(setup.config, lambda _: None).run([TextInput(*each[:2]) for each in passages], lambda _: None)
     return np.stack([np.frombuffer(row, np.float32) for row in rows])
 
 
@@ -89,7 +98,7 @@ def test_any_language_model_can_be_converted_and_gives_its_last_hidden_state(tin
 def test_the_reference_backend_runs_the_same_definition(family, tmp_path):
     setup, backend = set_up(media.save_pooled(tmp_path, family), convert="embed"), ReferenceBackend()
     built = setup.pooled.build(setup.checkpoint.weights(), backend, 300)
-    texts = [TextInput(*each) for each in setup.passages.encode(TEXTS, "input", 300, False)]
+    texts = [TextInput(*each[:2]) for each in setup.passages.encode(TEXTS, "input", 300, False)]
     expected = compute(
         backend.compile(built.forward, limits_for(setup.pooled.architecture, 300, 512, 8)), built, 48, texts
     )
@@ -102,7 +111,7 @@ def test_pairs_are_cut_as_transformers_cuts_them(limit, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = [" ".join(["fox"] * count) for count in (1, 8, 9, 40, 41)]
     for query in texts:
-        for text, ours in zip(texts, passages.encode(texts, "documents", limit, True, query=query), strict=True):
+        for text, ours in zip(texts, pairs(passages, query, texts, limit, True), strict=True):
             theirs = tokenizer(query, text, truncation=True, max_length=limit)
             assert (ours.tokens, ours.second) == (theirs.input_ids, theirs.token_type_ids.count(0))
 

@@ -135,6 +135,7 @@ def keys(kind, path):
 def routes():
     own = [(method, path) for method, path, _ in (*server.ROUTES, *about.ROUTES, *Jobs().routes())]
     own += [("POST", path) for paths in tasks.ROUTES.values() for path in paths]
+    own += [("POST", path) for path in tasks.ALIASES]
     named = [(method, re.sub(r"\{(\w+).*?\}", lambda found: found[1].upper(), path)) for method, path in own]
     yield from (f"server {method} {path}" for method, path in named if path not in _INTERNAL)
     # Only gateways call it, but a proxy in front of a replica must pass it.

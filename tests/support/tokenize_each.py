@@ -32,7 +32,9 @@ def of_decoder(checkpoint, samples):
 
 def of_embedder(checkpoint, samples):
     passages = Passages(checkpoint)
-    return [*passages.encode(samples, "input", 999, False), *passages.encode(samples, "input", 30, True, query="a b")]
+    queries = list(passages.read(["a b"], "query", 30, ""))
+    pairs = passages.frame_pairs(queries, passages.read(samples, "input", 30, ""), "input", 30, True)
+    return [*passages.encode(samples, "input", 999, False), *pairs]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from tokenmill.errors import UnavailableError
 from tokenmill.gateway.app_state import AppState
 from tokenmill.gateway.call import GatewayCall
 from tokenmill.gateway.identity.caller import ANONYMOUS
-from tokenmill.gateway.routes import KINDS, Access, find_route
+from tokenmill.gateway.routes import KINDS, Access, find_route, method_of
 from tokenmill.net import incoming
 from tokenmill.net.shell import RequestShell
 from tokenmill.protocol.errors import Fault
@@ -25,7 +25,7 @@ class GatewayApp(RequestShell[GatewayCall]):
 
     def _open(self, request: web.BaseRequest) -> GatewayCall:
         call = GatewayCall(request)
-        call.is_recorded = request.method == "POST" and request.path in KINDS
+        call.is_recorded = request.path in KINDS and incoming.routed_method(request) == method_of(request.path)
         if call.is_recorded and self._state.spans:
             self._state.spans.begin(call)
         return call

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import msgspec
 from aiohttp import web
 
 from tokenmill.errors import DeadlineError, UnavailableError
@@ -51,7 +52,10 @@ async def forward(kind: RequestKind, state: AppState, call: GatewayCall) -> web.
 
 
 async def _read_request(kind: RequestKind, state: AppState, call: GatewayCall, allowance: CallerQuota) -> Route:
-    data = await _read_body(state, call)
+    if kind == "tokenizer_info":
+        data = msgspec.json.encode({"model": call.request.query.get("model")})
+    else:
+        data = await _read_body(state, call)
     parsed = await parse_request(kind, data, call.request.headers.get("Content-Type", ""))
     call.parsed = parsed
     route = state.table.find(parsed.model, call.caller)
@@ -74,7 +78,7 @@ def _expected_spend(parsed: ParsedRequest, route: Route) -> Spend:
     prompt = quick_estimate(parsed, route)
     output = 0
     if parsed.generates:
-        output = min(parsed.max_tokens or _RESERVED_OUTPUT_TOKENS, _RESERVED_OUTPUT_TOKENS) * parsed.choices
+        output = min(parsed.max_tokens or _RESERVED_OUTPUT_TOKENS, _RESERVED_OUTPUT_TOKENS) * parsed.max_choices
         output = min(output, _MAX_RESERVED_TOKENS)
     # No replica has been chosen yet, so the dearest deployment's prices count.
     cost = 0.0

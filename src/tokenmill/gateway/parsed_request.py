@@ -10,11 +10,13 @@ from msgspec import Raw
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol import form, handoff, json_limits, resumption
+from tokenmill.protocol.body import whole_if_exact
+from tokenmill.protocol.fields import chat, pooling
 from tokenmill.settings.fleet import Api
-from tokenmill.settings.tasks import POOLED, ROUTES, Task
+from tokenmill.settings.tasks import POOLED, ROUTES, SCORE, Task
 
 Value = TypeVar("Value")
-RequestKind = Api | Literal["count_tokens", "tokenize", "detokenize"] | Task
+RequestKind = Api | Literal["count_tokens", "tokenize", "detokenize", "tokenizer_info", "score"] | Task
 
 PATHS: dict[RequestKind, str] = {
     "chat": "/v1/chat/completions",
@@ -24,22 +26,34 @@ PATHS: dict[RequestKind, str] = {
     "count_tokens": "/v1/messages/count_tokens",
     "tokenize": "/tokenize",
     "detokenize": "/detokenize",
+    "tokenizer_info": "/tokenizer_info",
+    "score": SCORE,
     **{task: routes[0] for task, routes in ROUTES.items() if task != "generate"},
 }
 GENERATING = ("chat", "completions", "responses", "messages")
 BYTES_PER_TOKEN = 4
 _MEDIA_WINDOW_BYTES = 2000
-_MAX_TOKENS_NAMES: dict[RequestKind, tuple[str, ...]] = {
+MAX_TOKENS_NAMES: dict[RequestKind, tuple[str, ...]] = {
     "chat": ("max_completion_tokens", "max_tokens"),
     "completions": ("max_tokens",),
     "messages": ("max_tokens",),
     "responses": ("max_output_tokens",),
 }
-_PROMPT_LISTS: dict[RequestKind, str] = {
-    "completions": "prompt",
-    "embed": "input",
-    "classify": "input",
-    "rerank": "documents",
+# Only some backends read these, so they may raise an estimate but never lower one.
+_OTHER_MAX_TOKENS_NAMES = chat.CHAT.spellings_of("max_tokens")
+_OTHER_CHOICES_NAMES = chat.CHAT.spellings_of("n")
+_COUNT = re.compile(rb"([1-9]\d*)(?:\.0+)?")
+_PROMPT_LISTS: dict[RequestKind, tuple[str, ...]] = {
+    "completions": ("prompt",),
+    "embed": ("input",),
+    "classify": ("input",),
+    "rerank": ("documents",),
+    "score": ("documents", *pooling.SCORE.spellings_of("documents")),
+}
+_REPEATED_TEXTS: dict[RequestKind, tuple[str, ...]] = {
+    "completions": ("suffix",),
+    "rerank": ("query",),
+    "score": ("queries", *pooling.SCORE.spellings_of("queries")),
 }
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[{]')
 _IMAGE_PART = re.compile(rb'"type": ?"(?:image|image_url|input_image|video_url)"')
@@ -97,15 +111,21 @@ def _form_fields(data: bytes, content_type: str) -> dict[str, Raw]:
     return fields
 
 
+def _count_texts(texts: Raw | bytes) -> int:
+    if not texts or not _LIST_OF_PROMPTS.match(texts):
+        return 1
+    return len(msgspec.json.decode(texts, type=list[Raw]))
+
+
 class ParsedRequest:
     def __init__(self, kind: RequestKind, data: bytes, content_type: str = "", num_values: int | None = None) -> None:
         self._num_values = num_values
         self.kind = kind
         self.data = data
         self.generates = kind in GENERATING
-        self.is_pipeline_task = kind in ROUTES
+        self.is_pipeline_task = kind in ROUTES or kind == "score"
         """Whether it is work for a model that is not a language model."""
-        self.has_prompt = self.generates or kind in POOLED
+        self.has_prompt = self.generates or kind in (*POOLED, "score")
         """Whether its body is text that a model reads as tokens."""
         is_form = _is_form(kind, content_type)
         self.form_type = content_type if is_form else None
@@ -127,7 +147,7 @@ class ParsedRequest:
                 "is not supported, since no reply can be fetched later", "background", "unsupported_parameter"
             )
         if kind in _PROMPT_LISTS:
-            self.num_prompts = self._count_prompts()
+            self.num_prompts = _count_texts(self.prompts)
         else:
             self.num_prompts = 1
         self.choices = max(1, self.get("n", int) or 1) * self.num_prompts
@@ -142,7 +162,7 @@ class ParsedRequest:
         if len(raw) >= _MAX_FIELD_BYTES:
             raise InvalidRequestError("is too long", name)
         try:
-            value = msgspec.json.decode(raw)
+            value = whole_if_exact(msgspec.json.decode(raw))
             if value is None or type(value) is kind:
                 return value
         except (ValueError, RecursionError):
@@ -163,15 +183,24 @@ class ParsedRequest:
     @property
     def prompts(self) -> Raw | bytes:
         """The field that may hold several, on a route that has one."""
-        if self.kind not in _PROMPT_LISTS:
-            return b""
-        return self.fields.get(_PROMPT_LISTS[self.kind], b"")
+        return self._longest(_PROMPT_LISTS.get(self.kind, ()))
 
-    def _count_prompts(self) -> int:
-        prompts = self.prompts
-        if not prompts or not _LIST_OF_PROMPTS.match(prompts):
-            return 1
-        return len(msgspec.json.decode(prompts, type=list[Raw]))
+    @property
+    def repeated_bytes(self) -> int:
+        """A reranker reads a lone query again with each document, and a model a suffix with each prompt."""
+        repeated = self._longest(_REPEATED_TEXTS.get(self.kind, ()))
+        if _count_texts(repeated) > 1:
+            return 0
+        return len(repeated) * (self.num_prompts - 1)
+
+    def _longest(self, names: tuple[str, ...]) -> Raw | bytes:
+        return max((self.fields[name] for name in names if name in self.fields), key=len, default=b"")
+
+    @property
+    def max_choices(self) -> int:
+        """Whichever name for `n` the backend reads."""
+        counts = [self.get(name, int) or 1 for name in _OTHER_CHOICES_NAMES]
+        return max(self.choices, max(counts) * self.num_prompts)
 
     @property
     def num_values(self) -> int:
@@ -183,17 +212,19 @@ class ParsedRequest:
     @property
     def max_tokens(self) -> int | None:
         """For each choice. Backends differ in which name wins, and in what they make of other values than counts."""
-        limits = []
-        for name in _MAX_TOKENS_NAMES.get(self.kind, ()):
+        own_names = MAX_TOKENS_NAMES.get(self.kind, ())
+        limits = {}
+        for name in (*own_names, *_OTHER_MAX_TOKENS_NAMES):
             if name in self.fields:
                 text = bytes(memoryview(self.fields[name])[:16])
-                if text.isdigit() and int(text):
-                    limits.append(int(text))
+                count = _COUNT.fullmatch(text)
+                if count:
+                    limits[name] = int(count[1])
                 elif text != b"null":
                     return None
-        if not limits:
+        if not limits.keys() & own_names:
             return None
-        return max(limits)
+        return max(limits.values())
 
     @property
     def may_have_media(self) -> bool:

@@ -21,7 +21,7 @@ from tokenmill.gateway.routing.table import Route
 from tokenmill.net import client, page
 from tokenmill.protocol.cards import model_card, model_list
 from tokenmill.protocol.request import REPLY_PREFIXES
-from tokenmill.settings.tasks import CLASSIFY, VIDEOS
+from tokenmill.settings.tasks import ALIASES, CLASSIFY, VIDEOS
 from tokenmill.telemetry.engine_names import GATEWAY
 from tokenmill.telemetry.engines import Scrape, parse_samples
 from tokenmill.telemetry.serving import CONTENT_TYPE
@@ -29,6 +29,7 @@ from tokenmill.version import __version__
 
 Handler = Callable[[AppState, GatewayCall], Awaitable[web.StreamResponse]]
 KINDS = {path: kind for kind, path in PATHS.items()}
+KINDS |= {alias: KINDS[path] for alias, path in ALIASES.items()}
 _MODEL_PATH = "/v1/models/"
 _REQUEST_PATH = "/v1/requests/"
 _TIMEOUT_SECONDS = 10
@@ -106,6 +107,16 @@ async def server_info(state: AppState, call: GatewayCall) -> web.Response:
     return call.json({"engine": GATEWAY, "version": __version__})
 
 
+async def version(state: AppState, call: GatewayCall) -> web.Response:
+    return call.json({"version": __version__})
+
+
+async def load(state: AppState, call: GatewayCall) -> web.Response:
+    """The requests at the replicas of the models that the caller may use."""
+    replicas = {replica for route in state.table.visible(call.caller).values() for replica in route.replicas}
+    return call.json({"server_load": sum(replica.in_flight for replica in replicas)})
+
+
 async def whoami(state: AppState, call: GatewayCall) -> web.Response:
     return call.json({"caller": call.caller.name, "tenant": call.caller.tenant, "models": call.caller.models or None})
 
@@ -148,11 +159,19 @@ async def _not_found(state: AppState, call: GatewayCall) -> web.Response:
     raise InvalidRequestError(f"There is no such route. This gateway has {listed}.", code="route_not_found")
 
 
+def method_of(path: str) -> str:
+    """For a route that goes to a backend."""
+    return "GET" if path == PATHS["tokenizer_info"] else "POST"
+
+
 _ROUTES: dict[str, tuple[str | None, Access, Handler]] = {
-    **{path: ("POST", Access.CALLERS, partial(forward, kind)) for kind, path in PATHS.items()},
+    **{path: (method_of(path), Access.CALLERS, partial(forward, kind)) for path, kind in KINDS.items()},
     "/v1/models": ("GET", Access.CALLERS, models),
     "/server_info": ("GET", Access.CALLERS, server_info),
     "/health": ("GET", Access.OPEN, health),
+    "/ping": ("GET", Access.CALLERS, health),
+    "/version": ("GET", Access.CALLERS, version),
+    "/load": ("GET", Access.CALLERS, load),
     "/metrics": ("GET", Access.METRICS, metrics),
     "/auth": ("GET", Access.OPEN, auth_options),
     "/auth/me": ("GET", Access.CALLERS, whoami),
@@ -172,6 +191,8 @@ def find_route(path: str, method: str) -> tuple[str | None, Access, Handler]:
         if method == "DELETE":
             return "DELETE", Access.CALLERS, videos.job
         return "GET", Access.CALLERS, videos.job
+    if path == "/ping" and method == "POST":
+        return "POST", Access.CALLERS, health
     found = _ROUTES.get(path)
     if found:
         return found

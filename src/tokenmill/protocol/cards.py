@@ -24,6 +24,7 @@ def model_card(
         "random_weights": random_weights,
         # Anthropic's names for the same.
         "type": "model",
+        "lifecycle": "active",
         "display_name": name,
         "created_at": datetime.fromtimestamp(created, UTC),
         "max_input_tokens": context,

@@ -1,6 +1,7 @@
-"""OpenAI's embeddings, Cohere's and Jina's rerank, and vLLM's classify: their requests and replies."""
+"""OpenAI's embeddings, Cohere's and Jina's rerank, and vLLM's classify and score: their requests and replies."""
 
 import base64
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +10,6 @@ import numpy as np
 from tokenmill.arrays import Array
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol.body import Body
-
-# Fields of vLLM, Cohere and Jina that would change the reply, with the values that do not.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("messages", "max_chunks_per_doc", "max_tokens_per_doc", "max_tokens_per_query"), ()),
-    **dict.fromkeys(("rank_fields", "instruction", "input_type", "task", "normalize", "output_dimension"), ()),
-    "add_special_tokens": (True,),
-    "truncation_side": ("right",),
-    "embed_dtype": ("float32",),
-    "endianness": ("native", "little"),
-}
 
 
 @dataclass(frozen=True)
@@ -30,12 +21,14 @@ class Inputs:
     truncates: bool
     prompt_name: str | None
     activated: bool
+    max_query_tokens: int | None
+    max_document_tokens: int | None
 
 
-def read_inputs(body: Body, field: str, context: int, max_inputs: int) -> Inputs:
-    body.refuse(_UNSUPPORTED)
+def read_inputs(body: Body, name: str, context: int, max_inputs: int, truncates_by_default: bool) -> Inputs:
     body.optional("user", str)
-    given = body.take(field)
+    field = body.path(name)
+    given = body.take(name)
     if given is None:
         raise InvalidRequestError("is required", field)
     if isinstance(given, list) and not (given and type(given[0]) is int):
@@ -44,7 +37,7 @@ def read_inputs(body: Body, field: str, context: int, max_inputs: int) -> Inputs
         items = [given]
     if len(items) > max_inputs:
         raise InvalidRequestError(f"has {len(items):,} entries, but the limit is {max_inputs:,} (--max-inputs)", field)
-    if field == "documents":
+    if name == "documents":
         items = [item.get("text") if isinstance(item, dict) else item for item in items]
     if not items or not any(
         all(isinstance(item, kind) for item in items) for kind in (str, list)[: 1 + (field == "input")]
@@ -58,14 +51,40 @@ def read_inputs(body: Body, field: str, context: int, max_inputs: int) -> Inputs
     if cut == 0:
         raise InvalidRequestError(f"should be -1, or from 1 to {context:,}", "truncate_prompt_tokens")
     limit = cut if cut and cut > 0 else context
+    if isinstance(body.peek("truncate"), str):
+        truncates = body.choice("truncate", ("END", "NONE")) == "END"
+    else:
+        truncates = body.flag("truncate", truncates_by_default)
     return Inputs(
         field=field,
         items=items,
         limit=limit,
-        truncates=bool(cut),
+        truncates=truncates or bool(cut),
         prompt_name=body.optional("prompt_name", str),
         activated=body.flag("use_activation", True),
+        max_query_tokens=body.number("max_tokens_per_query", 1, 1 << 31, whole=True),
+        max_document_tokens=body.number("max_tokens_per_doc", 1, 1 << 31, whole=True),
     )
+
+
+def read_queries(body: Body, documents: Inputs) -> list[str]:
+    field = body.path("queries")
+    given = body.take("queries")
+    if given is None:
+        raise InvalidRequestError("is required", field)
+    queries = given if isinstance(given, list) else [given]
+    if not all(isinstance(query, str) for query in queries):
+        raise InvalidRequestError("should be text, or a list of texts", field)
+    if len(queries) not in (1, len(documents.items)):
+        reason = f"has {len(queries):,} texts, but should have one, or as many as {documents.field}"
+        raise InvalidRequestError(reason, field)
+    return queries
+
+
+def mark_truncated(reply: dict[str, Any], indexes: Container[int]) -> None:
+    for entry in reply.get("data") or reply.get("results") or ():
+        if entry["index"] in indexes:
+            entry["truncated"] = True
 
 
 def usage(tokens: int) -> dict[str, int]:
@@ -74,12 +93,26 @@ def usage(tokens: int) -> dict[str, int]:
 
 def embeddings(vectors: Array, normalized: bool, as_base64: bool) -> dict[str, Any]:
     if normalized:
-        vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        vectors = _normalized(vectors)
     if as_base64:
         spelled = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in vectors]
     else:
         spelled = _short(vectors)
     data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(spelled)]
+    return {"object": "list", "data": data}
+
+
+def _normalized(vectors: Array) -> Array:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12))
+
+
+def cosines(queries: Array, documents: Array) -> Array:
+    """There is one query, or one for each document."""
+    return np.asarray((_normalized(queries) * _normalized(documents)).sum(axis=1))
+
+
+def scores(values: Array) -> dict[str, Any]:
+    data = [{"object": "score", "index": index, "score": score} for index, score in enumerate(values.tolist())]
     return {"object": "list", "data": data}
 
 

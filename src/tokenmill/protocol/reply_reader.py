@@ -27,12 +27,13 @@ from tokenmill.settings.fleet import Api
 FinishKind = Literal["stop", "length", "filtered", "unfinished", "failed", "unknown"]
 
 FAILED_REASONS = ("error", "abort", "aborted", "cancelled", "insufficient_system_resource")
+CONTEXT_FULL_REASONS = ("model_length", "model_context_window_exceeded")
 _CHAT_FINISHES: dict[str, FinishKind] = {
     "stop": "stop",
     "tool_calls": "stop",
     "length": "length",
     "content_filter": "filtered",
-    # The call is in a field that is not translated.
+    # No translation asks for such a call.
     "function_call": "unfinished",
     # Together's and TGI's.
     "eos": "stop",
@@ -159,11 +160,16 @@ def read_chat_event(listener: ReplyListener, data: bytes) -> bool:
             if isinstance(text, list):
                 text = "".join(msgspec.json.decode(part, type=MessagesBlock).text or "" for part in text)
             reasoning = delta.reasoning or delta.reasoning_content or None
-            listener.on_delta(choice.index, text, reasoning, delta.tool_calls)
+            calls = delta.tool_calls
+            if delta.function_call and not calls:
+                calls = [ChatToolCall(index=0, function=delta.function_call)]
+            listener.on_delta(choice.index, text, reasoning, calls)
         else:
             listener.on_delta(choice.index, choice.text or None, None, None)
         reason = choice.finish_reason
         if reason:
+            if reason == "length" and choice.fills_context:
+                reason = "model_length"
             stop = choice.stop_reason or choice.matched_stop
             stop_string = stop if isinstance(stop, str) else None
             listener.on_finish(choice.index, _CHAT_FINISHES.get(reason, "unknown"), reason, stop_string)

@@ -62,6 +62,7 @@ class ChatDelta(msgspec.Struct, gc=False):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ChatToolCall] | None = None
+    function_call: ChatFunction | None = None
 
 
 class ChatChoice(msgspec.Struct, gc=False):
@@ -72,6 +73,7 @@ class ChatChoice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     stop_reason: Any = None
     matched_stop: Any = None
+    fills_context: Any = None
 
 
 class ChatChunk(msgspec.Struct, gc=False):

@@ -22,6 +22,14 @@ async def health(service: BaseService, exchange: Exchange) -> None:
     await exchange.send_json({"status": service.state}, 200 if service.state == "ready" else 503)
 
 
+async def version(service: BaseService, exchange: Exchange) -> None:
+    await exchange.send_json({"version": __version__})
+
+
+async def load(service: BaseService, exchange: Exchange) -> None:
+    await exchange.send_json({"server_load": len(service.admission.claims)})
+
+
 async def metrics(service: BaseService, exchange: Exchange) -> None:
     service.metrics.tasks.set(len(asyncio.all_tasks()))
     await exchange.send(service.metrics_text(), CONTENT_TYPE)
@@ -91,6 +99,10 @@ ROUTES: list[Route] = [
     ("GET", "/v1/models/{name:.+}", model),
     ("GET", "/server_info", server_info),
     ("GET", "/health", health),
+    ("GET", "/ping", health),
+    ("POST", "/ping", health),
+    ("GET", "/version", version),
+    ("GET", "/load", load),
     ("GET", "/metrics", metrics),
     ("GET", "/auth", ways_in),
     ("GET", page.STATS, page_stats),

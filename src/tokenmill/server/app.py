@@ -15,12 +15,12 @@ from tokenmill.server.base import BaseService, Handler, Route
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.guard import Guard
 from tokenmill.server.meters import Meters
-from tokenmill.settings.tasks import NOUNS
+from tokenmill.settings.tasks import ALIASES, NOUNS
 from tokenmill.telemetry.access_log import AccessLog
 from tokenmill.telemetry.serving import CLIENT_LEFT
 
 # Probes would drown the log.
-_UNLOGGED = ("/health", "/metrics", STATS, metering.ROUTE)
+_UNLOGGED = ("/health", "/ping", "/load", "/metrics", STATS, metering.ROUTE)
 _ANY_OTHER_PATH = "/{unknown:(?s:.*)}"
 
 
@@ -99,7 +99,7 @@ class ServerApp(RequestShell[Exchange]):
             self._access_log.write(record)
 
     def _no_route(self) -> InvalidRequestError:
-        unlisted = (*FILES, STATS, "/auth", metering.ROUTE)
+        unlisted = (*FILES, STATS, "/auth", "/ping", metering.ROUTE, *ALIASES)
         routes = ", ".join(path for path in self._paths if "{" not in path and path not in unlisted)
         reason = f"There is no such route. {self._service.names[0]} is {NOUNS[self._service.task]}, with {routes}."
         return InvalidRequestError(reason, code="route_not_found")

@@ -37,6 +37,20 @@ async def _explain_request(service: GenerationService, exchange: Exchange) -> No
     await exchange.send_json(explanation)
 
 
+async def _tokenizer_info(service: GenerationService, exchange: Exchange) -> None:
+    """Not the whole of tokenizer_config.json, which may name paths on the machine that wrote it."""
+    service.check_model(exchange.request.query.get("model"))
+    tokenizer = service.model.tokenizer
+    info = {
+        "tokenizer_class": tokenizer.config.values.get("tokenizer_class") or "PreTrainedTokenizerFast",
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+        **tokenizer.named_tokens,
+        "model_max_length": service.context,
+        "chat_template": service.model.template.source,
+    }
+    await exchange.send_json(info)
+
+
 class _TextRequest(NamedTuple):
     prompt: Prompt | None
     field: str
@@ -133,5 +147,6 @@ ROUTES: list[Route] = [
     ("POST", "/v1/messages/count_tokens", partial(_text_route, _count_tokens)),
     ("GET", "/v1/requests/{id}", _explain_request),
     ("POST", "/tokenize", partial(_text_route, _tokenize)),
+    ("GET", "/tokenizer_info", _tokenizer_info),
     ("POST", "/detokenize", partial(_text_route, _detokenize)),
 ]

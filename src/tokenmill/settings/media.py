@@ -24,6 +24,11 @@ class MediaSettings(Section):
         default=2, ge=0, le=10_000, description="The longest time that an input waits for its batch to fill."
     )
     max_inputs: Count = Field(default=2048, description="The most texts in one embed, rerank or classify request.")
+    truncate_inputs: bool = Field(
+        default=False,
+        description="Cut a text that is too long to embed, rerank or classify, instead of refusing it. "
+        "The reply reports each cut.",
+    )
     allow_token_ids: bool = Field(
         default=False,
         description="Embed or classify token ids even if they are not wrapped in the model's special tokens.",

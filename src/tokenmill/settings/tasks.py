@@ -12,6 +12,7 @@ Task = Literal["generate", "embed", "rerank", "classify", "transcribe", "speak",
 
 EMBEDDINGS = "/v1/embeddings"
 RERANK = "/v1/rerank"
+SCORE = "/v1/score"
 CLASSIFY = "/classify"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 SPEECH = "/v1/audio/speech"
@@ -20,14 +21,16 @@ VIDEOS = "/v1/videos"
 
 ROUTES: dict[Task, tuple[str, ...]] = {
     "generate": ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
-    "embed": (EMBEDDINGS,),
-    "rerank": (RERANK, CLASSIFY),
+    "embed": (EMBEDDINGS, SCORE),
+    "rerank": (RERANK, SCORE, CLASSIFY),
     "classify": (CLASSIFY,),
     "transcribe": (TRANSCRIPTIONS,),
     "speak": (SPEECH,),
     "image": (IMAGES,),
     "video": (VIDEOS,),
 }
+# The other paths at which vLLM has the same routes.
+ALIASES = {"/rerank": RERANK, "/v2/rerank": RERANK, "/score": SCORE}
 NOUNS: dict[Task, str] = {
     "generate": "a language model",
     "embed": "an embedding model",
@@ -45,7 +48,7 @@ _ANY = """model revision served_model_name threads device max_memory_bytes host 
 allowed_origins ssl_certfile ssl_keyfile max_num_queued_reqs max_body_bytes request_timeout client_timeout
 stall_timeout drain_timeout access_log otlp_traces_endpoint kv_transfer_key"""
 _POOLING = """convert backend quantization layer_quantization instruction_set weight_cache max_model_len max_num_seqs
-max_num_batched_tokens max_batch_wait_ms max_inputs allow_token_ids"""
+max_num_batched_tokens max_batch_wait_ms max_inputs truncate_inputs allow_token_ids"""
 _OWN: dict[Task, str] = dict.fromkeys(POOLED, _POOLING) | {
     "transcribe": "dtype max_num_seqs max_batch_wait_ms max_media_seconds",
     "speak": "",

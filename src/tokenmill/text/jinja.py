@@ -51,6 +51,7 @@ class Template:
         self.replacements: set[tuple[str, str]] = set()
         """Each text that it replaces, and the new one, which is empty if it is not a constant."""
         source, self._place = _find(folder, tokenizer, override, "default")
+        self.source = source
         self._plain = self._compile(source, self._place)
         # Some models have a second template, for requests with tools.
         if override:

@@ -1,7 +1,7 @@
 """Tokenizes the texts, and pairs of texts, that an embedder or a classifier reads whole."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tokenmill.checkpoint import Checkpoint
@@ -30,6 +30,14 @@ class Passage(NamedTuple):
     tokens: list[int]
     second: int
     """Where the second segment starts, or the length if there is none."""
+    is_truncated: bool = False
+
+
+class BareText(NamedTuple):
+    """With no special tokens around it."""
+
+    tokens: list[int]
+    is_truncated: bool
 
 
 class _Frame:
@@ -61,7 +69,23 @@ class _Frame:
             return False
         return tokens[: len(before)] == before and tokens[len(tokens) - len(after) :] == after
 
-    def fill(self, parts: list[list[int]]) -> Passage:
+    def fit(self, texts: Sequence[BareText], field: str, limit: int, truncates: bool) -> Passage:
+        """Of a pair, the longer text is cut first."""
+        room = limit - sum(map(len, self.around))
+        if room < len(texts):
+            raise InvalidRequestError("leaves no room for any text", "truncate_prompt_tokens")
+        parts = [text.tokens for text in texts]
+        length = sum(map(len, parts))
+        if length > room:
+            if not truncates:
+                raise too_long(length + limit - room, limit, field, paired=len(texts) == 2)
+            parts = [part[:kept] for part, kept in zip(parts, _shares(list(map(len, parts)), room), strict=True)]
+        passage = self._fill(parts)
+        if not passage.tokens:
+            raise InvalidRequestError("has no tokens", field)
+        return passage._replace(is_truncated=length > room or any(text.is_truncated for text in texts))
+
+    def _fill(self, parts: list[list[int]]) -> Passage:
         tokens = list(self.around[0])
         for part, after in zip(parts, self.around[1:], strict=True):
             start = len(tokens)
@@ -103,30 +127,26 @@ class Passages:
             return self._usual_prompt
         return self._prompts[name]
 
-    def encode(
-        self, texts: Sequence[str], field: str, limit: int, truncates: bool, prompt: str = "", query: str | None = None
+    def encode(self, texts: Sequence[str], field: str, limit: int, truncates: bool, prompt: str = "") -> list[Passage]:
+        return self.frame(self.read(texts, field, limit, prompt), field, limit, truncates)
+
+    def read(
+        self, texts: Sequence[str], field: str, limit: int, prompt: str, max_tokens: int | None = None
+    ) -> Iterator[BareText]:
+        """Each is cut to `max_tokens`. One that is far over the `limit` is read only far enough to show that."""
+        for tokens in self._plain(texts, limit, field, prompt):
+            kept = tokens[:max_tokens]
+            yield BareText(tokens=kept, is_truncated=len(kept) < len(tokens))
+
+    def frame(self, texts: Iterable[BareText], field: str, limit: int, truncates: bool) -> list[Passage]:
+        return [self._single.fit([text], f"{field}[{index}]", limit, truncates) for index, text in enumerate(texts)]
+
+    def frame_pairs(
+        self, queries: Sequence[BareText], documents: Iterable[BareText], field: str, limit: int, truncates: bool
     ) -> list[Passage]:
-        """With a `query`, each text is the second of a pair, and the longer of the two is cut first."""
-        frame = self._single if query is None else self._pair
-        room = limit - sum(map(len, frame.around))
-        if room < len(frame.around) - 1:
-            raise InvalidRequestError("leaves no room for any text", "truncate_prompt_tokens")
-        if query is None:
-            first = []
-        else:
-            first = list(self._plain([query], limit, "query", prompt))
-        passages = []
-        for index, own in enumerate(self._plain(texts, limit, field, "" if first else prompt)):
-            parts = [*first, own]
-            length = sum(map(len, parts))
-            if length > room:
-                if not truncates:
-                    raise too_long(length + limit - room, limit, f"{field}[{index}]", bool(first))
-                parts = [part[:kept] for part, kept in zip(parts, _shares(list(map(len, parts)), room), strict=True)]
-            passages.append(frame.fill(parts))
-            if not passages[-1].tokens:
-                raise InvalidRequestError("has no tokens", f"{field}[{index}]")
-        return passages
+        """There is one query, or one for each document."""
+        pairs = zip(itertools.cycle(queries), documents)
+        return [self._pair.fit(pair, f"{field}[{index}]", limit, truncates) for index, pair in enumerate(pairs)]
 
     def from_token_ids(self, tokens: list[int], field: str, limit: int, truncates: bool, trusted: bool) -> Passage:
         """Another tokenizer's ids would give a meaningless result, so they must show that they are this one's."""
@@ -141,7 +161,7 @@ class Passages:
         closing = self._single.around[-1] if is_framed else []
         if limit <= len(closing):
             raise InvalidRequestError("leaves no room for any text", "truncate_prompt_tokens")
-        return Passage(tokens[: limit - len(closing)] + closing, limit)
+        return Passage(tokens[: limit - len(closing)] + closing, limit, is_truncated=True)
 
     def _plain(self, texts: Sequence[str], limit: int, field: str, prompt: str) -> Iterator[list[int]]:
         most = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
@@ -169,7 +189,8 @@ class Passages:
 def too_long(tokens: int, limit: int, field: str, paired: bool = False) -> InvalidRequestError:
     return InvalidRequestError(
         f"this model's maximum context length is {limit} tokens, but this {'and the query have' if paired else 'has'} "
-        f"{tokens} or more. Shorten it, or set truncate_prompt_tokens to -1",
+        f"{tokens} or more. Shorten it. To have it cut instead, set truncate_prompt_tokens to -1, "
+        "or start the server with --truncate-inputs",
         field,
         "context_length_exceeded",
     )

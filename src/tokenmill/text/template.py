@@ -41,6 +41,7 @@ class ChatTemplate:
         self.image_token = image_token
         self._tokenizer = tokenizer
         self._template = Template(folder, tokenizer, override, image_token, inline_image)
+        self.source = self._template.source
         self._tool_parser = tool_parser
         self._default_kwargs = default_kwargs
         self.dialect = learn(self._template, tokenizer, tool_parser, reasoning_parser)

@@ -57,7 +57,7 @@ def quick_estimate(parsed: ParsedRequest, route: Route) -> int:
     if len(parsed.data) < _MIN_MEDIA_BYTES and parsed.num_prompts == 1:
         return len(parsed.data) // BYTES_PER_TOKEN
     media = _media_in(parsed)
-    size = len(parsed.data) - sum(map(len, media)) + _repeated_bytes(parsed)
+    size = len(parsed.data) - sum(map(len, media)) + parsed.repeated_bytes
     return size // BYTES_PER_TOKEN + _media_tokens(media, route)
 
 
@@ -66,7 +66,7 @@ def careful_estimate(parsed: ParsedRequest, route: Route) -> int:
     if not parsed.has_prompt:
         return 0
     media = _media_in(parsed)
-    size = len(parsed.data) - sum(map(len, media)) + _repeated_bytes(parsed)
+    size = len(parsed.data) - sum(map(len, media)) + parsed.repeated_bytes
     token_ids = _token_ids_in(parsed)
     if token_ids:
         return token_ids.count(b",") + 1 + (size - len(token_ids)) // BYTES_PER_TOKEN
@@ -104,14 +104,6 @@ def _token_ids_in(parsed: ParsedRequest) -> bytes:
     if b'"' in text:
         return b""
     return text
-
-
-def _repeated_bytes(parsed: ParsedRequest) -> int:
-    """A reranker reads the query again with each document, and a model a suffix with each prompt."""
-    repeated = parsed.fields.get("query" if parsed.kind == "rerank" else "suffix", b"")
-    if not repeated:
-        return 0
-    return len(repeated) * (parsed.num_prompts - 1)
 
 
 def _media_in(parsed: ParsedRequest) -> list[Raw]:

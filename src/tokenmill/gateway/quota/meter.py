@@ -121,7 +121,7 @@ class UsageMeter:
         seconds = (self.ended_at or time.monotonic()) - self.sent_at
         tokens = seconds * (replica.output_tokens_per_second or _DEFAULT_TOKENS_PER_SECOND)
         limit = min(parsed.max_tokens or _MAX_UNSEEN_TOKENS, self.route.context or MAX_COUNT)
-        return int(min(tokens, limit)) * parsed.choices
+        return int(min(tokens, limit)) * parsed.max_choices
 
     def learn_speed(self, reply_state: ReplyState) -> None:
         """From a whole reply. Its time includes queueing and the prompt, as that of an unseen reply does."""

@@ -17,7 +17,7 @@ from tokenmill.gateway.relay.stream_relay import StreamRelay
 from tokenmill.gateway.relay.upstream import UpstreamRequest
 from tokenmill.gateway.routing.balancer import ReplicaAssignment
 from tokenmill.net import client
-from tokenmill.net.incoming import field_names
+from tokenmill.net.incoming import TRUNCATED_HEADER, field_names
 from tokenmill.protocol import resumption
 from tokenmill.protocol.counts import tokens_in
 from tokenmill.protocol.errors import BrokenReplyError, Fault
@@ -25,6 +25,7 @@ from tokenmill.protocol.metering import Tokens
 
 _MAX_REPLY_BYTES = 256 << 20
 _TICKET_HEADER = resumption.HEADER.lower().encode()
+_TRUNCATED_HEADER = TRUNCATED_HEADER.lower().encode()
 _IGNORED_FIELDS_HEADER = b"x-tokenmill-ignored-fields"
 
 
@@ -181,6 +182,8 @@ class Attempt:
         ]
         if ignored:
             self._call.headers["X-Tokenmill-Ignored-Fields"] = ", ".join(field_names(ignored))
+        if _TRUNCATED_HEADER in headers:
+            self._call.headers[TRUNCATED_HEADER] = _header_text(headers[_TRUNCATED_HEADER])
         if status == 200 and headers.get(b"x-tokenmill-weights") == b"random":
             self._call.headers["X-Tokenmill-Weights"] = "random"
         if self._call.parsed.is_pipeline_task:

@@ -23,6 +23,7 @@ from tokenmill.gateway.routing.balancer import ReplicaAssignment, choose_replica
 from tokenmill.gateway.routing.pool import ReplicaPool
 from tokenmill.gateway.routing.replica import Replica
 from tokenmill.gateway.routing.table import Route
+from tokenmill.net.incoming import TRUNCATED_HEADER
 from tokenmill.protocol import resumption
 from tokenmill.protocol.errors import describe
 
@@ -362,7 +363,7 @@ class Failover:
         refusals: list[AttemptError] = []
         for kind in kinds:
             try:
-                reply = await self._send(candidate, assignment, kind, is_resuming)
+                reply = await self._send_within_context(candidate, assignment, kind, is_resuming)
             except AttemptError as error:
                 lacks_api = error.fault.status in _NO_ROUTE_STATUSES and error.fault.code != "model_not_found"
                 if not lacks_api or self._has_sent_events():
@@ -376,8 +377,28 @@ class Failover:
         # Other requests have ruled all its APIs out meanwhile.
         raise self._no_replica_error()
 
-    async def _send(
+    async def _send_within_context(
         self, candidate: Candidate, assignment: ReplicaAssignment, kind: RequestKind, is_resuming: bool
+    ) -> bytes:
+        """Other engines refuse a `max_tokens` beyond the context's end, but say how much room there is."""
+        try:
+            return await self._send(candidate, assignment, kind, is_resuming)
+        except AttemptError as error:
+            too_long = error.fault.too_long
+            if not too_long or assignment.replica.engine == "tokenmill" or self._has_sent_events():
+                raise
+            room = too_long.limit - too_long.tokens
+            if not 0 < room < too_long.wanted:
+                raise
+        return await self._send(candidate, assignment, kind, is_resuming, max_tokens=room)
+
+    async def _send(
+        self,
+        candidate: Candidate,
+        assignment: ReplicaAssignment,
+        kind: RequestKind,
+        is_resuming: bool,
+        max_tokens: int | None = None,
     ) -> bytes:
         call = self._call
         route, pool = candidate
@@ -387,6 +408,8 @@ class Failover:
             upstream = await self._prepare(replica, model, kind)
         except (InvalidRequestError, UnavailableError) as error:
             raise AttemptError("refused", describe(error)) from None
+        if max_tokens:
+            upstream.lower_max_tokens(max_tokens)
         if not is_resuming:
             self._start_afresh(upstream)
 
@@ -418,6 +441,7 @@ class Failover:
         call.reply_state = None
         call.headers.pop("X-Tokenmill-Ignored-Fields", None)
         call.headers.pop("X-Tokenmill-Prefill", None)
+        call.headers.pop(TRUNCATED_HEADER, None)
         if self._downstream and call.parsed.is_relayed:
             self._relay = ByteRelay(upstream, self._downstream)
         elif self._downstream:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from tokenmill.protocol.errors import BrokenReplyError, Fault
-from tokenmill.protocol.reply_reader import FinishKind, read_event
+from tokenmill.protocol.reply_reader import CONTEXT_FULL_REASONS, FinishKind, read_event
 from tokenmill.protocol.reply_schemas import ChatToolCall, ResponsesItem
 from tokenmill.results import Delta, FinishReason, Timings, ToolCallDelta, Usage
 from tokenmill.settings.fleet import Api
@@ -172,6 +172,7 @@ class ReplyState:
                     logprobs=[],
                     finish_reason=finish_reason,
                     stop_reason=stop_string,
+                    fills_context=reason in CONTEXT_FULL_REASONS,
                 )
             )
 

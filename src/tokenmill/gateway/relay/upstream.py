@@ -10,7 +10,7 @@ import msgspec
 from tokenmill.errors import InvalidRequestError
 from tokenmill.gateway.call import GatewayCall
 from tokenmill.gateway.identity.caller import ANONYMOUS
-from tokenmill.gateway.parsed_request import PATHS, ParsedRequest, RequestKind
+from tokenmill.gateway.parsed_request import MAX_TOKENS_NAMES, PATHS, ParsedRequest, RequestKind
 from tokenmill.gateway.quota.meter import UsageMeter
 from tokenmill.gateway.relay.translate import READERS, Translation
 from tokenmill.gateway.routing.replica import HOSTED, Replica
@@ -138,6 +138,12 @@ class UpstreamRequest:
         self._fields.pop(name, None)
         self._fields[name] = value
 
+    def lower_max_tokens(self, max_tokens: int) -> None:
+        names = MAX_TOKENS_NAMES.get(self.kind, ())
+        given = [name for name in names if name in self._fields]
+        for name in given or names[-1:]:
+            self._set(name, max_tokens)
+
     def _rename_thoughts(self) -> None:
         """These engines know a replayed thought by its older name only."""
         raw = self._fields.get("messages")
@@ -184,7 +190,9 @@ class UpstreamRequest:
         if call.parsed.stream and self._engine == "tokenmill":
             headers[resumption.HEADER] = resumption.VERSION
         form_type = call.parsed.form_type
-        if form_type:
+        if self.kind == "tokenizer_info":
+            body = None
+        elif form_type:
             body, headers["content-type"] = form.with_field(call.parsed.data, form_type, "model", self._model)
         else:
             body = _encode({**self._fields, **added_fields} if added_fields else self._fields)

@@ -185,7 +185,7 @@ class StreamReader:
             self._reply.stamp(self._now, len(arguments), is_visible=True)
 
     def on_finish(self, choice: int, kind: FinishKind, reason: str, stop_string: str | None) -> None:
-        if reason == "max_tokens":
+        if kind == "length":
             self._reply.finish_reason = "length"
         else:
             self._reply.finish_reason = reason

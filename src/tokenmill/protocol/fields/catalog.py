@@ -1,10 +1,14 @@
 """Every route's table of fields, in the order of the docs."""
 
-from tokenmill.protocol.fields import chat, common, messages
+from tokenmill.protocol.fields import chat, common, messages, pooling
 from tokenmill.protocol.fields.rules import Shape
 
 # The docs list these rows once, and not under each route that has them.
-SHARED = (Shape("Sampling and scheduling", common.SAMPLING), Shape("Reasoning", common.REASONING))
+SHARED = (
+    Shape("Sampling and scheduling", common.SAMPLING),
+    Shape("Reasoning", common.REASONING),
+    Shape("Pooled inputs", pooling.INPUTS),
+)
 
 BY_ROUTE: dict[str, Shape] = {
     "/v1/chat/completions": chat.CHAT,
@@ -13,4 +17,8 @@ BY_ROUTE: dict[str, Shape] = {
     "/v1/messages/count_tokens": messages.MESSAGES,
     "/tokenize": chat.TOKENIZE,
     "/detokenize": chat.DETOKENIZE,
+    "/v1/embeddings": pooling.EMBEDDINGS,
+    "/classify": pooling.CLASSIFY,
+    "/v1/rerank": pooling.RERANK,
+    "/v1/score": pooling.SCORE,
 }

@@ -51,6 +51,9 @@ class Shape:
     keeps_others: bool = False
     """Whether a field with no row is passed on instead, as it is for an object that the model is shown."""
 
+    def spellings_of(self, name: str) -> tuple[str, ...]:
+        return tuple(other for other, rule in self.rows.items() if rule.read_as == name)
+
 
 def honoured(
     note: str = "",

@@ -13,8 +13,18 @@ def routes_for(setup: PipelineSetup) -> list[Route]:
     if setup.task in tasks.POOLED:
         from tokenmill.server.work import pooling
 
-        handlers = {tasks.EMBEDDINGS: pooling.embed, tasks.RERANK: pooling.rerank, tasks.CLASSIFY: pooling.classify}
-        return [("POST", path, partial(answer, handlers[path])) for path in tasks.ROUTES[setup.task]]
+        handlers = {
+            tasks.EMBEDDINGS: pooling.embed,
+            tasks.RERANK: pooling.rerank,
+            tasks.CLASSIFY: pooling.classify,
+            tasks.SCORE: pooling.score,
+        }
+        paths = {path: path for path in tasks.ROUTES[setup.task]}
+        # An embedder ranks by cosine similarity.
+        if setup.task == "embed":
+            paths[tasks.RERANK] = tasks.RERANK
+        paths |= {alias: path for alias, path in tasks.ALIASES.items() if path in paths}
+        return [("POST", path, partial(answer, handlers[own])) for path, own in paths.items()]
     if setup.task == "transcribe":
         from tokenmill.server.work.transcription import Transcriber
 
