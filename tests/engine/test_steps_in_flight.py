@@ -191,7 +191,7 @@ def test_a_block_that_a_step_took_reaches_the_runner_although_drafting_ran_out_o
 
     def propose(slots, budget):
         [chunk] = budget.chunks
-        if chunk.table_changes and not failed:
+        if chunk.start and chunk.table_changes and not failed:
             failed.append(chunk.start)
             raise StepTooLarge
 

@@ -9,7 +9,8 @@ from support.programs import random_tokens
 
 from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
 from tokenmill.scheduler.speculation import SpeculationBudget
-from tokenmill.worker.speculation.ngram import _Match
+from tokenmill.worker.speculation.ngram import LongestMatch
+from tokenmill.worker.speculation.suffix import SuffixDrafter
 
 PROMPT = random_tokens(90)
 # With so few tokens to choose from, the text repeats itself often, but not always.
@@ -33,7 +34,7 @@ def similar(tiny, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", "suffix", "model"])
 @pytest.mark.parametrize(
     "sampling",
     [
@@ -49,7 +50,7 @@ def similar(tiny, tmp_path_factory):
 def test_output_is_identical_with_and_without_drafts(tiny, similar, drafter, sampling, settings):
     params = SamplingParams(max_tokens=150, logprobs=2, seed=3, **sampling)
     [plain] = LLM(tiny, speculate="off").generate(PROMPT, params)
-    llm = LLM(tiny, speculate="ngram" if drafter == "ngram" else similar, **settings)
+    llm = LLM(tiny, speculate=similar if drafter == "model" else drafter, **settings)
     [drafted], [cached] = llm.generate(PROMPT, params), llm.generate(PROMPT, params)
     assert drafted.choices == cached.choices == plain.choices
     assert drafted.usage.completion_tokens == plain.usage.completion_tokens
@@ -66,8 +67,9 @@ def test_the_cache_holds_no_rejected_draft(tiny, similar):
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv_cache_memory_bytes": 320 * 512, "max_num_batched_tokens": 20}], ids=str)
-def test_a_model_that_drafts_for_itself_is_always_right(tiny, settings):
+def test_a_model_that_drafts_for_itself_is_always_right(tiny, settings, monkeypatch):
     """This holds only if it shares the noise, and its cache is right through hits and preemptions."""
+    monkeypatch.setattr(SuffixDrafter, "can_guess", lambda *_: False)
     llm, params = LLM(tiny, speculate=tiny, **settings), SamplingParams(max_tokens=120, ignore_eos=True, n=3)
     for prompt in (PROMPT, PROMPT[:70], random_tokens(150, 1), PROMPT):
         timeline = llm.generate(prompt, params)[0].timeline
@@ -96,7 +98,7 @@ def test_a_draft_model_that_cannot_work_is_refused(tiny, tiny_sentencepiece):
 def test_a_match_is_the_longest_earlier_stretch():
     rng = random.Random(0)
     for _ in range(300):
-        tokens, match = [rng.randrange(1, 4) for _ in range(rng.randint(1, 60))], _Match()
+        tokens, match = [rng.randrange(1, 4) for _ in range(rng.randint(1, 60))], LongestMatch()
         match.follow(tokens)
         lengths = [n for n in range(2, 33) for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
         assert match.length == max(lengths, default=0)

@@ -52,6 +52,7 @@ class EngineCore:
             self._producer or runner.offload_tier,
             # A drafter needs each token on the host before the next step.
             async_scheduling=runner.fills_pending_tokens and not runner.chooser,
+            max_draft_tokens=config.max_draft_tokens,
         )
         self._intake = Intake(config, self._scheduler, runner, self._cost_fit, vocabulary)
         self._in_flight: deque[SchedulerOutput] = deque()
@@ -145,7 +146,7 @@ class EngineCore:
 
     def _forward(self, output: SchedulerOutput) -> None:
         try:
-            if self._runner.chooser and output.is_decode_only:
+            if self._runner.chooser:
                 started_at = self._clock()
                 self._runner.propose_drafts(SpeculationBudget(self._scheduler, output))
                 output.drafting_seconds = self._clock() - started_at

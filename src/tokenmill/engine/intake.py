@@ -113,6 +113,7 @@ class Intake:
                 sampling=msgspec.structs.replace(request.sampling, seed=request.seeds[choice]),
                 tiles=request.tiles,
                 grammar=matcher,
+                history_key=self._history_key(request),
                 caller=request.caller,
                 priority=request.priority,
                 priority_class=PriorityClass.BATCH if is_batch else PriorityClass.ON_TIME,
@@ -131,6 +132,12 @@ class Intake:
             ends_with_query=request.ends_with_query,
             extras=extras_by_block((tile.start, tile.digest) for tile in request.tiles),
         )
+
+    def _history_key(self, request: EngineRequest) -> bytes | None:
+        """Prefix caching is turned off to keep requests apart, so they then have no history either."""
+        if not self._prefix_caching:
+            return None
+        return root_key(request.gateway_caller, request.owner, request.cache_salt)
 
     def _queue_state(self) -> QueueState:
         scheduler = self._scheduler

@@ -146,7 +146,7 @@ class OutputProcessor:
             num_accepted = len(output.sampled) - 1
             timeline.draft_tokens += output.num_draft_tokens
             timeline.accepted_tokens += num_accepted
-            self._observer.drafted(output.num_draft_tokens, num_accepted)
+            self._observer.drafted(output.draft_sources, num_accepted)
         if output.grammar_error or output.finish_reason == "error":
             self.abort(state, _error_of(output))
             return

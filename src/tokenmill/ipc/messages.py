@@ -30,6 +30,8 @@ class EngineRequest(msgspec.Struct, tag=True):
     owner: str | None = None
     """A digest of the API key. No two owners share cached blocks."""
     caller: Caller = ("", "")
+    gateway_caller: str = ""
+    """Whom a gateway sends it for. No two of those share suffix drafts, even where they share cached blocks."""
     eviction_priority: EvictionPriority = EvictionPriority.ONE_OFF
     arrival_time: float = 0
     is_first_prompt: bool = True

@@ -31,6 +31,10 @@ class NewRequest(msgspec.Struct, array_like=True, kw_only=True):
     tiles: list[Tile] = []
     cache_root: bytes | None = None
     """The root of its block hashes, which a draft model's cache needs too. None without prefix caching."""
+    history_key: bytes | None = None
+    """Names the earlier texts that it may draft from, and that it joins. None for none."""
+    caller: tuple[str, str] = ("", "")
+    """The tenant and the user whose share of memory that counts against."""
 
 
 class ScheduledChunk(msgspec.Struct, array_like=True):
@@ -66,6 +70,8 @@ class StepDelta(msgspec.Struct, array_like=True):
     chunks: list[ScheduledChunk] = []
     needs_masks: bool = False
     """Whether a request that samples has a grammar."""
+    last_token_ids: dict[int, list[int]] = {}
+    """For those of the released that have finished, the tokens that their slots never got."""
 
 
 GrammarMasks = dict[int, list[bytes | None]]

@@ -29,6 +29,8 @@ class Grammar(Protocol):
 
     def begin(self) -> None: ...
 
+    def forced_token(self, mask: bytes) -> tuple[int, int] | None: ...
+
     def extend(self, draft: int) -> bool: ...
 
     def accept(self, tokens: Sequence[int]) -> int: ...
@@ -50,6 +52,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     tiles: list[Tile] = field(default_factory=list)
     grammar: Grammar | None = None
+    history_key: bytes | None = None
+    """As in `NewRequest`."""
 
     # Its place in the queue.
     caller: Caller = ("", "")

@@ -5,6 +5,7 @@ import math
 from tokenmill.backends.step import SampledToken
 from tokenmill.kv.manager import KVCacheManager, Span
 from tokenmill.kv.offload import OffloadTier
+from tokenmill.kv.spec import MAX_DRAFT_TOKENS
 from tokenmill.scheduler.admission import Admission, decode_work
 from tokenmill.scheduler.backoff import StepSizeBackoff
 from tokenmill.scheduler.budget import StepBudget
@@ -42,10 +43,11 @@ class Scheduler:
         *,
         async_scheduling: bool = False,
         steps_per_priority: int = STEPS_PER_PRIORITY,
+        max_draft_tokens: int = MAX_DRAFT_TOKENS,
     ) -> None:
         self.targets = targets
         self.max_steps_in_flight = 2 if async_scheduling else limits.num_microbatches
-        self.max_draft_tokens = limits.cache.max_draft_tokens
+        self.max_draft_tokens = min(max_draft_tokens, limits.cache.max_draft_tokens)
         self.has_recurrent_state = limits.cache.state is not None
         self.requests: dict[int, Request] = {}
         """Running and waiting, by id."""
@@ -59,6 +61,7 @@ class Scheduler:
         self._async_scheduling = async_scheduling
         self._num_microbatches = limits.num_microbatches
         self._batch_progress_time = 0.0
+        self._last_token_ids: dict[int, list[int]] = {}
 
     @property
     def limits(self) -> Limits:
@@ -86,6 +89,8 @@ class Scheduler:
             return
         if not request.has_first_token:
             self.kv.end_prefill(request.kv, is_dropped=True)
+        if request.num_sent_tokens:
+            self._last_token_ids[request_id] = request.token_ids[request.num_sent_tokens :]
         self._admission.remove(request)
 
     # Scheduling a step
@@ -304,6 +309,8 @@ class Scheduler:
         if self._admission.released_ids:
             output.released_ids = self._admission.released_ids
             self._admission.released_ids = []
+            output.last_token_ids = self._last_token_ids
+            self._last_token_ids = {}
 
         num_rows = 0
         for chunk in output.chunks:
@@ -506,6 +513,8 @@ def _new_request(request: Request) -> NewRequest:
         stop_token_ids=request.stop_token_ids,
         tiles=request.tiles,
         cache_root=request.kv.root_key,
+        history_key=request.history_key,
+        caller=request.caller,
     )
 
 

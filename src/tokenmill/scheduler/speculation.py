@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tokenmill.scheduler.delta import ScheduledChunk
 from tokenmill.scheduler.output import SchedulerOutput
 from tokenmill.scheduler.request import Grammar
+from tokenmill.sizing.cost import Work
 
 if TYPE_CHECKING:
     from tokenmill.scheduler.scheduler import Scheduler
@@ -15,6 +16,10 @@ _CAUTION = 1.25
 # One request's draft lengthens the ITL of every other, so each of those raises the bar further.
 _CAUTION_PER_REQUEST = 1 / 32
 _MIN_CHANCE = 0.15
+# Forced text that is this sure pays under any load: it takes the place of a later row, and saves reading the KV again.
+_SURE_CHANCE = 0.94
+FORCED = "grammar"
+"""The source of drafts that a grammar forces."""
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +30,7 @@ class Proposal:
     max_draft_tokens: int
     num_tokens_left: int
     """The most that its reply may still have."""
+    stop_token_ids: frozenset[int]
     grammar: Grammar | None
     chance: float = 1
     """That all its drafts so far are accepted."""
@@ -67,23 +73,44 @@ class SpeculationBudget:
         self._budget = output.budget
         self.chunks = output.chunks
         self._expected_draft_tokens = 0.0
-        self._draft_prefill_seconds = 0.0
+        self._prefill_seconds = 0.0
+        self.ends_prefill = self._ends_lone_prefill()
+        """Whether the step ends the prompt of the only request, whose first tokens may then be drafted."""
+        self._has_spare_time = output.is_decode_only or self.ends_prefill
+        if self.ends_prefill:
+            # These drafts save decode steps, so they are priced as they would be in one.
+            decode = Work()
+            decode.add(self.chunks[0].end - 1, self.chunks[0].end, 1)
+            self._prefill_seconds = self._budget.seconds - self._budget.cost.step(decode)
 
     def can_pay(self) -> bool:
         """Whether a draft that was certain to be accepted would."""
-        return self.step_seconds > 0 and self.min_chance(0) < 1
+        return self._has_spare_time and self.step_seconds > 0 and self.min_chance(0) < 1
 
     def open(self, chunks: list[ScheduledChunk]) -> list[Proposal]:
         """Call it once, with the chunks that the drafter may have drafts for. Empty if no draft could pay."""
         if not self.can_pay():
             return []
-        self._budget.max_seconds = self._scheduler.targets.step_with_decodes(self._budget.cost, self.step_seconds)
+        self._limit_time()
         return [self._start_proposal(chunk) for chunk in chunks]
+
+    def open_forced(self) -> list[Proposal]:
+        """In place of `open`, for a step that can only take forced text: the decodes that have a grammar."""
+        if not self._output.needs_masks or self.step_seconds <= 0:
+            return []
+        if self._has_spare_time:
+            self._limit_time()
+        proposals = []
+        for chunk in self.chunks:
+            request = self._scheduler.requests[chunk.request_id]
+            if request.grammar and request.has_first_token and chunk.samples and chunk.end - chunk.start == 1:
+                proposals.append(self._start_proposal(chunk))
+        return proposals
 
     @property
     def step_seconds(self) -> float:
-        """Predicted. A draft model's prefill serves later steps too, so it is left out."""
-        return self._budget.seconds - self._draft_prefill_seconds
+        """Predicted. A prefill, of the target or of a draft model, serves later steps too, so it is left out."""
+        return self._budget.seconds - self._prefill_seconds
 
     @property
     def seconds_left(self) -> float:
@@ -103,15 +130,17 @@ class SpeculationBudget:
         """Counts time spent on drafting."""
         self._budget.overhead_seconds += seconds
         if is_prefill:
-            self._draft_prefill_seconds += seconds
+            self._prefill_seconds += seconds
 
     def offer(self, proposal: Proposal, token_id: int, chance: float, source: str) -> bool:
         """Returns whether the draft was taken. `chance` is its own, if the request's earlier drafts are right."""
         budget = self._budget
         chance *= proposal.chance
-        if not proposal.has_room:
+        # Nothing follows a stop token, so it needs no row of its own.
+        if not proposal.has_room or not budget.has_rows or token_id in proposal.stop_token_ids:
             return False
-        if chance < self.min_chance(proposal.position) or not budget.has_rows:
+        is_sure = source == FORCED and chance >= _SURE_CHANCE
+        if not is_sure and not (self._has_spare_time and chance >= self.min_chance(proposal.position)):
             return False
         seconds = budget.cost.draft(budget.work, proposal.position)
         if seconds > self.seconds_left or not self._scheduler.reserve_drafts(proposal.chunk, 1):
@@ -129,6 +158,19 @@ class SpeculationBudget:
         self._expected_draft_tokens += chance
         return True
 
+    def _limit_time(self) -> None:
+        decode_seconds = self._scheduler.targets.step_with_decodes(self._budget.cost, self.step_seconds)
+        self._budget.max_seconds = self._prefill_seconds + decode_seconds
+
+    def _ends_lone_prefill(self) -> bool:
+        """Drafts put the first token off a little, so there are none under a TTFT target."""
+        scheduler = self._scheduler
+        if self._output.is_decode_only or len(scheduler.requests) != 1 or scheduler.targets.ttft_seconds is not None:
+            return False
+        [chunk] = self.chunks
+        request = scheduler.requests[chunk.request_id]
+        return chunk.samples and request.sampling.prompt_logprobs is None and not request.is_batch
+
     def _start_proposal(self, chunk: ScheduledChunk) -> Proposal:
         request = self._scheduler.requests[chunk.request_id]
         num_output_tokens = chunk.end - request.num_prompt_tokens
@@ -140,5 +182,6 @@ class SpeculationBudget:
             chunk=chunk,
             max_draft_tokens=min(limit - num_output_tokens - 1, self._scheduler.max_draft_tokens),
             num_tokens_left=request.max_tokens - num_output_tokens,
+            stop_token_ids=request.stop_token_ids,
             grammar=request.grammar,
         )

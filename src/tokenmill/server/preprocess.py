@@ -84,6 +84,8 @@ class Preprocessor:
                 self._service.admission.max_bytes,
                 (process_request(model, prompt, request.params, owner, tenant, may_wait) for prompt in request.prompts),
             )
+            for prompt in prompts:
+                prompt.engine_request.gateway_caller = self._exchange.caller
             self.handoff.apply(prompts)
             return self.resumption.apply(model, prompts)
 

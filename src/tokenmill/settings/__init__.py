@@ -13,7 +13,7 @@ from tokenmill.settings.cpu_lists import cpus_of_ranks, threads_bind
 from tokenmill.settings.generation import GenerationOverrides, TemplateKwargs, TemplateSource
 from tokenmill.settings.media import MediaSettings
 from tokenmill.settings.units import Fraction, Milliseconds, PlainSeconds
-from tokenmill.settings.values import Bytes, Count, Location, Names, Section, Text, Tokens, Whole
+from tokenmill.settings.values import Amount, Bytes, Count, Location, Names, Section, Text, Tokens, Whole
 from tokenmill.settings.yaml_dialect import as_boolean
 
 Quantization = Literal["int8", "int4", "fp8", "none"]
@@ -189,7 +189,15 @@ class EngineSettings(ModelSettings):
     )
     speculate: Annotated[Text, BeforeValidator(_switch)] = Field(
         default="auto",
-        description="Speculative decoding: auto, off, ngram, or a draft model's Hub id or folder.",
+        description="Speculative decoding: auto, off, ngram, suffix, or a draft model's Hub id or folder.",
+    )
+    max_draft_tokens: Annotated[Count, Field(le=24)] = Field(
+        default=24, description="The most draft tokens for a sequence in a step. The engine chooses up to this many."
+    )
+    suffix_cache_bytes: Amount | None = Field(
+        default=None,
+        description="Memory for the earlier prompts and replies that suffix drafts come from, such as 256MiB. "
+        "0 keeps none. Unset: 1/256 of the memory budget, up to 64MiB.",
     )
     default_max_tokens: Count | None = Field(
         default=None,
@@ -335,7 +343,7 @@ class EngineSettings(ModelSettings):
 
     @property
     def draft_model(self) -> str | None:
-        if self.speculate in ("auto", "off", "ngram"):
+        if self.speculate in ("auto", "off", "ngram", "suffix"):
             return None
         return self.speculate
 

@@ -40,6 +40,9 @@ _SNAPSHOTS_PER_CONVERSATION = 4
 _LOG_SHARE = 1 / 4
 _SMALL_LOG_BYTES = 8 * MIB
 _MIN_DRAFT_TOKENS = 4
+# By default, suffix drafts get this share of memory, up to what holds about three million tokens.
+_SUFFIX_CACHE_SHARE = 1 / 256
+_MAX_SUFFIX_CACHE_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class MemoryPlan:
     overhead: int
     requests: int
     """The part of the overhead that open requests share."""
+    suffix_cache: int = 0
+    """The part of it that holds earlier texts for suffix drafts. Beside a GPU, both are in the host's memory."""
 
 
 def format_bytes(count: int) -> str:
@@ -84,6 +89,14 @@ def _logit_rows(settings: EngineSettings) -> int:
 
 def requests_bytes(budget: int) -> int:
     return min(budget // 16, 2048 * MIB)
+
+
+def suffix_cache_bytes(settings: EngineSettings, budget: int, speculates: bool = True) -> int:
+    if not speculates or settings.speculate in ("off", "ngram") or not settings.enable_prefix_caching:
+        return 0
+    if settings.suffix_cache_bytes is not None:
+        return settings.suffix_cache_bytes
+    return min(int(_SUFFIX_CACHE_SHARE * budget), _MAX_SUFFIX_CACHE_BYTES)
 
 
 def running_seqs(settings: EngineSettings) -> int:
@@ -184,11 +197,14 @@ def plan_memory(
     block_bytes = max(1, block_bytes)
     if settings.kv_disk_path:
         overhead += settings.kv_disk_bytes // block_bytes_of(model, cache, settings) * _BYTES_PER_DISK_BLOCK
-    overhead += vision_bytes
+    suffix_cache = suffix_cache_bytes(settings, budget.amount, speculates)
+    overhead += vision_bytes + suffix_cache
 
     left = budget.amount - overhead - weights
     if left < block_bytes * cache.min_blocks:
         smaller = "" if settings.quantization == "int4" else "--quantization int4, "
+        if settings.suffix_cache_bytes and suffix_cache:
+            smaller += "a lower --suffix-cache-bytes, "
         running = format_bytes(overhead + block_bytes * cache.min_blocks)
         raise DoesNotFitError(
             f"The weights need {format_bytes(weights)} and running needs {running}, but there is "
@@ -212,6 +228,7 @@ def plan_memory(
         kv=num_blocks * block_bytes,
         overhead=overhead,
         requests=requests_bytes(budget.amount),
+        suffix_cache=suffix_cache,
     )
 
 
@@ -251,13 +268,21 @@ def plan_gpu_memory(
             "Use a lower --quantization, a smaller model or a larger GPU.",
         )
     num_blocks = (settings.kv_cache_memory_bytes or left) // block_bytes
+    host_bytes = memory_budget(settings, host).amount
+    suffix_cache = suffix_cache_bytes(settings, host_bytes, speculates)
+    if suffix_cache > host_bytes // 2:
+        raise DoesNotFitError(
+            f"--suffix-cache-bytes is {format_bytes(suffix_cache)}, which is over half of the host's "
+            f"{format_bytes(host_bytes)}."
+        )
     return MemoryPlan(
         limits=_fit_limits(model, settings, cache, num_blocks, block_bytes, narrow_dtype="fp8"),
         budget=budget,
         weights=weights,
         kv=num_blocks * block_bytes,
         overhead=overhead,
-        requests=requests_bytes(min(host.amount, settings.max_memory_bytes or host.amount)),
+        requests=requests_bytes(host_bytes),
+        suffix_cache=suffix_cache,
     )
 
 

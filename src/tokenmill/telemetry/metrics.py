@@ -1,5 +1,6 @@
 """Prometheus metrics under vLLM's names, labels and buckets, so that its dashboards and routers work."""
 
+from collections import defaultdict
 from typing import get_args
 
 from prometheus_client import Counter, Gauge
@@ -49,6 +50,12 @@ class Metrics(ServerMetrics, Observer):
         self._accepted_at = self.counters(
             "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by depth.", "position"
         )
+        self._by_source = self.counters(
+            "tokenmill:draft_tokens",
+            "Draft tokens checked, by their drafter and what became of them.",
+            "source",
+            "outcome",
+        )
         self._preemptions = counter("vllm:num_preemptions", "Times that a sequence gave up its blocks.")
         ends = self.counters("vllm:request_success", "Sequences ended.", "finished_reason")
         self._ends = {end: ends.labels(**labels, finished_reason=end) for end in ("stop", "length", "abort", "error")}
@@ -69,7 +76,7 @@ class Metrics(ServerMetrics, Observer):
         # Between two tokens the weights flush every cache, so samples cost far less when recorded in batches.
         self._unrecorded_itls: list[float] = []
         self._unrecorded_steps: list[int] = []
-        self._unrecorded_drafts: list[tuple[int, int]] = []
+        self._unrecorded_drafts: list[tuple[list[str], int]] = []
         self._unrecorded_tokens = 0
         self._unrecorded_busy = 0.0
         self._unrecorded_host = 0.0
@@ -155,15 +162,31 @@ class Metrics(ServerMetrics, Observer):
         drafts = self._unrecorded_drafts
         if drafts:
             self._drafts.inc(len(drafts))
-            self._draft_tokens.inc(sum(checked for checked, _ in drafts))
+            self._draft_tokens.inc(sum(len(sources) for sources, _ in drafts))
             self._accepted.inc(sum(accepted for _, accepted in drafts))
             for depth in range(max(accepted for _, accepted in drafts)):
                 self._accepted_at.labels(**self.labels, position=depth).inc(sum(a > depth for _, a in drafts))
+            self._record_sources(drafts)
             drafts.clear()
         self._output_tokens.inc(self._unrecorded_tokens)
         self._unrecorded_itls = []
         self._unrecorded_steps = []
         self._unrecorded_tokens = 0
+
+    def _record_sources(self, drafts: list[tuple[list[str], int]]) -> None:
+        """A draft that followed a rejected one is discarded, which says nothing about its own source."""
+        counts: dict[str, dict[str, int]] = defaultdict(lambda: {"accepted": 0, "rejected": 0, "discarded": 0})
+        for sources, num_accepted in drafts:
+            for depth, source in enumerate(sources):
+                if depth < num_accepted:
+                    counts[source]["accepted"] += 1
+                elif depth == num_accepted:
+                    counts[source]["rejected"] += 1
+                else:
+                    counts[source]["discarded"] += 1
+        for source, outcomes in counts.items():
+            for outcome, count in outcomes.items():
+                self._by_source.labels(**self.labels, source=source, outcome=outcome).inc(count)
 
     def scheduled(self, timeline: Timeline) -> None:
         assert timeline.scheduled is not None
@@ -182,8 +205,8 @@ class Metrics(ServerMetrics, Observer):
         if transfer.seconds:
             self._pull_seconds.observe(transfer.seconds)
 
-    def drafted(self, drafts: int, accepted: int) -> None:
-        self._unrecorded_drafts.append((drafts, accepted))
+    def drafted(self, sources: list[str], num_accepted: int) -> None:
+        self._unrecorded_drafts.append((sources, num_accepted))
 
     def generated(self, timeline: Timeline, count: int, now: float) -> None:
         self._unrecorded_tokens += count

@@ -135,7 +135,7 @@ class Observer:
     def transferred(self, transfer: Transfer) -> None:
         pass
 
-    def drafted(self, drafts: int, accepted: int) -> None:
+    def drafted(self, sources: list[str], num_accepted: int) -> None:
         pass
 
     def generated(self, timeline: Timeline, count: int, now: float) -> None:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from tokenmill.kv.spec import MAX_DRAFT_TOKENS
 from tokenmill.kv.transfer.config import KVTransferConfig
 from tokenmill.scheduler.targets import LatencyTargets
 from tokenmill.sizing.limits import Limits
@@ -58,6 +59,9 @@ class EngineConfig(msgspec.Struct, frozen=True, tag=True):
     simulation: SimulationConfig | None = None
     targets: LatencyTargets = LatencyTargets()
     ngram: bool = False
+    suffix: bool = False
+    suffix_cache_bytes: int = 0
+    max_draft_tokens: int = MAX_DRAFT_TOKENS
     draft: ModelConfig | None = None
     disk_folder: str | None = None
     disk_bytes: int = 0

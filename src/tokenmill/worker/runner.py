@@ -21,6 +21,7 @@ from tokenmill.worker.slots import Slots
 from tokenmill.worker.speculation.chooser import Chooser
 from tokenmill.worker.speculation.drafter import Drafter
 from tokenmill.worker.speculation.ngram import NgramDrafter
+from tokenmill.worker.speculation.suffix import SuffixDrafter
 
 
 class RunnerOutput(msgspec.Struct):
@@ -60,6 +61,8 @@ class Runner(ABC):
         self._disk: DiskTier | None = None
         if config.ngram:
             self.add_drafter(NgramDrafter())
+        if config.suffix:
+            self.add_drafter(SuffixDrafter(config.suffix_cache_bytes))
 
     def add_drafter(self, drafter: Drafter) -> None:
         """Before the first step, and the cheapest first."""
@@ -70,7 +73,9 @@ class Runner(ABC):
         """Also for a step with no chunks, which is not run."""
         if self.chooser:
             for request_id in delta.released_ids:
-                self.chooser.release(self.slots[request_id])
+                slot = self.slots[request_id]
+                slot.add_known_tokens(delta.last_token_ids.get(request_id, []))
+                self.chooser.release(slot)
         self.slots.apply(delta)
 
     def propose_drafts(self, budget: SpeculationBudget) -> None:

@@ -23,6 +23,10 @@ class Slot(Chunk, kw_only=True):
         for changes in scheduled.table_changes:
             apply_changes(self.blocks, changes)
 
+    def add_known_tokens(self, token_ids: list[int]) -> None:
+        self.tokens[self.num_known_tokens :] = token_ids
+        self.num_known_tokens = len(self.tokens)
+
     def prepare(self, scheduled: ScheduledChunk) -> None:
         state = scheduled.state
         continues = state is not None and state.read == state.write
@@ -54,9 +58,7 @@ class Slots(dict[int, Slot]):
         for request in delta.new_requests:
             self[request.request_id] = _open(request)
         for scheduled in delta.chunks:
-            slot = self[scheduled.request_id]
-            slot.tokens[slot.num_known_tokens :] = scheduled.new_token_ids
-            slot.num_known_tokens = len(slot.tokens)
+            self[scheduled.request_id].add_known_tokens(scheduled.new_token_ids)
 
     def prepare(self, delta: StepDelta) -> Step:
         """The backend's step, once `delta` has been applied and has all its drafts."""

@@ -15,6 +15,7 @@ from tokenmill.sizing.memory import (
     overhead_bytes,
     plan_memory,
     running_seqs,
+    suffix_cache_bytes,
     usual_overhead_bytes,
 )
 from tokenmill.sizing.model_bytes import kv_bytes_per_token, step_weight_bytes, weight_bytes
@@ -56,7 +57,8 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
     block_bytes = block_bytes_of(model, groups, own)
     min_kv_bytes = block_bytes * groups.min_blocks
 
-    overhead = overhead_bytes([model], own, free.amount, threads)
+    suffix_cache = suffix_cache_bytes(own, free.amount)
+    overhead = overhead_bytes([model], own, free.amount, threads) + suffix_cache
     kv = free.amount - weights - overhead
     if kv >= min_kv_bytes:
         asked = settings.kv_cache_memory_bytes and max(min(settings.kv_cache_memory_bytes, kv), min_kv_bytes)

@@ -14,6 +14,8 @@ _MAX_BURST_SECONDS = 0.5
 _SECONDS_PER_MASK = 0.02
 # More than any ending looks back.
 _TAIL_BYTES = 64
+# A mask that allows more tokens than this is taken to force nothing.
+_MAX_FORCED_CHOICES = 128
 
 
 class _TriggerScanner:
@@ -100,6 +102,8 @@ class GrammarMatcher:
         self._tail = thought.prompt_end if thought else b""
         self._forced_endings: list[list[int]] = []
         """The rest of each way to end a thought whose budget is spent."""
+        self._drafted_endings: list[list[int]] = []
+        """What is left of those after the step's drafts."""
         self._reopeners = frozenset[int]()
         """Tokens that would open a new thought just after that."""
         self._head = b"" if thought and not thought.opened else None
@@ -124,15 +128,33 @@ class GrammarMatcher:
 
     def begin(self) -> None:
         self.masks = [self._mask()]
+        self._drafted_endings = self._forced_endings
+
+    def forced_token(self, mask: bytes) -> tuple[int, int] | None:
+        """The longest token of the text that `mask` forces, if it forces any, and how much doubt there is of it.
+
+        The doubt is 0 if no other token is allowed, 1 if shorter ones are, and 2 if longer ones run on into free text.
+        """
+        tokens = self._vocabulary.allowed(mask, _MAX_FORCED_CHOICES)
+        if len(tokens) == 1:
+            return tokens[0], 0
+        # A text sorts before those that it begins, so forced text is a run of prefixes of the last.
+        texts = sorted((self._vocabulary.text(token), token) for token in tokens)
+        num_forced = 0
+        while num_forced < len(texts) and texts[-1][0].startswith(texts[num_forced][0]):
+            num_forced += 1
+        # A special token has no text, and is a choice of its own.
+        if not num_forced or not texts[0][0]:
+            return None
+        return texts[num_forced - 1][1], 1 if num_forced == len(texts) else 2
 
     def extend(self, draft: int) -> bool:
         """Adds the mask for the position after a draft, unless the draft cannot be sampled."""
         mask = self.masks[-1]
         if mask is not None and not (draft < 8 * len(mask) and mask[draft >> 3] >> (draft & 7) & 1):
             return False
-        # The next mask depends on how far the ending has got, which a draft does not move.
         if self._forced_endings:
-            return False
+            return self._extend_ending(draft)
         if self._matcher:
             if self._opener_tokens_left or draft in self._vocabulary.end_tokens or not self._grammar.can_undo:
                 return False
@@ -166,6 +188,15 @@ class GrammarMatcher:
         for token in tokens:
             if not self.fault:
                 self._advance(token)
+
+    def _extend_ending(self, draft: int) -> bool:
+        """Not with its last token, since the mask after that depends on state that a draft does not move."""
+        rests = _after(self._drafted_endings, draft)
+        if self._matcher or not rests:
+            return False
+        self._drafted_endings = rests
+        self.masks.append(self._vocabulary.only(rest[0] for rest in rests))
+        return True
 
     def _end_thought_if_spent(self) -> None:
         thought = self._grammar.thought
@@ -224,9 +255,7 @@ class GrammarMatcher:
         text = self._vocabulary.text(token)
         self._tail = (self._tail + text)[-_TAIL_BYTES:]
         if self._forced_endings:
-            self._forced_endings = [
-                choice[1:] for choice in self._forced_endings if choice[0] == token and len(choice) > 1
-            ]
+            self._forced_endings = _after(self._forced_endings, token)
         self._num_tokens += 1
         opens = self._opener_tokens_left[:1] == [token]
         self._opener_tokens_left = self._opener_tokens_left[1:] if opens else []
@@ -268,3 +297,8 @@ class GrammarMatcher:
         self._matcher = self._idle_matcher
         self._consumed = self._vocabulary.spell(text)
         self._matcher.consume_tokens(self._consumed)
+
+
+def _after(endings: list[list[int]], token: int) -> list[list[int]]:
+    """The rest of each ending that starts with `token` and goes on."""
+    return [ending[1:] for ending in endings if ending[0] == token and len(ending) > 1]

@@ -7,6 +7,7 @@ from functools import lru_cache
 from types import SimpleNamespace
 
 import llguidance
+import numpy as np
 
 from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.scanner import BLANKS
@@ -51,6 +52,16 @@ class GrammarVocabulary:
         for token in tokens:
             bits |= 1 << token
         return bits.to_bytes(max(self._mask_bytes, len(also)), "little")
+
+    def allowed(self, mask: bytes, limit: int) -> list[int]:
+        """The tokens that a mask allows, or none if they are more than `limit`."""
+        words = np.frombuffer(mask, "<u4")
+        if np.count_nonzero(words) > limit:
+            return []
+        [indices] = words.nonzero()
+        rows, bits = np.unpackbits(words[indices].view(np.uint8), bitorder="little").reshape(-1, 32).nonzero()
+        tokens: list[int] = (32 * indices[rows] + bits).tolist()
+        return tokens if len(tokens) <= limit else []
 
     def _without(self, tokens: frozenset[int]) -> bytes:
         bits = int.from_bytes(self.only(tokens), "little") ^ ((1 << len(self._pieces)) - 1)

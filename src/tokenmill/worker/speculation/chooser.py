@@ -7,6 +7,7 @@ from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
 from tokenmill.worker.slots import Slot, Slots
 from tokenmill.worker.speculation.acceptance import AcceptanceEstimator
 from tokenmill.worker.speculation.drafter import Drafter, Guess
+from tokenmill.worker.speculation.grammar import GrammarDrafter
 
 # After a drafter's own buckets comes one with all its guesses, which says whether it is worth asking.
 _ALL = -1
@@ -65,6 +66,8 @@ class Chooser:
         self.drafters: list[Drafter] = []
         self._acceptance: dict[str, AcceptanceEstimator] = {}
         self._scores: dict[int, _Scores] = {}
+        self._grammar = GrammarDrafter()
+        self.add(self._grammar)
 
     def add(self, drafter: Drafter) -> None:
         """Drafters are asked in this order, so the cheapest come first."""
@@ -72,20 +75,26 @@ class Chooser:
         self._acceptance[drafter.name] = AcceptanceEstimator([*drafter.priors, fmean(drafter.priors)])
 
     def propose(self, slots: Slots, budget: SpeculationBudget) -> None:
+        drafters = self.drafters
         proposals = budget.open(budget.chunks)
         if not proposals:
+            drafters = [self._grammar]
+            proposals = budget.open_forced()
+        elif budget.ends_prefill:
+            drafters = [drafter for drafter in drafters if drafter.guesses_in_prefill]
+        if not proposals:
             return
-        for acceptance in self._acceptance.values():
-            acceptance.fade(_ALL, _ENGINE_FADE)
+        for drafter in drafters:
+            self._acceptance[drafter.name].fade(_ALL, _ENGINE_FADE)
         for proposal in proposals:
             slot = slots[proposal.request_id]
             slot.update_tables(proposal.chunk)
-            self._follow(slot)
+            self._follow(slot, drafters)
 
         # Depth by depth, so that the likeliest drafts of all requests come first.
         while proposals:
             best: dict[Proposal, _Candidate] = {}
-            for drafter in self.drafters:
+            for drafter in drafters:
                 self._ask(drafter, proposals, best, budget)
             proposals = []
             for proposal, candidate in best.items():
@@ -104,11 +113,11 @@ class Chooser:
         for drafter in self.drafters:
             drafter.reset()
 
-    def _follow(self, slot: Slot) -> None:
+    def _follow(self, slot: Slot, drafters: list[Drafter]) -> None:
         if slot.request_id not in self._scores:
             self._scores[slot.request_id] = _Scores(self._acceptance)
         self._scores[slot.request_id].update(slot.tokens)
-        for drafter in self.drafters:
+        for drafter in drafters:
             drafter.follow(slot)
 
     def _ask(

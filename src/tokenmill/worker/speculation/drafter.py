@@ -34,6 +34,8 @@ class Drafter(Protocol):
     """Each bucket's acceptance rate, until that has been measured."""
     tokens_per_pass: int = 1
     """How many depths one payment of `seconds` covers, for a drafter that guesses a block at once."""
+    guesses_in_prefill: bool = False
+    """Whether it can guess a reply's first tokens, for the step that ends the prompt."""
 
     def follow(self, slot: Slot) -> None:
         """Takes in the request's known tokens, cheaply. Any number of steps may have passed since the last call."""
@@ -49,7 +51,10 @@ class Drafter(Protocol):
         """For each proposal, the token after its drafts. A drafter that takes time tells `budget.spend`."""
 
     def release(self, slot: Slot) -> None:
-        """The request has finished, or has lost its blocks. It may never have been followed."""
+        """The request has finished, or has lost its blocks. Its slot has just its known tokens.
+
+        It may never have been followed.
+        """
 
     def reset(self) -> None:
         """All requests have ended, and no block holds anything."""

@@ -15,7 +15,7 @@ _PRIORS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.88, 0.93)
 _TOKEN_BYTES = array("I").itemsize
 
 
-class _Match:
+class LongestMatch:
     """The longest earlier stretch that equals the end of a request."""
 
     def __init__(self) -> None:
@@ -76,11 +76,11 @@ class NgramDrafter(Drafter):
     priors = _PRIORS
 
     def __init__(self) -> None:
-        self._matches: dict[int, _Match] = {}
+        self._matches: dict[int, LongestMatch] = {}
 
     def follow(self, slot: Slot) -> None:
         if slot.request_id not in self._matches:
-            self._matches[slot.request_id] = _Match()
+            self._matches[slot.request_id] = LongestMatch()
         self._matches[slot.request_id].follow(slot.tokens)
 
     def can_guess(self, proposal: Proposal, budget: SpeculationBudget) -> bool:
