@@ -324,6 +324,9 @@ class Program(Protocol):
     def logits(self) -> NDArray[np.float32]:
         """The last step's logit rows."""
 
+    def sent(self) -> NDArray[np.float32] | None:
+        """What the last step passed to `send` in slot 0, if anything. Rows of padding may follow its own."""
+
 
 class Backend(Protocol[M_co, N_co]):
     """What a model is built with. A real one can also `compile` the model into a `Program`."""

@@ -37,6 +37,16 @@ def trace(forward: Forward) -> list[Call]:
     return tracer.calls
 
 
+def together(forwards: Sequence[Forward]) -> Forward:
+    """For tracing the passes that share one cache. The first to use a place in it decides that place's kind."""
+
+    def run_all(ops: Any) -> None:
+        for forward in forwards:
+            forward(ops)
+
+    return run_all
+
+
 def head_of(forward: Forward) -> Any:
     """The matrix whose product becomes the logits, or None if the pass ends otherwise."""
     call = trace(forward)[-1]

@@ -25,6 +25,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 def read_model_spec(checkpoint: Checkpoint) -> ModelSpec:
     """Refuses whatever can be refused without the weights."""
+    if isinstance(checkpoint, Gguf) and checkpoint.is_mtp_head:
+        raise CheckpointError(f"{checkpoint.path} has only an MTP head. Name the model's own file.")
     task = task_of(checkpoint)
     if task != "generate":
         raise CheckpointError(f"{checkpoint.path} is {NOUNS[task]}, not a language model. `tokenmill serve` runs it.")

@@ -6,6 +6,7 @@ from tokenmill.checkpoint.gguf import SPLIT
 
 _TAG = re.compile(r"(?i)(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|(?:MX|NV)FP4\w*))$")
 _DRAFTER = re.compile(r"(?i)(?:^|/)(?:mtp/|(?:mtp|dflash|dspark|eagle3)-[^/]*$)")
+_MTP_HEAD = re.compile(r"(?i)(?:^|/)(?:mtp/|mtp-)[^/]*\.gguf$")
 
 
 def tag_of(file: str) -> str:
@@ -27,6 +28,10 @@ def is_mmproj(file: str) -> bool:
 def is_drafter(file: str) -> bool:
     """Such a file is for speculative decoding. It lies beside its models, and its name ends in a type as theirs do."""
     return bool(_DRAFTER.search(file))
+
+
+def is_mtp_head(file: str) -> bool:
+    return bool(_MTP_HEAD.search(file))
 
 
 def canonical(model: str) -> str:

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -11,12 +13,14 @@ from tokenmill.checkpoint.gguf import SPLIT, Gguf, read_file
 from tokenmill.checkpoint.gguf.mmproj import Mmproj, open_mmproj
 from tokenmill.checkpoint.hub import Repository
 from tokenmill.checkpoint.layouts import MODEL_INDEX, BareConfig, Diffusion, Voice
-from tokenmill.checkpoint.names import is_drafter, is_mmproj, tag_of
+from tokenmill.checkpoint.names import is_drafter, is_mmproj, is_mtp_head, tag_of
 from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.pins import pinned
 from tokenmill.checkpoint.tasks import MODULES, companions, optional_companions
 from tokenmill.errors import CheckpointError, HubAwayError
 from tokenmill.settings.values import did_you_mean
+
+log = logging.getLogger(__name__)
 
 SMALL_FILES = [
     CONFIG,
@@ -90,6 +94,20 @@ class Source:
         """Of the vision towers in a GGUF model's folder or repository, fetched or not."""
         names = self._names("**/*.gguf" if self._hub else "*.gguf")
         return [self.folder / name for name in sorted(names) if is_mmproj(name)]
+
+    def mtp_heads(self) -> Iterator[Self]:
+        """The files beside a GGUF model that are named as multi-token prediction heads, and can be opened."""
+        names = set(self._names("**/*.gguf" if self._hub else "*.gguf"))
+        if not self._hub:
+            names.update(self._names("[Mm][Tt][Pp]/*.gguf"))
+        for name in sorted(filter(is_mtp_head, names)):
+            head = copy.copy(self)
+            try:
+                head.checkpoint = Gguf(self.folder / name, self._read)
+            except CheckpointError as error:
+                log.warning("Not drafting with %s: %s", name, error)
+                continue
+            yield head
 
     def named_mmproj(self, name: str) -> Path:
         """A path, or the name of a file beside the model."""

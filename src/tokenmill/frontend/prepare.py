@@ -17,12 +17,14 @@ from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError, DoesNotFitError, SettingsError
 from tokenmill.frontend.fit import Remedies
 from tokenmill.frontend.grammar_checker import GrammarChecker
+from tokenmill.frontend.mtp_support import find_mtp_head, wants_mtp
 from tokenmill.frontend.resolve import ModelInfo, resolve
 from tokenmill.frontend.served_model import ServedModel
 from tokenmill.frontend.simulation_script import read_simulation
 from tokenmill.frontend.vision_support import fetch_tower, find_vision
 from tokenmill.kv.disk_folder import DiskFolder
-from tokenmill.models.spec import ModelSpec
+from tokenmill.models.drafters import read_drafter_spec
+from tokenmill.models.spec import DrafterSpec, ModelSpec
 from tokenmill.models.vision import processor_class_of
 from tokenmill.settings import EngineSettings, Quantization
 from tokenmill.sizing.host import Allowance, free_memory, usable_threads
@@ -33,6 +35,7 @@ from tokenmill.text.grammar.rules import SPECIAL, Lexicon
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.worker.config import EngineConfig
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms import select_platform
 from tokenmill.worker.platforms.base import Budget, Platform, WeightSize
@@ -45,6 +48,24 @@ class _Model:
     source: Source
     model_spec: ModelSpec
     config: ModelConfig
+    drafter_source: Source | None = None
+    """Of a drafter that reads this model's hidden states or KV."""
+
+    def with_drafter(self, source: Source, spec: DrafterSpec, config: ModelConfig) -> "_Model":
+        return replace(
+            self,
+            model_spec=replace(self.model_spec, drafter=spec),
+            config=msgspec.structs.replace(self.config, drafter=config),
+            drafter_source=source,
+        )
+
+
+@dataclass(frozen=True)
+class _Resolved:
+    config: EngineConfig
+    plan: MemoryPlan
+    target: _Model
+    target_size: WeightSize
 
 
 def prepare_model(settings: EngineSettings, source: Source | None = None) -> ServedModel:
@@ -79,7 +100,8 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         _model_config(settings, platform, source, options), patterns=settings.patterns
     )
     target = _Model(source=source, model_spec=model_spec, config=target_config)
-    draft = _open_draft(settings, platform, tokenizer)
+    target, draft = _open_draft(settings, platform, tokenizer, target)
+    looks_for_mtp = wants_mtp(settings, platform, source, model_spec)
     models = [target, draft] if draft else [target]
     for model in models:
         platform = platform.for_model(model.model_spec, settings)
@@ -91,7 +113,7 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
     min_bytes = sum(map(_min_weight_bytes, models)) if platform.has_weights else 0
     info = ModelInfo(
         config=target.config,
-        model_spec=model_spec,
+        model_spec=target.model_spec,
         parts=parts,
         weight_bytes=[min_bytes // settings.ranks] * max(1, len(parts)),
         draft_config=draft.config if draft else None,
@@ -102,7 +124,7 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         config, plan = resolve(settings, read_budget(settings), platform, _as_declared(platform, models, info))
     except DoesNotFitError as error:
         raise _with_remedies(error, settings, platform, models, info, is_measured=False) from None
-    disk_folder = _claim_disk_folder(settings, model_spec, plan)
+    disk_folder = _claim_disk_folder(settings, target.model_spec, plan)
 
     if platform.has_weights:
         target_size, bytes_by_rank = _fetch_and_measure(platform, models, parts)
@@ -112,6 +134,10 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
             config, plan = resolve(settings, read_budget(settings), platform, info)
         except DoesNotFitError as error:
             raise _with_remedies(error, settings, platform, models, info, is_measured=True) from None
+        if looks_for_mtp:
+            resolved = _Resolved(config=config, plan=plan, target=target, target_size=target_size)
+            resolved = _add_mtp_head(settings, platform, info, resolved)
+            config, plan, target, target_size = resolved.config, resolved.plan, resolved.target, resolved.target_size
     else:
         target_size = WeightSize(num_bytes=0, notices=[])
         simulation = read_simulation(settings, tokenizer, vocab_size, defaults.end_tokens)
@@ -133,8 +159,8 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         model_spec=model_spec,
         commit=source.commit,
         checkpoint_quantization=checkpoint.quantization,
-        weight_bytes=target_size.num_bytes,
-        weight_notices=target_size.notices,
+        weight_bytes=target_size.num_bytes - target_size.drafter_bytes,
+        weight_notices=[*target_size.notices, *_describe_drafter(target, target_size)],
         tokenizer=tokenizer,
         template=template,
         encoder=PromptEncoder(tokenizer, template, vocab_size, plan.limits.max_model_len),
@@ -163,22 +189,69 @@ def _precision(settings: EngineSettings, platform: Platform, source: Source) -> 
     return settings.precision(as_stored=bool(source.checkpoint.quantization) or not platform.quantizes_by_default)
 
 
-def _open_draft(settings: EngineSettings, platform: Platform, tokenizer: Tokenizer) -> _Model | None:
+def _open_draft(
+    settings: EngineSettings, platform: Platform, tokenizer: Tokenizer, target: _Model
+) -> tuple[_Model, _Model | None]:
+    """Returns the target, with the drafter if that reads its hidden states or KV, and any plain draft model."""
     name = settings.draft_model
     if not name:
-        return None
+        return target, None
     options = LoadOptions(is_dummy=settings.has_random_weights)
     try:
         source = Source(name, None).loaded_with(options)
+    except CheckpointError as error:
+        raise _not_a_drafter(error) from None
+    drafter_spec = read_drafter_spec(source.checkpoint, target.model_spec)
+    if drafter_spec:
+        return target.with_drafter(source, drafter_spec, _model_config(settings, platform, source, options)), None
+
+    try:
         model_spec = read_model_spec(source.checkpoint)
         draft_tokenizer = Tokenizer(source.checkpoint)
     except CheckpointError as error:
-        raise CheckpointError(f"--speculate takes auto, off, ngram or a draft model. {error}") from None
+        raise _not_a_drafter(error) from None
     for token in range(min(tokenizer.size, draft_tokenizer.size)):
         # A base model may lack the names of its chat model's control tokens.
         if token not in tokenizer.special_ids and tokenizer.pieces[token] != draft_tokenizer.pieces[token]:
             raise SettingsError(f"--speculate {name} needs the model's own tokenizer, but token {token} differs.")
-    return _Model(source=source, model_spec=model_spec, config=_model_config(settings, platform, source, options))
+    config = _model_config(settings, platform, source, options)
+    return target, _Model(source=source, model_spec=model_spec, config=config)
+
+
+def _not_a_drafter(error: CheckpointError) -> CheckpointError:
+    return CheckpointError(f"--speculate takes auto, off, ngram or a draft model. {error}")
+
+
+def _add_mtp_head(settings: EngineSettings, platform: Platform, info: ModelInfo, plain: _Resolved) -> _Resolved:
+    """Unless it was asked for by name, a head that is damaged or does not fit is left out, with a notice."""
+    source = plain.target.source
+    try:
+        head = find_mtp_head(settings, source, info.model_spec)
+        if not head:
+            return plain
+        options = plain.target.config.options if head.source is source else LoadOptions()
+        head_config = _model_config(settings, platform, head.source, options)
+        target = plain.target.with_drafter(head.source, head.spec, head_config)
+        target_size, bytes_by_rank = _fetch_and_measure(platform, [target], info.parts)
+        info = replace(info, config=target.config, model_spec=target.model_spec, weight_bytes=bytes_by_rank)
+        config, plan = resolve(settings, read_budget(settings), platform, info)
+    except (CheckpointError, SettingsError) as error:
+        if settings.speculate == "mtp":
+            raise
+        reason = f"it does not fit. {error.problem}" if isinstance(error, DoesNotFitError) else error
+        notices = [*plain.target_size.notices, f"Drafts: not from the model's MTP head: {reason}"]
+        return replace(plain, target_size=replace(plain.target_size, notices=notices))
+    return _Resolved(config=config, plan=plan, target=target, target_size=target_size)
+
+
+def _describe_drafter(target: _Model, size: WeightSize) -> list[str]:
+    spec = target.model_spec.drafter
+    if not (spec and target.drafter_source):
+        return []
+    place = target.drafter_source.checkpoint.path.name
+    if target.drafter_source is target.source:
+        place = "the model's own head"
+    return [f"Drafter: {spec.name}, from {place}, {format_bytes(size.drafter_bytes)}"]
 
 
 def _split(settings: EngineSettings, platform: Platform, target: _Model) -> list[Part]:
@@ -213,6 +286,8 @@ def _fetch_and_measure(platform: Platform, models: list[_Model], parts: list[Par
     sizes = []
     for model in models:
         model.source.fetch_weights()
+        if model.drafter_source:
+            model.drafter_source.fetch_weights()
         sizes.append(platform.measure(model.config, model.source.checkpoint, model.model_spec))
     if not parts:
         return sizes[0], [sum(size.num_bytes for size in sizes)]

@@ -1,5 +1,6 @@
 """The pre-norm decoder that the families share, or one rank's part of it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -12,12 +13,15 @@ from tokenmill.models.layers.linear import VocabParallelTable
 from tokenmill.models.layers.per_layer_embedding import PerLayerEmbedding, PerLayerGate
 from tokenmill.models.loader import Loader
 from tokenmill.models.rope import Rope
-from tokenmill.models.spec import AttentionSpec, ModelSpec
+from tokenmill.models.spec import FINAL_NORM, AttentionSpec, ModelSpec
 from tokenmill.sizing.parallel import Part, Split
 
 # What a pipeline's stage passes to the next.
 _OUTPUT_SLOT = 0
 _RESIDUAL_SLOT = 1
+
+HiddenStateReader = Callable[[Ops, Sequence[Tensor]], Tensor | None]
+"""Takes a tensor for each of a drafter's `target_layers`, and returns what is to be sent to the host."""
 
 
 @dataclass(kw_only=True)
@@ -31,12 +35,20 @@ class Activations:
     per_layer_inputs: dict[int, Tensor] = field(default_factory=dict)
     """By layer. These always have every token's row."""
     is_trimmed: bool = False
+    tapped_layers: Sequence[int] = ()
+    taps: dict[int, Tensor] = field(default_factory=dict)
+    """For a drafter: the residual as it entered each of the `tapped_layers`."""
     _angles: dict[tuple[Rope, bool], Tensor] = field(default_factory=dict)
 
     def trim(self) -> None:
         self.x = self.ops.select_logit_rows(self.x)
         self.residual = self.ops.select_logit_rows(self.residual)
         self.is_trimmed = True
+
+    def tap(self, layer: int) -> None:
+        if layer in self.tapped_layers:
+            # Adding zeros copies the residual, in the type of activations.
+            self.taps[layer] = self.ops.add_norm(self.ops.scale(self.x, 0), self.residual, None)
 
     def kept_rows(self, whole: Tensor) -> Tensor:
         if self.is_trimmed:
@@ -82,6 +94,7 @@ class DecoderLayer:
 
     def run_mixer(self, ops: Ops, state: Activations) -> None:
         x = ops.add_norm(state.x, state.residual, self.mixer_norm, self.input_update)
+        state.tap(self.index)
         state.x = self.mixer(ops, x, state.angles_of)
 
     def run_feed_forward(self, ops: Ops, state: Activations) -> None:
@@ -124,7 +137,13 @@ class BaseModel:
             layer.run_feed_forward(ops, state)
 
     def run_final_norm(self, ops: Ops, state: Activations) -> Tensor:
-        return ops.add_norm(state.x, state.residual, self._final_norm, self._final_update)
+        hidden = ops.add_norm(state.x, state.residual, self._final_norm, self._final_update)
+        state.tap(self.layers[-1].index + 1)
+        return hidden
+
+    def is_trimmed_at(self, layer: int) -> bool:
+        """Whether only logit rows enter it."""
+        return self._last_whole_layer is not None and layer > self._last_whole_layer
 
 
 class Decoder:
@@ -140,6 +159,11 @@ class Decoder:
         embedding, head = load.tables()
         # Per-layer inputs come partly from the embedding, so then every stage looks that up.
         has_embedding = self._part.is_first or bool(model.per_layer_embedding_size)
+        self._drafter = model.drafter if self._part.is_last else None
+        self.hidden_state_reader: HiddenStateReader | None = None
+        """The drafter's, which is loaded after this model."""
+        if self._drafter:
+            has_embedding = True
         if has_embedding:
             self.embedding = VocabParallelTable(load, embedding, name="head")
         if self._part.is_last:
@@ -148,11 +172,14 @@ class Decoder:
         self.per_layer_embedding = None
         if model.per_layer_embedding_size:
             self.per_layer_embedding = PerLayerEmbedding(load)
-        self.model = BaseModel(load, norm_scale=model.logit_scale, trims=self._part.is_last and self.trims_early)
+        trims = self._part.is_last and self.trims_early and not _is_tapped_to_the_end(model)
+        self.model = BaseModel(load, norm_scale=model.logit_scale, trims=trims)
         _check_all_read(load)
 
     def __call__(self, ops: Ops) -> Tensor | None:
         state = self._inputs(ops)
+        if self._drafter:
+            state.tapped_layers = self._drafter.target_layers
         self.model.run_layers(ops, state)
         if not self._part.is_last:
             stage = cast(StageOps, ops)
@@ -160,12 +187,37 @@ class Decoder:
             stage.send(_RESIDUAL_SLOT, state.residual)
             return None
 
+        if self._drafter:
+            return self.logits(ops, self._finish_for_drafter(ops, state))
         if not state.is_trimmed:
             state.trim()
-        logits = self.head.logits(ops, self.model.run_final_norm(ops, state))
+        return self.logits(ops, self.model.run_final_norm(ops, state))
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        logits = self.head.logits(ops, hidden)
         if self._logit_softcap:
             return ops.softcap(logits, self._logit_softcap)
         return logits
+
+    def _finish_for_drafter(self, ops: Ops, state: Activations) -> Tensor:
+        """Hands over the hidden states that the drafter reads. Returns the final norm's logit rows."""
+        assert self._drafter is not None
+        assert self.hidden_state_reader is not None
+        hidden = self.model.run_final_norm(ops, state)
+        logit_rows = hidden if state.is_trimmed else ops.select_logit_rows(hidden)
+
+        def hidden_state(layer: int) -> Tensor:
+            if layer == FINAL_NORM:
+                return hidden if needs_every_row else logit_rows
+            if needs_every_row or self.model.is_trimmed_at(layer):
+                return state.taps[layer]
+            return ops.select_logit_rows(state.taps[layer])
+
+        needs_every_row = self._drafter.needs_every_row
+        sent = self.hidden_state_reader(ops, [hidden_state(layer) for layer in self._drafter.target_layers])
+        if sent is not None:
+            cast(StageOps, ops).send(_OUTPUT_SLOT, sent)
+        return logit_rows
 
     def _inputs(self, ops: Ops) -> Activations:
         if self._part.is_first:
@@ -197,6 +249,14 @@ class Headless:
         state = Activations(ops=ops, x=self.embedding.embed(ops), residual=residual)
         self.model.run_layers(ops, state)
         ops.send(_OUTPUT_SLOT, self.model.run_final_norm(ops, state))
+
+
+def _is_tapped_to_the_end(model: ModelSpec) -> bool:
+    """Whether a drafter needs every token's row from beyond the last mixer that has a cache."""
+    if not (model.drafter and model.drafter.needs_every_row):
+        return False
+    last_whole_layer = max(index for index, spec in enumerate(model.cache_specs[: model.num_layers]) if spec)
+    return any(layer == FINAL_NORM or layer > last_whole_layer for layer in model.drafter.target_layers)
 
 
 def _check_all_read(load: Loader) -> None:

@@ -293,6 +293,24 @@ class LayerSpec:
     feed_forward: FeedForwardSpec | None
 
 
+FINAL_NORM = -1
+"""Among a drafter's `target_layers`: the hidden state that the target's head reads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterSpec:
+    """A drafter that reads the target's hidden states or KV."""
+
+    name: str
+    """Its `source` in the metrics."""
+    model: "ModelSpec"
+    """Its own layers. Their KV lies in the target's blocks."""
+    target_layers: tuple[int, ...]
+    """It reads the residual as that enters each of these. The number of layers stands for the last one's output."""
+    needs_every_row: bool = True
+    """If not, it reads only the rows that give logits, and the target's prefill may skip work on the others."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     family: str
@@ -324,6 +342,8 @@ class ModelSpec:
     """After each of so many first layers, a further slice of an image's embeddings joins the residual."""
     num_vision_parameters: int = 0
     """An estimate for the vision tower that shares the checkpoint."""
+    drafter: DrafterSpec | None = None
+    """An engine's choice, so no family sets it."""
 
     @property
     def num_layers(self) -> int:
@@ -361,8 +381,11 @@ class ModelSpec:
 
     @property
     def cache_specs(self) -> list[CacheSpec | None]:
-        """One for each layer."""
-        return [layer.mixer.cache_spec if layer.mixer else None for layer in self.layers]
+        """One for each layer, and then for each of the drafter's."""
+        own = [layer.mixer.cache_spec if layer.mixer else None for layer in self.layers]
+        if self.drafter:
+            return own + self.drafter.model.cache_specs
+        return own
 
     def uses_long_rope(self, max_model_len: int) -> bool:
         return self.long_rope is not None and max_model_len > self.long_rope.original_context

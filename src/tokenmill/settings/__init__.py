@@ -189,7 +189,7 @@ class EngineSettings(ModelSettings):
     )
     speculate: Annotated[Text, BeforeValidator(_switch)] = Field(
         default="auto",
-        description="Speculative decoding: auto, off, ngram, suffix, or a draft model's Hub id or folder.",
+        description="Speculative decoding: auto, off, ngram, suffix, mtp, or a draft model's Hub id or folder.",
     )
     max_draft_tokens: Annotated[Count, Field(le=24)] = Field(
         default=24, description="The most draft tokens for a sequence in a step. The engine chooses up to this many."
@@ -343,7 +343,7 @@ class EngineSettings(ModelSettings):
 
     @property
     def draft_model(self) -> str | None:
-        if self.speculate in ("auto", "off", "ngram", "suffix"):
+        if self.speculate in ("auto", "off", "ngram", "suffix", "mtp"):
             return None
         return self.speculate
 

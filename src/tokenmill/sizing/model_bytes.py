@@ -76,14 +76,22 @@ def working_bytes(model: ModelSpec, step_tokens: int, logit_rows: int, threads: 
     floats_per_token += max((rule.inner_size for rule in rules if threads >= 2 * rule.num_heads), default=0)
     vocab_entry_bytes = _TOKENIZER_BYTES_PER_TOKEN + threads * _SAMPLER_BYTES_PER_TOKEN + 4 * logit_rows
     activation_bytes = 4 * floats_per_token * step_tokens
-    return threads * _ATTENTION_BYTES_PER_THREAD + activation_bytes + vocab_entry_bytes * model.vocab_size
+    total = threads * _ATTENTION_BYTES_PER_THREAD + activation_bytes + vocab_entry_bytes * model.vocab_size
+    if model.drafter:
+        # A drafter's passes have buffers of their own. The second has less to hold, and pays for the hidden states.
+        total += 2 * working_bytes(model.drafter.model, step_tokens, logit_rows, threads)
+        total += 4 * len(model.drafter.target_layers) * model.hidden_size * step_tokens
+    return total
 
 
 def gpu_step_bytes(model: ModelSpec, step_tokens: int, logit_rows: int) -> int:
     """Twice the live 16-bit tensors, for the allocator's fragments and the graphs' own pool."""
     feed_forward_values = max(map(_gpu_feed_forward_values, model.feed_forwards), default=0)
     token_bytes = 2 * (5 * model.hidden_size + _mixer_values(model) + _per_layer_values(model) + feed_forward_values)
-    return 2 * (token_bytes * step_tokens + _GPU_BYTES_PER_LOGIT * logit_rows * model.vocab_size)
+    total = 2 * (token_bytes * step_tokens + _GPU_BYTES_PER_LOGIT * logit_rows * model.vocab_size)
+    if model.drafter:
+        total += gpu_step_bytes(model.drafter.model, step_tokens, logit_rows)
+    return total
 
 
 def _matrices(block: MixerSpec | FeedForwardSpec) -> list[tuple[int, int, int]]:

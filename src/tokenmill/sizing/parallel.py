@@ -101,7 +101,7 @@ class Part:
         shards = [
             LayerSpec(mixer=self._mixer(each.mixer), feed_forward=self._mlp(each.feed_forward)) for each in layers
         ]
-        return replace(model, layers=tuple(shards))
+        return replace(model, layers=tuple(shards), drafter=model.drafter if self.is_last else None)
 
     def _mixer(self, mixer: MixerSpec | None) -> MixerSpec | None:
         match mixer:

@@ -19,15 +19,22 @@ def identity(config: EngineConfig) -> str:
     """A digest of the files that decide what a block holds. Names and times would not tell two fine-tunes apart."""
     checkpoint = config.model.open()
     cache = config.limits.cache
-    # Engines that differ only in speculation have different logs, but the same blocks and snapshots.
+    # Engines that differ only in lookup drafts have different logs, but the same blocks and snapshots.
     layout: object = (cache.full, cache.windowed)
     # Stages' parts of a block, laid end to end, are one engine's block, unless heads or layers are dealt out.
     if config.parallel and (config.parallel.split.tp_size > 1 or cache != CacheConfig()):
         layout = (cache, config.parallel.split)
-    facts = checkpoint.config.values, layout
+    weight_files = checkpoint.weight_files()
+    drafter_facts = None
+    # A drafter's KV is part of each block.
+    if config.model.drafter:
+        drafter = config.model.drafter.open()
+        drafter_facts = drafter.config.values
+        weight_files = list(dict.fromkeys([*weight_files, *drafter.weight_files()]))
+    facts = checkpoint.config.values, layout, drafter_facts
     digest = xxhash.xxh3_128(repr(facts).encode(errors="replace"))
     digest.update(config.platform.identity())
-    for path in [*_model_code(), *checkpoint.weight_files()]:
+    for path in [*_model_code(), *weight_files]:
         with path.open("rb", buffering=0) as file:
             for piece in iter(partial(file.read, _READ_BYTES), b""):
                 digest.update(piece)

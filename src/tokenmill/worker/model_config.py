@@ -1,13 +1,18 @@
 """Which weights to load, and how to hold them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from tokenmill.backends.ops import AnyBackend
 from tokenmill.backends.precision import Precision
-from tokenmill.checkpoint import Checkpoint, open_checkpoint
+from tokenmill.checkpoint import Checkpoint, open_checkpoint, read_model_spec
 from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.source import Source
+from tokenmill.models.drafters import read_drafter_spec
+from tokenmill.models.drafters.base import DraftNetwork, LoadableDrafterSpec, Target
+from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import Quantization
 
 
@@ -19,6 +24,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     patterns: tuple[tuple[str, Quantization], ...] = ()
     cached: bool = False
     options: LoadOptions = LoadOptions()
+    drafter: "ModelConfig | None" = None
+    """One that reads this model's hidden states or KV. For the model's own MTP head, it names the same files."""
 
     @classmethod
     def of(cls, source: Source, precision: Precision) -> "ModelConfig":
@@ -30,6 +37,23 @@ class ModelConfig(msgspec.Struct, frozen=True):
         if self.options.is_dummy and self.commit and not path.exists():
             return self.options.apply(Source(self.name, self.commit).checkpoint)
         return self.options.apply(open_checkpoint(path))
+
+    def read_spec(self, checkpoint: Checkpoint, max_model_len: int) -> ModelSpec:
+        """With its drafter's."""
+        model_spec = read_model_spec(checkpoint).for_context(max_model_len)
+        if not self.drafter:
+            return model_spec
+        drafter_spec = read_drafter_spec(self.drafter.open(), model_spec, is_own=self.drafter.path == self.path)
+        return replace(model_spec, drafter=drafter_spec)
+
+    def load_drafter(self, target: Target, backend: AnyBackend) -> DraftNetwork:
+        """Also hooks it into the target's forward pass."""
+        spec = target.model_spec.drafter
+        assert self.drafter is not None
+        assert isinstance(spec, LoadableDrafterSpec)
+        network = spec.load(self.drafter.open(), backend, target)
+        target.decoder.hidden_state_reader = network.read_target
+        return network
 
     @property
     def form(self) -> str:

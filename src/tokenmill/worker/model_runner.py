@@ -1,10 +1,11 @@
 """Runs a model that this process holds."""
 
+import contextlib
 import time
 from dataclasses import replace
 
 from tokenmill.backends.ops import BlockMemory
-from tokenmill.backends.step import Step
+from tokenmill.backends.step import SampledToken, Step, StepTooLarge
 from tokenmill.scheduler.delta import GrammarMasks, StepDelta
 from tokenmill.telemetry.progress import Progress
 from tokenmill.worker.config import EngineConfig
@@ -12,6 +13,7 @@ from tokenmill.worker.platforms.base import LoadedModels
 from tokenmill.worker.probes import check_finite, time_probes
 from tokenmill.worker.runner import Runner, RunnerOutput
 from tokenmill.worker.speculation.draft_model import DraftModel, ModelDrafter
+from tokenmill.worker.speculation.registry import create_drafter
 
 
 class ModelRunner(Runner):
@@ -29,6 +31,10 @@ class ModelRunner(Runner):
         self.offload_tier = self._models.offload_tier or self.offload_tier
         if config.draft:
             self.add_drafter(ModelDrafter(_draft_model(self._models, config.draft.path)))
+        self.hidden_state_drafter = None
+        if self._models.drafter:
+            self.hidden_state_drafter = create_drafter(self._models.drafter)
+            self.add_drafter(self.hidden_state_drafter)
         self._step: Step = []
 
     def forward(self, delta: StepDelta) -> None:
@@ -41,11 +47,20 @@ class ModelRunner(Runner):
     def collect(self) -> RunnerOutput:
         started_at = time.monotonic()
         sampled = self.program.run(self._step)
+        self._show_to_drafter(sampled)
         return RunnerOutput(sampled=sampled, seconds=time.monotonic() - started_at)
 
     def memory(self) -> BlockMemory:
         memory: BlockMemory = self.program.cache
         return memory
+
+    def _show_to_drafter(self, sampled: list[SampledToken]) -> None:
+        if not self.hidden_state_drafter:
+            return
+        slots = [self.slots[chunk.request_id] for chunk in self._step]
+        # The step itself has succeeded, and KV that a drafter lacks costs only acceptance.
+        with contextlib.suppress(StepTooLarge):
+            self.hidden_state_drafter.observe(slots, sampled, self.program.sent())
 
 
 def _draft_model(models: LoadedModels, path: str) -> DraftModel:

@@ -37,6 +37,7 @@ class TorchRunner(ModelRunner):
 
     def collect(self) -> RunnerOutput:
         self._last_sampled, seconds = self._in_flight.popleft().wait()
+        self._show_to_drafter(self._last_sampled)
         return RunnerOutput(sampled=self._last_sampled, seconds=seconds, device=self._models.use(seconds))
 
     def memory(self) -> BlockMemory:

@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple
 
 from tokenmill.arrays import Array, to_float32
+from tokenmill.backends.cache_map import CacheMap
 from tokenmill.backends.cpu import extensions
 from tokenmill.backends.cpu.builds import EXTENDED_BUILDS
 from tokenmill.backends.cpu.builds import instruction_sets as instruction_sets
 from tokenmill.backends.cpu.builds import load_kernels as load_kernels
 from tokenmill.backends.cpu.packing import Memory, NativeNorm, Packer, Scattered, Stack
-from tokenmill.backends.cpu.program import CpuProgram
+from tokenmill.backends.cpu.program import CpuProgram, allocate_cache
 from tokenmill.backends.cpu.tables import MappedTable
 from tokenmill.backends.ops import EncoderBackend, Forward, Linear, UngatedActivation
 from tokenmill.backends.precision import Patterns, Precision, Precisions, unrounded
+from tokenmill.backends.tracing import together
 from tokenmill.errors import SettingsError
 from tokenmill.models.spec import SILU, Activation
 from tokenmill.settings import KvDtype
@@ -105,8 +107,17 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         return self._kernels.Norm(to_float32(weight).tolist(), epsilon, to_float32(bias).tolist())
 
     def compile(self, forward: Forward, limits: Limits) -> CpuProgram:
+        return self.compile_together([forward], limits)[0]
+
+    def compile_together(
+        self, forwards: Sequence[Forward], limits: Limits, other_memories: Sequence[Memory] = ()
+    ) -> list[CpuProgram]:
+        """Programs that share one cache and these threads. `other_memories` hold what other backends packed."""
         self._extension_plan.log_verdicts()
-        return CpuProgram(self._kernels, self._pool, self._memory, forward, limits, self._kv_dtype)
+        cache_map = CacheMap(together(forwards), limits, self._kv_dtype)
+        cache = allocate_cache(self._kernels, cache_map, self._kv_dtype)
+        memories = [self._memory, *other_memories]
+        return [CpuProgram(self._kernels, self._pool, memories, each, limits, cache_map, cache) for each in forwards]
 
     def _alike(self, copies: Sequence[Linear], name: str, activation: Activation | None = None) -> Stack:
         is_gated = activation is not None

@@ -63,6 +63,7 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         self._copies: list[NativeCall] = []
         self.mapped_tables: list[MappedTable] = []
         """Each step must hand the program its rows of these, in this order."""
+        self.sent_width = 0
 
     def finish(self, logits: CpuTensor | None) -> list[NativeCall]:
         """The calls to replay, without the copies that turned out to be needless."""
@@ -217,6 +218,10 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         return self._make(CpuTensor(self._max_tokens, width), "receive", slot)
 
     def send(self, slot: int, x: CpuTensor) -> None:
+        if x.rows < self._max_tokens:
+            # The kernel sends as many rows as the step has tokens.
+            x = self._make(CpuTensor(self._max_tokens, x.width), "slice", x, 0)
+        self.sent_width = x.width
         self._record("send", slot, x)
 
     def _record(self, method: str, *arguments: Any) -> None:

@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.arrays import Array, to_float32
+from tokenmill.backends.cache_map import CacheMap
 from tokenmill.backends.ops import EncoderBackend, Forward, Linear, UngatedActivation
 from tokenmill.backends.reference.program import ReferenceMatrix, ReferenceNorm, ReferenceProgram
+from tokenmill.backends.tracing import together
 from tokenmill.models.spec import SILU, Activation
 from tokenmill.sizing.limits import Limits
 
@@ -34,7 +36,13 @@ class ReferenceBackend(EncoderBackend[ReferenceMatrix, ReferenceNorm]):
         return ReferenceNorm(to_float32(weight), epsilon, to_float32(bias))
 
     def compile(self, forward: Forward, limits: Limits) -> ReferenceProgram:
-        return ReferenceProgram(forward, limits)
+        return self.compile_together([forward], limits)[0]
+
+    def compile_together(self, forwards: Sequence[Forward], limits: Limits) -> list[ReferenceProgram]:
+        """Programs that share one cache."""
+        cache_map = CacheMap(together(forwards), limits)
+        blocks = np.zeros((cache_map.num_blocks, cache_map.block_bytes), np.uint8)
+        return [ReferenceProgram(forward, cache_map, blocks) for forward in forwards]
 
 
 def _stacked(copies: Sequence[Linear]) -> ReferenceMatrix:

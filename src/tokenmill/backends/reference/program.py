@@ -25,7 +25,6 @@ from tokenmill.backends.step import Chunk, SampledToken, Step
 from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.models.rope import Rope
 from tokenmill.models.spec import Activation
-from tokenmill.sizing.limits import Limits
 
 _FLOAT16_BYTES = 2
 
@@ -68,13 +67,14 @@ class ReferenceNorm:
 class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
     """Both the program and its `Ops`: each step simply calls the model."""
 
-    def __init__(self, forward: Forward, limits: Limits) -> None:
+    def __init__(self, forward: Forward, cache_map: CacheMap, blocks: NDArray[np.uint8]) -> None:
         self._forward = forward
-        self._cache_map = CacheMap(forward, limits)
-        self._blocks = np.zeros((self._cache_map.num_blocks, self._cache_map.block_bytes), np.uint8)
+        self._cache_map = cache_map
+        self._blocks = blocks
         self._step: Step = []
         self._passed = np.zeros(0, np.float32)
         self._logits = np.zeros((0, 0), np.float32)
+        self._sent: Array | None = None
 
     def run(self, step: Step, passed: NDArray[np.float32] | None = None) -> list[SampledToken]:
         for chunk in step:
@@ -92,6 +92,9 @@ class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits
+
+    def sent(self) -> NDArray[np.float32] | None:
+        return self._sent
 
     def embed(self, table: ReferenceMatrix) -> Array:
         return self._with_given(self.lookup(table), first_column=0)
@@ -131,7 +134,10 @@ class ReferenceProgram(EncoderOps[Array, ReferenceMatrix, ReferenceNorm]):
         return np.array(self._passed[slot])
 
     def send(self, slot: int, x: Array) -> None:
-        self._passed[slot] = x
+        if slot == 0:
+            self._sent = x.copy()
+        if self._passed.size:
+            self._passed[slot] = x
 
     def add(self, a: Array, b: Array) -> Array:
         return np.asarray(a + b)

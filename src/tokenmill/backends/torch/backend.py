@@ -16,6 +16,7 @@ from tokenmill.backends.torch.distributed import TPGroup
 from tokenmill.backends.torch.forms import Form, Forms
 from tokenmill.backends.torch.program import TorchProgram
 from tokenmill.backends.torch.weights import FP8, Matrix, Norm, make_matrix, upload
+from tokenmill.backends.tracing import together
 from tokenmill.models.spec import SILU, Activation
 from tokenmill.sizing.limits import Limits
 
@@ -60,12 +61,18 @@ class TorchBackend(Backend[Matrix, Norm]):
         return check_kernels(forward, limits, self._like, self._kv_dtype)
 
     def compile(self, forward: Forward, limits: Limits, tp_group: TPGroup | None = None) -> TorchProgram:
-        cache = KvCache(forward, limits, self._kv_dtype, self._like.device)
+        return self.compile_together([forward], limits, tp_group)[0]
+
+    def compile_together(
+        self, forwards: Sequence[Forward], limits: Limits, tp_group: TPGroup | None = None
+    ) -> list[TorchProgram]:
+        """Programs that share one cache."""
+        cache = KvCache(together(forwards), limits, self._kv_dtype, self._like.device)
         kernels: ModuleType = plain
         if self.fused:
             # Only now, since Triton may not be installed.
             kernels = importlib.import_module(f"{__package__}.fused")
-        return TorchProgram(kernels, cache, forward, limits, self._like, tp_group)
+        return [TorchProgram(kernels, cache, forward, limits, self._like, tp_group) for forward in forwards]
 
     def _make(self, copies: Sequence[Linear], form: Form, activation: Activation = SILU, exact: bool = False) -> Matrix:
         matrix = make_matrix(copies, form, self._like.device, self._like.dtype, activation, exact)

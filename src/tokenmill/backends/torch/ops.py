@@ -31,6 +31,8 @@ class TorchOps(Ops[Tensor, Matrix, Norm]):
     """Keeps on the device whatever a layer would otherwise send again in each step."""
 
     batch: Batch
+    sent: Tensor | None = None
+    """What the pass gave for the host to read."""
 
     def __init__(
         self, kernels: ModuleType, cache: KvCache, last_sampled: Tensor, dtype: torch.dtype, head: Matrix | None
@@ -88,6 +90,9 @@ class TorchOps(Ops[Tensor, Matrix, Norm]):
         if self.batch.is_decode:
             return x
         return x.index_select(0, self.batch.logit_rows)
+
+    def send(self, slot: int, x: Tensor) -> None:
+        self.sent = x
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b

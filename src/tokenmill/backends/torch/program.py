@@ -121,6 +121,8 @@ class TorchProgram:
         self._timer = _StepTimer(self._is_cuda)
         self._buckets: list[int] = []
         self._replays: dict[int, Callable[[], object]] = {}
+        self._graph_sent: dict[int, Tensor | None] = {}
+        """Where each graph leaves what it sends."""
         self._graph_logits = like.new_zeros(0, 0, dtype=torch.float32)
         self._logits = self._graph_logits
 
@@ -147,6 +149,7 @@ class TorchProgram:
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 run()
             self._replays[size] = graph.replay
+            self._graph_sent[size] = self._ops.sent
         self._buckets = sizes
 
     @torch.no_grad()
@@ -165,6 +168,7 @@ class TorchProgram:
             if graph_size:
                 self._replays[graph_size]()
                 logits = self._graph_logits
+                self._ops.sent = self._graph_sent.get(graph_size, self._ops.sent)
             else:
                 logits = self._compute(batch)
             self._logits = logits[: sum(chunk.logit_rows for chunk in step)]
@@ -189,6 +193,11 @@ class TorchProgram:
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits.cpu().numpy().copy()
+
+    def sent(self) -> NDArray[np.float32] | None:
+        if self._ops.sent is None:
+            return None
+        return self._ops.sent.cpu().float().numpy()
 
     def _graph_size(self, step: Step) -> int:
         """Of the smallest graph that can run the step, or 0 if it must run eagerly."""

@@ -18,24 +18,24 @@ class Dummy(Checkpoint):
 
     def __init__(self, real: Checkpoint) -> None:
         self.path = real.path
-        self._real = real
+        self.real = real
 
     @cached_property
     def has_own_tokenizer(self) -> bool:
-        return isinstance(self._real, Gguf) or (self.path / "tokenizer.json").exists()
+        return isinstance(self.real, Gguf) or (self.path / "tokenizer.json").exists()
 
     @property
     def config(self) -> Config:
-        return self._real.config
+        return self.real.config
 
     def document(self, name: str, required: bool = True) -> Config:
         if not self.has_own_tokenizer and name in ("tokenizer_config.json", "special_tokens_map.json"):
             return Config(TOKENIZER_CONFIG if name == "tokenizer_config.json" else {}, f"{self.path}: ")
-        return self._real.document(name, required)
+        return self.real.document(name, required)
 
     def tokenizer(self) -> tuple[str, Path]:
         if self.has_own_tokenizer:
-            return self._real.tokenizer()
+            return self.real.tokenizer()
         return made_up_tokenizer(read_spec(self.config).vocab_size), self.path
 
     def weight_files(self) -> list[Path]:
@@ -43,17 +43,17 @@ class Dummy(Checkpoint):
 
     def weights(self) -> Weights:
         model = read_spec(self.config)
-        if isinstance(self._real, Gguf):
-            return RandomWeightsLike(model, self._real.declared_weights())
+        if isinstance(self.real, Gguf):
+            return RandomWeightsLike(model, self.real.declared_weights())
         return RandomWeights(model, DeclaredForms(self.config))
 
     def check_format(self) -> None:
-        self._real.check_format()
+        self.real.check_format()
 
     @property
     def quantization(self) -> str | None:
-        return self._real.quantization
+        return self.real.quantization
 
     @property
     def licence(self) -> str | None:
-        return self._real.licence
+        return self.real.licence

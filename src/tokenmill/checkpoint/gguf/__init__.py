@@ -102,6 +102,12 @@ class Gguf(Checkpoint):
         return "GGUF " + " + ".join(kind for kind, size in sizes.most_common() if size > sizes.total() / 50)
 
     @property
+    def is_mtp_head(self) -> bool:
+        """Whether it has a multi-token prediction head, without the model's own layers."""
+        names = {entry.name for entry in self._entries}
+        return any(name.endswith(".nextn.eh_proj.weight") for name in names) and "blk.0.attn_norm.weight" not in names
+
+    @property
     def name(self) -> str:
         return str(self._file.values.get("general.name", ""))
 

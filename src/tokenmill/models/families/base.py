@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from tokenmill.json_config import Config
 from tokenmill.models.families.gguf import GgufFormat
+from tokenmill.models.families.mtp import MtpNames
 from tokenmill.models.rope import NO_ROPE, Positions, Rope, read_rope
 from tokenmill.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec, MixerSpec, MLPSpec, ModelSpec, MoESpec
 
@@ -44,6 +45,8 @@ class Family:
     """Modules, by their names in Llama, that have another in this family's safetensors."""
     gguf: ClassVar[GgufFormat | None] = None
     """Not inherited."""
+    mtp_names: ClassVar[MtpNames | None] = None
+    """If its checkpoints may have a multi-token prediction head, whose layer is like their last with attention."""
 
     def __init__(self, config: Config, sizing_only: bool = False) -> None:
         nullable = {key: config.values[key] for key in _NULLABLE_KEYS if key in config.values}

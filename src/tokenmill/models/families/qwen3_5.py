@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from tokenmill.models.families.base import FULL_ATTENTION, Family
 from tokenmill.models.families.gguf import MROPE_KEYS, GgufContents, GgufFormat, mrope_scaling
+from tokenmill.models.families.mtp import MtpNames
 from tokenmill.models.families.qwen2 import is_sparse_layer
 from tokenmill.models.spec import AttentionSpec, DeltaRuleSpec, FeedForwardSpec, MixerSpec, ModelSpec, MoESpec
 
@@ -62,9 +63,6 @@ def _from_gguf(contents: GgufContents) -> dict[str, Any]:
     # The file counts the blocks of the multi-token prediction head, which come last, as layers.
     num_blocks = metadata.count("block_count")
     num_layers = num_blocks - metadata.count("nextn_predict_layers", 0, least=0)
-    if num_layers < num_blocks and "blk.0.attn_norm.weight" not in contents.tensor_names:
-        reason = "is set and the first layer is missing, so this file has only an MTP head. Name the model's own file"
-        raise metadata.fault("nextn_predict_layers", reason)
     is_recurrent = metadata.items("attention.recurrent_layers")
     if is_recurrent and len(is_recurrent) != num_blocks:
         raise metadata.fault("attention.recurrent_layers", f"has {len(is_recurrent)} entries for {num_blocks} blocks")
@@ -114,6 +112,13 @@ class Qwen35(Family):
     allows_partial_rope = True
     mrope_section: ClassVar[tuple[int, ...]] = (11, 11, 10)
     gguf = _GGUF
+    mtp_names = MtpNames(
+        embedding_norm="model.mtp.pre_fc_norm_embedding",
+        hidden_norm="model.mtp.pre_fc_norm_hidden",
+        projection="model.mtp.fc",
+        layer="model.mtp.layers.0",
+        final_norm="model.mtp.norm",
+    )
 
     def spec(self) -> ModelSpec:
         return replace(super().spec(), norm_offset=1)

@@ -64,14 +64,19 @@ class Attention:
         self.layer = replace(self.layer, logit_rows_only=True)
 
     def __call__(self, ops: Ops, x: Tensor, angles_of: Callable[[Rope], Tensor]) -> Tensor:
-        qkv = self.qkv_proj(ops, x)
-        if self.has_output_gate:
-            gate, qkv = ops.split(qkv, [self.layer.query_width, self.layer.qkv_width])
-        queries = ops.rope_and_store(qkv, angles_of(self.rope), self.layer)
+        queries, gate = self.store_kv(ops, x, angles_of)
         x = ops.attend(queries, self.layer)
-        if self.has_output_gate:
+        if gate is not None:
             x = ops.sigmoid_gate(x, gate)
         return self.o_proj(ops, x)
+
+    def store_kv(self, ops: Ops, x: Tensor, angles_of: Callable[[Rope], Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Returns the queries, and the output's gate if it has one."""
+        qkv = self.qkv_proj(ops, x)
+        gate = None
+        if self.has_output_gate:
+            gate, qkv = ops.split(qkv, [self.layer.query_width, self.layer.qkv_width])
+        return ops.rope_and_store(qkv, angles_of(self.rope), self.layer), gate
 
 
 def _read_qkv(load: Loader, spec: AttentionSpec, prefix: str) -> Linear:

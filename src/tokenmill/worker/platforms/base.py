@@ -20,6 +20,7 @@ from tokenmill.sizing.parallel import Part
 from tokenmill.telemetry.kernel_check import KernelCheck
 from tokenmill.telemetry.progress import Progress
 from tokenmill.worker.model_config import ModelConfig
+from tokenmill.worker.speculation.loaded import LoadedDrafter
 
 if TYPE_CHECKING:
     from tokenmill.worker.config import EngineConfig
@@ -41,6 +42,8 @@ class WeightSize:
     num_bytes: int
     notices: list[str]
     """Start-up lines about matrices that are not held at the precision that was asked for."""
+    drafter_bytes: int = 0
+    """The part of `num_bytes` that is the drafter's."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class LoadedModels:
     offload_tier: OffloadTier | None = None
     """Host memory for blocks that the device evicts."""
     use: Callable[[float], DeviceUse | None] = lambda _busy_seconds: None
+    drafter: LoadedDrafter | None = None
 
 
 class Platform(msgspec.Struct, frozen=True, kw_only=True, tag=True):

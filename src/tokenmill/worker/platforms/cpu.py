@@ -93,6 +93,7 @@ class CpuPlatform(Platform, frozen=True, kw_only=True):
             weight_bytes=sum(model.weight_bytes for model in models),
             probes=probes,
             notices=[f"Placement: {target.placement}"] if target.placement else [],
+            drafter=target.drafter,
         )
 
     def load_stage(self, rank: "RankContext", on_progress: Progress) -> "Stage":

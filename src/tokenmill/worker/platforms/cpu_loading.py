@@ -11,9 +11,10 @@ from tokenmill.backends.cpu import CpuBackend, load_kernels
 from tokenmill.backends.cpu.builds import build_of
 from tokenmill.backends.cpu.numa import NumaBackend
 from tokenmill.backends.cpu.program import CpuProgram
-from tokenmill.checkpoint import Checkpoint, packed, read_model_spec
+from tokenmill.checkpoint import Checkpoint, packed
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.drafters.base import DraftNetwork, Target
 from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import KvDtype
 from tokenmill.sizing.limits import Limits
@@ -23,6 +24,7 @@ from tokenmill.telemetry.progress import Progress
 from tokenmill.version import __version__
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms.base import WeightSize
+from tokenmill.worker.speculation.loaded import LoadedDrafter
 
 
 class CpuModel(NamedTuple):
@@ -31,6 +33,7 @@ class CpuModel(NamedTuple):
     weight_bytes: int
     placement: str
     """What became of the threads and the weights, in words. Empty if there is nothing to say."""
+    drafter: LoadedDrafter | None = None
 
 
 def measure(
@@ -43,10 +46,18 @@ def measure(
     """A dry run of loading, which checks every tensor's name and shape but packs nothing."""
     tally = packed.Tally()
     backend = CpuBackend(model.precision, 1, instruction_set, patterns=model.patterns, memory=tally)
-    Decoder(model_spec, checkpoint.weights(), backend, part)
+    decoder = Decoder(model_spec, checkpoint.weights(), backend, part)
     if not part:
         backend.precisions.check_patterns()
-    return WeightSize(num_bytes=tally.used, notices=backend.precisions.notices())
+    drafter_bytes = 0
+    if model.drafter and (not part or part.is_last):
+        drafter_tally = packed.Tally()
+        counting = CpuBackend(model.drafter.precision, 1, instruction_set, memory=drafter_tally)
+        model.load_drafter(Target(model_spec=model_spec, checkpoint=checkpoint, decoder=decoder), counting)
+        drafter_bytes = drafter_tally.used
+    return WeightSize(
+        num_bytes=tally.used + drafter_bytes, notices=backend.precisions.notices(), drafter_bytes=drafter_bytes
+    )
 
 
 def load(
@@ -60,10 +71,13 @@ def load(
     binding: Binding = UNBOUND,
 ) -> CpuModel:
     checkpoint = model.open()
-    model_spec = read_model_spec(checkpoint).for_context(limits.max_model_len)
-    num_bytes = measure(model, checkpoint, model_spec, instruction_set, part).num_bytes
+    model_spec = model.read_spec(checkpoint, limits.max_model_len)
+    size = measure(model, checkpoint, model_spec, instruction_set, part)
+    num_bytes = size.num_bytes - size.drafter_bytes
     check_files = _file_check(checkpoint)
     layers = f" layers {part.layers[0]}-{part.layers[-1]}" if part else ""
+    if part and size.drafter_bytes:
+        layers += " and embedding"
     with region_for(model, checkpoint, num_bytes, threads, instruction_set, on_progress, layers) as region:
         backend = NumaBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region, check_files)
         binding = _pin(backend, binding)
@@ -73,8 +87,38 @@ def load(
         placement += "; weights not copied to the nodes that read them, as their file on tmpfs would stay in memory too"
     elif binding.places_weights:
         placement += f"; weights copied to the nodes that read them, {backend.place_weights(region)}"
-    program = backend.compile(forward, limits)
-    return CpuModel(model_spec=model_spec, program=program, weight_bytes=num_bytes, placement=placement)
+
+    drafter = None
+    if size.drafter_bytes:
+        target = Target(model_spec=model_spec, checkpoint=checkpoint, decoder=forward)
+        network, drafter_region = _pack_drafter(model, target, size.drafter_bytes, threads, instruction_set)
+        program, *passes = backend.compile_together([forward, *network.passes.values()], limits, [drafter_region])
+        drafter = LoadedDrafter.of(model_spec, network, passes, limits)
+    else:
+        program = backend.compile(forward, limits)
+    return CpuModel(
+        model_spec=model_spec, program=program, weight_bytes=size.num_bytes, placement=placement, drafter=drafter
+    )
+
+
+def _pack_drafter(
+    model: ModelConfig, target: Target, num_bytes: int, threads: int, instruction_set: str
+) -> tuple[DraftNetwork, packed.Region]:
+    """Into a region of its own, so that the target's packed weights serve with or without it."""
+    drafter = model.drafter
+    assert drafter is not None
+    region_context: contextlib.AbstractContextManager[packed.Region]
+    if drafter.cached:
+        # It may hold some of the target's rows, so it is kept with the target and depends on both.
+        stamp = _stamp(target.checkpoint, instruction_set) + _stamp(drafter.open(), instruction_set)
+        form = f"{drafter.form} {build_of(instruction_set)} drafter {Path(drafter.path).name}"
+        label = packed.Label(model.name, model.commit, form, stamp, num_bytes)
+        region_context = packed.cached(label, threads, lambda _: None)
+    else:
+        region_context = contextlib.nullcontext(packed.private(num_bytes, lambda _: None))
+    with region_context as region:
+        backend = CpuBackend(drafter.precision, threads, instruction_set, memory=region)
+        return model.load_drafter(target, backend), region
 
 
 def _pin(backend: NumaBackend, binding: Binding) -> Binding:

@@ -13,6 +13,7 @@ from tokenmill.backends.torch.forms import Counting, Forms
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import SettingsError
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.drafters.base import Target
 from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.gpu import Gpu, find_gpu
@@ -150,11 +151,16 @@ class TorchPlatform(Platform, frozen=True, kw_only=True):
     ) -> WeightSize:
         forms = Forms(model.precision, model.patterns, self.has_fp8)
         counting = Counting(forms, 4 if self.dtype == "float32" else 2)
-        Decoder(model_spec, checkpoint.weights(), counting, part)
+        decoder = Decoder(model_spec, checkpoint.weights(), counting, part)
         # One rank's part may hold no matrix that a pattern matches.
         if not part:
             forms.check_patterns()
-        return WeightSize(num_bytes=counting.used, notices=forms.notices())
+        drafter_bytes = 0
+        if model.drafter:
+            own = Counting(Forms(model.drafter.precision, (), self.has_fp8), 4 if self.dtype == "float32" else 2)
+            model.load_drafter(Target(model_spec=model_spec, checkpoint=checkpoint, decoder=decoder), own)
+            drafter_bytes = own.used
+        return WeightSize(num_bytes=counting.used + drafter_bytes, notices=forms.notices(), drafter_bytes=drafter_bytes)
 
     def plan_memory(self, settings: EngineSettings, budget: Budget, demand: MemoryDemand) -> MemoryPlan:
         host_memory = self._less_pinned(budget.memory, settings)

@@ -14,10 +14,10 @@ from tokenmill.backends.torch.distributed import TPGroup
 from tokenmill.backends.torch.forms import Forms
 from tokenmill.backends.torch.host_tier import HostTier
 from tokenmill.backends.torch.program import TorchProgram, is_out_of_memory
-from tokenmill.checkpoint import read_model_spec
 from tokenmill.errors import SettingsError
 from tokenmill.ipc.messages import DeviceUse
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.drafters.base import DraftNetwork, Target
 from tokenmill.models.spec import ModelSpec
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.memory import format_bytes
@@ -28,6 +28,7 @@ from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms.base import LoadedModels
 from tokenmill.worker.platforms.torch import TorchPlatform
 from tokenmill.worker.probes import GPU_PROBES, PROBES, check_finite, probe_steps, time_probes, trial_steps
+from tokenmill.worker.speculation.loaded import LoadedDrafter
 
 # CUDA's context exists before anything can be measured.
 _CUDA_CONTEXT_BYTES = 512 << 20
@@ -44,6 +45,7 @@ class _Weights:
     model_spec: ModelSpec
     backend: TorchBackend
     forward: Forward
+    draft_network: DraftNetwork | None = None
 
 
 def load(platform: TorchPlatform, config: EngineConfig, on_progress: Progress) -> LoadedModels:
@@ -61,6 +63,7 @@ def load(platform: TorchPlatform, config: EngineConfig, on_progress: Progress) -
         kernel_check=models.kernel_check,
         offload_tier=_host_tier(target, platform.kv_host_bytes),
         use=models.use,
+        drafter=models.drafter,
     )
 
 
@@ -94,6 +97,7 @@ class TorchModels:
     ) -> None:
         self.weight_bytes = 0
         self.kernel_check: KernelCheck | None = None
+        self.drafter: LoadedDrafter | None = None
         self._platform = platform
         self._config = config
         self._tp_group = tp_group
@@ -132,7 +136,7 @@ class TorchModels:
             model.backend.fused = fused
 
         def compile_all(limits: Limits) -> list[TorchProgram]:
-            programs = [model.backend.compile(model.forward, limits, self._tp_group) for model in models]
+            programs = [self._compile(model, limits) for model in models]
             # Plain kernels wait for the device, so they cannot be captured.
             if platform.graphs and fused:
                 for program in programs:
@@ -146,10 +150,19 @@ class TorchModels:
         if platform.is_gpu:
             self._warm_up()
 
+    def _compile(self, model: _Weights, limits: Limits) -> TorchProgram:
+        """A drafter's passes take hidden states from the host, so they always run eagerly."""
+        network = model.draft_network
+        if not network:
+            return model.backend.compile(model.forward, limits, self._tp_group)
+        program, *passes = model.backend.compile_together([model.forward, *network.passes.values()], limits)
+        self.drafter = LoadedDrafter.of(model.model_spec, network, passes, limits)
+        return program
+
     def _load_weights(self, model: ModelConfig, on_progress: Progress) -> _Weights:
         platform = self._platform
         checkpoint = model.open()
-        model_spec = read_model_spec(checkpoint).for_context(self._config.limits.max_model_len)
+        model_spec = model.read_spec(checkpoint, self._config.limits.max_model_len)
 
         def on_loaded(num_bytes: int) -> None:
             self.weight_bytes += num_bytes
@@ -159,7 +172,12 @@ class TorchModels:
         backend = TorchBackend(forms, platform.device, platform.dtype, platform.kv_dtype, platform.fused, on_loaded)
         part = self._tp_group.part if self._tp_group else None
         forward = Decoder(model_spec, checkpoint.weights(), backend, part)
-        return _Weights(model_spec=model_spec, backend=backend, forward=forward)
+        network = None
+        if model.drafter:
+            forms = Forms(model.drafter.precision, (), platform.has_fp8)
+            own = TorchBackend(forms, platform.device, platform.dtype, platform.kv_dtype, platform.fused, on_loaded)
+            network = model.load_drafter(Target(model_spec=model_spec, checkpoint=checkpoint, decoder=forward), own)
+        return _Weights(model_spec=model_spec, backend=backend, forward=forward, draft_network=network)
 
     def _check_kernels(self, models: list[_Weights]) -> bool:
         """Returns whether the Triton kernels are to serve."""
@@ -185,6 +203,8 @@ class TorchModels:
         """Gives the KV cache `min(utilization * total - used, free) - headroom`."""
         limits = self._config.limits
         block_bytes, free_bytes, total_bytes = self._run_largest_steps(compile_all)
+        # Its programs would keep the trial's cache alive.
+        self.drafter = None
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -214,6 +234,8 @@ class TorchModels:
         for step in trial_steps(limits):
             for program in programs:
                 self._dummy_run(program, step)
+            if self.drafter:
+                self.drafter.rehearse(step)
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         return sum(program.cache.block_bytes for program in programs), free_bytes, total_bytes
 

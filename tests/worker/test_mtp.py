@@ -1,0 +1,304 @@
+"""A model's own multi-token prediction head drafts what transformers' does, and never changes a reply."""
+
+import contextlib
+import logging
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support import checkpoints, ggufs, qwen_checkpoints
+from support.mtp import Reference, add_gguf_head
+from support.programs import TOLERANCE, random_tokens
+from tokenizers import Tokenizer
+
+from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
+from tokenmill.backends.cpu import load_kernels
+from tokenmill.backends.step import Chunk, PenaltyCounts, Sampling
+from tokenmill.scheduler.delta import NewRequest
+from tokenmill.scheduler.speculation import SpeculationBudget
+from tokenmill.worker.slots import Slot
+from tokenmill.worker.speculation.draft_sampling import DraftChunk, DraftVocabulary
+from tokenmill.worker.speculation.next_token import NextTokenDrafter
+
+pytestmark = pytest.mark.slow
+
+PROMPT = random_tokens(45)
+# With so few tokens to choose from, even a random head is often right. All are in the trimmed head.
+FEW = dict.fromkeys([10, 11], 100)
+SAMPLED = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=2, seed=1, logit_bias=FEW, temperature=3)
+DEPTH = 3
+# What a draft costs depends on the clock, and with a model this small none would pay.
+# This is text, since a server runs it too.
+FREE_DRAFTS = f"""
+from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
+from tokenmill.worker.speculation.chooser import Chooser
+patch(SpeculationBudget, "price", lambda self, seconds: -1e-9)
+patch(SpeculationBudget, "min_chance", lambda self, position: 0)
+patch(SpeculationBudget, "seconds_left", 1e9)
+has_room = Proposal.has_room.fget
+patch(Proposal, "has_room", property(lambda self: has_room(self) and len(self.draft_token_ids) < {DEPTH}))
+add = Chooser.add
+patch(Chooser, "add", lambda self, drafter: drafter.name == "mtp" and add(self, drafter))
+"""
+
+
+@pytest.fixture(autouse=True)
+def only_the_head_drafts(monkeypatch):
+    exec(FREE_DRAFTS, {"patch": monkeypatch.setattr})
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folders = {}
+
+    def save(family="qwen3_5"):
+        if family not in folders:
+            config = qwen_checkpoints.FAMILIES[family]
+            folders[family] = checkpoints.save(tmp_path_factory.mktemp(family), family, **config)
+        return folders[family]
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def dense(saved):
+    return saved()
+
+
+@pytest.fixture(scope="module")
+def reference(dense):
+    return Reference(dense)
+
+
+@pytest.fixture(scope="module")
+def plain(dense):
+    return open_llm(dense, speculate="off", enable_prefix_caching=False)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Each draft's known tokens, earlier drafts and logits."""
+    found = []
+    answer = NextTokenDrafter.answer
+
+    def recorded(self, queries):
+        guesses = answer(self, queries)
+        requests = [self._requests[query.request_id] for query in queries]
+        logits = self._head_for(requests).program.logits()
+        for request, query, row in zip(requests, queries, logits, strict=True):
+            found.append((list(request.slot.tokens), list(query.drafts), row))
+        return guesses
+
+    monkeypatch.setattr(NextTokenDrafter, "answer", recorded)
+    return found
+
+
+def open_llm(model, **settings):
+    return LLM(model, **{"threads": 1, "quantization": "none"} | settings)
+
+
+def assert_as_reference(passes, reference, num_ties=0):
+    """The first and the last step's drafts. Where two experts all but tie, rounding may choose the other."""
+    checked = passes[:DEPTH] + passes[-2 * DEPTH :]
+    assert {len(drafts) for _, drafts, _ in checked} == set(range(DEPTH))
+    errors = [np.abs(row - reference.draft_logits(tokens, drafts)[: len(row)]).max() for tokens, drafts, row in checked]
+    assert sum(not error <= TOLERANCE for error in errors) <= num_ties, errors
+    passes.clear()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
+def test_draft_logits_match_transformers(saved, passes, family):
+    [result] = open_llm(saved(family), max_num_batched_tokens=13).generate(PROMPT, SAMPLED)
+    assert 0 < result.timeline.accepted_tokens < result.timeline.draft_tokens
+    assert result.choices == open_llm(saved(family), speculate="off").generate(PROMPT, SAMPLED)[0].choices
+    assert_as_reference(passes, Reference(saved(family)), num_ties=2 * (family != "qwen3_5"))
+
+
+def test_the_trimmed_head_serves_only_text_that_lies_within_it(dense, reference, passes):
+    llm = open_llm(dense)
+    for prompt, width in ((random_tokens(45, vocabulary=96), 96), (PROMPT, 400)):
+        llm.generate(prompt, SAMPLED)
+        assert {len(row) for _, _, row in passes} == {width}
+        assert_as_reference(passes, reference)
+
+
+@pytest.mark.parametrize("place", ["inside", "beside", "named"])
+def test_a_head_in_gguf_matches_transformers(dense, reference, passes, tmp_path, place):
+    path = tmp_path / "tiny-F32.gguf"
+    settings = {}
+    if place == "inside":
+        ggufs.write(dense, path, edit=partial(add_gguf_head, folder=dense))
+    else:
+        ggufs.write(dense, path)
+        head = tmp_path / ("mtp-tiny-F32.gguf" if place == "beside" else "head.gguf")
+        ggufs.write(dense, head, edit=partial(add_gguf_head, folder=dense, alone=True))
+        (tmp_path / "mtp-damaged.gguf").write_bytes(b"GGUF")
+    if place == "named":
+        settings = {"speculate": head}
+    open_llm(path, **settings).generate(PROMPT, SAMPLED)
+    assert_as_reference(passes, reference)
+
+
+def test_a_prefix_hit_has_the_heads_kv(dense, reference, passes):
+    llm = open_llm(dense)
+    reply = llm.generate(PROMPT, SAMPLED)[0].choices[0].token_ids
+    for prompt, num_cached in ((PROMPT, 32), ([*PROMPT, *reply, 5], 64)):
+        passes.clear()
+        assert llm.generate(prompt, SAMPLED)[0].usage.cached_tokens == num_cached
+        assert_as_reference(passes, reference)
+
+
+def test_the_heads_kv_is_stored_while_nothing_is_drafted(dense, reference, passes, monkeypatch):
+    llm = open_llm(dense)
+    with monkeypatch.context() as busy:
+        busy.setattr(SpeculationBudget, "can_pay", lambda self: False)
+        reply = llm.generate(PROMPT, SAMPLED)[0].choices[0].token_ids
+    assert not passes
+    assert llm.generate(PROMPT + reply, SAMPLED)[0].usage.cached_tokens == 64
+    assert_as_reference(passes, reference)
+
+
+def test_the_disk_tier_keeps_the_heads_kv_and_apart_from_engines_without_it(dense, reference, plain, passes, tmp_path):
+    expected = plain.generate(PROMPT, SAMPLED)[0].choices
+    for speculate, disk_tokens in (("off", 0), ("auto", 0), ("auto", 32)):
+        passes.clear()
+        with contextlib.closing(open_llm(dense, kv_disk_path=tmp_path, speculate=speculate)) as llm:
+            [result] = llm.generate(PROMPT, SAMPLED)
+        assert (result.timeline.disk_tokens, result.choices) == (disk_tokens, expected)
+    assert_as_reference(passes, reference)
+
+
+def test_the_torch_backend_drafts_the_same(dense, reference, passes):
+    settings = {"backend": "torch", "device": "cpu", "dtype": "float32"}
+    [result] = open_llm(dense, speculate="mtp", **settings).generate(PROMPT, SAMPLED)
+    assert_as_reference(passes, reference)
+    [by_default] = open_llm(dense, **settings).generate(PROMPT, SAMPLED)
+    assert by_default.timeline.draft_tokens == 0
+    assert result.choices[0].token_ids == by_default.choices[0].token_ids
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_output_is_bit_identical_with_and_without_the_head(dense, quantization):
+    off = open_llm(dense, speculate="off", quantization=quantization)
+    roomy = open_llm(dense, quantization=quantization)
+    plan = roomy._model.plan
+    # Three requests start, and cannot all finish.
+    kv_bytes = plan.kv // plan.limits.blocks * 3 * plan.limits.cache.max_blocks(32, 7)
+    tight = open_llm(dense, quantization=quantization, kv_cache_memory_bytes=kv_bytes, max_num_batched_tokens=7)
+    prompts = [random_tokens(length, length, vocabulary=96) for length in (1, 16, 17)]
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 6}
+    num_preemptions = 0
+    for sampling in (
+        {"temperature": 0, "logit_bias": FEW},
+        {"temperature": 0.7, "top_p": 0.9, "logit_bias": FEW},
+        {"temperature": 2, "logit_bias": FEW | {399: 99}, "presence_penalty": 1, "repetition_penalty": 1.05},
+        {"logit_bias": FEW | {399: 98}, "stop_token_ids": [399], "min_tokens": 20},
+        {"structured_outputs": {"json": schema}},
+    ):
+        params = SamplingParams(max_tokens=40, logprobs=2, seed=3, **sampling)
+        expected = [result.choices for result in off.generate(prompts, params)]
+        for llm in (roomy, tight):
+            results = llm.generate(prompts, params)
+            assert [result.choices for result in results] == expected
+            assert sum(result.timeline.accepted_tokens for result in results) > 0
+            num_preemptions += sum(result.timeline.preemptions for result in results)
+    assert num_preemptions > 0
+
+
+@pytest.mark.parametrize("num_drafts", [0, 2])
+def test_a_draft_is_sampled_with_the_targets_noise_and_penalties(num_drafts):
+    drafts = [7, 7][:num_drafts]
+    tokens = [7, 8, 9, 300]
+    sample = load_kernels("portable").sample
+    for seed in (*range(20), 2**64 - 1):
+        sampling = Sampling(seed=seed, frequency_penalty=0.5, logprobs=0)
+        shared = {"request_id": 0, "prompt_length": 1, "start": 0, "logit_rows": 1, "blocks": [], "sampling": sampling}
+        request = NewRequest(request_id=0, num_prompt_tokens=1, sampling=sampling)
+        end = len(tokens) + num_drafts
+        target = Chunk(tokens=tokens + drafts, end=end, drafted=num_drafts, **shared)
+        draft = DraftChunk(tokens=tokens[1:] + drafts, end=end - 1, **shared)
+        slot = Slot(tokens=tokens, end=0, request=request, **shared)
+        DraftVocabulary(12).prepare(draft, slot, PenaltyCounts(), drafts, [None])
+        logits = np.r_[np.linspace(0, 2, 12), np.full(389, -1e4)].tolist()
+        assert sample(logits[:12], draft)[0] == sample(logits, target)[0]
+
+
+def test_the_head_is_in_the_memory_plan_and_can_be_turned_off(dense, plain):
+    def block_bytes(llm):
+        return llm._model.plan.kv // llm._model.plan.limits.blocks
+
+    llm = open_llm(dense)
+    [runner] = llm._engine._runners
+    # The model has one attention layer, and the head another.
+    assert block_bytes(llm) == runner.program.cache.block_bytes == 2 * block_bytes(plain)
+    assert llm._model.plan.weights == runner._models.weight_bytes > plain._model.plan.weights
+    assert llm._model.plan.overhead > plain._model.plan.overhead
+    assert open_llm(dense, speculate="ngram")._model.plan.weights == plain._model.plan.weights
+
+
+def drop_head(tensors):
+    for name in [name for name in tensors if name.startswith("mtp.")]:
+        del tensors[name]
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (drop_head, "there is none in or beside"),
+        (lambda tensors: tensors.pop("mtp.norm.weight"), "mtp.norm.weight is missing"),
+        (lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(64, 64)}), r"mtp.fc.weight is \(64, 64\)"),
+    ],
+)
+def test_a_head_that_is_absent_or_damaged_is_refused_only_if_asked_for(dense, plain, tmp_path, caplog, edit, named):
+    folder = checkpoints.copy(dense, tmp_path)
+    checkpoints.edit_tensors(folder, edit)
+    with caplog.at_level(logging.INFO):
+        assert open_llm(folder).generate(PROMPT, SAMPLED)[0].choices == plain.generate(PROMPT, SAMPLED)[0].choices
+    assert ("not from the model's MTP head" in caplog.text) == (edit is not drop_head)
+    with pytest.raises((SettingsError, CheckpointError), match=named):
+        open_llm(folder, speculate="mtp")
+
+
+def test_a_head_of_another_model_is_refused(dense, saved, tiny, tmp_path):
+    head = tmp_path / "mtp-tiny.gguf"
+    ggufs.write(dense, head, edit=partial(add_gguf_head, folder=dense, alone=True))
+    with pytest.raises(CheckpointError, match="its family is qwen3_5 and the model's is llama; its number of layers"):
+        open_llm(tiny, speculate=head)
+    with pytest.raises(SettingsError, match="no MTP head is known for llama"):
+        open_llm(tiny, speculate="mtp")
+    ggufs.write(saved("qwen3_5_moe"), tmp_path / "moe.gguf")
+    assert open_llm(tmp_path / "moe.gguf")._model.engine_config.model.drafter is None
+
+
+def fibonacci(first, second, length):
+    """Digits, as tokens from 10 on. Each is the sum of the two before it, so the head needs the hidden state."""
+    digits = [first, second]
+    while len(digits) < length:
+        digits.append((digits[-1] + digits[-2]) % 10)
+    return [10 + digit for digit in digits]
+
+
+def test_a_trained_head_is_accepted_through_the_server(serve, tmp_path):
+    shape = {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+    }
+    config = qwen_checkpoints.FAMILIES["qwen3_5"] | shape
+    folder = checkpoints.save(tmp_path / "model", "qwen3_5", dtype=torch.float32, **config)
+    starts = np.random.default_rng(0).integers(10, size=(120, 12, 2)).tolist()
+    Reference(folder).train([torch.tensor([fibonacci(*pair, 24) for pair in batch]) for batch in starts], DEPTH)
+
+    (tmp_path / "sitecustomize.py").write_text(f"patch = setattr\n{FREE_DRAFTS}")
+    server = serve("--threads", 1, model=folder, env={"PYTHONPATH": str(tmp_path)})
+    assert "Drafter: mtp, from the model's own head" in server.stderr
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    sequence = fibonacci(0, 1, 60)
+    for first in (0, 20, 40):
+        reply = server.complete(sequence[first : first + 3], max_tokens=17, temperature=0)
+        assert reply.content == tokenizer.decode(sequence[first + 3 : first + 20])
+    num_drafts = server.metric("vllm:spec_decode_num_draft_tokens_total")
+    assert num_drafts >= 30
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0.8 * num_drafts
