@@ -32,8 +32,8 @@ HARMLESS = {
     read_completion: "stream_options",
     read_message: """betas billing_policy context_management diagnostics fallback_credit_token fallbacks
         inference_geo server_timeout_minutes speed user_profile_id workspace_id""",
-    read_response: """access_programs background_options context_management image max_tool_calls prompt_cache_key
-        prompt_cache_retention storage_routing store stream_options truncation""",
+    read_response: """access_programs background_options context_management image prompt_cache_key
+        prompt_cache_retention storage_routing stream_options truncation""",
 }
 CALL = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "add", "input": {}}]}
 

@@ -6,11 +6,14 @@ import typing
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseInputItemParam, ResponseOutputMessage, ResponseStreamEvent
+from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from support.agents import ADD, for_responses, function, user
+from support.sdk_fields import missing
 from support.servers import RESPONSES
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.fields.responses import RESPONSES as TABLE
 from tokenmill.protocol.responses_requests import read_response
 
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin"'}
@@ -32,7 +35,7 @@ def output(server, stream, **body):
 def test_codexs_tools_come_back_as_they_were_declared(server, stream):
     reply, [call] = output(server, stream, input="namespaced", tools=CODEX_TOOLS)
     assert (call["type"], call["namespace"], call["name"]) == ("function_call", "mcp__files", "read")
-    assert reply.headers["X-Tokenmill-Ignored-Fields"] == "tools[1].format, tools[2].web_search"
+    assert reply.headers["X-Tokenmill-Ignored-Fields"] == "tools[1].format, tools[2]"
     assert (reply.events[-1]["response"] if stream else reply.json)["tools"] == CODEX_TOOLS[:2]
     _, [patch] = output(server, stream, input="patch it", tools=CODEX_TOOLS)
     assert (patch["type"], patch["name"], patch["input"]) == ("custom_tool_call", "apply_patch", '*** Begin\n+ "é"\n')
@@ -169,6 +172,10 @@ def test_any_replayed_item_is_read_unless_it_stands_for_lost_context():
     assert refused == {"compaction", "compaction_trigger", "item_reference"}
 
 
+def test_the_table_has_every_field_of_the_sdk():
+    assert missing(ResponseCreateParamsBase, TABLE) == set()
+
+
 def test_what_a_built_in_tool_gave_reaches_the_prompt(server):
     items = [
         user("x"),
@@ -185,7 +192,7 @@ def test_what_a_built_in_tool_gave_reaches_the_prompt(server):
 
 
 def test_an_item_updates_the_configuration():
-    change = {"remove": [{"type": "function", "name": "add"}], "add": [for_responses(function("new"))]}
+    change = {"remove": [{"type": "function", "name": "add"}], "add": [{"definition": for_responses(function("new"))}]}
     update = {"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": change}
     update["text"] = {"format": {"type": "json_schema", "name": "s", "schema": {"type": "object"}}}
     request = read(input=[user("x"), update], tools=[for_responses(ADD)], reasoning={"effort": "high"})

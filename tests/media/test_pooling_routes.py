@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import ollama
 import openai
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -210,6 +211,21 @@ def test_a_gateway_finds_what_a_model_does_fails_over_and_charges_its_tokens(enc
     assert (record["input_tokens"], record["cost"], record["estimated"]) == (tokens, tokens, False)
     assert "is an embedding model, with /v1/embeddings" in front.request(CHAT, {"messages": HELLO}).text
     assert front.request(EMBEDDINGS, {"input": "fox " * 400}).json["error"]["code"] == "context_length_exceeded"
+
+
+def test_ollamas_api_embeds_the_same_and_is_charged(server, gateway):
+    expected = server.request(EMBEDDINGS, {"input": TEXTS[:2]}).json
+    vectors = [each["embedding"] for each in expected["data"]]
+    front = gateway(server, main={"api_key": {"env": "OWN_KEY"}}, env={"OWN_KEY": "k"})
+    for client in (server.ollama(), front.ollama()):
+        reply = client.embed("tiny:latest", TEXTS[:2])
+        assert (reply.embeddings, reply.prompt_eval_count) == (vectors, expected["usage"]["prompt_tokens"])
+        assert client.embeddings("tiny", TEXTS[0]).embedding == vectors[0]
+        assert len(client.embed("tiny", "fox " * 400, dimensions=8).embeddings[0]) == 8
+        with pytest.raises(ollama.ResponseError, match=r"^input.*400"):
+            client.embed("tiny", "fox " * 400, truncate=False)
+        assert (client.embed("tiny", []).embeddings, client.show("tiny").capabilities) == ([], ["embedding"])
+    assert front.usage(3)[0]["input_tokens"] == expected["usage"]["prompt_tokens"]
 
 
 def test_another_engines_embedder_is_tested_by_embedding(gateway):

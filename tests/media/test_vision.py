@@ -157,6 +157,20 @@ def test_the_three_apis_see_the_same(server):
     assert counted == response.usage.input_tokens == expected["usage"]["prompt_tokens"]
 
 
+def test_ollamas_api_sees_the_same(server):
+    expected = ask(server, part(media.noise(9)), text())
+    images = [media.image_file(media.noise(9))]
+    options = {"temperature": 0, "num_predict": 12}
+    client = server.ollama()
+    chatted = client.chat("tiny", [{"role": "user", "content": QUESTION, "images": images}], options=options)
+    generated = client.generate("tiny", QUESTION, images=images, options=options)
+    assert chatted.message.content == generated.response == expected.content
+    assert chatted.prompt_eval_count == expected.json["usage"]["prompt_tokens"]
+    assert "vision" in client.show("tiny").capabilities
+    refusal = server.request("/api/generate", {"prompt": QUESTION, "images": ["AAAA"]})
+    assert (refusal.status, refusal.json["error"].partition(":")[0]) == (400, "images[0]")
+
+
 def test_a_tools_screenshot_is_seen(server):
     source = {
         "type": "base64",

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import anthropic
+import ollama
 import openai
 import psutil
 import yaml
@@ -106,7 +107,7 @@ class Server:
 
     def __exit__(self, *_):
         for client in self._clients:
-            if isinstance(client, openai.OpenAI | anthropic.Anthropic):
+            if isinstance(client, openai.OpenAI | anthropic.Anthropic | ollama.Client):
                 client.close()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -139,6 +140,11 @@ class Server:
 
     def anthropic(self, **options):
         return self.sdk(anthropic.Anthropic, **{"base_url": self.url} | options)
+
+    def ollama(self, headers=None):
+        key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._clients.append(ollama.Client(self.url, headers=key | (headers or {})))
+        return self._clients[-1]
 
     def open(self, path, body=None, headers=None, method=None):
         """Sends a request, and leaves its reply unread."""

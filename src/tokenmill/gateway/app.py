@@ -13,6 +13,7 @@ from tokenmill.gateway.routes import KINDS, Access, find_route, method_of
 from tokenmill.net import incoming
 from tokenmill.net.shell import RequestShell
 from tokenmill.protocol.errors import Fault
+from tokenmill.protocol.ollama.requests import PATHS as OLLAMA_PATHS
 
 # A response below this size fits into the socket's buffer. A larger one must be read at least this fast, per second.
 _SLICE_BYTES = 1 << 16
@@ -25,7 +26,8 @@ class GatewayApp(RequestShell[GatewayCall]):
 
     def _open(self, request: web.BaseRequest) -> GatewayCall:
         call = GatewayCall(request)
-        call.is_recorded = request.path in KINDS and incoming.routed_method(request) == method_of(request.path)
+        is_for_backend = request.path in KINDS or request.path in OLLAMA_PATHS
+        call.is_recorded = is_for_backend and incoming.routed_method(request) == method_of(request.path)
         if call.is_recorded and self._state.spans:
             self._state.spans.begin(call)
         return call

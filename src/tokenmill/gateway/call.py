@@ -15,6 +15,7 @@ from tokenmill.gateway.routing.table import Route
 from tokenmill.gateway.store.base import UsageRecord
 from tokenmill.net.shell import RequestContext
 from tokenmill.protocol.errors import Fault
+from tokenmill.protocol.ollama.requests import Conversion
 from tokenmill.protocol.responses_turn import Turn
 from tokenmill.telemetry.access_log import Record
 from tokenmill.telemetry.serving import CLIENT_LEFT
@@ -37,6 +38,8 @@ class GatewayCall(RequestContext):
     """The service that was asked for. Once it is known, so is `parsed`."""
     turn: Turn | None = None
     """In the Responses API."""
+    conversion: Conversion | None = None
+    """In Ollama's API. `parsed` is then the request as OpenAI's."""
     priority = 0
     held_bytes = 0
     queue_seconds = 0.0

@@ -1,6 +1,7 @@
 """The path of every request that goes to a backend: admit, read, reserve, answer, bill."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
@@ -36,7 +37,11 @@ _FINAL_COUNT_SECONDS = 2
 _DRAINING_COUNT_SECONDS = 0.5
 
 
-async def forward(kind: RequestKind, state: AppState, call: GatewayCall) -> web.StreamResponse:
+Convert = Callable[[bytes], Awaitable[tuple[RequestKind, bytes]]]
+"""Turns a body of another API into a request of one of the gateway's own kinds."""
+
+
+async def forward(kind: RequestKind | Convert, state: AppState, call: GatewayCall) -> web.StreamResponse:
     # First, so that a caller with nothing left cannot have a body read, inflated or parsed.
     allowance = state.limits.allowance(call.caller.name)
     lease = await state.limits.admit(call.caller.name, allowance)
@@ -51,11 +56,15 @@ async def forward(kind: RequestKind, state: AppState, call: GatewayCall) -> web.
     return await _relay(state, call, route, lease)
 
 
-async def _read_request(kind: RequestKind, state: AppState, call: GatewayCall, allowance: CallerQuota) -> Route:
+async def _read_request(
+    kind: RequestKind | Convert, state: AppState, call: GatewayCall, allowance: CallerQuota
+) -> Route:
     if kind == "tokenizer_info":
         data = msgspec.json.encode({"model": call.request.query.get("model")})
     else:
-        data = await _read_body(state, call)
+        data = await read_call_body(state, call)
+    if callable(kind):
+        kind, data = await kind(data)
     parsed = await parse_request(kind, data, call.request.headers.get("Content-Type", ""))
     call.parsed = parsed
     route = state.table.find(parsed.model, call.caller)
@@ -130,7 +139,7 @@ async def _relay(state: AppState, call: GatewayCall, route: Route, lease: Lease 
     return call.response(reply, content_type=call.reply_type)
 
 
-async def _read_body(state: AppState, call: GatewayCall) -> bytes:
+async def read_call_body(state: AppState, call: GatewayCall) -> bytes:
     request = call.request
     settings = state.settings
     if request.version >= (1, 1) and request.headers.get("Expect", "").lower() == "100-continue" and request.transport:

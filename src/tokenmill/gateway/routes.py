@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from tokenmill.errors import InvalidRequestError, UnavailableError
-from tokenmill.gateway import stored_responses, videos
+from tokenmill.gateway import ollama, stored_responses, videos
 from tokenmill.gateway.app_state import AppState
 from tokenmill.gateway.call import GatewayCall
 from tokenmill.gateway.forward import forward
@@ -20,6 +20,8 @@ from tokenmill.gateway.parsed_request import PATHS
 from tokenmill.gateway.routing.table import Route
 from tokenmill.net import client, page
 from tokenmill.protocol.cards import model_card, model_list
+from tokenmill.protocol.ollama.models import BLOBS, CHANGING_ROUTES
+from tokenmill.protocol.ollama.requests import PATHS as OLLAMA_PATHS
 from tokenmill.protocol.request import REPLY_PREFIXES
 from tokenmill.settings.tasks import ALIASES, CLASSIFY, VIDEOS
 from tokenmill.telemetry.engine_names import GATEWAY
@@ -167,6 +169,13 @@ def method_of(path: str) -> str:
 _ROUTES: dict[str, tuple[str | None, Access, Handler]] = {
     **{path: (method_of(path), Access.CALLERS, partial(forward, kind)) for path, kind in KINDS.items()},
     "/v1/models": ("GET", Access.CALLERS, models),
+    **{path: ("POST", Access.CALLERS, partial(ollama.answer, route)) for path, route in OLLAMA_PATHS.items()},
+    "/api/version": ("GET", Access.CALLERS, ollama.version),
+    "/api/tags": ("GET", Access.CALLERS, ollama.tags),
+    "/api/ps": ("GET", Access.CALLERS, ollama.running),
+    "/api/show": ("POST", Access.CALLERS, ollama.show),
+    "/api/pull": ("POST", Access.CALLERS, ollama.pull),
+    **{path: (method, Access.CALLERS, ollama.refuse) for path, method in CHANGING_ROUTES.items()},
     "/server_info": ("GET", Access.CALLERS, server_info),
     "/health": ("GET", Access.OPEN, health),
     "/ping": ("GET", Access.CALLERS, health),
@@ -200,6 +209,8 @@ def find_route(path: str, method: str) -> tuple[str | None, Access, Handler]:
         if method == "DELETE":
             return "DELETE", Access.CALLERS, stored_responses.delete
         return "GET", Access.CALLERS, stored_responses.retrieve
+    if path.startswith(BLOBS):
+        return "POST" if method == "POST" else "GET", Access.CALLERS, ollama.refuse
     if path.startswith(_MODEL_PATH):
         return "GET", Access.CALLERS, model
     if path.startswith(_REQUEST_PATH):

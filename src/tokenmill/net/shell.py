@@ -35,7 +35,12 @@ class RequestContext:
         self.arrived = time.monotonic()
         self.id = incoming.given_id(request) or secrets.token_hex(16)
         self.is_anthropic = incoming.wants_anthropic(request)
+        self.is_ollama = request.path.startswith("/api/")
         self.client_left = False
+
+    @property
+    def stream_type(self) -> str:
+        return "application/x-ndjson" if self.is_ollama else "text/event-stream; charset=utf-8"
 
     def id_headers(self) -> dict[str, str]:
         if self.is_anthropic:
@@ -54,6 +59,8 @@ class RequestContext:
         """The status and the body, in the client's API."""
         if self.is_anthropic:
             return fault.anthropic(self.id)
+        if self.is_ollama:
+            return fault.status, fault.ollama()
         return fault.status, fault.openai()
 
 

@@ -52,6 +52,9 @@ class Fault:
             kind = "rate_limit_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
+    def ollama(self) -> dict[str, Any]:
+        return {"error": self.message, "code": self.code}
+
     def anthropic(self, request_id: str | None) -> tuple[int, dict[str, Any]]:
         """The status and the body."""
         status = 529 if self.status == 503 else self.status

@@ -6,39 +6,20 @@ from typing import Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Tool
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.fields.responses import HOSTED_CALLS, PAIRED_CALLS
 from tokenmill.protocol.request import UNSEEN, ImageSupport
-from tokenmill.protocol.responses_tools import TOOL_SEARCH, Toolbox, flat_name, remaining
+from tokenmill.protocol.responses_tools import TOOL_SEARCH, Toolbox, flat_name
 from tokenmill.text.messages import BLIND, Message
 from tokenmill.text.pictures import TranslatedImagePart, content_of
 from tokenmill.text.tools.calls import spell_json
 
 NOT_STORED = "nothing is stored here, so send the whole conversation as input"
-# Calls of OpenAI's built-in tools, which a history may have from another provider. Each has its output as an item.
-PAIRED_CALLS = {
-    "apply_patch_call": "apply_patch_call_output",
-    "clock_call": "clock_call_output",
-    "computer_call": "computer_call_output",
-    "local_shell_call": "local_shell_call_output",
-    "program": "program_output",
-    "shell_call": "shell_call_output",
-    "video_metadata_call": "video_metadata_call_output",
-    "video_read_call": "video_read_call_output",
-}
-# Each of these holds its own output, if it has any, in the field that is named.
-HOSTED_CALLS = {
-    "code_interpreter_call": "outputs",
-    "file_search_call": "results",
-    "image_generation_call": "result",
-    "mcp_call": "output",
-    "web_search_call": "results",
-}
-BOOKKEEPING = ("mcp_approval_request", "mcp_approval_response", "mcp_list_tools", "reasoning_deadline")
 _NOT_ARGUMENTS = ("id", "status", "caller", "created_by", "fingerprint", "pending_safety_checks")
 _ROLES = ("user", "assistant", "system", "developer")
 
 
 def _arguments(item: Body) -> dict[str, Any]:
-    return {name: value for name, value in remaining(item).items() if name not in _NOT_ARGUMENTS}
+    return {name: value for name, value in item.remaining().items() if name not in _NOT_ARGUMENTS}
 
 
 def _introduce(tools: Sequence[Tool]) -> str:
@@ -100,7 +81,7 @@ class InputItems:
                 self._add_builtin_result(kind, item)
             case _ if kind in HOSTED_CALLS:
                 self._add_hosted_call(kind, item)
-            case _ if kind in (*BOOKKEEPING, "tool_search_call"):
+            case "tool_search_call":
                 self.ignored.append(item.field)
             case _:
                 reason = f"an item of type {kind:.50} is not supported"
@@ -156,7 +137,7 @@ class InputItems:
     def _add_hosted_call(self, kind: str, item: Body) -> None:
         """With no output to show, it would only tempt the model to call a tool that it lacks."""
         output = item.take(HOSTED_CALLS[kind])
-        if not output or kind == "image_generation_call":
+        if not output:
             self.ignored.append(item.field)
             return
         call_id = item.optional("id", str) or f"call_{len(self.messages)}"

@@ -24,6 +24,7 @@ class ResponseOptions:
     """The request's settings, as a response repeats them."""
     origins: Mapping[str, ToolOrigin]
     timeline: bool
+    shows_thoughts: bool
     summarizes: bool
     """Whether a thought also stands as its own summary, which is all that most clients read."""
 
@@ -100,7 +101,7 @@ class ResponseWriter:
 
     def whole(self, deltas: Sequence[Delta], progress: ReplyProgress) -> Json:
         self._cut = deltas[-1].finish_reason == "length"
-        found = blocks(deltas)
+        found = [block for block in blocks(deltas) if self._is_shown(block)]
         logprobs = iter(self._logprobs_by_text(deltas))
         for block in found:
             if block.kind == "text":
@@ -154,6 +155,9 @@ class ResponseWriter:
             return self._response("incomplete", incomplete_details={"reason": "max_output_tokens"}, **fields)
         return self._response("completed", completed_at=int(time.time()), **fields)
 
+    def _is_shown(self, block: ContentBlock) -> bool:
+        return block.kind != "thought" or self._options.shows_thoughts
+
     def _take_logprobs(self, delta: Delta) -> list[Json]:
         """Only visible text has a place for them."""
         if not (delta.logprobs or self._held_logprobs):
@@ -179,7 +183,7 @@ class ResponseWriter:
         events = b""
         logprobs = self._take_logprobs(delta)
         piece = ContentBlock.of(delta)
-        if not piece:
+        if not piece or not self._is_shown(piece):
             return events
         if not (self._block and self._block.absorb(piece)):
             events = self._close() + self._open(piece)

@@ -6,27 +6,17 @@ from typing import Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import MAX_LOGPROBS, Conversation, SamplingParams
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.context_fields import refuse_lost_context
+from tokenmill.protocol.fields.responses import LOGPROBS, RESPONSES
+from tokenmill.protocol.reasoning import read_reasoning
 from tokenmill.protocol.request import ApiRequest, ImageSupport
 from tokenmill.protocol.responses_items import NOT_STORED, InputItems
 from tokenmill.protocol.responses_replies import ResponseOptions, ResponseWriter
-from tokenmill.protocol.responses_tools import Toolbox, remaining
+from tokenmill.protocol.responses_tools import Toolbox
 from tokenmill.protocol.sampling import SamplingFields, read_effort
 
 Json = dict[str, Any]
 
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "logprobs": (False,),
-    "echo": (False,),
-    "background": (False,),
-    "generate": (True,),
-    "response_format": (),
-    "moderation": (),
-    "prompt": (),
-}
 _NAMES = {"prompt": "input", "messages": "input", "reasoning_effort": "reasoning.effort"}
-_LOGPROBS = "message.output_text.logprobs"
 _SUMMARIES = ("auto", "concise", "detailed", "none")
 _ECHOED_PARAMS = {
     "max_tokens": "max_output_tokens",
@@ -39,65 +29,61 @@ _ECHOED_PARAMS = {
 
 
 def read_response(body: Body, sight: ImageSupport = ImageSupport.NONE) -> ApiRequest:
-    body.refuse(_UNSUPPORTED)
+    echo = {name: body.peek(name) for name in ("instructions", "user", "safety_identifier")}
+    if isinstance(body.peek("prompt_cache_key"), str):
+        echo["prompt_cache_key"] = body.peek("prompt_cache_key")
+    if not isinstance(body.peek("tools"), list | None):
+        raise InvalidRequestError("should be a list", "tools")
+    body.screen(RESPONSES)
     if "previous_response_id" in body:
         raise InvalidRequestError(f"is not supported: {NOT_STORED}", "previous_response_id", "unsupported_parameter")
-    refuse_lost_context(body, ("input", "instructions"))
-    cache_options = body.section("prompt_cache_options")
-    cache_options.refuse({"prewarm": (False,)})
     body.flag("store")
-    if body.peek("truncation") == "disabled":
-        body.take("truncation")
-    echo = {name: body.peek(name) for name in ("instructions", "user", "safety_identifier")}
+    body.optional("prompt_cache_options", dict)
     echo["metadata"] = body.optional("metadata", dict)
-    echo["prompt_cache_key"] = body.optional("prompt_cache_key", str)
     echo["max_tool_calls"] = body.optional("max_tool_calls", int)
 
     toolbox = Toolbox(body)
     items = InputItems(body, toolbox, sight)
     choice = body.take("tool_choice") or "auto"
     parallel = body.flag("parallel_tool_calls", True)
-    text = body.section("text")
-    own_form = text.section("format")
+    own_form = body.section("text").section("format")
     form = items.format or own_form
-    echo["text"] = {"format": _echoed_format(remaining(form))}
-    reasoning = body.section("reasoning")
-    summary = reasoning.choice("summary", _SUMMARIES)
-    effort = read_effort(reasoning, "effort")
-    if items.reasoning:
-        effort = read_effort(items.reasoning, "effort")
-    conversation = Conversation(
-        items.messages,
-        template_kwargs=body.optional("chat_template_kwargs", dict) or {},
-        tool_use=toolbox.use(choice, parallel),
-        reasoning_effort=effort,
-        merge_turns=True,
-    )
+    echo["text"] = {"format": _echoed_format(form.remaining())}
 
     fields = SamplingFields(body, _NAMES)
     fields.move(body, "max_output_tokens", "max_tokens")
     fields.move(body, "safety_identifier", "user")
     fields.read_format(form)
     num_alternatives = body.number("top_logprobs", 0, MAX_LOGPROBS, whole=True)
-    if _LOGPROBS in (body.optional("include", list) or ()) or num_alternatives:
+    if LOGPROBS in (body.optional("include", list) or ()) or num_alternatives:
         fields.set("logprobs", num_alternatives or 0, "top_logprobs" if num_alternatives else "include")
+    summary = _read_summary(body)
+    reasoning = read_reasoning(body, fields, read_effort(items.reasoning, "effort") if items.reasoning else None)
     params = fields.params()
+    conversation = Conversation(
+        items.messages,
+        template_kwargs=reasoning.template_kwargs,
+        tool_use=toolbox.use(choice, parallel),
+        reasoning_effort=reasoning.effort,
+        merge_turns=True,
+    )
 
     echo |= _echoed_params(params)
     echo["tools"] = toolbox.served
     echo["tool_choice"] = _echoed_choice(choice)
     echo["parallel_tool_calls"] = parallel
-    echo["reasoning"] = {"effort": effort, "summary": None if summary == "none" else summary}
+    echo["reasoning"] = {"effort": reasoning.effort, "summary": None if summary == "none" else summary}
     options = ResponseOptions(
         echo={name: value for name, value in echo.items() if value is not None},
         origins=toolbox.origins,
         timeline=body.flag("include_timeline"),
+        shows_thoughts=reasoning.is_shown,
         summarizes=summary != "none",
     )
     model = body.optional("model", str)
     stream = body.flag("stream")
-    ignored = toolbox.ignored + body.unread() + text.unread() + reasoning.unread() + items.ignored
-    ignored += cache_options.unread()
+    ignored = toolbox.ignored + body.unread() + items.ignored
+    ignored += [name for name in reasoning.ignored if name != "reasoning.summary"]
     return ApiRequest(
         model=model,
         prompts=[conversation],
@@ -107,6 +93,14 @@ def read_response(body: Body, sight: ImageSupport = ImageSupport.NONE) -> ApiReq
         field_names=fields.names,
         writer=partial(ResponseWriter, options),
     )
+
+
+def _read_summary(body: Body) -> str | None:
+    """It leaves `reasoning` to the reader that all APIs share."""
+    given = body.peek("reasoning")
+    if not isinstance(given, dict):
+        return None
+    return Body(given, "reasoning.").choice("summary", _SUMMARIES)
 
 
 def _echoed_params(params: SamplingParams) -> Json:

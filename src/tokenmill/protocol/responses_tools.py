@@ -23,11 +23,6 @@ class ToolOrigin(NamedTuple):
     """function, custom or tool_search."""
 
 
-def remaining(item: Body) -> dict[str, Any]:
-    names = [path.removeprefix(item.path("")) for path in item.unread()]
-    return {name: item.peek(name) for name in names}
-
-
 def flat_name(item: Body) -> str:
     return _join(item.optional("namespace", str), item.required("name", str))
 
@@ -57,7 +52,7 @@ class Toolbox:
         self._tools: dict[str, Tool] = {}
         self._removed: set[str] = set()
         for entry in body.objects("tools"):
-            given = remaining(entry)
+            given = entry.remaining()
             tools = self._read(entry, listed=True)
             for tool in tools:
                 if self._tools.setdefault(tool.name, tool) is not tool:
@@ -75,6 +70,8 @@ class Toolbox:
                 names = self._referred_names(entry.section("reference"))
                 added += [self._tools[name] for name in names if name in self._tools]
                 continue
+            if "type" not in entry and "definition" in entry:
+                entry = entry.section("definition")
             for tool in self._read(entry, listed):
                 known = self._tools.get(tool.name)
                 if known and known.listed:
@@ -118,7 +115,6 @@ class Toolbox:
         return [name for name, origin in self.origins.items() if origin.namespace == namespace]
 
     def _read(self, entry: Body, listed: bool, namespace: str | None = None, preface: str | None = None) -> list[Tool]:
-        """A tool that is not served is only reported, since Codex always sends some."""
         kind = entry.required("type", str)
         if kind == "namespace" and namespace is None:
             namespace = entry.required("name", str)
@@ -132,13 +128,11 @@ class Toolbox:
         elif kind in ("function", "custom"):
             name = entry.required("name", str)
         else:
-            self.ignored.append(f"{entry.field}.{kind}")
+            self.ignored.append(entry.field)
             return []
         if not name:
             raise InvalidRequestError("is empty", entry.path("name"))
         refuse_indirect_tool(entry)
-        if "output_schema" in entry:
-            self.ignored.append(entry.path("output_schema"))
 
         texts = [preface, entry.optional("description", str)]
         form = entry.section("format")

@@ -8,15 +8,6 @@ from tokenmill.params import EFFORTS, Effort, SamplingParams
 from tokenmill.protocol.body import Body, whole_if_exact
 from tokenmill.protocol.request import renaming
 
-# Only the chat and completion APIs have a place in their replies for these.
-ONE_PLAIN_CHOICE: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "echo": (False,),
-    "return_token_ids": (False,),
-    "prompt_logprobs": (),
-}
 # The constraints of vLLM's older releases, SGLang and llama.cpp, each with its kind in `structured_outputs`.
 _CONSTRAINT_KINDS = {
     "guided_json": "json",

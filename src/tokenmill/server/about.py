@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.net import page
 from tokenmill.protocol.cards import model_card, model_list
+from tokenmill.server import ollama
 from tokenmill.server.base import BaseService, Route
 from tokenmill.server.exchange import Exchange
 from tokenmill.settings import EngineSettings, tasks
@@ -97,6 +98,7 @@ async def server_info(service: BaseService, exchange: Exchange) -> None:
 ROUTES: list[Route] = [
     ("GET", "/v1/models", models),
     ("GET", "/v1/models/{name:.+}", model),
+    *ollama.ROUTES,
     ("GET", "/server_info", server_info),
     ("GET", "/health", health),
     ("GET", "/ping", health),

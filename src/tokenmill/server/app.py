@@ -10,6 +10,7 @@ from tokenmill.net.page import FILES, STATS
 from tokenmill.net.shell import RequestShell
 from tokenmill.protocol import metering
 from tokenmill.protocol.errors import Fault
+from tokenmill.protocol.ollama.models import CHANGING_ROUTES
 from tokenmill.server import about
 from tokenmill.server.base import BaseService, Handler, Route
 from tokenmill.server.exchange import Exchange
@@ -99,7 +100,7 @@ class ServerApp(RequestShell[Exchange]):
             self._access_log.write(record)
 
     def _no_route(self) -> InvalidRequestError:
-        unlisted = (*FILES, STATS, "/auth", "/ping", metering.ROUTE, *ALIASES)
+        unlisted = (*FILES, STATS, "/auth", "/ping", metering.ROUTE, *ALIASES, *CHANGING_ROUTES, "/api/pull")
         routes = ", ".join(path for path in self._paths if "{" not in path and path not in unlisted)
         reason = f"There is no such route. {self._service.names[0]} is {NOUNS[self._service.task]}, with {routes}."
         return InvalidRequestError(reason, code="route_not_found")

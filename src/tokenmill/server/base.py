@@ -11,6 +11,7 @@ from tokenmill.errors import SettingsError, UnavailableError
 from tokenmill.frontend.supervisor import Supervisor
 from tokenmill.ipc.process import ChildProcess
 from tokenmill.net.shell import OpenRequests
+from tokenmill.protocol.ollama.models import ModelFacts
 from tokenmill.protocol.request import check_model
 from tokenmill.server.admission import RequestAdmission
 from tokenmill.server.exchange import Exchange
@@ -80,6 +81,9 @@ class BaseService(ABC):
     @abstractmethod
     def describe_ready(self) -> list[str]:
         """What is known only once the model has loaded."""
+
+    def model_facts(self, name: str) -> ModelFacts:
+        return ModelFacts(name=name, created=self.created, task=self.task, context=self.context, commit=self.commit)
 
     @property
     def workers(self) -> list[Supervisor]:

@@ -13,11 +13,12 @@ from tokenmill.params import Conversation, Prompt
 from tokenmill.protocol.anthropic_requests import read_message
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.fields.chat import DETOKENIZE
+from tokenmill.protocol.ollama.replies import Route as OllamaRoute
 from tokenmill.protocol.openai_requests import read_chat, read_completion
 from tokenmill.protocol.request import ApiRequest, renaming
 from tokenmill.protocol.responses_requests import read_response
 from tokenmill.protocol.tokenizing import read_prompt
-from tokenmill.server import stored_responses
+from tokenmill.server import ollama, stored_responses
 from tokenmill.server.admission import Claim
 from tokenmill.server.base import Route
 from tokenmill.server.exchange import Exchange
@@ -138,6 +139,11 @@ async def _generate_with_images(
     await generate(partial(read, sight=service.image_support), service, exchange, uses_store)
 
 
+async def _generate_for_ollama(route: OllamaRoute, service: GenerationService, exchange: Exchange) -> None:
+    read = partial(ollama.read_generation, route, service, exchange)
+    await ollama.answer_if_idle(service, exchange, generate(read, service, exchange))
+
+
 ROUTES: list[Route] = [
     ("POST", "/v1/chat/completions", partial(generate, read_chat)),
     ("POST", "/v1/completions", partial(generate, read_completion)),
@@ -145,6 +151,8 @@ ROUTES: list[Route] = [
     *stored_responses.ROUTES,
     ("POST", "/v1/messages", partial(_generate_with_images, read_message)),
     ("POST", "/v1/messages/count_tokens", partial(_text_route, _count_tokens)),
+    ("POST", "/api/chat", partial(_generate_for_ollama, "chat")),
+    ("POST", "/api/generate", partial(_generate_for_ollama, "generate")),
     ("GET", "/v1/requests/{id}", _explain_request),
     ("POST", "/tokenize", partial(_text_route, _tokenize)),
     ("GET", "/tokenizer_info", _tokenizer_info),

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import InvalidRequestError
@@ -14,12 +15,14 @@ from tokenmill.ipc.process import ChildProcess
 from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.params import Conversation, Prompt
 from tokenmill.pipelines.client import PipelineClient
+from tokenmill.protocol.ollama.models import ModelFacts
 from tokenmill.protocol.request import ImageSupport
 from tokenmill.protocol.response_store import ResponseStore
 from tokenmill.server.admission import RequestAdmission
 from tokenmill.server.base import BaseService, Result
 from tokenmill.server.history import History
 from tokenmill.settings import ServerSettings
+from tokenmill.sizing.anatomy import Anatomy
 from tokenmill.telemetry.metrics import Metrics
 from tokenmill.telemetry.profile import write_trace
 from tokenmill.telemetry.progress import Progress
@@ -74,6 +77,19 @@ class GenerationService(BaseService):
         await self.engine.start(on_progress, process)
         if self.multimodal:
             await self.multimodal.encoder.start()
+
+    def model_facts(self, name: str) -> ModelFacts:
+        model = self.model
+        return replace(
+            super().model_facts(name),
+            thinks=model.template.dialect.thought is not None,
+            sees=self.multimodal is not None,
+            family=model.model_spec.family,
+            num_parameters=Anatomy.of(model.model_spec).num_parameters,
+            quantization=str(model.engine_config.model.form),
+            weight_bytes=model.weight_bytes,
+            is_on_gpu=model.engine_config.platform.is_gpu,
+        )
 
     def pictures_in(self, prompt: Prompt) -> list[Picture]:
         found: list[Picture] = []

@@ -90,7 +90,7 @@ class EventStream:
         headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         if self._is_resumable:
             headers[HEADER] = self._resumption.ticket.spell()
-        await self._exchange.begin("text/event-stream; charset=utf-8")
+        await self._exchange.begin(self._exchange.stream_type)
         self._has_headers = True
         resume = self._resumption.resume
         if resume:

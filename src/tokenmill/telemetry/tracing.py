@@ -15,7 +15,7 @@ Attributes = Mapping[str, str | int | float | bool | None]
 OPERATIONS = {
     "/v1/completions": "text_completion",
     **{routes[0]: task for task, routes in ROUTES.items() if task != "generate"},
-    EMBEDDINGS: "embeddings",
+    **dict.fromkeys((EMBEDDINGS, "/api/embed", "/api/embeddings"), "embeddings"),
 }
 _FLUSH_SECONDS = 2
 

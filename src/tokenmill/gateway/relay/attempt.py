@@ -140,7 +140,7 @@ class Attempt:
         wait = self._headers.get(b"retry-after", b"")
         retry_after = wait[:6].decode() if wait.isdigit() else None
         error = from_backend(replica.name, self._status, replica.censor(body), retry_after)
-        if self._upstream.writer:
+        if self._upstream.writer or self._call.conversion:
             return replace(error, body=None)
         return error
 
@@ -156,6 +156,8 @@ class Attempt:
                 counts = tokens_in(body)
             if counts and any(counts):
                 self._meter.report(Tokens(prompt=counts[0], output=counts[1]), is_final=True)
+            if call.conversion:
+                return call.conversion.embedding_reply(body)
             return body
         # The meter has it first, since a reply that turns out to be a failure may still have its usage.
         reply_state = ReplyState(bool(upstream.writer), upstream.choices)

@@ -10,7 +10,7 @@ from tokenmill.gateway.call import GatewayCall
 from tokenmill.protocol.errors import Fault, FaultError
 from tokenmill.protocol.events import named_event
 from tokenmill.protocol.openai_replies import error_event
-from tokenmill.protocol.request import ReplyWriter
+from tokenmill.protocol.request import ReplyContext, ReplyWriter
 from tokenmill.protocol.responses_replies import blank_response, failed_event
 from tokenmill.settings.fleet import Timeouts
 
@@ -18,7 +18,7 @@ from tokenmill.settings.fleet import Timeouts
 _MAX_BACKLOG_BYTES = 128 << 10
 _CHECK_SECONDS = 0.05
 # The second header stops nginx from holding the stream back.
-_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Downstream:
@@ -30,6 +30,12 @@ class Downstream:
         """Whether any of a reply has gone out, after which no other reply can."""
         self.writer: ReplyWriter | None = None
         """That of the translation that is going out."""
+        if call.conversion:
+            # Its keep-alives and errors are the same whichever backend answers.
+            model = call.route.name if call.route else ""
+            self.writer = call.conversion.writer(
+                ReplyContext(request_id=call.id, model=model, fingerprint="", pieces={})
+            )
         self._call = call
         self._timeouts = timeouts
         self._transport = call.request.transport
@@ -63,7 +69,7 @@ class Downstream:
         if self._before_headers is not None:
             self._before_headers.append(data)
             if not self._opening:
-                own = {}
+                own = {"Content-Type": self._call.stream_type}
                 if self._call.parsed.is_relayed:
                     own = {"Content-Type": self._call.reply_type}
                 self.response = web.StreamResponse(headers=self._call.headers | _HEADERS | own)

@@ -15,6 +15,7 @@ from tokenmill.gateway.quota.meter import UsageMeter
 from tokenmill.gateway.relay.translate import READERS, Translation
 from tokenmill.gateway.routing.replica import HOSTED, Replica
 from tokenmill.protocol import form, metering, resumption
+from tokenmill.protocol.ollama.requests import Conversion
 from tokenmill.protocol.request import ReplyContext, ReplyWriter
 from tokenmill.protocol.responses_turn import Turn
 from tokenmill.settings.fleet import Api, Engine
@@ -24,6 +25,8 @@ _FORWARDED_HEADERS = ("anthropic-version", "anthropic-beta", "traceparent", "tra
 _TARGETS: tuple[RequestKind, ...] = ("chat", "messages")
 # They change no reply, and a hosted API refuses what it does not know.
 _OUR_HINTS = ("include_timeline", "priority", "cache_salt")
+# What a request in Ollama's API is converted to, though it only asks for what such an API does or refuses anyway.
+_NOT_FOR_HOSTED = ("chat_template_kwargs", "truncate_prompt_tokens")
 # Rewriting a body takes far more time and memory than passing it on. Beyond these it would delay other streams.
 _HEAVY_BYTES = 256 << 10
 _HEAVY_VALUES = 4096
@@ -60,8 +63,10 @@ def rewrite_for(parsed: ParsedRequest, kind: RequestKind, engine: Engine) -> Rew
     is_translated = kind != parsed.kind
     if not is_translated and not _renames_thoughts(parsed, engine):
         return None
-    size = len(parsed.data)
-    num_values = parsed.num_values
+    return rewrite_of(len(parsed.data), parsed.num_values, is_translated)
+
+
+def rewrite_of(size: int, num_values: int, is_translated: bool = True) -> Rewrite:
     return Rewrite(
         is_heavy=size > _HEAVY_BYTES or num_values > _HEAVY_VALUES,
         held_bytes=_PARSED_TEXT_COPIES * size * is_translated + _PARSED_VALUE_BYTES * num_values,
@@ -103,6 +108,8 @@ class UpstreamRequest:
         elif engine != "tokenmill":
             hints = _OUR_HINTS if self._is_hosted else _OUR_HINTS[:1]
             self.ignored = [name for name in hints if self._fields.pop(name, None) is not None]
+        if call.conversion:
+            self._adapt_conversion(call.conversion, model)
         if call.turn:
             self.ignored += call.turn.ignored
         if kind == "responses":
@@ -143,6 +150,19 @@ class UpstreamRequest:
         given = [name for name in names if name in self._fields]
         for name in given or names[-1:]:
             self._set(name, max_tokens)
+
+    def _adapt_conversion(self, conversion: Conversion, model: str) -> None:
+        """The client spoke Ollama's API, and so could not choose the fields that this engine knows."""
+        self.ignored = [conversion.field_names.get(name, name) for name in (*conversion.ignored, *self.ignored)]
+        if self._is_hosted:
+            for name in _NOT_FOR_HOSTED:
+                if self._fields.pop(name, None) is not None:
+                    self.ignored.append(conversion.field_names.get(name, name))
+        if self._engine == "llama.cpp" and "repetition_penalty" in self._fields:
+            self._set("repeat_penalty", self._fields.pop("repetition_penalty"))
+        if self._call.parsed.generates:
+            context = ReplyContext(request_id=self._call.id, model=model, fingerprint=self._engine, pieces={})
+            self.writer = conversion.writer(context)
 
     def _rename_thoughts(self) -> None:
         """These engines know a replayed thought by its older name only."""

@@ -1,6 +1,6 @@
 """Every route's table of fields, in the order of the docs."""
 
-from tokenmill.protocol.fields import chat, common, messages, pooling
+from tokenmill.protocol.fields import chat, common, messages, ollama, pooling, responses
 from tokenmill.protocol.fields.rules import Shape
 
 # The docs list these rows once, and not under each route that has them.
@@ -15,6 +15,11 @@ BY_ROUTE: dict[str, Shape] = {
     "/v1/completions": chat.COMPLETIONS,
     "/v1/messages": messages.MESSAGES,
     "/v1/messages/count_tokens": messages.MESSAGES,
+    "/v1/responses": responses.RESPONSES,
+    "/api/chat": ollama.CHAT,
+    "/api/generate": ollama.GENERATE,
+    "/api/embed": ollama.EMBED,
+    "/api/embeddings": ollama.EMBEDDINGS,
     "/tokenize": chat.TOKENIZE,
     "/detokenize": chat.DETOKENIZE,
     "/v1/embeddings": pooling.EMBEDDINGS,

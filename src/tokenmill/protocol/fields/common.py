@@ -67,7 +67,7 @@ SAMPLING = {
         values={
             **each("auto default priority scale", honoured("the interactive class")),
             **each("flex batch", honoured("the batch class")),
-            "fast": spelling_of("priority"),
+            **each("fast ultrafast", spelling_of("priority")),
             "standard_only": spelling_of("default"),
         },
         otherwise=left_out("the request is interactive"),

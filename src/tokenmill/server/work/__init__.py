@@ -24,7 +24,11 @@ def routes_for(setup: PipelineSetup) -> list[Route]:
         if setup.task == "embed":
             paths[tasks.RERANK] = tasks.RERANK
         paths |= {alias: path for alias, path in tasks.ALIASES.items() if path in paths}
-        return [("POST", path, partial(answer, handlers[own])) for path, own in paths.items()]
+        routes: list[Route] = [("POST", path, partial(answer, handlers[own])) for path, own in paths.items()]
+        if setup.task == "embed":
+            routes.append(("POST", "/api/embed", partial(answer, partial(pooling.embed_for_ollama, "embed"))))
+            routes.append(("POST", "/api/embeddings", partial(answer, partial(pooling.embed_for_ollama, "embeddings"))))
+        return routes
     if setup.task == "transcribe":
         from tokenmill.server.work.transcription import Transcriber
 

@@ -1,6 +1,7 @@
 """Embeds, reranks, scores and classifies."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,7 +13,9 @@ from tokenmill.pipelines.messages import TextInput
 from tokenmill.protocol import pooling
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.fields.pooling import CLASSIFY, EMBEDDINGS, RERANK, SCORE
+from tokenmill.protocol.ollama.replies import Route as OllamaRoute
 from tokenmill.protocol.pooling import Inputs
+from tokenmill.server import ollama
 from tokenmill.server.work.service import WorkRequest
 from tokenmill.text.passages import Passage
 from tokenmill.text.prompts import check_token_ids
@@ -39,6 +42,11 @@ async def embed(work: WorkRequest) -> None:
         )
 
     await _pool(work, "embd", read)
+
+
+async def embed_for_ollama(route: OllamaRoute, work: WorkRequest) -> None:
+    work.convert = partial(ollama.convert_request, route, work.service, work.exchange)
+    await ollama.answer_if_idle(work.service, work.exchange, embed(work))
 
 
 async def classify(work: WorkRequest) -> None:

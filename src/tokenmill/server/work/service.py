@@ -11,6 +11,8 @@ from tokenmill.pipelines.setup import PipelineSetup
 from tokenmill.protocol import form
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.metering import Tokens
+from tokenmill.protocol.ollama.requests import Conversion
+from tokenmill.protocol.request import renaming
 from tokenmill.server.admission import Account, Claim, RequestAdmission
 from tokenmill.server.base import BaseService, Result
 from tokenmill.server.exchange import Exchange, deadline
@@ -60,6 +62,9 @@ class WorkRequest:
         self.claim = Claim(service.admission, exchange.tenant)
         self.claim.account = Account(batch=False, tenant=exchange.tenant, user=exchange.caller)
         self.ignored: list[str] = []
+        self.convert: Callable[[Body], Conversion] | None = None
+        """For a request in Ollama's API."""
+        self._conversion: Conversion | None = None
         self.size = 0
         """Of its body."""
 
@@ -72,8 +77,16 @@ class WorkRequest:
 
         def parse() -> tuple[Result, list[str]]:
             body = Body(form.fields(data, kind)) if is_form else Body.parse(data)
+            ignored: list[str] = []
+            field_names: dict[str, str] = {}
+            if self.convert:
+                self._conversion = self.convert(body)
+                body = Body(self._conversion.take_fields())
+                ignored = self._conversion.ignored
+                field_names = self._conversion.field_names
             self.service.check_model(body.optional("model", str))
-            return read(body), body.unread()
+            with renaming(field_names):
+                return read(body), ignored + body.unread()
 
         request, self.ignored = await self.compute("preprocess", self.size, parse)
         self.exchange.report_ignored(self.ignored)
@@ -121,6 +134,8 @@ class WorkRequest:
         record.details |= {name: value for name, value in units.items() if value}
 
     async def send(self, data: bytes, content_type: str = "application/json") -> None:
+        if self._conversion:
+            data = self._conversion.embedding_reply(data)
         self.exchange.response.headers["Server-Timing"] = self.stages.header()
         await self.exchange.send(data, content_type)
 
