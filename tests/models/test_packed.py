@@ -23,8 +23,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def start(tiny, cache, monkeypatch):
     """Gives a reply, and whether anything was packed for it."""
-    fills, fill = [], Packer._fill
-    monkeypatch.setattr(Packer, "_fill", lambda *args, **options: (fills.append(1), fill(*args, **options)))
+    fills, fill = [], Packer.fill
+    monkeypatch.setattr(Packer, "fill", lambda *args, **options: (fills.append(1), fill(*args, **options)))
 
     def start(model=tiny, **settings):
         fills.clear()

@@ -71,6 +71,31 @@ class Stack:
         return self.segments[0]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unfilled:
+    """A native matrix that has its memory, and the weights that belong there."""
+
+    matrix: NativeMatrix
+    memory: NDArray[np.uint8]
+    copies: Sequence[Linear]
+    gated: bool
+    as_stored: bool
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """An int4 matrix that waits for calibration."""
+
+    weights: Unfilled
+    column_scales: Array
+    """Where those of its basis are kept."""
+
+
+def modules_of(copies: Sequence[Linear]) -> tuple[str, ...]:
+    """Names a stack, in any backend."""
+    return tuple(module for part in copies[0].parts for module in part.modules)
+
+
 class Packer:
     def __init__(self, kernels: ModuleType, pool: Any, memory: Memory, extension_plan: ExtensionPlan) -> None:
         self._kernels = kernels
@@ -79,23 +104,34 @@ class Packer:
         self.attached: list[tuple[NativeMatrix, NDArray[np.uint8], Any]] = []
         """Each matrix with its memory and its basis, so that it can be moved."""
         self._extension_plan = extension_plan
+        self.calibrates = False
+        """If set, the layers' int4 matrices are left in `deferred`, unless the memory holds them already."""
+        self.deferred: dict[tuple[str, ...], Deferred] = {}
+        self.num_calibrated = 0
 
     def pack(self, copies: Sequence[Linear], schemes: list[str], name: str, activation: Activation | None) -> Stack:
         """`schemes` has one for each part of a copy. With an `activation`, the parts are the gate and the up matrix."""
         parts = [part for copy in copies for part in copy.parts]
         is_stored = [all(copy.parts[at].scheme == scheme for copy in copies) for at, scheme in enumerate(schemes)]
         basis = None
+        scales_to_calibrate = None
         if len(set(schemes)) > 1 or (schemes[0] in SCHEMES and all(is_stored)):
             basis = self._basis(parts, "stored")
         else:
             is_stored = [False] * len(schemes)
-            if schemes[0] in SCHEMES:
+            if schemes[0] == "int4" and self.calibrates and _is_in_a_layer(copies):
+                self.num_calibrated += 1
+                scales_to_calibrate = self._kept_scales(parts[0].columns)
+                if scales_to_calibrate is not None:
+                    basis = self.calibrated_basis(scales_to_calibrate)
+            elif schemes[0] in SCHEMES:
                 basis = self._basis(parts, schemes[0])
 
         # A gate and an up matrix of one scheme share their panels.
         gated = activation is not None and len(set(schemes)) == 1
         # Each run of parts with one scheme is a native matrix.
         segments = []
+        unfilled = []
         start = 0
         for (scheme, as_stored), run in itertools.groupby(zip(schemes, is_stored, strict=True)):
             end = start + len(list(run))
@@ -109,9 +145,16 @@ class Packer:
                 if min_tokens := self._extension_plan.min_tokens(scheme):
                     matrix.extension_min_tokens = min_tokens
                 if not self._memory.filled:
-                    self._fill(matrix, own, gated=gated, as_stored=as_stored)
+                    unfilled.append(
+                        Unfilled(matrix=matrix, memory=memory, copies=own, gated=gated, as_stored=as_stored)
+                    )
             segments.append(matrix)
             start = end
+
+        if unfilled and scales_to_calibrate is not None:
+            self.deferred[modules_of(copies)] = Deferred(unfilled[0], scales_to_calibrate)
+        elif unfilled:
+            self._fill_stack(unfilled)
 
         if activation:
             segments[0].activation = self._kernels.Activation(*astuple(activation))
@@ -135,15 +178,36 @@ class Packer:
         if codebook:
             matrix.set_codebook(codebook.entries.ravel().tolist(), codebook.levels.tolist())
 
-    def _fill(self, matrix: NativeMatrix, copies: Sequence[Linear], gated: bool, as_stored: bool) -> None:
-        for index, copy in enumerate(copies):
-            for rows in slabs(matrix.outputs, matrix.columns):
-                if gated:
-                    pieces = [(part, rows) for part in copy.parts]
-                else:
-                    pieces = list(_across(copy.parts, rows))
-                sources = [self._source(part.read(own), as_stored) for part, own in pieces]
-                matrix.pack(self.pool, index, int(rows[0]) // GROUP, sources)
+    def _fill_stack(self, segments: list[Unfilled]) -> None:
+        for segment in segments:
+            for copy in range(len(segment.copies)):
+                self.fill(segment, copy)
+
+    def fill(self, weights: Unfilled, copy: int, feedback: Any = None) -> None:
+        """With a native `ErrorFeedback`, it does the rounding."""
+        matrix = weights.matrix
+        parts = weights.copies[copy].parts
+        for rows in slabs(matrix.outputs, matrix.columns):
+            if weights.gated:
+                pieces = [(part, rows) for part in parts]
+            else:
+                pieces = list(_across(parts, rows))
+            sources = [self._source(part.read(own), weights.as_stored) for part, own in pieces]
+            first_band = int(rows[0]) // GROUP
+            if feedback:
+                feedback.pack(matrix, self.pool, copy, first_band, [source[:2] for source in sources])
+            else:
+                matrix.pack(self.pool, copy, first_band, sources)
+
+    def calibrated_basis(self, column_scales: Array) -> Any:
+        """Scaling makes an important column large, and rotating then keeps it from setting its group's step."""
+        return self._kernels.Basis(column_scales.tolist(), True, False)
+
+    def set_basis(self, matrix: NativeMatrix, basis: Any) -> None:
+        for index, (attached, memory, _) in enumerate(self.attached):
+            if attached is matrix:
+                matrix.attach(memory, basis)
+                self.attached[index] = (matrix, memory, basis)
 
     def _source(self, piece: Array | Coded, as_stored: bool) -> tuple[Any, Array, list[Array]]:
         formats = self._kernels.Format
@@ -155,8 +219,8 @@ class Packer:
         return formats[type_name(piece)], np.ascontiguousarray(piece).view(np.uint8), []
 
     def _basis(self, parts: Sequence[Stored], scheme: str) -> Any:
-        """Rotating spreads an outlying activation over its group. That halves int8's error, but adds to int4's, which
-        instead evens out the columns so that those with small weights keep some precision.
+        """Rotating spreads an outlying activation over its group. That halves int8's error, but without calibration
+        adds to int4's, which instead evens out the columns so that those with small weights keep some precision.
         """
         columns = parts[0].columns
         scales = np.ones(columns + -columns % GROUP, np.float32)
@@ -164,14 +228,24 @@ class Packer:
         if rotated:
             scales /= GROUP
         if scheme == "int4":
-            kept = self._memory.take(scales.nbytes)
+            kept = self._kept_scales(columns)
             if kept is not None:
-                scales = kept.view(np.float32)
+                scales = kept
                 if not self._memory.filled:
-                    scales[:columns] = _column_sizes(parts)
+                    scales[:columns] = (column_squares(parts) ** (_SOFTENING / 2)).clip(1 / _WIDEST, _WIDEST)
                     scales[columns:] = 1
         summed = scheme == "stored" and any(part.scheme not in ("int4", "int8") for part in parts)
         return self._kernels.Basis(scales.tolist(), rotated, summed)
+
+    def _kept_scales(self, columns: int) -> Array | None:
+        """Memory for a float for each column, in whole groups."""
+        kept = self._memory.take(4 * (columns + -columns % GROUP))
+        return None if kept is None else kept.view(np.float32)
+
+
+def _is_in_a_layer(copies: Sequence[Linear]) -> bool:
+    """The tables of the vocabulary are not. They are looked up, so no statistics of their inputs apply."""
+    return any(module.startswith("model.layers.") for module in modules_of(copies))
 
 
 def _across(parts: Sequence[Stored], rows: Rows) -> Iterator[tuple[Stored, Rows]]:
@@ -184,12 +258,11 @@ def _across(parts: Sequence[Stored], rows: Rows) -> Iterator[tuple[Stored, Rows]
         start += part.rows
 
 
-def _column_sizes(parts: Sequence[Stored]) -> Array:
+def column_squares(parts: Sequence[Stored]) -> Array:
+    """Each column's mean square in a sample of the rows, as a multiple of the average column's."""
     total = sum(part.rows for part in parts)
     sampled = _across(parts, np.arange(0, total, -(-total // _SAMPLED_ROWS) | 1))
     # The packer reports a weight that is not finite.
     with np.errstate(all="ignore"):
         squares = np.sum([np.square(part.floats(rows), dtype=float).sum(0) for part, rows in sampled], axis=0)
-        return np.asarray(
-            np.nan_to_num((squares / squares.mean()) ** (_SOFTENING / 2), nan=1).clip(1 / _WIDEST, _WIDEST)
-        )
+        return np.asarray(np.nan_to_num(squares / squares.mean(), nan=1))
