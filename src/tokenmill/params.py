@@ -180,6 +180,8 @@ class Conversation:
     """The time that the template sees. None is the present."""
     pictures: Sequence[Shown] = ()
     """One for each image or video in the messages."""
+    answer_format: str = ""
+    """Tells the model what form its answer is held to."""
 
 
 Prompt = RawPrompt | Conversation

@@ -23,7 +23,9 @@ def read(tmp_path):
 def test_an_array_gives_the_requests_that_lines_do(read, indent, mark):
     as_lines = read("\n".join(map(json.dumps, REQUESTS)))
     first, second, third = read(json.dumps([*REQUESTS, 7], indent=indent), mark)
-    assert [first, second] == as_lines
+    assert [(line.id, line.request.prompts) for line in (first, second)] == [
+        (line.id, line.request.prompts) for line in as_lines
+    ]
     assert (third.number, bool(third.error)) == (3, True)
 
 

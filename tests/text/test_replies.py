@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.agents import function, hermes
+from support.replies import THINK, parse_reply, read_reply
 
 from tokenmill.text import gemma, reply
 from tokenmill.text.reply import ReplyParser, ReplyPart, ReplyShape, Tags
 from tokenmill.text.tools import formats
 from tokenmill.text.tools.definitions import read_tool_use
 
-THINK = Tags("<think>", "</think>")
 CHANNEL = Tags(*gemma.THOUGHT)
 ALL = [form for form in (*formats.FORMATS.values(), formats.OLD_MISTRAL) if form is not formats.HARMONY]
 INTEGERS = {"type": "array", "items": {"type": "integer"}}
@@ -31,32 +31,14 @@ TYPED["function"]["parameters"]["$defs"] = {"text": {"type": "string"}}
 TOOLS = read_tool_use([function("f"), function("exact", strict=True), TYPED], None).allowed
 
 
-def read(pieces, form=formats.HERMES, opened=False, cut=False, constrained=False, tags=THINK):
-    """What the reply holds, in order, and the number of calls that could not be read."""
-    parser, found = ReplyParser(ReplyShape(tags, opened, form, TOOLS, constrained)), []
-    for part, text in [*(event for piece in pieces for event in parser.feed(piece)), *parser.finish(cut)]:
-        if part is ReplyPart.CALL:
-            found.append((text, ""))
-        elif part in (ReplyPart.THOUGHT, ReplyPart.TEXT) and (not found or found[-1][0] != part.name.lower()):
-            found.append((part.name.lower(), text))
-        else:
-            kind, joined = found[-1][0], found[-1][1] + text
-            broken = part in (ReplyPart.CUT, ReplyPart.MALFORMED)
-            found[-1] = (
-                part.name.lower() if broken else kind,
-                json.loads(joined) if part is ReplyPart.FINISHED else joined,
-            )
-    return found, parser.unparsed
+def read(pieces, form=formats.HERMES, **options):
+    return read_reply(pieces, form, TOOLS, **options)
 
 
-def parse(text, *form, unparsed=0, **options):
-    """Also checks that no way of splitting the text changes the result."""
-    whole = read([text], *form, **options)
-    assert read(text, *form, **options) == whole
-    for at in range(len(text)):
-        assert read([text[:at], text[at:]], *form, **options) == whole
-    assert whole[1] == unparsed
-    return whole[0]
+def parse(text, form=formats.HERMES, unparsed=0, **options):
+    found, num_unparsed = parse_reply(text, form, TOOLS, **options)
+    assert num_unparsed == unparsed
+    return found
 
 
 @pytest.mark.parametrize("form", ALL, ids=lambda form: f"{form.name}-{form.body}")
@@ -80,7 +62,9 @@ class TestEveryFormat:
         whole_at = len(text) - len(form.last)
         for end in range(1, len(text)):
             found, _ = read([text[:end]], form, cut=cut)
-            if end >= whole_at:
+            # A JSON call lacks nothing but its own last brace, if the model ends its reply after the arguments.
+            lacks_only_a_brace = form.body in ("arguments", "parameters") and end == whole_at - 1 and not cut
+            if end >= whole_at or lacks_only_a_brace:
                 assert found == [("f", {"a": {"b": "c"}, "d": 1})]
                 continue
             *begun, rest = found
@@ -173,7 +157,9 @@ def test_a_bare_newline_in_a_string_is_escaped():
     assert parse('<tool_call>{"name": "f", "arguments": {"s": "a\nb"}}') == [("f", {"s": "a\nb"})]
 
 
-@pytest.mark.parametrize("arguments", ["{'n': 1}}", '{"n": NaN}}', '{"n": 1,}}', '{"n": "\\ud800"}}', '{"n": [1}}}'])
+@pytest.mark.parametrize(
+    "arguments", ["{n: one}}", '{"n": NaN}}', '{"n": 1 "m": 2}}', '{"n": "\\ud800"}}', '{"n": [1}}}']
+)
 def test_invalid_arguments_come_back_as_text_and_spare_the_next_call(arguments):
     bad = f'<tool_call>{{"name": "f", "arguments": {arguments}</tool_call>'
     found = parse(f"{bad}\n{hermes('f', n=2)}", unparsed=1)
@@ -238,7 +224,7 @@ def test_arguments_are_passed_on_before_the_call_ends(form):
     assert events == [(ReplyPart.CALL, "typed"), (ReplyPart.ARGUMENTS, '{"code": "first')]
 
 
-@pytest.mark.parametrize("rest", ['"args": {"n": 1}', '"n": 1', '"arguments": {"n": 1}, "m": 2'])
+@pytest.mark.parametrize("rest", ['"values": {"n": 1}', '"n": 1', '"arguments": {"n": 1}, "m": 2'])
 def test_a_call_with_arguments_in_the_wrong_place_is_not_run_without_them(rest):
     text = f'<tool_call>{{"name": "f", {rest}}}</tool_call>'
     *begun, last = parse(text, unparsed=1)
@@ -248,7 +234,7 @@ def test_a_call_with_arguments_in_the_wrong_place_is_not_run_without_them(rest):
 @pytest.mark.parametrize(
     "body",
     [
-        "<parameter=code>\na\n<parameter=body>\nb\n</parameter>\n",
+        "<parameter=code>\na <function>\n<parameter=body>\nb\n</parameter>\n",
         "<parameter=code>\na\n</parameter>\n<parameter=code>\nb\n</parameter>\n",
         "<parameter=code>\na\n</function>\n</tool_call>\nSo:\n<parameter=code>\nb\n</parameter>\n",
     ],

@@ -15,6 +15,7 @@ from tokenmill.kv.block_pool import EvictionPriority
 from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams, ShownTile
 from tokenmill.scheduler.delta import Tile
 from tokenmill.sizing.memory import check_request_bytes, grammar_bytes, request_bytes
+from tokenmill.text.answer_format import with_answer_format
 from tokenmill.text.prompts import check_token_ids
 from tokenmill.text.reply import ReplyShape
 
@@ -84,7 +85,7 @@ def process_request(
     check_token_ids(params.logit_bias, model.vocab_size, "logit_bias")
     check_token_ids(params.stop_token_ids, model.vocab_size, "stop_token_ids")
     scope = cache_scope(owner, params.cache_salt)
-    token_ids, tiles = model.encoder.encode_showing(prompt, scope)
+    token_ids, tiles = model.encoder.encode_showing(with_answer_format(prompt, params), scope)
     if not token_ids:
         raise InvalidRequestError("is empty", "prompt")
     num_kept = _num_tokens_to_keep(model, params) or len(token_ids)

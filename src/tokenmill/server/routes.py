@@ -25,6 +25,7 @@ from tokenmill.server.exchange import Exchange
 from tokenmill.server.generate import generate
 from tokenmill.server.service import GenerationService
 from tokenmill.telemetry.explanation import explain
+from tokenmill.text.answer_format import with_answer_format
 from tokenmill.text.decoding import decode
 from tokenmill.text.pictures import Picture
 from tokenmill.text.prompts import check_token_ids
@@ -63,7 +64,7 @@ class _TextRequest(NamedTuple):
 def _count_tokens(service: GenerationService, body: Body) -> _TextRequest:
     request = read_message(body, counting=True, sight=service.image_support)
     return _TextRequest(
-        prompt=request.prompts[0],
+        prompt=with_answer_format(request.prompts[0], request.params),
         field="messages",
         cache_salt=request.params.cache_salt,
         reply=lambda tokens: {"input_tokens": len(tokens)},

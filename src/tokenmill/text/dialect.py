@@ -211,8 +211,7 @@ def _format_of(rendered: str) -> CallFormat | None:
     turn = rendered.rpartition(_QUESTION)[2]
     for form in _NATIVE:
         starts = [turn.find(opener) for opener in form.openers if opener in turn]
-        # With no marker to go by, the key tells Llama's calls from JSON inside another format's markers.
-        if not starts or (form is formats.LLAMA and '"parameters"' not in turn):
+        if not starts or not _is_own_spelling(form, turn):
             continue
         parser = ReplyParser(ReplyShape(format=form, tools={_TOOL.name: _TOOL}))
         events = parser.feed(turn[min(starts) :]) + parser.finish(cut=False)
@@ -220,6 +219,16 @@ def _format_of(rendered: str) -> CallFormat | None:
         if ReplyPart.FINISHED in parts and any(_VALUE in text for part, text in events if part is not ReplyPart.TEXT):
             return form
     return None
+
+
+def _is_own_spelling(form: CallFormat, turn: str) -> bool:
+    """A format's reader also takes its neighbours' spellings."""
+    if form.body == "xml":
+        return "<parameter=" in turn
+    if "<function=" in turn:
+        return False
+    # With no marker to go by, the key tells Llama's calls from JSON inside another format's markers.
+    return form is not formats.LLAMA or '"parameters"' in turn
 
 
 def _format_described(listing: str, tokenizer: Tokenizer) -> CallFormat | None:

@@ -46,6 +46,7 @@ class Chat:
     add_generation_prompt: bool
     end_mark: str
     """Ends the final message, if the reply continues that."""
+    answer_format: str = ""
 
 
 class _DroppedTextError(InvalidRequestError):
@@ -71,8 +72,8 @@ class Fitter:
         while True:
             instructions = ""
             if chat.tools and not dialect.tools:
-                instructions = tool_prompt(chat.tools, dialect.format)
-            messages = arrange(chat.messages, dialect, chat.merge_turns, instructions)
+                instructions = tool_prompt(chat.tools, dialect.format, has_answer_format=bool(chat.answer_format))
+            messages = arrange(chat.messages, dialect, chat.merge_turns, instructions, chat.answer_format)
             try:
                 if (messages, dialect.tools) != failed:
                     return self._render_whole(chat, messages, dialect), messages

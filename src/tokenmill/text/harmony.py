@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill.text.scanner import UNMARKED, Malformed, Parsing, Scanner
 from tokenmill.text.tools.calls import Calls, spell_json, squeezed
-from tokenmill.text.tools.json_calls import stream_arguments
+from tokenmill.text.tools.json_calls import read_lone_arguments
 
 START = "<|start|>"
 CHANNEL = "<|channel|>"
@@ -25,6 +25,7 @@ COMMENTARY = f"{CHANNEL}commentary"
 MESSAGE_ENDS = (END, START, CHANNEL)
 
 _RECIPIENT = re.compile(r"to=([^\s<{]*)")
+_BARE_RECIPIENT = re.compile(r"functions\.[^\s<{]+")
 _NO_TOOLS = ("", "assistant", "user", "all")
 _CHANNEL_NAME = re.compile("analysis|commentary|final")
 _HEADER_STARTS = (
@@ -60,6 +61,8 @@ class HarmonyHeader:
     def recipient(self) -> str | None:
         """The tool that the message is for."""
         names = [name for name in _RECIPIENT.findall(self.text) if name not in _NO_TOOLS]
+        if not names and self.is_whole:
+            names = _BARE_RECIPIENT.findall(self.text.partition(CHANNEL)[2])
         if not names:
             return None
         return str(names[0])
@@ -172,10 +175,9 @@ def read_arguments(
     if not (yield from scan.peek()) and not tool.strict and may_be_empty():
         calls.begin(tool)
         return calls.finish("{}")
-    if (tool.strict and not guided) or not (yield from scan.ahead("{")):
+    if tool.strict and not guided:
         raise Malformed
-    yield from stream_arguments(scan, calls, tool)
-    calls.finish("}")
+    yield from read_lone_arguments(scan, calls, tool)
 
 
 def read_call(scan: Scanner, calls: Calls) -> Parsing[None]:

@@ -20,23 +20,29 @@ You can call functions. You have access to the following tools:
 <tools>{tools}</tools>
 
 To call one or more of them, reply in exactly this format and with no other text, using the right type for each value:
-{example}
-
-Once you have the results, answer the user in plain words. If no tool is needed, answer at once."""
+{example}"""
+_PLAIN_ANSWER = "Once you have the results, answer the user in plain words. If no tool is needed, answer at once."
 # A small model copies any tag that results come in, and without the reminder it repeats its call.
 _RESULT = "The tool returned:\n{}"
 _AFTER_RESULTS = "Use this to answer, unless you still need something else."
+_AFTER_RESULTS_IN_FORMAT = (
+    "Use this to give your final answer in the required format, unless you still need something else."
+)
 # Stands for a turn that a template insists on, and that the conversation lacks.
 _FILLER = "..."
 
 
-def tool_prompt(definitions: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
+def tool_prompt(definitions: Sequence[Mapping[str, Any]], form: CallFormat, has_answer_format: bool) -> str:
     example = form.spell([("function_name", {"argument1": "value1", "argument2": "value2"})])
-    return _TOOL_PROMPT.format(tools=spell_json(definitions), example=example)
+    prompt = _TOOL_PROMPT.format(tools=spell_json(definitions), example=example)
+    return prompt if has_answer_format else f"{prompt}\n\n{_PLAIN_ANSWER}"
 
 
-def arrange(messages: list[Message], dialect: Dialect, merge_turns: bool, instructions: str) -> list[Message]:
-    """`instructions` join the system message. The given messages are left as they are."""
+def arrange(
+    messages: list[Message], dialect: Dialect, merge_turns: bool, instructions: str, answer_format: str
+) -> list[Message]:
+    """`instructions` and `answer_format` join the system message. The given messages are left as they are."""
+    instructions = "\n\n".join(filter(None, (instructions, answer_format)))
     messages = [message.copy() for message in messages]
     if merge_turns or not dialect.notes:
         messages = _fold_notes(messages, merge_turns)
@@ -59,7 +65,10 @@ def arrange(messages: list[Message], dialect: Dialect, merge_turns: bool, instru
         role = message["role"]
         after_recast = recast
         _fit(message, as_text if position in unpaired else dialect)
-        if role == "tool" and message["role"] == "user" and not (following and following["role"] == "tool"):
+        is_last_result = role == "tool" and not (following and following["role"] == "tool")
+        if is_last_result and answer_format and (message["role"] == "user" or not dialect.calls):
+            _extend(message, _AFTER_RESULTS_IN_FORMAT)
+        elif is_last_result and message["role"] == "user":
             _extend(message, _AFTER_RESULTS)
         recast = message["role"] != role
         # Many templates insist that roles alternate.

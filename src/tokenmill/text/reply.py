@@ -10,7 +10,9 @@ from typing import NamedTuple
 from tokenmill.params import Tool
 from tokenmill.text import gemma, harmony
 from tokenmill.text.scanner import BLANKS, UNMARKED, Malformed, Parsing, Scanner
+from tokenmill.text.tools.calls import find_tool
 from tokenmill.text.tools.formats import GEMMA4, HARMONY, CallFormat
+from tokenmill.text.tools.unmarked_calls import read_unmarked, unmarked_openers
 
 _PLAIN = re.compile(rf"[^{BLANKS}<\[{{`~]*")
 _ANYTHING = re.compile("(?s:.*)")
@@ -81,9 +83,7 @@ class _Calls:
         self._emit = emit
 
     def tool(self, name: object) -> Tool:
-        if not isinstance(name, str) or name not in self._tools:
-            raise Malformed
-        return self._tools[name]
+        return find_tool(self._tools, name)
 
     def begin(self, tool: Tool) -> None:
         self.is_open = True
@@ -147,10 +147,10 @@ class ReplyParser:
         self._shape = shape
         self._scan = Scanner()
         self._events: list[Event] = []
-        self._cut = False
         self._remains = _FailedCallRemains()
         self._tried_until = 0
         """Where calls that were held back in vain ended. Trying each of them again would take quadratic time."""
+        self._unmarked_tried_until = 0
         self._reader = self._messages() if shape.in_harmony else self._reply()
 
     def feed(self, text: str) -> list[Event]:
@@ -163,7 +163,7 @@ class ReplyParser:
     def finish(self, cut: bool) -> list[Event]:
         """`cut` is whether something other than the model ended the reply."""
         self._scan.ended = True
-        self._cut = cut
+        self._scan.is_cut = cut
         return self.feed("")
 
     def _emit(self, part: ReplyPart, text: str) -> None:
@@ -197,7 +197,7 @@ class ReplyParser:
         while (yield from scan.peek()) and not (yield from scan.ahead(gemma.CHANNEL_END, gemma.CALL_START)):
             if not (yield from scan.run(UNMARKED)):
                 yield from scan.next()
-        self.thinking = bool((yield from scan.peek())) or self._cut
+        self.thinking = bool((yield from scan.peek())) or self._scan.is_cut
         scan.at = start + len(gemma.THOUGHT_LABEL) if self.thinking else start
         return self.thinking
 
@@ -270,7 +270,7 @@ class ReplyParser:
                 yield from self._rest()
             else:
                 yield from harmony.read_body(scan, partial(self._emit, ReplyPart.TEXT))
-        elif header.is_whole or not self._cut or (yield from scan.peek()):
+        elif header.is_whole or not self._scan.is_cut or (yield from scan.peek()):
             yield from self._doubtful_message(header.spilled)
 
     def _doubtful_message(self, spilled: str, label: str = "") -> Parsing[None]:
@@ -278,7 +278,7 @@ class ReplyParser:
         pieces = [spilled]
         yield from harmony.read_body(self._scan, pieces.append)
         yield from self._scan.take(harmony.END)
-        is_last = not (yield from self._scan.peek()) and not self._cut
+        is_last = not (yield from self._scan.peek()) and not self._scan.is_cut
         if is_last:
             self._emit(ReplyPart.TEXT, label + "".join(pieces))
         else:
@@ -295,14 +295,14 @@ class ReplyParser:
         ends = () if guided else _NEXT_MESSAGE
 
         def may_be_empty() -> bool:
-            return scan.ended and scan.at == len(scan.text) and not self._cut and not header.spilled
+            return scan.ended and scan.at == len(scan.text) and not self._scan.is_cut and not header.spilled
 
         try:
             yield from scan.bounded(lambda body: harmony.read_arguments(body, calls, header, may_be_empty), *ends)
         except Malformed:
             at_end = not (yield from scan.peek())
             if calls.is_open:
-                self._emit(ReplyPart.CUT if self._cut and at_end else ReplyPart.MALFORMED, "")
+                self._emit(ReplyPart.CUT if self._scan.is_cut and at_end else ReplyPart.MALFORMED, "")
         else:
             yield from harmony.read_body(scan, lambda _: None)
             return
@@ -311,7 +311,7 @@ class ReplyParser:
         scan.at = start
         label = f"to={header.recipient} "
         names_a_function = tool is not None or name != header.recipient
-        if not header.is_whole and self._cut and not (yield from scan.peek()):
+        if not header.is_whole and self._scan.is_cut and not (yield from scan.peek()):
             return
         if names_a_function and (header.is_whole or (yield from scan.ahead("{"))):
             self._emit(ReplyPart.TEXT, label)
@@ -331,6 +331,9 @@ class ReplyParser:
         call_tags = shape.format.tags if shape.format else ()
         # Gemma 4 opens thoughts anywhere in an answer, and leaves stray tags there.
         has_loose_tags = shape.thought == gemma.THOUGHT and not closer and not shape.constrained
+        unmarked = (
+            unmarked_openers(shape.format, shape.tools) if openers and not closer and not shape.constrained else ()
+        )
         has_text = False
         just_called = False
         has_tried_a_call = False
@@ -367,6 +370,9 @@ class ReplyParser:
                     thought_end = scan.at
                     continue
             opener = yield from scan.ahead(*openers)
+            may_be_unmarked = starts_line and not opener and not quotes.open and not self._remains
+            if may_be_unmarked and (yield from scan.ahead(*unmarked)) and (yield from self._unmarked_calls(has_text)):
+                return
             is_bare = opener == bare_opener
             if (is_bare and not starts_line) or scan.at < self._tried_until:
                 opener = ""
@@ -413,7 +419,7 @@ class ReplyParser:
             yield from form.read(scan, calls)
         except Malformed:
             text = scan.text[calls.settled : scan.at]
-            cut = self._cut and not (yield from scan.peek())
+            cut = self._scan.is_cut and not (yield from scan.peek())
             if calls.settled > start and not calls.is_open and not text.strip():
                 return True
             if calls.is_open:
@@ -459,7 +465,7 @@ class ReplyParser:
                 raise Malformed
             yield from scan.take(closer)
             yield from scan.space()
-            if not (yield from scan.peek()) and not self._cut:
+            if not (yield from scan.peek()) and not self._scan.is_cut:
                 for event in held:
                     self._emit(*event)
                 return True
@@ -469,6 +475,26 @@ class ReplyParser:
         self._tried_until = scan.at if inside < 0 else inside
         scan.at = start
         return False
+
+    def _unmarked_calls(self, follows_text: bool) -> Parsing[bool]:
+        """Reads calls that lack their marker and end the reply, or else nothing."""
+        scan = self._scan
+        start = scan.at
+        form = self._shape.format
+        assert form is not None
+        if start < self._unmarked_tried_until:
+            return False
+        held: list[Event] = []
+        calls = _Calls(scan, self._shape.tools, lambda *event: held.append(event))
+        try:
+            yield from read_unmarked(scan, calls, form, follows_text)
+        except Malformed:
+            self._unmarked_tried_until = scan.at
+            scan.at = start
+            return False
+        for event in held:
+            self._emit(*event)
+        return True
 
     def _read_all(self, held: list[Event]) -> Parsing[None]:
         scan = self._scan

@@ -25,12 +25,18 @@ class Scanner:
         self.text = ""
         self.at = 0
         self.ended = False
+        self.is_cut = False
+        """Whether something other than the model ended the text."""
 
     def peek(self) -> Parsing[str]:
         """The next character, or nothing at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
         return self.text[self.at : self.at + 1]
+
+    def is_over(self) -> Parsing[bool]:
+        """Whether the model chose to end the text here."""
+        return not (yield from self.peek()) and not self.is_cut
 
     def next(self) -> Parsing[str]:
         character = yield from self.peek()
@@ -68,6 +74,18 @@ class Scanner:
         if stump:
             self.at = len(self.text)
         return stump
+
+    def skip(self, *words: str, once: bool = False) -> Parsing[None]:
+        """For words that a call is whole without, which models both leave out and repeat."""
+        while True:
+            end = self.at
+            yield from self.space()
+            if not (yield from self.take(*words)):
+                break
+            if once:
+                return
+        if not self.skip_stump(*words):
+            self.at = end
 
     def some(self, pattern: re.Pattern[str]) -> Parsing[str]:
         """As much of a run as has arrived. It is empty only where the run ends."""

@@ -130,7 +130,7 @@ class ChatTemplate:
         shows_tools = use.allowed or self.call_token is not None
         tools = [tool.definition for tool in use.tools if tool.listed and shows_tools]
 
-        with limited([messages, tools, variables]):
+        with limited([messages, tools, variables, conversation.answer_format]):
             if dialect.tools:
                 fitted = self._lister.fit(tools, scope)
                 if fitted is None:
@@ -146,6 +146,7 @@ class ChatTemplate:
                 merge_turns=conversation.merge_turns,
                 add_generation_prompt=conversation.add_generation_prompt,
                 end_mark=end_mark,
+                answer_format=shield.cover(conversation.answer_format),
             )
             return self._fitter.render(chat, dialect)
 

@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenmill.text import gemma, harmony
-from tokenmill.text.scanner import Malformed, Parsing, Scanner
-from tokenmill.text.tools.calls import Calls, spell_json
+from tokenmill.text.scanner import Parsing, Scanner
+from tokenmill.text.tools.calls import CALL_TAGS, Calls, Unguided, spell_json
 from tokenmill.text.tools.definitions import NAME
-from tokenmill.text.tools.json_calls import read_call, read_calls, stream_arguments
-from tokenmill.text.tools.keyword_calls import LFM2_HEAD, LFM2_TAGS, read_gemma_call, read_lfm2_calls, spell_python_call
+from tokenmill.text.tools.json_calls import read_call, read_calls, read_lone_arguments
+from tokenmill.text.tools.keyword_calls import (
+    LFM2_HEAD,
+    LFM2_TAGS,
+    read_gemma_call,
+    read_lfm2_calls,
+    read_python_calls,
+    spell_python_call,
+)
 from tokenmill.text.tools.xml_calls import read_function
 
 Call = tuple[str, Mapping[str, Any]]
-
-CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 _ID = re.compile(r"\w*")
 
@@ -58,47 +63,57 @@ class CallFormat:
         return f"<function={name}>\n{parameters}</function>"
 
 
-def _skip(scan: Scanner, *words: str) -> Parsing[None]:
-    """The call is whole without these, and models both leave them out and repeat them."""
-    while True:
-        end = scan.at
-        yield from scan.space()
-        if not (yield from scan.take(*words)):
-            break
-    if not scan.skip_stump(*words):
-        scan.at = end
+def _read_in_tags(scan: Scanner, as_json: Calls, as_xml: Calls) -> Parsing[None]:
+    """Qwen's models have learnt both spellings, and each drifts into the other."""
+    yield from scan.skip("<tool_call>", "<|tool_call|>")
+    yield from scan.space()
+    is_fenced = yield from scan.take("```json", "```xml", "```\n")
+    yield from scan.space()
+    if (yield from scan.ahead("<")):
+        yield from read_function(scan, as_xml)
+        yield from scan.skip("</function>")
+    else:
+        yield from read_calls(scan, as_json)
+        yield from scan.skip("}")
+    if is_fenced:
+        yield from scan.skip("```", once=True)
+    yield from scan.skip("</tool_call>")
 
 
 def _read_tagged(scan: Scanner, calls: Calls) -> Parsing[None]:
-    yield from _skip(scan, "<tool_call>", "<|tool_call|>")
-    yield from read_calls(scan, calls)
-    yield from _skip(scan, "</tool_call>")
+    yield from _read_in_tags(scan, as_json=calls, as_xml=Unguided(calls))
 
 
 def _read_xml(scan: Scanner, calls: Calls) -> Parsing[None]:
-    yield from _skip(scan, "<tool_call>")
-    yield from read_function(scan, calls)
-    yield from _skip(scan, "</tool_call>")
+    yield from _read_in_tags(scan, as_json=Unguided(calls), as_xml=calls)
 
 
 def _read_gemma(scan: Scanner, calls: Calls) -> Parsing[None]:
     yield from read_gemma_call(scan, calls)
-    yield from _skip(scan, gemma.CALL_END)
+    yield from scan.skip(gemma.CALL_END)
 
 
 def _read_lfm2(scan: Scanner, calls: Calls) -> Parsing[None]:
     yield from read_lfm2_calls(scan, calls)
-    yield from _skip(scan, LFM2_TAGS[1])
+    yield from scan.skip(LFM2_TAGS[1])
 
 
 def _read_llama(scan: Scanner, calls: Calls) -> Parsing[None]:
-    tagged = yield from scan.take("<|python_tag|>")
-    yield from read_call(scan, calls, bare=not tagged)
-    yield from _skip(scan, ";")
+    """Llama 3 has also learnt to write a call in Python."""
+    is_marked = yield from scan.take("<|python_tag|>")
+    yield from scan.space()
+    if (yield from scan.ahead("{")):
+        yield from read_call(scan, calls, bare=not is_marked)
+        yield from scan.skip("}")
+    elif (yield from scan.ahead("[{")):
+        yield from read_calls(scan, calls)
+    else:
+        yield from read_python_calls(scan, Unguided(calls))
+    yield from scan.skip(";")
 
 
 def _read_mistral(scan: Scanner, calls: Calls) -> Parsing[None]:
-    yield from _skip(scan, "[TOOL_CALLS]")
+    yield from scan.skip("[TOOL_CALLS]")
     yield from scan.space()
     if (yield from scan.ahead("[", "{")):
         yield from read_calls(scan, calls)
@@ -106,12 +121,10 @@ def _read_mistral(scan: Scanner, calls: Calls) -> Parsing[None]:
     tool = calls.tool((yield from scan.run(NAME)))
     if (yield from scan.take("[CALL_ID]")):
         yield from scan.run(_ID)
-    yield from scan.expect("[ARGS]")
-    yield from scan.space()
-    if not (yield from scan.ahead("{")):
-        raise Malformed
-    yield from stream_arguments(scan, calls, tool)
-    calls.finish("}")
+    if tool.strict or not (yield from scan.ahead("{", " {")):
+        yield from scan.expect("[ARGS]")
+    yield from read_lone_arguments(scan, calls, tool)
+    yield from scan.skip("}")
 
 
 _TAG = CALL_TAGS[:1]

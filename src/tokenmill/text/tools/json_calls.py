@@ -1,17 +1,18 @@
 """Reads calls that are written in JSON, and passes their arguments on as they come."""
 
-import re
-from collections.abc import Callable
+from typing import Any
 
 from tokenmill.params import Tool
 from tokenmill.text.scanner import Malformed, Parsing, Scanner
-from tokenmill.text.tools.calls import Calls, parse_json, squeezed
+from tokenmill.text.tools.calls import CALL_TAGS, Calls, declared_keys, parse_json, spell_json, squeezed
+from tokenmill.text.tools.json_values import read_value
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 
-_IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
-_BETWEEN = re.compile(r"[ \t\r\n0-9a-zE,:.+-]*")
-_SCALAR = re.compile(r"[0-9a-zE.+-]*")
+# Other APIs' names. They count only after a marker, since an answer in JSON could have them too.
+_OTHER_NAME_KEYS = ("tool", "tool_name", "function_name")
+_OTHER_ARGUMENT_KEYS = ("args", "params", "input")
+_NEXT_CALL = ('{"name"', '{"type"', '{"arguments"')
 
 
 def heads(name: str) -> list[str]:
@@ -19,56 +20,159 @@ def heads(name: str) -> list[str]:
     return [f'"name":"{name}","{key}":' for key in ARGUMENT_KEYS]
 
 
-def read_calls(scan: Scanner, calls: Calls) -> Parsing[None]:
-    """One call, or a list of them."""
+def read_calls(scan: Scanner, calls: Calls, bare: bool = False) -> Parsing[None]:
+    """A list of calls, or calls one after another."""
     yield from scan.space()
-    if not (yield from scan.take("[")):
-        yield from read_call(scan, calls)
-        return
-    yield from read_call(scan, calls)
-    while (yield from scan.expect(",", "]")) == ",":
-        yield from read_call(scan, calls)
+    is_list = yield from scan.take("[")
+    yield from read_call(scan, calls, bare)
+    while True:
+        end = scan.at
+        yield from scan.space()
+        if is_list and (yield from scan.take("]")):
+            return
+        has_separator = yield from scan.take(",", ";")
+        yield from scan.space()
+        if is_list and (yield from scan.take("]")):
+            return
+        if not (is_list and has_separator) and not (yield from scan.ahead(*_NEXT_CALL)):
+            scan.at = end
+            return
+        yield from read_call(scan, calls, bare)
 
 
 def read_call(scan: Scanner, calls: Calls, bare: bool = False) -> Parsing[None]:
     """With no marker before it, a `bare` call could as well be an answer, so it must look like nothing else."""
-    start = scan.at
-    yield from scan.expect("{")
-    tool: Tool | None = None
-    unsent: str | None = None
-    streamed = False
-    while True:
-        key = parse_json((yield from _read_value(scan)))
-        yield from scan.expect(":")
-        if key == "name" and tool is None:
-            tool = calls.tool(parse_json((yield from _read_value(scan))))
-        elif key in ("type", "id"):
-            yield from _read_value(scan)
-        # Any other key may hold arguments, and the call would run without them.
-        elif key not in ARGUMENT_KEYS or unsent is not None:
-            raise Malformed
-        else:
-            guided = tool is not None and squeezed(scan.text[start : scan.at]).endswith(tuple(heads(tool.name)))
+    yield from _Envelope(scan, calls, bare).read()
+
+
+class _Envelope:
+    """The object around a call's name and arguments."""
+
+    def __init__(self, scan: Scanner, calls: Calls, is_bare: bool) -> None:
+        self._scan = scan
+        self._calls = calls
+        self._is_bare = is_bare
+        self._start = scan.at
+        self._tool: Tool | None = None
+        self._unsent: str | None = None
+        """The arguments, or their last brace once the rest has been passed on."""
+        self._is_streamed = False
+        self._arguments_key = ""
+        self._others: dict[str, Any] = {}
+        self._num_outer_braces = 0
+
+    def read(self) -> Parsing[None]:
+        scan = self._scan
+        yield from scan.expect("{")
+        # Qwen2.5's first templates showed every brace doubled.
+        if (yield from scan.take("{")):
+            self._num_outer_braces += 1
+        while True:
+            key = parse_json((yield from read_value(scan)))
+            yield from scan.expect(":")
             yield from scan.space()
-            if tool and (guided or not tool.strict) and (yield from scan.ahead("{")):
-                yield from stream_arguments(scan, calls, tool)
-                unsent = "}"
-                streamed = True
-            else:
-                unsent = _as_object((yield from _read_value(scan)))
+            # OpenAI's own shape has the call one level down.
+            if key == "function" and self._tool is None and not self._num_outer_braces and (yield from scan.take("{")):
+                self._num_outer_braces += 1
+                continue
+            yield from self._member(key)
+            if (yield from self._ends()):
+                break
+        yield from self._finish()
+        for _ in range(self._num_outer_braces):
+            yield from scan.skip("}", once=True)
+
+    def _member(self, key: object) -> Parsing[None]:
+        scan = self._scan
+        tool = self._tool
+        is_marked = not self._is_bare
+        is_declared = tool is not None and key in declared_keys(tool)
+        if tool is None and (key in ("name", "function") or (is_marked and key in _OTHER_NAME_KEYS)):
+            self._tool = self._calls.tool(parse_json((yield from read_value(scan))))
+        elif key in ARGUMENT_KEYS or (is_marked and key in _OTHER_ARGUMENT_KEYS and not is_declared):
+            if self._unsent is not None:
+                raise Malformed
+            self._arguments_key = str(key)
+            yield from self._arguments()
+        elif key in ("type", "id") or (is_marked and is_declared and self._unsent is None):
+            self._others[str(key)] = parse_json((yield from read_value(scan)))
+        else:
+            # Any other key may hold arguments, and the call would run without them.
+            raise Malformed
+
+    def _arguments(self) -> Parsing[None]:
+        scan = self._scan
+        tool = self._tool
+        is_guided = tool is not None and squeezed(scan.text[self._start : scan.at]).endswith(tuple(heads(tool.name)))
+        if (yield from scan.ahead("{{")):
+            scan.at += 1
+            self._num_outer_braces += 1
+        if tool and (is_guided or not tool.strict) and (yield from scan.ahead("{")):
+            yield from stream_arguments(scan, self._calls, tool)
+            self._unsent = "}"
+            self._is_streamed = True
+        else:
+            self._unsent = _as_object((yield from read_value(scan)))
+
+    def _ends(self) -> Parsing[bool]:
+        scan = self._scan
+        yield from scan.space()
+        # The arguments are whole, so the last brace adds nothing.
+        if self._unsent is not None and ((yield from scan.ahead(CALL_TAGS[1], "]")) or (yield from scan.is_over())):
+            return True
         if (yield from scan.expect(",", "}")) == "}":
-            break
-    if tool is None or (tool.strict and not streamed) or (bare and unsent is None):
-        raise Malformed
-    if not streamed:
-        calls.begin(tool)
-    calls.finish(unsent or "{}")
+            return True
+        yield from scan.space()
+        return bool((yield from scan.take("}")))
+
+    def _finish(self) -> Parsing[None]:
+        tool = self._tool
+        if tool is None or (tool.strict and not self._is_streamed) or (self._is_bare and self._unsent is None):
+            raise Malformed
+        declared = declared_keys(tool)
+        if self._unsent is None:
+            # The arguments stand beside the name, which then could also be one of them.
+            arguments = {key: value for key, value in self._others.items() if key in declared}
+            if arguments and ("name" in declared or arguments.get("type") == "function"):
+                raise Malformed
+            self._unsent = spell_json(arguments)
+        elif self._others.keys() - {"type", "id"} or self._arguments_key in set(_OTHER_ARGUMENT_KEYS) & set(declared):
+            raise Malformed
+        if not self._num_outer_braces:
+            yield from check_no_more_members(self._scan, tool)
+        if not self._is_streamed:
+            _check_not_a_schema(parse_json(self._unsent), tool)
+            self._calls.begin(tool)
+        self._calls.finish(self._unsent)
 
 
 def stream_arguments(scan: Scanner, calls: Calls, tool: Tool) -> Parsing[None]:
     """Writes all of the object that comes next but its last brace."""
     calls.begin(tool)
-    parse_json((yield from _read_value(scan, calls.write)))
+    _check_not_a_schema(parse_json((yield from read_value(scan, calls.write))), tool)
+
+
+def read_lone_arguments(scan: Scanner, calls: Calls, tool: Tool) -> Parsing[None]:
+    """For formats that name the tool outside the JSON."""
+    yield from scan.space()
+    if not (yield from scan.ahead("{")):
+        raise Malformed
+    yield from stream_arguments(scan, calls, tool)
+    yield from check_no_more_members(scan, tool)
+    calls.finish("}")
+
+
+def check_no_more_members(scan: Scanner, tool: Tool) -> Parsing[None]:
+    """A brace too many ends a call early, and it must not run without the rest of its arguments."""
+    if not tool.strict and (yield from scan.ahead(',"', ', "')):
+        raise Malformed
+
+
+def _check_not_a_schema(arguments: dict[str, Any], tool: Tool) -> None:
+    """A model that lists its tools writes what looks like a call, with the schema under `parameters`."""
+    is_schema = arguments.get("type") == "object" and isinstance(arguments.get("properties"), dict)
+    if is_schema and not tool.strict and list(arguments["properties"]) == declared_keys(tool):
+        raise Malformed
 
 
 def _as_object(text: str) -> str:
@@ -82,32 +186,3 @@ def _as_object(text: str) -> str:
     if value is None:
         return "{}"
     return text
-
-
-def _read_value(scan: Scanner, write: Callable[[str], None] = lambda _: None) -> Parsing[str]:
-    """Finds where a value ends, which does not make it valid."""
-    yield from scan.space()
-    if not (yield from scan.ahead("{", "[", '"')):
-        return (yield from scan.run(_SCALAR))
-    pieces = []
-    depth = 0
-    quoted = False
-    while True:
-        piece = yield from scan.some(_IN_STRING if quoted else _BETWEEN)
-        if not piece:
-            if not quoted and (yield from scan.peek()) not in '"{}[]':
-                raise Malformed
-            piece = yield from scan.next()
-            if piece == '"':
-                quoted = not quoted
-            elif not quoted:
-                depth += 1 if piece in "{[" else -1
-            elif piece == "\\":
-                piece += yield from scan.next()
-            else:
-                # Models often leave a newline in a string unescaped, and it can mean only one thing.
-                piece = f"\\u{ord(piece):04x}"
-        pieces.append(piece)
-        if not depth and not quoted:
-            return "".join(pieces)
-        write(piece)

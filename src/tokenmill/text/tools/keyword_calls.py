@@ -12,8 +12,10 @@ from tokenmill.text import gemma
 from tokenmill.text.gemma import QUOTE
 from tokenmill.text.scanner import BLANKS, UNMARKED, Malformed, Parsing, Scanner
 from tokenmill.text.schema import Json, kind_of, kinds, part
-from tokenmill.text.tools.calls import Calls, parse_json, spell_json, squeezed
+from tokenmill.text.tools.calls import Calls, Unguided, declared_keys, parse_json, spell_json, squeezed
 from tokenmill.text.tools.definitions import NAME
+from tokenmill.text.tools.json_calls import read_calls
+from tokenmill.text.tools.json_values import CONSTANTS, read_string
 from tokenmill.text.tools.xml_calls import typed_value
 
 LFM2_TAGS = ("<|tool_call_start|>", "<|tool_call_end|>")
@@ -22,12 +24,12 @@ LFM2_HEAD = f"{LFM2_TAGS[0]}["
 PYTHON_KEY = "[A-Za-z_][A-Za-z0-9_-]*"
 
 _MAX_DEPTH = 64
-_CLOSER_OF = {"{": "}", "(": ")"}
+_CLOSER_OF = {"{": "}", "(": ")", "[": "]"}
 _KEY = re.compile(r"[^:=,{}\[\]()<\n]*")
 _WORD = re.compile(r"[^,{}\[\]()<\n]*")
-_IN_QUOTES = re.compile(r"""[^"'\\<\x00-\x1f]*""")
+_STRING_OPENERS = ('"""', "'''", '"', "'", 'r"""', "r'''", 'r"', "r'")
+_LOOSE_NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-_CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
 def read_gemma_call(scan: Scanner, calls: Calls) -> Parsing[None]:
@@ -39,7 +41,7 @@ def read_gemma_call(scan: Scanner, calls: Calls) -> Parsing[None]:
     yield from scan.take(gemma.CALL_PREFIX, ":")
     yield from scan.space()
     tool = _find_tool(calls, (yield from scan.run(NAME)))
-    opener = yield from scan.expect(*_CLOSER_OF)
+    opener = yield from scan.expect("{", "(")
     head = scan.text[start : scan.at]
     # With no marker, a head such as `call: f(` is as likely to be prose.
     if not is_marked and (opener != "{" or head != squeezed(head)):
@@ -51,20 +53,28 @@ def read_gemma_call(scan: Scanner, calls: Calls) -> Parsing[None]:
 
 
 def read_lfm2_calls(scan: Scanner, calls: Calls) -> Parsing[None]:
-    """A list of calls, or one with no list around it."""
-    start = scan.at
     yield from scan.expect(LFM2_TAGS[0])
     yield from scan.space()
+    if (yield from scan.ahead("{", "[{")):
+        yield from read_calls(scan, Unguided(calls))
+    elif (yield from scan.ahead("[")):
+        yield from read_python_calls(scan, calls)
+    else:
+        yield from read_python_calls(scan, Unguided(calls))
+
+
+def read_python_calls(scan: Scanner, calls: Calls) -> Parsing[None]:
+    """A list of calls, or one with no list around it."""
     is_list = yield from scan.take("[")
-    is_guided = squeezed(scan.text[start : scan.at]) == LFM2_HEAD
     while True:
         yield from scan.space()
-        tool = calls.tool((yield from scan.run(NAME)))
+        tool = _find_tool(calls, (yield from scan.run(NAME)))
         yield from scan.expect("(")
-        if tool.strict and not is_guided:
-            raise Malformed
         yield from _ArgumentReader(scan, calls, tool, LFM2_TAGS[1]).read(")")
         if not is_list or (yield from scan.expect(",", "]", LFM2_TAGS[1])) != ",":
+            return
+        yield from scan.space()
+        if (yield from scan.take("]")):
             return
 
 
@@ -83,8 +93,8 @@ def _find_tool(calls: Calls, name: str) -> Tool:
     try:
         return calls.tool(name)
     except Malformed:
-        # Gemma may put a namespace of its own before the name.
-        return calls.tool(name.rpartition(":")[2])
+        # Gemma may put a namespace of its own before the name, and Llama writes its built-in tools as name.call.
+        return Unguided(calls).tool(name.rpartition(":")[2].removesuffix(".call"))
 
 
 class _ArgumentReader:
@@ -95,8 +105,7 @@ class _ArgumentReader:
         self._calls = calls
         self._tool = tool
         self._end_marker = end_marker
-        properties = tool.schema.get("properties")
-        self._declared_keys: list[str] = list(properties) if isinstance(properties, dict) else []
+        self._declared_keys = declared_keys(tool)
         self._searched_until = 0
         """No lone quote token comes before this position. Searching again would take quadratic time."""
 
@@ -117,8 +126,14 @@ class _ArgumentReader:
                     return
                 self._calls.write(", ")
             key: str | int = count
-            if closer != "]":
+            if closer == "}" or depth == 0:
+                is_quoted = yield from self._scan.ahead('"', "'")
                 key = yield from self._key(depth)
+                # A string with no keyword can only be for a tool's one parameter.
+                may_be_value = is_quoted and not count and len(self._declared_keys) == 1 and closer == ")"
+                if may_be_value and (yield from self._scan.take(")")):
+                    self._calls.write(f"{spell_json(self._declared_keys[0])}: {spell_json(key)}")
+                    return
                 yield from self._scan.expect(":", "=")
                 self._calls.write(f"{spell_json(key)}: ")
             yield from self._value(part(schema, self._tool.schema, key), depth)
@@ -159,12 +174,14 @@ class _ArgumentReader:
         write = self._calls.write
         allowed = kinds(schema, self._tool.schema)
         yield from self._scan.space()
-        opener = yield from self._scan.take(QUOTE, '"', "'", "{", "[")
+        # In Gemma's calls, a parenthesis more likely starts a string that has lost its quote.
+        containers = "{[" if self._end_marker == gemma.CALL_END else "{[("
+        opener = yield from self._scan.take(QUOTE, *_STRING_OPENERS, *containers)
         if opener == QUOTE and allowed and "string" not in allowed:
             write(spell_json(typed_value((yield from self._quoted_text()), schema, self._tool.schema)))
         elif opener == QUOTE:
             yield from self._stream_string()
-        elif opener in ('"', "'"):
+        elif opener in _STRING_OPENERS:
             write('"')
             yield from self._escaped_string(opener, write)
             write('"')
@@ -173,10 +190,11 @@ class _ArgumentReader:
         elif opener:
             if depth == _MAX_DEPTH:
                 raise Malformed
-            closer = "}" if opener == "{" else "]"
-            write(opener)
-            yield from self._members(closer, schema, depth + 1)
-            write(closer)
+            # A tuple is a list.
+            brackets = "{}" if opener == "{" else "[]"
+            write(brackets[0])
+            yield from self._members(_CLOSER_OF[opener], schema, depth + 1)
+            write(brackets[1])
         else:
             write((yield from self._unquoted_value(allowed)))
 
@@ -201,22 +219,12 @@ class _ArgumentReader:
             self._calls.write(spell_json(piece)[1:-1])
         self._calls.write('"')
 
-    def _escaped_string(self, quote: str, write: Callable[[str], None] = lambda _: None) -> Parsing[str]:
-        """As JSON or Python writes it, but for a bare newline or a quote token at its end."""
-        scan = self._scan
-        pieces = []
+    def _escaped_string(self, opener: str, write: Callable[[str], None] = lambda _: None) -> Parsing[str]:
+        """As JSON or Python writes it, but for a quote token at its end."""
+        quote = opener.removeprefix("r")
         closers = (quote, QUOTE) if self._end_marker == gemma.CALL_END else (quote,)
-        while not (yield from scan.take(*closers)):
-            piece = yield from scan.some(_IN_QUOTES)
-            if not piece:
-                character = yield from scan.next()
-                piece = spell_json(character)[1:-1]
-                if character == "\\":
-                    escaped = yield from scan.next()
-                    piece = "'" if escaped == "'" else character + escaped
-            pieces.append(piece)
-            write(piece)
-        return str(parse_json(f'"{"".join(pieces)}"'))
+        body = yield from read_string(self._scan, closers, write, is_raw=quote != opener)
+        return str(parse_json(f'"{body}"'))
 
     def _unquoted_value(self, allowed: frozenset[str]) -> Parsing[str]:
         """Returns it as JSON."""
@@ -224,13 +232,18 @@ class _ArgumentReader:
         start = scan.at
         word = (yield from scan.run(_WORD)).rstrip(BLANKS)
         word_end = scan.at
-        if not (yield from scan.ahead(QUOTE)) and (word in _CONSTANTS or _NUMBER.fullmatch(word)):
-            literal = _CONSTANTS.get(word, word)
+        if not (yield from scan.ahead(QUOTE)) and (word in CONSTANTS or _NUMBER.fullmatch(word)):
+            literal = CONSTANTS.get(word, word)
             # This also refuses a number that is too large for JSON's readers.
             kind = kind_of(parse_json(literal))
             if "string" in allowed and kind not in allowed and kind != "null":
                 return spell_json(word)
             return literal
+        if "integer" in allowed and "string" not in allowed and _LOOSE_NUMBER.fullmatch(word) and len(word) < 32:
+            return spell_json(float(word) if "." in word else int(word))
+        # Its value would depend on variables.
+        if word.startswith(("f'", 'f"')):
+            raise Malformed
         if word_end >= self._searched_until:
             text = yield from self._text_before_lone_quote(start)
             if text is not None:

@@ -9,77 +9,166 @@ from collections.abc import Callable
 from tokenmill.params import Tool
 from tokenmill.text.scanner import Malformed, Parsing, Scanner
 from tokenmill.text.schema import Json, kind_of, kinds, part
-from tokenmill.text.tools.calls import Calls, parse_json, spell_json
+from tokenmill.text.tools.calls import CALL_TAGS, Calls, declared_keys, parse_json, spell_json, squeezed
 from tokenmill.text.tools.definitions import NAME
+from tokenmill.text.tools.json_calls import read_lone_arguments
+from tokenmill.text.tools.json_values import QUOTES
 
 _KEY = re.compile(r"[^<>\n]*")
 _PLAIN = re.compile(r"[^<\n]*")
 _CLOSERS = ("\n</parameter>", "</parameter>")
+_PARAMETER = "<parameter="
+_FUNCTION_END = "</function>"
+_BENT_PARAMETERS = ("<parameter name=", "<parameter =")
+_NEXT_CALL = (CALL_TAGS[0], "<function=")
+# A value that has one of these is about calls or is XML, so a tag in it may be its own.
+_OWN_MARKUP = ("<function", "<param", CALL_TAGS[0])
+_LATER_TEXT = (
+    "\n</function>\n</tool_call>",
+    "\n</tool_call>\n<tool_call>\n<function=",
+    "\n</tool_call>\n<think>",
+)
 _MAX_DEPTH = 64
 # Python's parser is slow, and runs between other streams' tokens.
 _MAX_PYTHON_LENGTH = 1 << 14
 
 
 def read_function(scan: Scanner, calls: Calls) -> Parsing[None]:
-    yield from scan.expect("<function=")
-    tool = calls.tool((yield from scan.run(NAME)))
-    yield from scan.expect(">")
+    tool = yield from _read_head(scan, calls)
+    yield from scan.space()
+    if not tool.strict and (yield from scan.ahead("{")):
+        yield from read_lone_arguments(scan, calls, tool)
+        yield from scan.skip(_FUNCTION_END)
+        return
+
     calls.begin(tool)
-    declared = tool.schema.get("properties")
-    declared_keys = set(declared if isinstance(declared, dict) else ())
     seen: set[str] = set()
-    while (yield from scan.expect("<parameter=", "</function>")) == "<parameter=":
-        key = yield from scan.run(_KEY)
-        yield from scan.expect(">")
-        yield from scan.take("\n")
+    while True:
+        yield from scan.space()
+        # The function's closing tag may be missing. But a head that is only repeated is no call.
+        ends = (CALL_TAGS[1], *_NEXT_CALL) if seen else CALL_TAGS[1:]
+        if not tool.strict and (yield from scan.ahead(*ends)):
+            break
+        opener = yield from scan.expect(_PARAMETER, _FUNCTION_END, *_BENT_PARAMETERS)
+        if opener == _FUNCTION_END:
+            break
+        key = yield from _read_key(scan, tool)
         if key in seen:
             raise Malformed
         calls.write(f"{', ' if seen else '{'}{spell_json(key)}: ")
         seen.add(key)
-        # These show that a value's closing tag was left out, and would else be taken for part of the value.
-        overruns = [
-            *(f"\n<parameter={other}>" for other in sorted(declared_keys - seen)),
-            "\n</function>\n</tool_call>",
-            "\n</tool_call>\n<tool_call>\n<function=",
-            "\n</tool_call>\n<think>",
-        ]
-        yield from _read_argument(scan, calls, tool, key, overruns)
+        yield from _read_argument(scan, calls, tool, key, seen)
     calls.finish("}" if seen else "{}")
 
 
-def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, overruns: list[str]) -> Parsing[None]:
+def _read_head(scan: Scanner, calls: Calls) -> Parsing[Tool]:
+    start = scan.at
+    opener = yield from scan.expect("<function=", "<function name=", "<function>")
+    yield from scan.space()
+    quote = yield from scan.take(*QUOTES)
+    tool = calls.tool((yield from scan.run(NAME)))
+    if quote:
+        yield from scan.expect(quote)
+    if opener == "<function>":
+        # Here the tag only closes the name.
+        yield from scan.expect(_FUNCTION_END, ">")
+    elif not (yield from scan.ahead("\n<", _FUNCTION_END)):
+        yield from scan.expect(">")
+    if tool.strict and squeezed(scan.text[start : scan.at]) != f"<function={tool.name}>":
+        raise Malformed
+    return tool
+
+
+def _read_key(scan: Scanner, tool: Tool) -> Parsing[str]:
+    key = yield from scan.run(_KEY)
+    declared = declared_keys(tool)
+    if key not in declared and not tool.strict:
+        key = key.strip(" \"'")
+    if key not in declared or not (yield from scan.ahead("\n")):
+        yield from scan.expect(">")
+    yield from scan.take("\n")
+    return key
+
+
+def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, seen: set[str]) -> Parsing[None]:
     schema = part(tool.schema, tool.schema, key)
     allowed = kinds(schema, tool.schema)
-    if allowed == {"string"}:
-        calls.write('"')
-        yield from _read_text(scan, lambda piece: calls.write(spell_json(piece)[1:-1]), _CLOSERS, overruns)
-        calls.write('"')
-        return
     # A grammar's JSON may hold the tag in a string, but never after a bare newline.
     is_json = tool.strict and bool(allowed) and "string" not in allowed
+    reader = _ValueReader(scan, tool, key, seen, _CLOSERS[:1] if is_json else _CLOSERS)
+    if allowed == {"string"}:
+        calls.write('"')
+        yield from reader.read(lambda piece: calls.write(spell_json(piece)[1:-1]))
+        calls.write('"')
+        return
     pieces: list[str] = []
-    yield from _read_text(scan, pieces.append, _CLOSERS[:1] if is_json else _CLOSERS, overruns)
+    yield from reader.read(pieces.append)
     text = "".join(pieces)
     calls.write(spell_json(parse_json(text) if is_json else typed_value(text, schema, tool.schema)))
 
 
-def _read_text(
-    scan: Scanner, write: Callable[[str], None], closers: tuple[str, ...], overruns: list[str]
-) -> Parsing[None]:
-    while True:
-        piece = yield from scan.some(_PLAIN)
-        if not piece:
-            start = scan.at
-            # A file that is being written may itself hold the closing tag.
-            if (yield from scan.take(*closers)):
-                yield from scan.space()
-                if (yield from scan.ahead("<parameter=", "</function>")):
+class _ValueReader:
+    """Finds where a value ends. Nothing in it is escaped, so only what follows a tag shows that the tag is markup."""
+
+    def __init__(self, scan: Scanner, tool: Tool, key: str, seen: set[str], closers: tuple[str, ...]) -> None:
+        self._scan = scan
+        self._closers = closers
+        self._own_markup = (*_OWN_MARKUP, f"<{key}")
+        self._bent_closers = (f"</{key}>", f"</parameter={key}>", "</parameters>", "</param>", "</parameter")
+        self._next_parameters = [f"{_PARAMETER}{other}>" for other in declared_keys(tool) if other not in seen]
+        self._overruns = [*(f"\n{opener}" for opener in self._next_parameters), *_LATER_TEXT]
+        self._may_mend = not tool.strict
+
+    def read(self, write: Callable[[str], None]) -> Parsing[None]:
+        scan = self._scan
+        while True:
+            piece = yield from scan.some(_PLAIN)
+            if not piece:
+                if (yield from scan.ahead("<", "\n<")) and (yield from self._takes_end()):
                     return
-                scan.at = start
-            elif (yield from scan.ahead("\n<")) and (yield from scan.ahead(*overruns)):
-                raise Malformed
-            piece = yield from scan.next()
-        write(piece)
+                piece = yield from scan.next()
+            write(piece)
+
+    def _takes_end(self) -> Parsing[bool]:
+        scan = self._scan
+        start = scan.at
+        # A file that is being written may itself hold the closing tag.
+        if (yield from scan.take(*self._closers)):
+            yield from scan.space()
+            if (yield from scan.ahead(_PARAMETER, _FUNCTION_END)):
+                return True
+            scan.at = start
+        if self._may_mend and (yield from self._takes_bent_end()):
+            return True
+        scan.at = start
+        # The value's end was lost, and these would else be taken for part of it.
+        if (yield from scan.ahead(*self._overruns)):
+            raise Malformed
+        if self._may_mend and (yield from scan.ahead(*self._own_markup)):
+            self._may_mend = False
+        return False
+
+    def _takes_bent_end(self) -> Parsing[bool]:
+        """The closing tag is missing or misspelled, or the function's is missing."""
+        scan = self._scan
+        starts_line = yield from scan.take("\n")
+        closer = yield from scan.take(_CLOSERS[1], *self._bent_closers)
+        yield from scan.space()
+        end = scan.at
+        if (closer or starts_line) and (yield from scan.ahead(*self._next_parameters)):
+            return True
+        if closer == _CLOSERS[1] and (yield from scan.ahead(*_BENT_PARAMETERS, *_NEXT_CALL)):
+            return True
+        closes_function = yield from scan.take(_FUNCTION_END)
+        yield from scan.space()
+        closes_call = yield from scan.take(CALL_TAGS[1])
+        yield from scan.space()
+        if not closes_function and not (closes_call and (closer or starts_line)):
+            return False
+        # Text after the call could as well be more of the value.
+        is_last = (yield from scan.ahead(*_NEXT_CALL)) or (yield from scan.is_over())
+        scan.at = end
+        return bool(is_last)
 
 
 def typed_value(text: str, schema: Json, root: Json, depth: int = 0) -> object:
