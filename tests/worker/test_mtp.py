@@ -178,6 +178,21 @@ def test_the_torch_backend_drafts_the_same(dense, reference, passes):
     assert result.choices[0].token_ids == by_default.choices[0].token_ids
 
 
+def test_a_pipelines_last_stage_drafts_the_same(dense):
+    def replies(llm):
+        schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 6}
+        constrained = SamplingParams(max_tokens=24, seed=1, structured_outputs={"json": schema})
+        results = [llm.generate(PROMPT, params)[0] for params in (SAMPLED, SAMPLED, constrained)]
+        together = llm.generate([PROMPT, PROMPT[:9], PROMPT[:20]], SAMPLED)
+        counts = [(each.timeline.draft_tokens, each.timeline.accepted_tokens) for each in results]
+        return counts, [each.choices for each in results + together]
+
+    with contextlib.closing(open_llm(dense, pipeline_parallel_size=2)) as llm:
+        counts, choices = replies(llm)
+    assert (counts, choices) == replies(open_llm(dense))
+    assert all(num_accepted for _, num_accepted in counts)
+
+
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_output_is_bit_identical_with_and_without_the_head(dense, quantization):
     off = open_llm(dense, speculate="off", quantization=quantization)

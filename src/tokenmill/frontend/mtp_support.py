@@ -10,7 +10,7 @@ from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.models.drafters.mtp import MtpSpec, read_mtp_file, read_own_mtp
 from tokenmill.models.spec import ModelSpec
-from tokenmill.settings import EngineSettings
+from tokenmill.settings import EngineSettings, ServeSettings
 from tokenmill.worker.platforms.base import Platform
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ def wants_mtp(settings: EngineSettings, platform: Platform, source: Source, mode
         reason = f"no MTP head is known for {model_spec.family} models"
     elif not platform.has_weights:
         reason = "--simulate loads no weights"
-    elif settings.ranks > 1:
-        reason = "an MTP head works on one rank only"
-    elif getattr(settings, "profile", False):
+    elif settings.ranks > 1 and platform.name != "cpu":
+        reason = f"on the {platform.name} backend, an MTP head works on one rank only"
+    elif isinstance(settings, ServeSettings) and settings.profile:
         reason = "--profile times one model"
     if settings.speculate == "mtp" and reason:
         raise SettingsError(f"--speculate mtp cannot be used, as {reason}.")
@@ -45,7 +45,8 @@ def find_mtp_head(settings: EngineSettings, source: Source, model_spec: ModelSpe
     own = read_own_mtp(source.checkpoint, model_spec)
     if own and (settings.has_random_weights or own.is_in(source.checkpoint)):
         return MtpHead(source=source, spec=own)
-    if isinstance(source.checkpoint, Gguf):
+    # Another machine fetches only the model's own files.
+    if isinstance(source.checkpoint, Gguf) and settings.distributed_executor_backend != "ray":
         heads = [head for each in source.mtp_heads() if (head := _matching_head(each, model_spec))]
         if heads:
             return max(heads, key=lambda head: _likeness(head.source.checkpoint.path, source.checkpoint.path))

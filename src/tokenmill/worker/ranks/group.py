@@ -73,11 +73,14 @@ class Group:
 
     def answers(self, kind: type[Answer]) -> list[Answer]:
         """Waits for each rank's next answer."""
-        while not all(self._answers):
+        return [self.answer(rank, kind) for rank in range(len(self._answers))]
+
+    def answer(self, rank: int, kind: type[Answer]) -> Answer:
+        while not self._answers[rank]:
             self.listen(max(0, min(self._heard_at) + self._timeout - time.monotonic()))
-        answers = [queue.popleft() for queue in self._answers]
-        assert all(isinstance(answer, kind) for answer in answers)
-        return answers  # type: ignore[return-value]
+        answer = self._answers[rank].popleft()
+        assert isinstance(answer, kind)
+        return answer
 
     def listen(self, seconds: float) -> None:
         """Waits at most that long for a message, and takes all that have come."""

@@ -14,6 +14,7 @@ from tokenmill.scheduler.delta import GrammarMasks, NewRequest, ScheduledChunk, 
 from tokenmill.telemetry.kernel_check import KernelCheck
 from tokenmill.version import __version__
 from tokenmill.worker.config import EngineConfig
+from tokenmill.worker.speculation.drafter import Guess
 
 Purpose = Literal["steps", "blocks", "stage", "store"]
 """The first message on each link to a rank."""
@@ -39,6 +40,8 @@ class Loaded(msgspec.Struct, array_like=True, tag=True):
     device: DeviceUse | None
     kernel_check: KernelCheck | None = None
     notices: list[str] = []
+    drafter_name: str = ""
+    """Of the drafter that it runs, if any."""
 
 
 class Run(msgspec.Struct, array_like=True, tag=True):
@@ -64,6 +67,17 @@ class Probe(msgspec.Struct, array_like=True, tag=True):
     step: Step
 
 
+class Draft(msgspec.Struct, array_like=True, tag=True):
+    """Asks the last stage for each chunk's next draft. These chunks are still to be sent in a `Run`."""
+
+    chunks: list[ScheduledChunk]
+    masks: list[bytes | None]
+
+
+class Drafted(msgspec.Struct, array_like=True, tag=True):
+    guesses: list[Guess | None]
+
+
 class Done(msgspec.Struct, array_like=True, tag=True):
     sampled: list[SampledToken]
     use: RankUse
@@ -83,8 +97,8 @@ class Copy(msgspec.Struct, array_like=True):
     """The steps that must have run first."""
 
 
-StepMessage = Run | Masks | Probe
-Notice = Machine | Loading | Loaded | Done | Alive | Failed
+StepMessage = Run | Masks | Probe | Draft
+Notice = Machine | Loading | Loaded | Done | Drafted | Alive | Failed
 
 
 def own_version() -> str:

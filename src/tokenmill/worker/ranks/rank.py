@@ -24,12 +24,14 @@ from tokenmill.sizing.host import free_memory, usable_threads
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.ranks import rendezvous
 from tokenmill.worker.ranks.context import RankContext
+from tokenmill.worker.ranks.drafts import answer_draft
 from tokenmill.worker.ranks.launch import LOOPBACK
 from tokenmill.worker.ranks.messages import (
     Alive,
     Assignment,
     Copy,
     Done,
+    Draft,
     Machine,
     Probe,
     Purpose,
@@ -75,7 +77,12 @@ class _Rank:
             _call_libc("malloc_trim", 0)
             driver.send(self._stage.loaded)
             while True:
-                done = self._run_step()
+                message: Run | Probe | Draft = self._inbox.get()
+                if isinstance(message, Draft):
+                    assert self._stage.drafter is not None
+                    driver.send(answer_draft(self._stage.drafter, self._slots, message))
+                    continue
+                done = self._run_step(message)
                 with self._step_finished:
                     self._num_steps_run += 1
                     self._step_finished.notify_all()
@@ -89,12 +96,14 @@ class _Rank:
         # The driver ends it. To end now would look like the cause.
         threading.Event().wait()
 
-    def _run_step(self) -> Done:
-        message: Run | Probe = self._inbox.get()
+    def _run_step(self, message: Run | Probe) -> Done:
         if isinstance(message, Probe):
             self._stage.forward(message.step)
             return self._stage.finish(message.step)
 
+        if self._stage.drafter:
+            for request_id in message.released_ids:
+                self._stage.drafter.release(self._slots[request_id])
         self._slots.apply(message.delta)
         step = self._slots.prepare(message.delta)
         self._stage.forward(step)
@@ -195,7 +204,11 @@ def _find_model(model: ModelConfig, stamp: str) -> ModelConfig:
                 return model
         source = Source(model.name, model.commit).loaded_with(model.options)
         source.fetch_weights()
-        model = msgspec.structs.replace(model, path=str(source.checkpoint.path))
+        path = str(source.checkpoint.path)
+        drafter = model.drafter
+        if drafter and drafter.path == model.path:
+            drafter = msgspec.structs.replace(drafter, path=path)
+        model = msgspec.structs.replace(model, path=path, drafter=drafter)
     elif not Path(model.path).exists():
         raise CheckpointError(f"{model.path} is not on its machine. Put it on every one, or name a Hub model.")
     if stamp_of(model.open()) != stamp:

@@ -17,10 +17,13 @@ from tokenmill.telemetry.progress import Progress
 from tokenmill.worker.config import EngineConfig, RankMemory
 from tokenmill.worker.probes import GPU_PROBES, PROBES, check_finite, time_probes
 from tokenmill.worker.ranks.blocks import After, RankBlocks
+from tokenmill.worker.ranks.drafts import RemoteDrafter
 from tokenmill.worker.ranks.group import Group
 from tokenmill.worker.ranks.messages import (
     Assignment,
     Done,
+    Draft,
+    Drafted,
     Loaded,
     Machine,
     Masks,
@@ -31,6 +34,9 @@ from tokenmill.worker.ranks.messages import (
     stamp_of,
 )
 from tokenmill.worker.runner import Runner, RunnerOutput
+
+# Until it has been timed, a draft is taken to cost this share of a one-token step.
+_DRAFT_SHARE = 0.1
 
 
 class ParallelRunner(Runner):
@@ -44,6 +50,8 @@ class ParallelRunner(Runner):
         self._parallel = config.parallel
         self._num_ranks = len(config.parallel.needs)
         self._num_started_steps = 0
+        self._num_collected_steps = 0
+        self._remote_drafter: RemoteDrafter | None = None
         self._released_ids: list[int] = []
         """Also from steps that had no chunks, and so were not sent."""
         self._needs_masks = False
@@ -63,6 +71,15 @@ class ParallelRunner(Runner):
             self.notices = [notice for rank in loaded for notice in rank.notices]
             self._initial_use = _total_use([rank.device for rank in loaded])
             self._open_storage(config, After(self._blocks, lambda: self._num_started_steps))
+            if loaded[-1].drafter_name:
+                _, step_seconds = self.probes[0]
+                self._remote_drafter = RemoteDrafter(
+                    name=loaded[-1].drafter_name,
+                    seconds=_DRAFT_SHARE * step_seconds,
+                    ask=self._ask_for_drafts,
+                    is_idle=lambda: self._num_collected_steps == self._num_started_steps,
+                )
+                self.add_drafter(self._remote_drafter)
         except BaseException:
             self._group.close()
             raise
@@ -79,6 +96,8 @@ class ParallelRunner(Runner):
             needs_masks=delta.needs_masks,
         )
         self._start(run)
+        if self._remote_drafter:
+            self._remote_drafter.note_step(chunk.request_id for chunk in delta.chunks)
         self._released_ids = []
         self._needs_masks = delta.needs_masks
 
@@ -90,6 +109,7 @@ class ParallelRunner(Runner):
         if self._blocks.fault:
             self.watch()
         answers = self._group.answers(Done)
+        self._num_collected_steps += 1
         stage_leaders = answers[:: self._parallel.split.tp_size]
         return RunnerOutput(
             sampled=stage_leaders[-1].sampled,
@@ -113,6 +133,10 @@ class ParallelRunner(Runner):
     def close(self) -> None:
         super().close()
         self._group.close()
+
+    def _ask_for_drafts(self, draft: Draft) -> Drafted:
+        self._group.tell(self._num_ranks - 1, draft)
+        return self._group.answer(self._num_ranks - 1, Drafted)
 
     def _probe(self, step: Step) -> list[SampledToken]:
         self._start(Probe(step))

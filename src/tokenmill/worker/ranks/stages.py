@@ -14,6 +14,9 @@ from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.parallel import Part
 from tokenmill.worker.platforms.cpu_loading import CpuModel
 from tokenmill.worker.ranks.messages import Done, Loaded
+from tokenmill.worker.slots import Slot
+from tokenmill.worker.speculation.hidden_states import HiddenStateDrafter
+from tokenmill.worker.speculation.registry import create_drafter
 
 Passed = queue.SimpleQueue[bytearray]
 """Activations from the stage before, one entry for each step."""
@@ -24,6 +27,7 @@ _NUM_PASSED_TENSORS = 2
 
 class Stage(Protocol):
     loaded: Loaded
+    drafter: HiddenStateDrafter | None
 
     def forward(self, step: Step) -> None:
         """Starts the step. Its grammar masks may still be on their way."""
@@ -45,12 +49,14 @@ class CpuStage:
         self._before = before
         self._after = after
         self._activations = np.empty(0, np.float32)
+        self.drafter = create_drafter(model.drafter) if model.drafter else None
         self.loaded = Loaded(
             weight_bytes=model.weight_bytes,
             blocks=limits.blocks,
             block_bytes=self._program.cache.block_bytes,
             device=None,
             notices=[f"Placement of rank {part.rank}: {model.placement}"] if model.placement else [],
+            drafter_name=self.drafter.name if self.drafter else "",
         )
 
     def forward(self, step: Step) -> None:
@@ -64,6 +70,10 @@ class CpuStage:
     def finish(self, step: Step) -> Done:
         started_at = time.monotonic()
         sampled = self._program.run(step, self._activations)
+        # A probe's chunks are no request's.
+        slots = [chunk for chunk in step if isinstance(chunk, Slot)]
+        if self.drafter and slots:
+            self.drafter.observe(slots, sampled, self._program.sent())
         seconds = time.monotonic() - started_at
         if self._after:
             self._after.send(self._activations.nbytes, self._activations)

@@ -24,6 +24,7 @@ from tokenmill.worker.ranks import rendezvous
 from tokenmill.worker.ranks.context import RankContext
 from tokenmill.worker.ranks.launch import LOOPBACK
 from tokenmill.worker.ranks.messages import Done, Loaded
+from tokenmill.worker.speculation.hidden_states import HiddenStateDrafter
 
 # The driver decides when a rank has been waited for too long, and another's load may take very long.
 _PATIENCE = timedelta(hours=6)
@@ -44,6 +45,7 @@ class TorchStage:
         self._tp_group.join()
         self._models = models = TorchModels(platform, spec, on_progress, self._tp_group)
         [self._program] = models.programs
+        self.drafter: HiddenStateDrafter | None = None
         self.loaded = Loaded(
             weight_bytes=models.weight_bytes,
             blocks=models.limits.blocks,
