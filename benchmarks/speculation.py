@@ -1,12 +1,16 @@
 """Whole requests with and without drafts. Two servers take turns at the same work, so that drift cancels."""
 
 import asyncio
+import contextlib
 import itertools
 import secrets
+import time
+from collections import Counter
 from statistics import median
 from typing import Any
 
 import aiohttp
+from agent_conversations import HELD_OUT, Json
 from trial import Reply, Table, Trial, send
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,7 +88,7 @@ async def _compare(name: str, off: aiohttp.ClientSession, on: aiohttp.ClientSess
     for number, wave in enumerate(waves):
         replies, salt = {}, secrets.token_hex(8)
         for session in (off, on) if number % 2 else (on, off):
-            replies[session] = await asyncio.gather(*(send(session, body | {"cache_salt": salt}) for body in wave))
+            replies[session] = await asyncio.gather(*(send(session, {"cache_salt": salt} | body) for body in wave))
         if [reply.text for reply in replies[on]] != [reply.text for reply in replies[off]]:
             raise SystemExit(f"Drafts changed the output of {wave}.")
         ratios.append(max(reply.seconds for reply in replies[off]) / max(reply.seconds for reply in replies[on]))
@@ -115,8 +119,82 @@ async def ngram(trial: Trial) -> Table:
         "Unpredictable text": [[body | {"ignore_eos": True}] for [body] in _chats(40, 1.5, 64)],
         "Chat, 16 users": [chats[start : start + 16] for start in range(0, len(chats), 16)],
     }
-    return await _table(trial, trial.model, "auto", work)
+    return await _table(trial, trial.model, "ngram", work)
 
 
 async def draft_model(trial: Trial) -> Table:
     return await _table(trial, LARGE, SMALL, {f"Chat, temperature {t}": _chats(8, t) for t in (0, 0.7)})
+
+
+async def _answer(session: aiohttp.ClientSession, body: Json, totals: Counter[str]) -> Json:
+    started_at = time.perf_counter()
+    async with session.post("/v1/chat/completions", json=body | {"include_timeline": True}) as response:
+        response.raise_for_status()
+        reply = await response.json()
+    timeline = reply["timeline"]
+    totals["whole_us"] += round(1e6 * (time.perf_counter() - started_at))
+    totals["prefill_us"] += round(1e3 * timeline["first_token_ms"])
+    totals["drafts"] += timeline["draft_tokens"]
+    totals["accepted"] += timeline["accepted_tokens"]
+    totals["tokens"] += reply["usage"]["completion_tokens"]
+    message: Json = reply["choices"][0]["message"]
+    return {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
+
+
+def _without_ids(message: Json) -> object:
+    return message.get("content"), [call["function"] for call in message.get("tool_calls") or ()]
+
+
+async def _converse(sessions: dict[str, aiohttp.ClientSession]) -> dict[str, Counter[str]]:
+    """Each server starts with no history, and sees each request once."""
+    totals = {name: Counter[str]() for name in sessions}
+    order = list(sessions)
+    for agent in HELD_OUT:
+        for turns in agent.conversations:
+            conversation = agent.converse(turns)
+            with contextlib.suppress(StopIteration):
+                body = next(conversation)
+                while True:
+                    order.reverse()
+                    first, second = [await _answer(sessions[name], body, totals[name]) for name in order]
+                    if _without_ids(first) != _without_ids(second):
+                        raise SystemExit(f"Drafts changed the output of {body}.")
+                    body = conversation.send(first)
+    return totals
+
+
+async def suffix(trial: Trial) -> Table:
+    """Tool-using conversations, with suffix drafts against n-gram drafts.
+
+    Suffix drafts start in the step that gives the first token. So both decode times are the whole time less the
+    n-gram server's TTFT.
+    """
+    memory = ("--kv-cache-memory-bytes", "1GiB")
+    async with (
+        trial.serve(*memory, "--speculate", "ngram") as (ngram_session, _),
+        trial.serve(*memory, "--speculate", "suffix") as (suffix_session, _),
+    ):
+        totals = await _converse({"ngram": ngram_session, "suffix": suffix_session})
+    base = totals["ngram"]
+    rows = []
+    for name, own in totals.items():
+        whole = base["whole_us"] / own["whole_us"]
+        decode = (base["whole_us"] - base["prefill_us"]) / (own["whole_us"] - base["prefill_us"])
+        counts = [str(own[key]) for key in ("tokens", "drafts", "accepted")]
+        seconds = [f"{own[key] / 1e6:.1f}" for key in ("prefill_us", "whole_us")]
+        rows.append([name, *counts, *seconds, f"{decode:.3f}x", f"{whole:.3f}x"])
+    header = ["Tokens", "Drafts", "Accepted", "Sum of TTFTs, s", "Whole requests, s"]
+    return [["Method", *header, "Decode speed-up", "Whole speed-up"], *rows]
+
+
+async def no_loss(trial: Trial) -> Table:
+    """Where drafts can hardly help, suffix drafts against none. The history lasts from each request to the next."""
+    chats = list(itertools.chain(*_chats(16 * 5, 0.7, 32)))
+    work = {
+        "Unpredictable text": [[body | {"ignore_eos": True}] for [body] in _chats(16, 1.5, 40)],
+        "Chat, 16 users": [chats[start : start + 16] for start in range(0, len(chats), 16)],
+    }
+    for name, waves in work.items():
+        for body in itertools.chain(*waves):
+            body["cache_salt"] = name
+    return await _table(trial, trial.model, "suffix", work)

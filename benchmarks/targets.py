@@ -16,6 +16,8 @@ EXPERIMENTS = {
     "overload": latency.overload,
     "flood": latency.flood,
     "ngram": speculation.ngram,
+    "suffix": speculation.suffix,
+    "no_loss": speculation.no_loss,
     "draft_model": speculation.draft_model,
     "int8_kv": caches.int8_kv,
     "disk": caches.disk,

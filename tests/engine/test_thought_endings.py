@@ -182,3 +182,13 @@ def test_the_ending_is_the_same_with_drafts_and_before_a_grammar(tiny, wearing, 
         accepted_tokens += drafted.timeline.accepted_tokens
         assert drafted.choices[0].logprobs == expected.choices[0].logprobs
     assert accepted_tokens > 0
+
+
+def test_the_ending_is_drafted_even_when_no_other_draft_pays(wearing, monkeypatch):
+    monkeypatch.setattr("tokenmill.scheduler.speculation.SpeculationBudget.price", lambda *_: 2)
+    params = SamplingParams(thinking_token_budget=5, max_tokens=140, seed=1, logprobs=1)
+    llm = wearing("qwen3_thinking_2507", speculate="off")
+    [plain] = llm.chat([user("?")], params, progress=False)
+    [drafted] = LLM(llm._model.settings.model).chat([user("?")], params, progress=False)
+    assert drafted.choices == plain.choices
+    assert drafted.timeline.accepted_tokens > 0.8 * len(llm.tokenize(WRAP_UP))

@@ -230,6 +230,22 @@ def test_every_default_knob_can_move_from_where_a_config_leaves_it(lab, config):
     assert moves["quantization"] == (["int8"] if "none" in config else ["int4"])
 
 
+@pytest.mark.parametrize(
+    ("config", "more", "less"),
+    [
+        ("", [], ["off"]),
+        ("speculate: off", ["auto"], []),
+        ("speculate: ngram", ["suffix"], ["off"]),
+        ("speculate: org/drafter", [], ["suffix"]),
+        ("backend: torch", ["suffix"], []),
+    ],
+)
+def test_it_tries_the_next_kind_of_drafts_each_way(lab, config, more, less):
+    engine = TokenmillEngine("org/model", TuneSettings(config=lab.write("c.yaml", config)), load_workload("default"))
+    [knob] = [knob for knob in engine.knobs if knob.name == "speculate"]
+    assert [knob.moves(engine.start["speculate"], direction) for direction in (1, -1)] == [more, less]
+
+
 def test_it_runs_with_no_knob_and_no_tunable_setting_given(lab, tiny):
     lab.write("config.yaml", "simulate: true\nsimulate-step-ms: 10\nmax-num-seqs: 4")
     lab.write("suite.yaml", SUITE)

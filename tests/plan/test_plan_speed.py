@@ -6,6 +6,7 @@ import pytest
 from support.plans import DATA, LARGE, SMALL, needs_data
 from support.plans import plan as plan_of
 
+from tokenmill import SettingsError
 from tokenmill.lab.plan import machine, roofline, simulated_engine
 
 FOUR = {"gpu": "h100", "tensor_parallel_size": 4}
@@ -107,6 +108,27 @@ def test_this_machine_is_timed_once(tiny, monkeypatch):
     assert plan_of(tiny, gpu="cpu").tpot_ms == first.tpot_ms < 1000
     assert plan_of(tiny, gpu="cpu", remeasure=True).tpot_ms > 1000
     assert list(first.commands) == ["tokenmill"]
+
+
+@pytest.mark.parametrize("method", [{}, {"workload": "default"}], ids=["formula", "simulation"])
+def test_drafts_speed_up_one_user_and_not_many(plan, monkeypatch, method):
+    monkeypatch.setattr(machine, "step_cost", lambda *_: machine.StepCost(fixed=0.1, token=0.01))
+    config = SMALL | {"num_hidden_layers": 1}
+
+    def speed_up(users, **drafts):
+        flags = {"tokens": (4, 50), "users": users, "gpu": "cpu", **method}
+        return plan(config, **flags).tpot_ms / plan(config, **flags, **drafts).tpot_ms
+
+    # Two drafts pay: 1 + 1/2 + 1/4 tokens come in 130 ms, where one took 110.
+    assert speed_up(1, draft_acceptance=0.5) == pytest.approx(1.75 * 110 / 130, rel=0.01)
+    assert 1 < speed_up(1, draft_acceptance=0.5, draft_cost=0.2) < 1.2
+    assert speed_up(1, draft_acceptance=0) == 1
+    # A simulated run ends with few users.
+    assert speed_up(32, draft_acceptance=0.5) == pytest.approx(1, abs=0.01)
+    with pytest.raises(SettingsError, match="--draft-cost needs --draft-acceptance"):
+        speed_up(1, draft_cost=0.1)
+    with pytest.raises(SettingsError, match="--draft-acceptance applies only to --gpu cpu"):
+        plan(config, gpu="h100", draft_acceptance=0.5)
 
 
 def test_a_hybrid_is_timed_on_a_slice_with_each_kind_of_layer(plan, monkeypatch):

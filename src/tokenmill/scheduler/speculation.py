@@ -15,11 +15,16 @@ if TYPE_CHECKING:
 _CAUTION = 1.25
 # One request's draft lengthens the ITL of every other, so each of those raises the bar further.
 _CAUTION_PER_REQUEST = 1 / 32
-_MIN_CHANCE = 0.15
+MIN_CHANCE = 0.15
 # Forced text that is this sure pays under any load: it takes the place of a later row, and saves reading the KV again.
 _SURE_CHANCE = 0.94
 FORCED = "grammar"
 """The source of drafts that a grammar forces."""
+
+
+def caution(num_requests: int) -> float:
+    """How many times its cost a draft must promise."""
+    return _CAUTION + _CAUTION_PER_REQUEST * (num_requests - 1)
 
 
 @dataclass(slots=True, eq=False)
@@ -118,19 +123,23 @@ class SpeculationBudget:
 
     def price(self, seconds: float) -> float:
         """The expected tokens that this much more time must bring."""
-        caution = _CAUTION + _CAUTION_PER_REQUEST * (len(self.chunks) - 1)
         expected_tokens = len(self.chunks) + self._expected_draft_tokens
-        return caution * seconds * expected_tokens / self.step_seconds
+        return caution(len(self.chunks)) * seconds * expected_tokens / self.step_seconds
 
     def min_chance(self, position: int) -> float:
         """The least that pays for checking one more token."""
-        return max(_MIN_CHANCE, self.price(self._budget.cost.draft(self._budget.work, position)))
+        return max(MIN_CHANCE, self.price(self._budget.cost.draft(self._budget.work, position)))
 
     def spend(self, seconds: float, is_prefill: bool) -> None:
         """Counts time spent on drafting."""
         self._budget.overhead_seconds += seconds
         if is_prefill:
             self._prefill_seconds += seconds
+
+    def reserve(self, proposal: Proposal, num_tokens: int) -> None:
+        """KV slots after the proposal, for a drafter to work in. It gets fewer if too few blocks are free."""
+        room = self._scheduler.limits.max_model_len - proposal.position
+        self._scheduler.reserve_drafts(proposal.chunk, min(num_tokens, room))
 
     def offer(self, proposal: Proposal, token_id: int, chance: float, source: str) -> bool:
         """Returns whether the draft was taken. `chance` is its own, if the request's earlier drafts are right."""

@@ -155,6 +155,18 @@ class PlanSettings(WorkloadSettings):
         default=None, description="The most tokens in one step. Unset: the engine's default."
     )
     threads: Ways | None = Field(default=None, description="Compute threads on cpu. Unset: as serve chooses.")
+    draft_acceptance: Fraction | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="On cpu, the chance that a draft token is accepted if those before it are. Unset: no speculation.",
+    )
+    draft_cost: Fraction = Field(
+        default=0,
+        ge=0,
+        le=1,
+        description="A drafter's time for each draft token, as a share of a decode step. It is 0 for suffix drafts.",
+    )
     remeasure: bool = Field(default=False, description="Time this machine's kernels again, in place of cached timings.")
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from tokenmill.lab.plan.layout import EngineModel, Layout, MemoryBreakdown
+from tokenmill.lab.plan.speculation import Drafts
 from tokenmill.lab.plan.subject import Subject
 from tokenmill.settings import EngineSettings
 from tokenmill.settings.lab import PlanSettings
@@ -78,6 +79,11 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
     def step_bytes(tokens: float) -> int:
         return step_weight_bytes(model, tokens, own.precision(), subject.stored_width) * weights // plain_bytes
 
+    drafts = None
+    if settings.draft_acceptance is not None:
+        drafts = Drafts(
+            acceptance=settings.draft_acceptance, cost=settings.draft_cost, max_tokens=groups.max_draft_tokens
+        )
     return EngineModel(
         memory=MemoryBreakdown(total=free.amount, weights=weights, overhead=overhead, kv=kv),
         weights_bytes=weights,
@@ -90,4 +96,5 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
         max_seqs=seqs,
         max_step_tokens=own.max_num_batched_tokens,
         request_seconds=_REQUEST_SECONDS,
+        drafts=drafts,
     )

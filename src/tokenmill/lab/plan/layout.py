@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from tokenmill.lab.plan.hardware import CPU
+from tokenmill.lab.plan.speculation import Drafts
 from tokenmill.sizing.cost import Work
 
 
@@ -79,6 +80,13 @@ class EngineModel:
     """A pipeline has this many microbatches in flight. Each has its part of the sequences and of the KV."""
     request_seconds: float = 0
     """From a request's arrival until it can be scheduled."""
+    drafts: Drafts | None = None
+
+    def decode_seconds(self, work: Work) -> float:
+        """For each token of each sequence, in steps that have only decodes, and so may have drafts."""
+        if self.drafts and work.tokens:
+            return self.drafts.seconds_per_token(self.step_seconds, work)
+        return self.step_seconds(work)
 
     def conversations(self, tokens: int) -> int:
         return max(0, self.memory.kv // self.conversation_bytes(tokens))

@@ -37,6 +37,8 @@ def make_plan(model: str | None, settings: PlanSettings, workload: Workload) -> 
         raise SettingsError("Give a MODEL: a Hugging Face Hub id, a folder or a config.json.")
     if settings.prefill_decode and (settings.pipeline_parallel_size or 1) > 1:
         raise SettingsError("--prefill-decode cannot be planned together with --pipeline-parallel-size.")
+    if settings.draft_cost and settings.draft_acceptance is None:
+        raise SettingsError("--draft-cost needs --draft-acceptance.")
     catalogue = load_catalogue(settings.hardware)
     gpu = settings.gpu and catalogue.find(settings.gpu)
     revision = settings.revision
@@ -184,7 +186,10 @@ def _memory(problem: Problem, layout: Layout) -> Plan:
     )
 
 
-def _prediction(layout: Layout, forecast: Forecast) -> Prediction:
+def _prediction(layout: Layout, forecast: Forecast, draft_acceptance: float | None) -> Prediction:
+    if layout.gpu == CPU and draft_acceptance is not None:
+        basis = f"this machine's kernels, timed on the model's shape, with {draft_acceptance:.0%} of drafts accepted"
+        return Prediction(forecast.method, basis)
     if layout.gpu == CPU:
         basis = "this machine's kernels, timed on the model's shape, with no speculation"
         return Prediction(forecast.method, basis, capacity_error=CAPACITY_ERROR)
@@ -197,7 +202,7 @@ def _prediction(layout: Layout, forecast: Forecast) -> Prediction:
 
 
 def _add_speed(plan: Plan, problem: Problem, forecast: Forecast) -> None:
-    plan.prediction = _prediction(plan.layout, forecast)
+    plan.prediction = _prediction(plan.layout, forecast, problem.settings.draft_acceptance)
     plan.ttft_ms = forecast.ttft_ms
     plan.tpot_ms = forecast.tpot_ms
     plan.requests_per_s = forecast.requests_per_s

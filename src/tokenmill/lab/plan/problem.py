@@ -20,7 +20,7 @@ _GPU_ONLY = (
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "prefill_decode"),
     *("gpu_memory_utilization", "free_windows"),
 )
-_CPU_ONLY = ("threads", "remeasure")
+_CPU_ONLY = ("threads", "remeasure", "draft_acceptance", "draft_cost")
 _SHORTEST_CONTEXT = 2048
 
 

@@ -124,7 +124,8 @@ class SimulatedEngine:
         )
         self._output = output
         self._started_at = self._clock.now
-        self._step_seconds = self._engine.step_seconds(middle)
+        seconds_of = self._engine.decode_seconds if output.is_decode_only else self._engine.step_seconds
+        self._step_seconds = seconds_of(middle)
         self._end_after(num_steps)
 
     def _record(self, events: SchedulerEvents) -> None:

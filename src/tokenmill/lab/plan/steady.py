@@ -37,7 +37,8 @@ def _step_seconds(engine: EngineModel, lengths: Lengths, num_decodes: int, prefi
     prompts = -(-prefill_tokens // (lengths.prompt - lengths.cached))
     reads = context + prompts * position + prefill_tokens // 2
     pairs = context + prefill_tokens * position
-    return engine.step_seconds(
+    seconds_of = engine.step_seconds if prefill_tokens else engine.decode_seconds
+    return seconds_of(
         Work(tokens=num_decodes + prefill_tokens, logit_rows=num_decodes + prompts, kv_reads=reads, pairs=pairs)
     )
 

@@ -89,7 +89,9 @@ def _speed(plan: Plan) -> Iterator[Table | str]:
     prediction = plan.prediction
     if not prediction or not plan.capacity:
         return
-    errors = f"Its capacity and rates were within {percent(prediction.capacity_error)} of measured."
+    errors = "They have not been compared with a measurement."
+    if prediction.capacity_error is not None:
+        errors = f"Its capacity and rates were within {percent(prediction.capacity_error)} of measured."
     if prediction.tpot_error is not None:
         errors = (
             f"On models left out of the fit, its median error is {percent(prediction.tpot_error)} for the time a "

@@ -33,7 +33,7 @@ _DEPLOYMENT = (
 )
 _EXACT = (
     *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "enable_prefix_caching"),
-    *("threads", "speculate", "target_itl_ms"),
+    *("threads", "speculate", "max_draft_tokens", "suffix_cache_bytes", "target_itl_ms"),
 )
 _TWO_WAY = ("speculate",)
 
@@ -61,6 +61,23 @@ def _save(values: dict[str, Any], path: Path) -> None:
     write_whole(path, text.encode(), mode=0o600)
 
 
+def _speculation_ladder(settings: ServeSettings) -> tuple[Value, ...]:
+    """From no drafts to the costliest. The engine chooses their number by itself."""
+    # Only the cpu backend speculates by default.
+    is_torch = settings.backend == "torch" or settings.device == "cuda"
+    if settings.speculate == "off":
+        return ("off", "suffix" if is_torch else "auto")
+    if settings.speculate == "ngram":
+        return ("off", "ngram", "suffix")
+    if settings.speculate == "suffix":
+        return ("off", "suffix")
+    if settings.speculate != "auto":
+        return ("off", "suffix", settings.speculate)
+    if is_torch:
+        return ("auto", "suffix")
+    return ("off", "auto")
+
+
 def _ladders(settings: ServeSettings, workload: Workload) -> dict[str, tuple[Value, ...]]:
     """The values to try for each setting, in order. None is the setting's default."""
     ladders: dict[str, tuple[Value, ...]] = {
@@ -69,15 +86,13 @@ def _ladders(settings: ServeSettings, workload: Workload) -> dict[str, tuple[Val
         "max_num_seqs": (4, 8, 16, 32, 64, 256),
         "max_num_batched_tokens": (64, 128, 512, 2048),
         "kv_cache_memory_bytes": (None,),
-        "speculate": ("off", settings.speculate),
+        "speculate": _speculation_ladder(settings),
         "target_itl_ms": (None,),
         "quantization": (settings.quantization, "int4"),
         "kv_cache_dtype": (settings.kv_cache_dtype.replace("int8", "auto"), "int8"),
     }
     if settings.threads and settings.threads != usable_threads().amount:
         ladders["threads"] = (None,)
-    if settings.speculate == "off":
-        ladders["speculate"] = ("off", "auto")
     tpot_target_s = min(workload.targets.tpot.values(), default=None)
     if tpot_target_s:
         ladders["target_itl_ms"] = (max(1, round(1000 * tpot_target_s)), None)

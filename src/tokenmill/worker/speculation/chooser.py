@@ -70,7 +70,6 @@ class Chooser:
         self.add(self._grammar)
 
     def add(self, drafter: Drafter) -> None:
-        """Drafters are asked in this order, so the cheapest come first."""
         self.drafters.append(drafter)
         self._acceptance[drafter.name] = AcceptanceEstimator([*drafter.priors, fmean(drafter.priors)])
 
@@ -93,9 +92,7 @@ class Chooser:
 
         # Depth by depth, so that the likeliest drafts of all requests come first.
         while proposals:
-            best: dict[Proposal, _Candidate] = {}
-            for drafter in drafters:
-                self._ask(drafter, proposals, best, budget)
+            best = self._best_guesses(drafters, proposals, budget)
             proposals = []
             for proposal, candidate in best.items():
                 if budget.offer(proposal, candidate.token_id, candidate.chance, candidate.source):
@@ -120,13 +117,27 @@ class Chooser:
         for drafter in drafters:
             drafter.follow(slot)
 
+    def _best_guesses(
+        self, drafters: list[Drafter], proposals: list[Proposal], budget: SpeculationBudget
+    ) -> dict[Proposal, _Candidate]:
+        """Free guesses come first, and then those that take time, from the drafter that is most often right."""
+        best: dict[Proposal, _Candidate] = {}
+        costly = []
+        for drafter in drafters:
+            able = [proposal for proposal in proposals if proposal.has_room and drafter.can_guess(proposal, budget)]
+            if able and drafter.seconds(able):
+                costly.append((drafter, able))
+            else:
+                self._ask(drafter, able, best, budget)
+        costly.sort(key=lambda each: self._acceptance[each[0].name][_ALL], reverse=True)
+        for drafter, able in costly:
+            self._ask(drafter, self._worth_asking(drafter, able, best, budget), best, budget)
+        return best
+
     def _ask(
-        self, drafter: Drafter, proposals: list[Proposal], best: dict[Proposal, _Candidate], budget: SpeculationBudget
+        self, drafter: Drafter, asked: list[Proposal], best: dict[Proposal, _Candidate], budget: SpeculationBudget
     ) -> None:
         """Puts its guesses in `best`, where they are the likeliest so far."""
-        asked = [proposal for proposal in proposals if proposal.has_room and drafter.can_guess(proposal, budget)]
-        if asked and drafter.seconds(asked):
-            asked = self._worth_asking(drafter, asked, best, budget)
         if not asked:
             return
         for proposal, guess in zip(asked, drafter.guess(asked, budget), strict=True):
