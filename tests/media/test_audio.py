@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from openai.types.audio import Transcription, TranscriptionVerbose
 from support import media
+from support.sdk_replies import check
 from support.servers import Server, eventually
 
 SPEECH, TRANSCRIPTIONS = "/v1/audio/speech", "/v1/audio/transcriptions"
@@ -80,6 +82,24 @@ def test_long_audio_is_heard_whole_with_times_in_every_format(voice, ear):
     assert srt.count(" --> ") == len(reply.segments)
 
 
+def test_replies_fit_the_sdks_types_and_speech_scores_better_than_noise(voice, ear):
+    said = voice.sdk().audio.speech.create(model="tiny", voice="default", input=SENTENCES[0], instructions="Whisper.")
+    assert said.response.headers["X-Tokenmill-Ignored-Fields"] == "instructions"
+    noise = media.audio_file(np.random.default_rng(0).normal(0, 999, 32000), 16000)
+
+    def transcribed(file, **fields):
+        return ear.request(TRANSCRIPTIONS, *media.form(file=file, language="en", **fields)).json
+
+    check(Transcription, transcribed(said.content))
+    speech, other = (
+        check(TranscriptionVerbose, transcribed(file, response_format="verbose_json")).segments[0]
+        for file in (said.content, noise)
+    )
+    assert -1 < speech.avg_logprob < 0
+    assert speech.no_speech_prob < 0.2 < other.no_speech_prob
+    assert (speech.seek, len(speech.tokens) > 2, 0.3 < speech.compression_ratio < 2.4) == (0, True, True)
+
+
 def test_text_vtt_a_prompt_and_silence(voice, ear):
     data = say(voice, " ".join(SENTENCES[:2]), "flac")
     assert_said(hear(ear, data, response_format="text", prompt="A chat about the house."), " ".join(SENTENCES[:2]))
@@ -114,7 +134,6 @@ def test_speed_changes_the_length_and_an_endless_sentence_is_spoken_in_pieces(vo
         ({"voice": "nobody"}, "voice"),
         ({"speed": 9}, "speed"),
         ({"response_format": "midi"}, "response_format"),
-        ({"instructions": "whisper"}, "instructions"),
         ({"stream_format": "sse"}, "stream_format"),
     ],
 )

@@ -11,8 +11,10 @@ import openai
 import pytest
 import torch
 from aiohttp import web
+from openai.types import ImagesResponse, Video, VideoDeleteResponse
 from PIL import Image
 from support import checkpoints, media
+from support.sdk_replies import check
 from support.servers import Server, eventually, refusal
 
 IMAGES, VIDEOS = "/v1/images/generations", "/v1/videos"
@@ -95,6 +97,21 @@ def test_a_hang_up_stops_the_pipeline_between_steps(painter):
     connection.close()
     assert painter.request(IMAGES, {"prompt": "fox"} | QUICK).status == 200
     assert painter.metric("tokenmill:batch_size_count") == batches + 1
+
+
+def test_replies_fit_the_sdks_types_and_a_matter_of_taste_is_left_out(painter, studio):
+    image = painter.request(IMAGES, {"prompt": "fox", "quality": "hd", "style": "vivid"} | QUICK)
+    check(ImagesResponse, image.json)
+    assert image.headers["X-Tokenmill-Ignored-Fields"] == "quality, style"
+
+    def checked(job):
+        # The SDK lists only the sizes that OpenAI's own models make.
+        return check(Video, job | {"size": "720x1280"})
+
+    path = f"{VIDEOS}/{checked(studio.request(VIDEOS, {'prompt': 'fox', 'num_frames': 2} | QUICK).json).id}"
+    eventually(lambda: checked(studio.request(path).json).status == "completed", 120)
+    assert [checked(job).progress for job in studio.request(VIDEOS).json["data"]] == [100]
+    check(VideoDeleteResponse, studio.request(path, method="DELETE").json)
 
 
 def test_a_video_is_a_job_that_only_its_owner_polls_and_downloads(studio):

@@ -64,6 +64,7 @@ class AudioClip(_PipelineItem):
     language: str | None
     prompt: str
     temperature: float
+    wants_scores: bool = False
 
     @property
     def group(self) -> Hashable:
@@ -103,9 +104,16 @@ class DiffusionInput(_PipelineItem):
 Item = TextInput | ImageTile | AudioClip | Phonemize | Synthesize | DiffusionInput
 
 
+class ClipScores(msgspec.Struct):
+    avg_logprob: float
+    no_speech_prob: float
+    segment_tokens: list[list[int]]
+
+
 class Transcription(msgspec.Struct):
     language: str
     segments: list[tuple[float, float, str]]
+    scores: ClipScores | None = None
 
 
 class DiffusionOutput(msgspec.Struct):

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.fields.media import SPEECH, TRANSCRIPTIONS
 
 MAX_SPEECH_LENGTH = 4096
 SPEECH_TYPES = {
@@ -35,13 +36,6 @@ _OPENAI_VOICES = [
     "shimmer",
     "verse",
 ]
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "stream": ("false", "False"),
-    "timestamp_granularities": (["segment"],),
-    "chunking_strategy": ("auto",),
-    **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references", "to_language", "hotwords"), ()),
-    **dict.fromkeys(("keywords", "languages"), ()),
-}
 
 
 @dataclass(frozen=True)
@@ -53,10 +47,24 @@ class TranscriptionRequest:
     form: str
 
 
+class SegmentDetails(NamedTuple):
+    """All but the tokens are those of the clip, as in Whisper's own output."""
+
+    tokens: list[int]
+    seek: int
+    """Where the clip starts, in frames of 10 ms."""
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
 class Segment(NamedTuple):
     start: float
     end: float
     text: str
+    details: SegmentDetails | None = None
+    """Only verbose_json has them."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class SpeechRequest:
 
 
 def read_transcription(body: Body, languages: Collection[str]) -> TranscriptionRequest:
-    body.refuse(_UNSUPPORTED)
+    body.screen(TRANSCRIPTIONS)
     # Whisper knows no regions.
     language = body.optional("language", str)
     if language:
@@ -92,7 +100,7 @@ def transcript(form: str, segments: list[Segment], language: str, seconds: float
     if form in ("json", "verbose_json"):
         reply: dict[str, object] = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
         if form == "verbose_json":
-            listed = [{"id": index, **segment._asdict()} for index, segment in enumerate(segments)]
+            listed = [_verbose(index, segment) for index, segment in enumerate(segments)]
             reply |= {"task": "transcribe", "language": language, "duration": seconds, "segments": listed}
         return msgspec.json.encode(reply), "application/json"
     if form == "text":
@@ -101,6 +109,11 @@ def transcript(form: str, segments: list[Segment], language: str, seconds: float
     if form == "srt":
         return "".join(cues).encode(), "text/plain; charset=utf-8"
     return "".join(["WEBVTT\n\n", *cues]).encode(), "text/vtt; charset=utf-8"
+
+
+def _verbose(index: int, segment: Segment) -> dict[str, object]:
+    details = segment.details._asdict() if segment.details else {}
+    return {"id": index, "start": segment.start, "end": segment.end, "text": segment.text, **details}
 
 
 def _cue(segment: Segment, number: int, form: str) -> str:
@@ -118,7 +131,7 @@ def _cue(segment: Segment, number: int, form: str) -> str:
 
 def read_speech(body: Body, name: str, speakers: Mapping[str, int]) -> SpeechRequest:
     """`name` is the voice's own."""
-    body.refuse({"instructions": ("",), "stream_format": ("audio",)})
+    body.screen(SPEECH)
     text = body.required("input", str)
     if not text.strip() or len(text) > MAX_SPEECH_LENGTH:
         raise InvalidRequestError(

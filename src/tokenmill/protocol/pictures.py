@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.fields.media import IMAGES, VIDEOS
 
 MAX_IMAGES = 10
 MAX_STEPS = 200
@@ -15,16 +16,6 @@ _MAX_PROMPT_LENGTH = 32_000
 _DEFAULT_FPS = 8
 # As in WebP.
 _MAX_SIDE_PIXELS = 16_383
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "response_format": ("b64_json",),
-    "quality": ("auto", "standard"),
-    "background": ("auto", "opaque"),
-    "moderation": ("auto",),
-    "stream": (False,),
-    "partial_images": (0,),
-    **dict.fromkeys(("style", "input_reference", "input_reference[image_url]", "input_reference[file_id]"), ()),
-    **dict.fromkeys(("image", "mask", "width", "height", "frame_count", "frame_duration_ms", "complexity", "svg"), ()),
-}
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,7 @@ class VideoRequest:
 
 def read_images(body: Body, taken: Collection[str], max_pixels: int) -> ImageRequest:
     """`taken` has the options that the pipeline takes."""
-    body.refuse({"num_frames": (), "seconds": ()})
+    body.screen(IMAGES)
     count = body.number("n", 1, MAX_IMAGES, whole=True)
     form = body.choice("output_format", ("png", "jpeg", "webp"))
     quality = body.number("output_compression", 0, 100, whole=True)
@@ -56,7 +47,7 @@ def read_images(body: Body, taken: Collection[str], max_pixels: int) -> ImageReq
 
 
 def read_video(body: Body, taken: Collection[str], max_pixels: int, max_frames: int) -> VideoRequest:
-    body.refuse({"n": (1, "1")})
+    body.screen(VIDEOS)
     rate = body.number("fps", 1, 120, whole=True) or _DEFAULT_FPS
     seconds = body.number("seconds", 0.01, 3600)
     frames = body.number("num_frames", 1, 1 << 20, whole=True)
@@ -71,7 +62,6 @@ def read_video(body: Body, taken: Collection[str], max_pixels: int, max_frames: 
 
 
 def _options(body: Body, taken: Collection[str], max_pixels: int) -> dict[str, Any]:
-    body.refuse(_UNSUPPORTED)
     body.optional("user", str)
     options = {
         "prompt": body.required("prompt", str),

@@ -1,5 +1,6 @@
 """Transcribes clips with Whisper."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import transformers
 from tokenmill.errors import InvalidRequestError
 from tokenmill.media.clips import RATE
 from tokenmill.pipelines.adapters.device import Device, check_loaded, own_weights
-from tokenmill.pipelines.messages import AudioClip, PipelineConfig, PipelineReady, Tick, Transcription
+from tokenmill.pipelines.messages import AudioClip, ClipScores, PipelineConfig, PipelineReady, Tick, Transcription
 
 
 class WhisperAdapter:
@@ -62,10 +63,40 @@ class WhisperAdapter:
             logits_processor=transformers.LogitsProcessorList([on_token]),
             **options,
         )
-        return [
-            Transcription(language, [self._segment(segment) for segment in segments])
-            for language, segments in zip(languages, output["segments"], strict=True)
-        ]
+        transcriptions = []
+        for index, segments in enumerate(output["segments"]):
+            transcription = Transcription(languages[index], [self._segment(segment) for segment in segments])
+            if items[index].wants_scores and segments:
+                tick(0)
+                segment_tokens = [segment["tokens"].tolist() for segment in segments]
+                start = self._start(languages[index], options.get("prompt_ids"))
+                transcription.scores = self._score(features[index : index + 1], start, segment_tokens)
+            transcriptions.append(transcription)
+        return transcriptions
+
+    def _start(self, language: str, prompt_ids: torch.Tensor | None) -> list[int]:
+        """What the decoder reads before a transcript."""
+        config = self._model.generation_config
+        start = [] if prompt_ids is None else prompt_ids.tolist()
+        start.append(config.decoder_start_token_id)
+        if self._languages:
+            start += [config.lang_to_id[f"<|{language}|>"], config.task_to_id["transcribe"]]
+        return list(start)
+
+    def _score(self, features: torch.Tensor, start: list[int], segment_tokens: list[list[int]]) -> ClipScores:
+        """In a pass of its own, since `generate` keeps no logits for the start, where no speech is predicted."""
+        config = self._model.generation_config
+        tokens = [*start, *itertools.chain(*segment_tokens), self._processor.tokenizer.eos_token_id]
+        token_ids = torch.tensor(tokens[: self._model.config.max_target_positions], device=self._device.name)
+        with torch.inference_mode():
+            logits = self._model(features, decoder_input_ids=token_ids[None, :-1], use_cache=False).logits[0]
+        logprobs = logits.float().log_softmax(-1)
+        chosen = logprobs.gather(1, token_ids[1:, None])[len(start) - 1 :]
+        # In every Whisper vocabulary, the token for no speech is the one before that for no timestamps.
+        no_speech = logprobs[start.index(config.decoder_start_token_id), config.no_timestamps_token_id - 1]
+        return ClipScores(
+            avg_logprob=float(chosen.mean()), no_speech_prob=float(no_speech.exp()), segment_tokens=segment_tokens
+        )
 
     def _prompt(self, text: str) -> torch.Tensor:
         """Whisper reads only the end of a long prompt."""
