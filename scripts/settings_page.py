@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import typer
+from fields_page import field_tables
 
 from tokenmill.cli import build
 from tokenmill.cli.compat.flag import Flag
@@ -169,6 +170,7 @@ def spelling(parameter: Any) -> str:
 
 def main() -> None:
     pages = {"settings": settings_tables(), "workload": workload_tables(), "fleet": fleet_tables()}
+    pages["fields"] = field_tables()
     pages["other-engines-flags"] = [*others_flag_tables("vLLM", VLLM), *others_flag_tables("llama-server", LLAMA_CPP)]
     for name, tables in (pages | {"commands": command_sections(typer.main.get_command(build()))}).items():
         path = DOCS / f"{name}.md"

@@ -188,7 +188,7 @@ def test_ollamas_options_are_read_and_the_requests_own_fields_win():
         (read_chat, {"guided_regex": "a", "format": "json"}, "format: cannot be combined"),
         (read_chat, {"think": True, "enable_thinking": False}, "enable_thinking and think disagree"),
         (read_chat, {"functions": [ADD["function"]], "tools": [ADD]}, "functions: cannot be combined with tools"),
-        (read_chat, {"options": {"mirostat": 2}}, "options.mirostat: is not supported"),
+        (read_chat, {"options": {"use_beam_search": True}}, "options.use_beam_search: is not supported"),
         (read_chat, {"messages": [user([{"type": "file"}])]}, "content[0].type: file is not supported"),
         (read_chat, {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs: cannot be streamed"),
         (read_message, {"messages": [{"role": "system"}]}, "messages: should be a list of at least one message"),

@@ -234,7 +234,7 @@ def test_a_bad_image_is_a_400_that_names_its_field_in_each_api(url, code, server
 def test_a_prompt_that_is_too_long_is_refused_before_any_encoding(server):
     tiles = server.metric("tokenmill:batch_size_sum")
     assert (
-        server.chat([part(media.noise(10)), text()], max_tokens=5000).json["error"]["code"] == "context_length_exceeded"
+        server.chat([part(media.noise(10)), text()], min_tokens=5000).json["error"]["code"] == "context_length_exceeded"
     )
     assert server.metric("tokenmill:batch_size_sum") == tiles
 

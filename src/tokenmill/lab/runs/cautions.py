@@ -51,7 +51,7 @@ def _of_replies(tally: StageStats, stage: Summary) -> Iterator[str]:
     if work.output_tokens < 0.9 * asked.output_tokens:
         yield (
             f"Replies had only {work.output_tokens / asked.output_tokens:.0%} of the tokens asked for, so the load was "
-            "lighter than the workload's. The endpoint may not honour ignore_eos."
+            "lighter than the workload's. The endpoint may not honour ignore_eos, or its context may be too short."
         )
     is_off = abs(work.input_tokens - asked.input_tokens) > 0.1 * asked.input_tokens + 20 * work.requests
     if tally.is_text and asked.input_tokens and is_off:

@@ -1,6 +1,6 @@
 """Every route's table of fields, in the order of the docs."""
 
-from tokenmill.protocol.fields import chat, common, messages, ollama, pooling, responses
+from tokenmill.protocol.fields import chat, common, media, messages, ollama, pooling, responses
 from tokenmill.protocol.fields.rules import Shape
 
 # The docs list these rows once, and not under each route that has them.
@@ -8,6 +8,7 @@ SHARED = (
     Shape("Sampling and scheduling", common.SAMPLING),
     Shape("Reasoning", common.REASONING),
     Shape("Pooled inputs", pooling.INPUTS),
+    Shape("Images and video", media.DIFFUSION),
 )
 
 BY_ROUTE: dict[str, Shape] = {
@@ -26,4 +27,8 @@ BY_ROUTE: dict[str, Shape] = {
     "/classify": pooling.CLASSIFY,
     "/v1/rerank": pooling.RERANK,
     "/v1/score": pooling.SCORE,
+    "/v1/audio/transcriptions": media.TRANSCRIPTIONS,
+    "/v1/audio/speech": media.SPEECH,
+    "/v1/images/generations": media.IMAGES,
+    "/v1/videos": media.VIDEOS,
 }

@@ -8,12 +8,11 @@ ALWAYS_CACHED = met("every prefix is cached")
 PROVIDER_ONLY = left_out("it is for a hosted provider's storage, billing or placement")
 EFFORT = honoured("a template that has no efforts gets a thinking budget", values=EFFORTS)
 
-_NO_SAMPLER = "the server lacks this sampler"
 _NO_OUTPUT = "the reply cannot have this"
 
 
 def _off(*neutral: object) -> Rule:
-    return refused(_NO_SAMPLER, neutral=neutral)
+    return left_out("the server lacks this sampler", neutral=neutral)
 
 
 # Ollama has these inside `options`.
@@ -26,14 +25,16 @@ SAMPLER = {
     "repeat_penalty": spelling_of("repetition_penalty"),
     "random_seed": spelling_of("seed"),
     "stop_sequences": spelling_of("stop", neutral=([],)),
-    **each("typical_p tfs_z length_penalty", _off(1)),
-    **each("mirostat top_a dry_multiplier xtc_probability dynatemp_range no_repeat_ngram_size n_indent", _off(0)),
+    **each("typical_p tfs_z", _off(1)),
+    **each("mirostat top_a dry_multiplier xtc_probability dynatemp_range", _off(0)),
     **each("top_n_sigma adaptive_target", _off(-1, 0)),
-    "use_beam_search": _off(False),
+    "use_beam_search": refused("there is no beam search", neutral=(False,)),
+    "length_penalty": refused("there is no beam search", neutral=(1,)),
+    **each("no_repeat_ngram_size n_indent", refused("the reply could break this rule", neutral=(0,))),
     **each(
         """mirostat_eta mirostat_tau dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
         xtc_threshold dynatemp_exponent adaptive_decay early_stopping""",
-        left_out("it tunes a sampler that is off"),
+        left_out("it tunes a sampler that the server lacks"),
     ),
     **each("samplers min_keep", left_out("samplers run in one order, and keep at least one token")),
     **each("repeat_last_n penalize_newline", left_out("the repetition penalty covers every token of the context")),

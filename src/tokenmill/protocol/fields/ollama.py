@@ -10,8 +10,6 @@ _OPTIONS = Shape(
         **SAMPLER,
         "num_predict": spelling_of("max_tokens", "0, -1 and -2 set no limit", neutral=(0, -1, -2)),
         "repeat_last_n": left_out("a penalty covers every token, unless this is 0, which turns penalties off"),
-        "mirostat": left_out("the server lacks this sampler, as Ollama now does", neutral=(0,)),
-        "tfs_z": left_out("the server lacks this sampler, as Ollama now does", neutral=(1,)),
         **each("f16_kv logits_all vocab_only embedding_only", _OWN_SETTINGS),
     },
 )
