@@ -6,7 +6,6 @@ only those that came close. Results gather in --out, where the table and the cha
 
 import argparse
 import asyncio
-import contextlib
 import json
 import os
 import platform
@@ -20,106 +19,132 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from report import OURS, write_report
-from roofline import Roofline, WeightBytes, state_bytes
-from scenarios import SCENARIOS, Load, one_token_words
+from contenders import PEER_SETTINGS, Contenders, gguf_metadata, is_peer
+from report import write_report
+from roofline import Roofline, WeightBytes
+from scenarios import DEFAULT_SCENARIOS, SCENARIOS, Layout, Load, one_token_words
 from servers import peak_bytes, running
 
 from tokenmill.backends.cpu import choose_instruction_set, measure_ceilings
 from tokenmill.checkpoint import read_model_spec
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import TokenmillError
-from tokenmill.models.spec import ModelSpec
 from tokenmill.settings import Quantization
 from tokenmill.sizing.host import usable_threads
 from tokenmill.text.tokenizer import Tokenizer
 
-PEER_SETTINGS = ["-fa on -kvu", "-fa on", "-fa off"]
 GGUF_TYPES = {"int4": ("Q4_0", 2), "int8": ("Q8_0", 7)}
-KV_TOKENS = 65_536
-NUM_SLOTS = 16
-# llama.cpp's default microbatch, for which it keeps room beyond a sliding window.
-PEER_UBATCH_TOKENS = 512
 # A setting within this factor of the best may be the best, given the noise.
 CLOSE = 1.15
+# Small, since filling a cache takes as long as a prefill of its size.
+FULL_CACHE = Layout(num_slots=16, kv_tokens=8192)
+FILLING_PROMPT_TOKENS = 256
+
+Scores = dict[str, dict[str, list[float]]]
 
 
-def file_type(gguf: str) -> int | None:
-    with Path(gguf).open("rb") as file:
-        _, found, rest = file.read(32 << 20).partition(b"general.file_type")
-    return int.from_bytes(rest[4:8], "little") if found else None
+def file_type(gguf: str) -> object:
+    return gguf_metadata(gguf).get("general.file_type")
 
 
-def peer_cache_bytes(model: ModelSpec) -> int:
-    """The KV and states that llama.cpp reserves at start. Its checkpoints and its prompt cache come on top."""
-    total = NUM_SLOTS * state_bytes(model)
-    for attention in model.attentions:
-        num_tokens = KV_TOKENS
-        if attention.sliding_window:
-            num_tokens = min(KV_TOKENS, NUM_SLOTS * attention.sliding_window + PEER_UBATCH_TOKENS)
-        if attention.cache_spec:
-            total += num_tokens * attention.cache_spec.bytes_per_token("float16")
-    return total
+def may_be_best(setting: str, scores: dict[str, list[float]]) -> bool:
+    medians = {server: statistics.median(runs) for server, runs in scores.items() if is_peer(server)}
+    return medians.get(setting, 0) * CLOSE >= max(medians.values())
 
 
-def contenders(scores: dict[str, list[float]]) -> list[str]:
-    medians = {server: statistics.median(runs) for server, runs in scores.items() if server != OURS}
-    return [OURS, *(server for server, score in medians.items() if score * CLOSE >= max(medians.values()))]
+class Race:
+    def __init__(self, contenders: Contenders, words: list[str], names: list[str], log: Path) -> None:
+        self._contenders = contenders
+        self._words = words
+        self._log = log
+        self.scores: Scores = {name: defaultdict(list) for name in names}
+
+    async def run_round(self, is_first: bool) -> None:
+        seed = secrets.randbits(32)
+        peer_deadlines: dict[str, float] = {}
+        for layout in dict.fromkeys(SCENARIOS[name].layout for name in self.scores):
+            for server, command in self._contenders.commands(layout).items():
+                names = [name for name in self.scores if SCENARIOS[name].layout == layout]
+                if is_peer(server) and not is_first:
+                    names = [name for name in names if may_be_best(server, self.scores[name])]
+                if names:
+                    await self._run_server(server, command, names, seed, peer_deadlines)
+
+    async def _run_server(
+        self, server: str, command: list[str], names: list[str], seed: int, peer_deadlines: dict[str, float]
+    ) -> None:
+        async with running(command, self._log) as (session, _):
+            await Load(session, self._words, 0).send(self._words[0] * 16, 8)
+            for name in names:
+                scenario = SCENARIOS[name]
+                load = Load(session, self._words, hash((seed, scenario.prompt_of or name)))
+                # A setting that is already well behind another need not finish, if nothing runs after it.
+                may_give_up = is_peer(server) and scenario.timed_whole and name == names[-1]
+                started_at = time.monotonic()
+                try:
+                    score = await asyncio.wait_for(
+                        scenario.run(load), peer_deadlines.get(name) if may_give_up else None
+                    )
+                except TimeoutError:
+                    continue
+                self.scores[name][server].append(score)
+                print(f"{self._contenders.model.name} {name} {server}: {score:.1f}", file=sys.stderr)
+                if is_peer(server):
+                    deadline = CLOSE * (time.monotonic() - started_at)
+                    peer_deadlines[name] = min(peer_deadlines.get(name, deadline), deadline)
+
+    async def peaks_with_a_full_cache(self) -> dict[str, int]:
+        """llama.cpp clears its whole cache at start. Ours takes pages as blocks are first written, so it is filled."""
+        peaks = {}
+        for server, command in self._contenders.commands(FULL_CACHE).items():
+            num_prompts = 2 if is_peer(server) else FULL_CACHE.kv_tokens // FILLING_PROMPT_TOKENS + 1
+            async with running(command, self._log) as (session, process):
+                load = Load(session, self._words, 0)
+                await asyncio.gather(*(load.send(load.prompt(FILLING_PROMPT_TOKENS), 4) for _ in range(num_prompts)))
+                peaks[server] = peak_bytes(process)
+        return peaks
 
 
 async def race(options: argparse.Namespace, model: str, quantization: Quantization, gguf: str) -> dict[str, Any]:
-    checkpoint, threads, isa = Source(model, None).checkpoint, usable_threads().amount, choose_instruction_set("auto")
-    spec, words = read_model_spec(checkpoint), one_token_words(Tokenizer(checkpoint))
-    kv_bytes = peer_cache_bytes(spec)
-    weights = WeightBytes.in_gguf(Path(gguf)) if model == gguf else WeightBytes.quantized(spec, quantization)
-    ours = (
-        f"--quantization {'auto' if model == gguf else quantization} --kv-cache-memory-bytes {kv_bytes} --speculate off"
+    source = Source(model, None)
+    spec = read_model_spec(source.checkpoint)
+    num_threads = usable_threads().amount
+    isa = choose_instruction_set("auto")
+    is_same_file = model == gguf
+    contenders = Contenders(
+        model=Path(gguf) if is_same_file else source.folder,
+        spec=spec,
+        quantization="auto" if is_same_file else quantization,
+        gguf=gguf,
+        llama_server=options.llama_server,
+        peer_settings=options.settings,
+        baseline_python=options.baseline,
+        num_threads=num_threads,
+        scratch=options.out,
     )
-    commands = {OURS: [sys.executable, "-m", "tokenmill", "serve", model, *ours.split()]}
-    for setting in options.settings:
-        commands[setting] = [
-            options.llama_server,
-            "-m",
-            gguf,
-            *f"-t {threads} -np {NUM_SLOTS} -c {KV_TOKENS} {setting}".split(),
-        ]
+    source.fetch_weights()
+    weights = WeightBytes.in_gguf(Path(gguf)) if is_same_file else WeightBytes.quantized(spec, quantization)
+    race = Race(contenders, one_token_words(Tokenizer(source.checkpoint)), options.only, options.out / "server.log")
 
-    scores: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in options.only}
-    bounds, peaks, ceilings = defaultdict(list), defaultdict(list), []
+    ceilings = []
+    bounds = defaultdict(list)
     for number in range(options.rounds):
-        entrants = {name: contenders(scores[name]) if number else list(commands) for name in options.only}
-        seed, quickest = secrets.randbits(32), {}
-        ceilings.append(measure_ceilings(isa, threads, 1 << 30))
+        ceilings.append(measure_ceilings(isa, num_threads, 1 << 30))
         for name in options.only:
             bounds[name].append(SCENARIOS[name].bound(Roofline(spec, quantization, weights, ceilings[-1])))
-        for server, command in commands.items():
-            if not (names := [name for name in options.only if server in entrants[name]]):
-                continue
-            async with running(command, options.out / "server.log") as (session, process):
-                await Load(session, words, 0).send(words[0] * 16, 8)
-                for name in names:
-                    scenario, started = SCENARIOS[name], time.monotonic()
-                    # A setting that is already well behind another need not finish, if nothing runs after it.
-                    patience = quickest.get(name) if not number and scenario.timed_whole and name == names[-1] else None
-                    with contextlib.suppress(TimeoutError):
-                        score = await asyncio.wait_for(scenario.run(Load(session, words, hash((seed, name)))), patience)
-                        scores[name][server].append(score)
-                        print(f"{model} {quantization} {name} {server}: {score:.1f}", file=sys.stderr)
-                        if server != OURS:
-                            quickest[name] = min(quickest.get(name, 1e9), CLOSE * (time.monotonic() - started))
-                peaks[server].append(peak_bytes(process))
+        await race.run_round(is_first=number == 0)
 
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
-        "version": 1,
+        "version": 2,
         "model": model,
         "quantization": quantization,
         "peer": [options.llama_server, gguf],
-        "machine": f"{processor[1] if processor else platform.machine()}, {threads} threads, {isa}",
+        "machine": f"{processor[1] if processor else platform.machine()}, {num_threads} threads, {isa}",
         "ceilings": msgspec.to_builtins(ceilings),
-        "scores": scores,
+        "scores": race.scores,
         "bounds": bounds,
-        "peak_bytes": peaks,
+        "full_cache_peak_bytes": await race.peaks_with_a_full_cache() if options.memory else {},
     }
 
 
@@ -133,10 +158,12 @@ def main() -> None:
     parser.add_argument("--q8", metavar="GGUF", help="the model in Q8_0, to race against int8")
     parser.add_argument("--gguf", nargs="+", default=[], metavar="GGUF", help="files for both servers to load")
     parser.add_argument(
-        "--settings", nargs="+", default=PEER_SETTINGS, metavar="FLAGS", help="llama.cpp's, each quoted"
+        "--settings", nargs="*", default=PEER_SETTINGS, metavar="FLAGS", help="llama.cpp's, each quoted"
     )
+    parser.add_argument("--baseline", metavar="PYTHON", help="of another Tokenmill install, to race as well")
+    parser.add_argument("--memory", action="store_true", help="also measure peak memory with a full KV cache")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--only", nargs="*", choices=SCENARIOS, default=DEFAULT_SCENARIOS)
     parser.add_argument("--out", type=Path, default=Path("build/race"), metavar="FOLDER")
     options = parser.parse_args()
     pairs: list[tuple[Quantization, str]] = [(q, f) for q, f in (("int4", options.q4), ("int8", options.q8)) if f]
@@ -153,7 +180,7 @@ def main() -> None:
         name, number = GGUF_TYPES[quantization]
         if file_type(gguf) != number:
             parser.error(f"{gguf} is not a {name} file")
-        if results[quantization].exists() and set(options.only) != set(SCENARIOS):
+        if results[quantization].exists() and not set(options.only) >= set(DEFAULT_SCENARIOS):
             parser.error(f"--only would replace {results[quantization]} with a part; give another --out")
 
     try:

@@ -1,4 +1,4 @@
-"""Five ways to load a server, each with the score that the machine's ceilings would allow."""
+"""Ways to load a server, each with the score that the machine's ceilings would allow."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
 from roofline import Roofline
@@ -53,6 +53,21 @@ class Load:
         return Timing(times[0], times[-1])
 
 
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How both servers are started."""
+
+    num_slots: int
+    kv_tokens: int
+    stretched_context: int | None = None
+    """Told to the model in place of its own context length. Its text is then poor, but its speed is the same."""
+
+
+MANY_SLOTS = Layout(num_slots=16, kv_tokens=65_536)
+ONE_LONG_SLOT = Layout(num_slots=1, kv_tokens=32_768, stretched_context=32_768)
+LONG_PROMPT_TOKENS = 16_384
+
+
 @dataclass(frozen=True)
 class Scenario:
     title: str
@@ -61,6 +76,9 @@ class Scenario:
     bound: Callable[[Roofline], float]
     timed_whole: bool = True
     """Whether a run that takes longer must score lower."""
+    layout: Layout = MANY_SLOTS
+    prompt_of: str | None = None
+    """The scenario whose prompt it sends again, so that it need not wait for a second prefill."""
 
 
 def _one_stream(title: str, context: int, outputs: int) -> Scenario:
@@ -71,8 +89,13 @@ def _one_stream(title: str, context: int, outputs: int) -> Scenario:
     return Scenario(title, "tokens/s", run, lambda limit: 1 / limit.decode(1, context + outputs // 2), False)
 
 
-async def _prefill(load: Load) -> float:
-    return 2048 / (await load.send(load.prompt(2048), 2)).to_first_token
+def _prefill(num_tokens: int) -> Scenario:
+    async def run(load: Load) -> float:
+        timing = await load.send(load.prompt(num_tokens), 2)
+        return num_tokens / timing.to_first_token
+
+    title = f"Prefill, {num_tokens:,} tokens"
+    return Scenario(title, "tokens/s", run, lambda limit: num_tokens / limit.prefill(0, num_tokens))
 
 
 async def _chat(load: Load) -> float:
@@ -104,8 +127,16 @@ def _agents_bound(limit: Roofline) -> float:
 
 SCENARIOS = {
     "decode": _one_stream("Decode, one user", 32, 128),
-    "prefill": Scenario("Prefill, 2,048 tokens", "tokens/s", _prefill, lambda limit: 2048 / limit.prefill(0, 2048)),
+    "prefill": _prefill(2048),
     "long_decode": _one_stream("Decode at 3,072 tokens", 3072, 64),
     "chat": Scenario("Chat, 16 users", "tokens/s", _chat, _chat_bound),
     "agents": Scenario("Agents, shared prefix", "turns/min", _agents, _agents_bound),
+    "prefill_16k": replace(_prefill(LONG_PROMPT_TOKENS), layout=ONE_LONG_SLOT),
+    "decode_16k": replace(
+        _one_stream(f"Decode at {LONG_PROMPT_TOKENS:,} tokens", LONG_PROMPT_TOKENS, 128),
+        layout=ONE_LONG_SLOT,
+        prompt_of="prefill_16k",
+    ),
 }
+# A long prefill takes llama.cpp many minutes on a large model, so those are run only when named.
+DEFAULT_SCENARIOS = [name for name, scenario in SCENARIOS.items() if scenario.layout == MANY_SLOTS]
