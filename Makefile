@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # A file's tests share its servers.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: serve test test-slow emulate sanitize fuzz soak dist installs check-gguf check format docs
+.PHONY: serve test test-slow emulate sanitize fuzz soak dist installs clients check-gguf check format docs
 
 serve: .venv/built
 	exec $(BIN)/tokenmill serve $(MODEL) $(ARGS)
@@ -22,7 +22,7 @@ test: .venv/built .venv/dev
 test-slow: .venv/built .venv/dev
 	$(PYTEST) -m slow $(ARGS)
 
-emulate sanitize dist installs: .venv/built .venv/dev
+emulate sanitize dist installs clients: .venv/built .venv/dev
 	$(BIN)/python scripts/$@.py $(ARGS)
 
 # ARGS gives llama.cpp's source folder, and the folder of its programs.

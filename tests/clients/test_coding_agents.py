@@ -1,14 +1,11 @@
-"""The real Claude Code and Codex, against a simulated model. docs/guides/call/agents.md says how to run these."""
+"""The real Claude Code and Codex, against a simulated model. `make clients` installs and runs them."""
 
 import json
 import os
-import shutil
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import skips
 from support.agents import dress, hermes
 from support.servers import CHAT, INSTANT, MESSAGES, RESPONSES
 
@@ -48,11 +45,6 @@ TEMPLATES = {
     "gemma4_v6": (GEMMA4, CHANNEL),
     "gemma4_v10": (GEMMA4, CHANNEL),
 }
-
-pytestmark = pytest.mark.skipif(
-    [name for _, name in socket.if_nameindex()] != ["lo"] or not (shutil.which("claude") and shutil.which("codex")),
-    reason=skips.expected("needs claude and codex on PATH, and a network with nothing but loopback"),
-)
 
 
 class Agents:
