@@ -2,6 +2,9 @@
 
 llama.cpp's converter lays the file out, and llama-quantize chooses each tensor's type. Quantizing billions of random
 weights would take minutes, so only every 256th row has any. The other rows are then filled with blocks of those.
+
+With --mtp-head, it makes the `mtp-*.gguf` for such a model instead. That is one layer whatever the model's depth, so
+its attention heads and its MLP are cut by the same share. Its input projection cannot be cut.
 """
 
 import argparse
@@ -31,9 +34,10 @@ WEIGHT_STD = 0.02
 # With a tied head and a larger embedding, a random model repeats its last token, and always picks the same experts.
 EMBEDDING_STD = 0.004
 NORMAL_TOKEN = 1
+K_QUANT_BLOCK = 256
 
 
-def cut_config(path: Path, num_layers: int) -> dict[str, Any]:
+def cut_config(path: Path, num_layers: int, is_mtp_head: bool) -> dict[str, Any]:
     whole = json.loads(path.read_bytes())
     config = whole.get("text_config", whole)
     share = num_layers / config["num_hidden_layers"]
@@ -42,7 +46,29 @@ def cut_config(path: Path, num_layers: int) -> dict[str, Any]:
         sys.exit(f"Error: {num_layers} layers do not repeat to make this model's pattern of layers.")
     kept = {key: value for key, value in config.items() if not key.startswith("mtp_") and "token_id" not in key}
     vocab_size = 64 * round(config["vocab_size"] * share / 64)
+    if is_mtp_head:
+        kept |= cut_layer(config, share) | {"mtp_num_hidden_layers": 1}
     return kept | {"num_hidden_layers": num_layers, "layer_types": layer_types, "vocab_size": vocab_size}
+
+
+def cut_layer(config: dict[str, Any], share: float) -> dict[str, int]:
+    sizes = {"num_attention_heads": math.ceil(config["num_attention_heads"] * share), "num_key_value_heads": 1}
+    for key in ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"):
+        if key in config:
+            sizes[key] = K_QUANT_BLOCK * math.ceil(config[key] * share / K_QUANT_BLOCK)
+    return sizes
+
+
+def mtp_shapes(shapes: dict[str, torch.Size], config: dict[str, Any]) -> dict[str, torch.Size]:
+    """The head's tensors in place of the layers'. Its layer is like the last."""
+    last = f"model.layers.{config['num_hidden_layers'] - 1}."
+    renamed = {name.replace(last, "mtp.layers.0."): shape for name, shape in shapes.items()}
+    head = {name: shape for name, shape in renamed.items() if not name.startswith("model.layers.")}
+    width = config["hidden_size"]
+    head["mtp.fc.weight"] = torch.Size([width, 2 * width])
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"mtp.{norm}.weight"] = torch.Size([width])
+    return head
 
 
 def small_tensor(name: str, shape: torch.Size, is_gemma: bool, random: np.random.Generator) -> np.ndarray:
@@ -65,6 +91,8 @@ def write_sparse_checkpoint(config: dict[str, Any], folder: Path, random: np.ran
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if model.config.tie_word_embeddings:
         del shapes["lm_head.weight"]
+    if "mtp_num_hidden_layers" in config:
+        shapes = mtp_shapes(shapes, config)
     (folder / "config.json").write_text(json.dumps(config | {"architectures": [type(model).__name__]}))
 
     entries = {}
@@ -126,7 +154,8 @@ def convert(llama_cpp: Path, folder: Path, class_name: str, config: dict[str, An
     model_class = importlib.import_module("conversion").get_model_class(class_name)
     vocabulary = llama_cpp / "models" / f"ggml-vocab-{VOCABULARIES[config['model_type']]}.gguf"
     model_class.set_vocab = lambda model: add_cut_vocabulary(model.gguf_writer, vocabulary, config["vocab_size"])
-    model_class.no_mtp = True
+    model_class.mtp_only = "mtp_num_hidden_layers" in config
+    model_class.no_mtp = not model_class.mtp_only
     # Gemma's converter trims the embedding to the tokens that this file counts.
     vocab = {str(token_id): token_id for token_id in range(config["vocab_size"])}
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocab}, "added_tokens": []}))
@@ -157,9 +186,10 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, metavar="FOLDER", help="its source")
     parser.add_argument("--llama-quantize", required=True, metavar="PATH")
     parser.add_argument("--type", default="Q4_K_M", help="for llama-quantize")
+    parser.add_argument("--mtp-head", action="store_true", help="make only Qwen3.5's multi-token prediction head")
     options = parser.parse_args()
 
-    config = cut_config(options.config, options.layers)
+    config = cut_config(options.config, options.layers, options.mtp_head)
     if config["model_type"] not in VOCABULARIES:
         parser.error(f"{options.config} is a {config['model_type']}; supported: {', '.join(VOCABULARIES)}")
     random = np.random.default_rng(0)

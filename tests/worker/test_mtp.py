@@ -15,6 +15,9 @@ from tokenizers import Tokenizer
 from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
 from tokenmill.backends.cpu import load_kernels
 from tokenmill.backends.step import Chunk, PenaltyCounts, Sampling
+from tokenmill.checkpoint.folder import read_config
+from tokenmill.lab.plan.subject import Subject
+from tokenmill.models.drafters.mtp import mtp_spec_of
 from tokenmill.scheduler.delta import NewRequest
 from tokenmill.scheduler.speculation import SpeculationBudget
 from tokenmill.worker.slots import Slot
@@ -250,6 +253,16 @@ def test_the_head_is_in_the_memory_plan_and_can_be_turned_off(dense, plain):
     assert llm._model.plan.weights == runner._models.weight_bytes > plain._model.plan.weights
     assert llm._model.plan.overhead > plain._model.plan.overhead
     assert open_llm(dense, speculate="ngram")._model.plan.weights == plain._model.plan.weights
+
+
+def test_plan_counts_the_head_as_the_engine_does(dense):
+    subject = Subject.of(read_config(dense))
+    head = mtp_spec_of(subject.served)
+    assert subject.has_mtp_head
+    for quantization in ("none", "int8"):
+        with_head, without = (open_llm(dense, quantization=quantization, speculate=each) for each in ("auto", "suffix"))
+        head_bytes = with_head._model.plan.weights - without._model.plan.weights
+        assert head.weight_bytes(quantization, 2) == pytest.approx(head_bytes, rel=0.15)
 
 
 def drop_head(tensors):

@@ -6,6 +6,7 @@ from functools import cache
 from tokenmill.lab.plan.layout import EngineModel, Layout, MemoryBreakdown
 from tokenmill.lab.plan.speculation import Drafts
 from tokenmill.lab.plan.subject import Subject
+from tokenmill.models.drafters.mtp import mtp_spec_of
 from tokenmill.settings import EngineSettings
 from tokenmill.settings.lab import PlanSettings
 from tokenmill.sizing.cost import StepCost, Work
@@ -49,17 +50,24 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
         from tokenmill.lab.plan.machine import packed_bytes
 
         weights = packed_bytes(model, subject.config, own)
+    target_bytes = weights
     per_token = kv_bytes_per_token(model, own.kv_dtype)
+    head = mtp_spec_of(model) if subject.has_mtp_head else None
+    if head:
+        # Most quantized checkpoints leave the head as it was.
+        precision = own.precision(as_stored=subject.is_quantized)
+        weights += head.weight_bytes(precision, subject.stored_width)
+        per_token += kv_bytes_per_token(head.model, own.kv_dtype)
     seqs = running_seqs(own)
     context = settings.max_model_len or model.max_model_len
 
-    stretched = replace(model, max_model_len=context)
+    stretched = replace(model, max_model_len=context, drafter=head)
     groups = cache_config(stretched, own)
-    block_bytes = block_bytes_of(model, groups, own)
+    block_bytes = block_bytes_of(stretched, groups, own)
     min_kv_bytes = block_bytes * groups.min_blocks
 
     suffix_cache = suffix_cache_bytes(own, free.amount)
-    overhead = overhead_bytes([model], own, free.amount, threads) + suffix_cache
+    overhead = overhead_bytes([stretched], own, free.amount, threads) + suffix_cache
     kv = free.amount - weights - overhead
     if kv >= min_kv_bytes:
         asked = settings.kv_cache_memory_bytes and max(min(settings.kv_cache_memory_bytes, kv), min_kv_bytes)
@@ -77,7 +85,7 @@ def cpu_engine(subject: Subject, layout: Layout, settings: PlanSettings) -> Engi
         return cost().step(work) + _STEP_SECONDS + work.logit_rows * _STREAM_SECONDS
 
     def step_bytes(tokens: float) -> int:
-        return step_weight_bytes(model, tokens, own.precision(), subject.stored_width) * weights // plain_bytes
+        return step_weight_bytes(model, tokens, own.precision(), subject.stored_width) * target_bytes // plain_bytes
 
     drafts = None
     if settings.draft_acceptance is not None:

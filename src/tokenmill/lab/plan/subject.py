@@ -58,6 +58,12 @@ class Subject:
         return "quantization_config" in self.config
 
     @property
+    def has_mtp_head(self) -> bool:
+        """By its config. Only the tensors can tell for sure."""
+        sections = (self.config, self.config.section("text_config"))
+        return any(section.values.get("mtp_num_hidden_layers") for section in sections)
+
+    @property
     def stored_width(self) -> int:
         return stored_width_of(self.config)
 

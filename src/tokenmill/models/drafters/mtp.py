@@ -25,7 +25,9 @@ from tokenmill.models.layers import FEED_FORWARDS
 from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.linear import ReplicatedLinear
 from tokenmill.models.loader import Loader, known_as
-from tokenmill.models.spec import FINAL_NORM, AttentionSpec, ModelSpec
+from tokenmill.models.spec import FINAL_NORM, AttentionSpec, LayerSpec, MLPSpec, ModelSpec
+from tokenmill.settings import Quantization
+from tokenmill.sizing.model_bytes import weight_bytes
 from tokenmill.sizing.parallel import GROUP, Split
 
 # BPE numbers tokens roughly by frequency, so the first quarter has most of English and of code.
@@ -39,6 +41,20 @@ class MtpSpec(LoadableDrafterSpec):
     def load(self, checkpoint: Checkpoint, backend: AnyBackend, target: Target) -> "Mtp":
         return Mtp(self, Loader(self.model, checkpoint.weights(), backend, Split(stages=(1,)).parts[0]), target)
 
+    @property
+    def num_trimmed_tokens(self) -> int:
+        vocab_size = self.model.vocab_size
+        return min(vocab_size, GROUP * max(1, int(_TRIMMED_SHARE * vocab_size / GROUP)))
+
+    def weight_bytes(self, quantization: Quantization, stored_bytes: int) -> int:
+        """For a plan, without the checkpoint. The projection and the trimmed head are held as the layer's matrices."""
+        size = self.model.hidden_size
+        # Those two are sized as an MLP with as many weights.
+        others = MLPSpec(hidden_size=size, intermediate_size=(2 * size + self.num_trimmed_tokens) // 3)
+        layers = (*self.model.layers, LayerSpec(mixer=None, feed_forward=others))
+        tables = weight_bytes(replace(self.model, layers=()), quantization, stored_bytes)
+        return weight_bytes(replace(self.model, layers=layers), quantization, stored_bytes) - tables
+
     def is_in(self, checkpoint: Checkpoint) -> bool:
         """Fine-tunes and quantized copies often keep the config's key and drop the tensors, so only those tell."""
         return checkpoint.weights().has_matrix(self.names.projection)
@@ -46,11 +62,15 @@ class MtpSpec(LoadableDrafterSpec):
 
 def read_own_mtp(checkpoint: Checkpoint, target: ModelSpec) -> MtpSpec | None:
     """The head that the model's checkpoint may have. None if its family has no such thing."""
+    return mtp_spec_of(target, is_gguf=isinstance(_real(checkpoint), Gguf))
+
+
+def mtp_spec_of(target: ModelSpec, is_gguf: bool = False) -> MtpSpec | None:
     names = FAMILIES[target.family].mtp_names
     layers = [layer for layer in target.layers if isinstance(layer.mixer, AttentionSpec)]
     if not names or not layers:
         return None
-    if isinstance(_real(checkpoint), Gguf):
+    if is_gguf:
         names = GGUF_MTP_NAMES
     return MtpSpec(
         name="mtp",
@@ -107,9 +127,9 @@ class Mtp(NextTokenNetwork):
         self.final_norm = load.norm(names.final_norm, size)
 
         self.draft_vocab_size = target.model_spec.vocab_size
-        self.num_trimmed_tokens = GROUP * max(1, int(_TRIMMED_SHARE * self.draft_vocab_size / GROUP))
+        self.num_trimmed_tokens = spec.num_trimmed_tokens
         _, head = replace(load, model=target.model_spec, weights=target.checkpoint.weights()).tables()
-        rows = known_as(head.select(np.arange(min(self.num_trimmed_tokens, head.rows))))
+        rows = known_as(head.select(np.arange(self.num_trimmed_tokens)))
         # Not `sensitive`, so under int4 it has four bits where the target's head keeps eight.
         self.trimmed_head = ReplicatedLinear(load, Linear([rows]), name="draft head")
         self.passes = {"store": self.store, "draft": self.draft, "trimmed": self.trimmed}
