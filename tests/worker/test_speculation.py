@@ -91,7 +91,7 @@ def test_a_draft_model_may_have_another_padding_and_a_shorter_context(tiny, tmp_
 def test_a_draft_model_that_cannot_work_is_refused(tiny, tiny_sentencepiece):
     with pytest.raises(SettingsError, match=r"own tokenizer, but token \d+ differs"):
         LLM(tiny, speculate=tiny_sentencepiece)
-    with pytest.raises(CheckpointError, match="--speculate takes auto, off, ngram or a draft model"):
+    with pytest.raises(CheckpointError, match="--speculate takes auto, off, ngram, suffix, mtp or a draft model"):
         LLM(tiny, speculate="./n-gram")
 
 

@@ -219,7 +219,7 @@ def _open_draft(
 
 
 def _not_a_drafter(error: CheckpointError) -> CheckpointError:
-    return CheckpointError(f"--speculate takes auto, off, ngram or a draft model. {error}")
+    return CheckpointError(f"--speculate takes auto, off, ngram, suffix, mtp or a draft model. {error}")
 
 
 def _add_mtp_head(settings: EngineSettings, platform: Platform, info: ModelInfo, plain: _Resolved) -> _Resolved:
