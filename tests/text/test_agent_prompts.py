@@ -19,7 +19,7 @@ RESULT = {"role": "tool", "content": "Three.", "tool_call_id": "call_1"}
 GREETING = {"role": "assistant", "content": "Welcome."}
 
 
-@pytest.fixture(scope="module", params=["gemma2", "gemma3", "mistral_medium_3_5", "qwen3", "granite", "smollm2"])
+@pytest.fixture(scope="module", params=["gemma", "gemma3", "mistral_medium_3_5", "qwen3", "granite", "smollm2"])
 def model(request, tiny, tmp_path_factory):
     folder = agents.dress(tiny, tmp_path_factory.mktemp("dressed") / "model", request.param)
     return prepare_model(EngineSettings.parse({"model": folder, "simulate": True, "max_model_len": 8192}))

@@ -14,16 +14,24 @@ def _is_mtp(method: str) -> bool:
     return method == "mtp" or method.endswith("_mtp")
 
 
+def _set_own_head(translation: Translation) -> None:
+    sizes = (translation.given.get(flag, 1) for flag in ("--tensor-parallel-size", "--pipeline-parallel-size"))
+    if all(str(size) == "1" for size in sizes):
+        translation.set("speculate", "mtp")
+    else:
+        translation.set("speculate", "auto")
+        translation.note("--speculate auto is used, since only the cpu backend runs an MTP head on several ranks.")
+
+
 def _set_source(method: str, model: str | None, translation: Translation) -> None:
     lookup = _LOOKUPS.get(method or model or "")
     if lookup:
         translation.set("speculate", lookup)
+    # For MTP, vLLM lets the model name itself.
+    elif _is_mtp(method) and model in (None, translation.given.get("--model")):
+        _set_own_head(translation)
     elif model and (not method or method in _WITH_MODEL or _is_mtp(method)):
-        # For MTP, vLLM lets the model name itself.
-        is_own_head = _is_mtp(method) and model == translation.given.get("--model")
-        translation.set("speculate", "auto" if is_own_head else model)
-    elif _is_mtp(method):
-        translation.set("speculate", "auto")
+        translation.set("speculate", model)
     elif not method or method in _WITH_MODEL:
         raise ValueError(f"{method or 'it'} needs a draft model.")
     else:
@@ -38,8 +46,8 @@ def _set_length(value: object, translation: Translation) -> None:
 @honoured(
     "--speculative-config -sc",
     "json",
-    "The methods `ngram` and `suffix` are those values of `--speculate`, and `mtp` is `auto`. For `draft_model`, "
-    "`eagle3`, `dflash` and Gemma 4's assistant, `model` is its value. Any other method means `auto`. "
+    "The methods `ngram`, `suffix` and `mtp` are those values of `--speculate`. For `draft_model`, `eagle3`, `dflash` "
+    "and Gemma 4's assistant, `model` is its value. Any other method means `auto`, as does `mtp` on several ranks. "
     "`num_speculative_tokens` is `--max-draft-tokens`, an upper bound. Other keys are ignored.",
 )
 def _speculative_config(value: Any, translation: Translation) -> None:
@@ -66,17 +74,19 @@ def _spec_model(value: Any, translation: Translation) -> None:
         _set_source("", str(value), translation)
 
 
-@honoured("--spec-type", "value", "`--speculate`: `none` is `off`, the n-gram types are `ngram`, and the rest `auto`")
+@honoured("--spec-type", "value", "`--speculate`: `none` is `off`, `draft-mtp` is `mtp`, and n-gram types are `ngram`")
 def _spec_type(value: Any, translation: Translation) -> None:
     types = str(value).split(",")
     if "--spec-draft-model" in translation.given and types != ["none"]:
         translation.ignore("The kind of draft model is detected.")
     elif types == ["none"]:
         translation.set("speculate", "off")
+    elif "draft-mtp" in types:
+        _set_own_head(translation)
     elif all(each.startswith("ngram") for each in types):
         translation.set("speculate", "ngram")
     else:
-        translation.set("speculate", "auto")
+        raise ValueError(f"{value} needs a draft model, which -md gives.")
 
 
 @honoured("--spec-draft-model -md --model-draft --spec-draft-hf -hfd -hfrd --hf-repo-draft", "value", "`--speculate`")
