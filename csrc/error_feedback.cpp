@@ -113,9 +113,7 @@ void ErrorFeedback::try_scales(const GroupLoss& loss, const F32 (&targets)[kGrou
   // Two columns at a time share the loads of earlier errors.
   for (int first = 0; first < kGroup; first += 2) {
     F32 wanted[2][N];
-    UNROLL for (int n = 0; n < N; n++) {
-      UNROLL for (int i = 0; i < 2; i++) wanted[i][n] = targets[first + i];
-    }
+    UNROLL for (int n = 0; n < N; n++) { UNROLL for (int i = 0; i < 2; i++) wanted[i][n] = targets[first + i]; }
     for (int j = 0; j < first; j++) {
       UNROLL for (int i = 0; i < 2; i++) {
         F32 coupling = splat(-loss.couplings[first + i][j]);

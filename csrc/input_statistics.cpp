@@ -34,10 +34,13 @@ class Inputs {
     std::vector<float> sorted = squares;
     std::ranges::nth_element(sorted, sorted.begin() + rows / 2);
     float most = cap * sorted[rows / 2];
-    for (int row = 0; row < rows; row++) weights_[row] = std::sqrt((squares[row] > most ? most / squares[row] : 1) / rows);
+    for (int row = 0; row < rows; row++)
+      weights_[row] = std::sqrt((squares[row] > most ? most / squares[row] : 1) / rows);
   }
 
-  int columns_in(int column_tile) const { return std::min(kTileGroups, x_.groups - column_tile * kTileGroups) * kGroup; }
+  int columns_in(int column_tile) const {
+    return std::min(kTileGroups, x_.groups - column_tile * kTileGroups) * kGroup;
+  }
 
   // Weighted so that X^T X is H, and with zeros beyond the edges.
   void read(int row, int column_tile, float* to) const {

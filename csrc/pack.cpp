@@ -109,7 +109,8 @@ constexpr bool kTakesFloats = !Quantized<Block> || std::is_same_v<Block, Int4Blo
 
 using PanelRows = SourceRow[2][kLanes];
 
-// Reads a group in the matrix's basis. Sets a lane of `faults` if a weight is beyond a half's range, as no scale may be.
+// Reads a group in the matrix's basis. Sets a lane of `faults` if a weight is beyond a half's range, as no scale may
+// be.
 void read_columns(const Matrix& matrix, const SourceRow (&rows)[kLanes], int group, Columns& columns, F32& faults) {
   float values[kLanes][kGroup];
   for (int lane = 0; lane < kLanes; lane++) read_group(rows[lane], group, values[lane]);

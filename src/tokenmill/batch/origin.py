@@ -12,7 +12,7 @@ from tokenmill.settings import BatchSettings
 
 _FILES = ("model", "chat_template", "simulate_script")
 # The parts of a `system_fingerprint` that change only rounding, or follow from the memory that is free.
-_INCIDENTAL = re.compile(r"avx512|avx2|neon|portable|long|[te]p\d+")
+_INCIDENTAL = re.compile(r"avx512|avx2|neon|portable|long|[te]p\d+|cal[0-9a-f]{8}")
 
 
 def _arithmetic(fingerprint: str) -> str:
@@ -54,6 +54,7 @@ class Origin:
         spec = self.model.engine_config
         choices = {
             "quantization": spec.model.form,
+            "calibrate": "false" if spec.model.asks_for_int4 and not settings.calibrate else None,
             "dtype": spec.platform.dtype,
             "kv_cache_dtype": settings.kv_dtype,
             "default_max_tokens": settings.default_max_tokens,

@@ -106,6 +106,8 @@ def _fingerprint(settings: EngineSettings, platform: Platform, model: ModelInfo,
     words = ["tokenmill", __version__, model.config.precision]
     if model.config.patterns:
         words.append(xxhash.xxh32_hexdigest(model.config.form.encode(errors="replace")))
+    if model.config.calibration:
+        words.append(f"cal{model.config.calibration_digest}")
     words += platform.fingerprint()
     if settings.kv_dtype != "float16":
         words.append("kv8")

@@ -84,7 +84,10 @@ def measure(config: PipelineConfig, checkpoint: Checkpoint, model: Pooled) -> We
     )
     model.build(checkpoint.weights(), backend, config.context, tally)
     backend.precisions.check_patterns()
-    return WeightSize(tally.used, backend.precisions.notices())
+    notices = backend.precisions.notices()
+    if config.model.asks_for_int4:
+        notices.append("Calibration of int4: none, as only models that generate text are calibrated")
+    return WeightSize(tally.used, notices)
 
 
 class PooledPipeline:

@@ -46,6 +46,10 @@ class ModelSettings(Section):
         default=[],
         description="PATTERN=PRECISION for the matrices that match, such as '*.down_proj=int8'; repeat for more.",
     )
+    calibrate: bool = Field(
+        default=True,
+        description="Calibrate int4 weights on a short built-in text, when they are packed. Only on the cpu backend.",
+    )
     kv_cache_dtype: Literal["auto", "float16", "int8", "fp8"] = Field(
         default="auto", description="The precision of the KV cache. auto is 16 bits."
     )

@@ -7,6 +7,7 @@ import xxhash
 
 from tokenmill import models
 from tokenmill.backends import cache_map
+from tokenmill.backends.cpu import rounding
 from tokenmill.kv import layout as kv_layout
 from tokenmill.kv.layout import CacheConfig
 from tokenmill.worker.config import EngineConfig
@@ -42,6 +43,6 @@ def identity(config: EngineConfig) -> str:
 
 
 def _model_code() -> list[Path]:
-    """What turns a config into arithmetic, and into places in a block. A fix need not come with a new version."""
+    """What turns a config into weights, arithmetic and places in a block. A fix need not come with a new version."""
     placing = [Path(kv_layout.__file__), Path(cache_map.__file__)]
-    return [*sorted(Path(models.__file__).parent.rglob("*.py")), *placing]
+    return [*sorted(Path(models.__file__).parent.rglob("*.py")), *placing, Path(rounding.__file__)]

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import xxhash
 
 from tokenmill.backends.ops import AnyBackend
 from tokenmill.backends.precision import Precision
@@ -24,6 +25,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     patterns: tuple[tuple[str, Quantization], ...] = ()
     cached: bool = False
     options: LoadOptions = LoadOptions()
+    calibration: tuple[tuple[int, ...], ...] = ()
+    """The sequences of tokens that int4 weights are calibrated on. With none, they are rounded to nearest."""
     drafter: "ModelConfig | None" = None
     """One that reads this model's hidden states or KV. For the model's own MTP head, it names the same files."""
 
@@ -54,6 +57,15 @@ class ModelConfig(msgspec.Struct, frozen=True):
         network = spec.load(self.drafter.open(), backend, target)
         target.decoder.hidden_state_reader = network.read_target
         return network
+
+    @property
+    def asks_for_int4(self) -> bool:
+        return "int4" in (self.precision, *(precision for _, precision in self.patterns))
+
+    @property
+    def calibration_digest(self) -> str:
+        """Empty if there is no calibration."""
+        return xxhash.xxh32_hexdigest(repr(self.calibration).encode()) if self.calibration else ""
 
     @property
     def form(self) -> str:

@@ -77,6 +77,10 @@ class CpuBackend(EncoderBackend[Stack, NativeNorm]):
         self._extension_plan = extensions.ExtensionPlan(instruction_set)
         self._packer = Packer(self._kernels, self._pool, self._memory, self._extension_plan)
 
+    @property
+    def packer(self) -> Packer:
+        return self._packer
+
     def matrix(self, weights: Linear, name: str = "", sensitive: bool = False) -> Stack:
         # Each scheme's outputs must start on a whole group.
         may_differ = all(part.rows % GROUP == 0 for part in weights.parts[:-1])

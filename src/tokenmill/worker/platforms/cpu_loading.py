@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from tokenmill.backends.cpu import CpuBackend, load_kernels
+from tokenmill.backends.cpu import CpuBackend, load_kernels, rounding
 from tokenmill.backends.cpu.builds import build_of
 from tokenmill.backends.cpu.numa import NumaBackend
 from tokenmill.backends.cpu.program import CpuProgram
@@ -24,7 +24,11 @@ from tokenmill.telemetry.progress import Progress
 from tokenmill.version import __version__
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms.base import WeightSize
+from tokenmill.worker.platforms.cpu_calibration import calibrate
 from tokenmill.worker.speculation.loaded import LoadedDrafter
+
+# Of the progress bar, if calibration follows. That leaves only the tables to be packed at first.
+_UNCALIBRATED_SHARE = 0.05
 
 
 class CpuModel(NamedTuple):
@@ -46,6 +50,7 @@ def measure(
     """A dry run of loading, which checks every tensor's name and shape but packs nothing."""
     tally = packed.Tally()
     backend = CpuBackend(model.precision, 1, instruction_set, patterns=model.patterns, memory=tally)
+    backend.packer.calibrates = bool(model.calibration)
     decoder = Decoder(model_spec, checkpoint.weights(), backend, part)
     if not part:
         backend.precisions.check_patterns()
@@ -55,9 +60,11 @@ def measure(
         counting = CpuBackend(model.drafter.precision, 1, instruction_set, memory=drafter_tally)
         model.load_drafter(Target(model_spec=model_spec, checkpoint=checkpoint, decoder=decoder), counting)
         drafter_bytes = drafter_tally.used
-    return WeightSize(
-        num_bytes=tally.used + drafter_bytes, notices=backend.precisions.notices(), drafter_bytes=drafter_bytes
-    )
+    notices = backend.precisions.notices()
+    if backend.packer.num_calibrated:
+        num_tokens = sum(map(len, model.calibration))
+        notices.append(f"Calibration of int4: on {num_tokens:,} tokens, at the first start. --no-calibrate skips it")
+    return WeightSize(num_bytes=tally.used + drafter_bytes, notices=notices, drafter_bytes=drafter_bytes)
 
 
 def load(
@@ -78,10 +85,23 @@ def load(
     layers = f" layers {part.layers[0]}-{part.layers[-1]}" if part else ""
     if part and size.drafter_bytes:
         layers += " and embedding"
-    with region_for(model, checkpoint, num_bytes, threads, instruction_set, on_progress, layers) as region:
+    # Its own file, so that one quick start does not replace the calibrated weights.
+    if model.asks_for_int4 and not model.calibration:
+        layers += " uncalibrated"
+    packing_share = _UNCALIBRATED_SHARE if model.calibration else 1
+
+    def on_packed(done: float) -> None:
+        on_progress(packing_share * done)
+
+    def on_calibrated(done: float) -> None:
+        on_progress(packing_share + (1 - packing_share) * done)
+
+    with region_for(model, checkpoint, num_bytes, threads, instruction_set, on_packed, layers) as region:
         backend = NumaBackend(model.precision, threads, instruction_set, kv_dtype, model.patterns, region, check_files)
         binding = _pin(backend, binding)
+        backend.packer.calibrates = bool(model.calibration)
         forward = Decoder(model_spec, checkpoint.weights(), backend, part)
+        calibrate(backend, checkpoint, model.calibration, on_calibrated)
     placement = binding.describe()
     if binding.places_weights and not region.can_release:
         placement += "; weights not copied to the nodes that read them, as their file on tmpfs would stay in memory too"
@@ -149,6 +169,8 @@ def region_for(
         return contextlib.nullcontext(packed.private(num_bytes, on_progress))
     form = f"{model.form} {build_of(instruction_set)}{variant}"
     stamp = _stamp(checkpoint, instruction_set)
+    if model.calibration:
+        stamp += model.calibration_digest + xxhash.xxh32_hexdigest(Path(rounding.__file__).read_bytes())
     return packed.cached(packed.Label(model.name, model.commit, form, stamp, num_bytes), threads, on_progress)
 
 
