@@ -2,9 +2,10 @@
 
 import types
 import typing
+from typing import get_args, get_origin
 
 from pydantic import BaseModel
-from typing_extensions import get_args, get_origin, get_type_hints, is_typeddict
+from typing_extensions import get_type_hints, is_typeddict
 
 from tokenmill.protocol.fields.rules import Fate
 

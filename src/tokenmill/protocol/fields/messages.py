@@ -74,7 +74,7 @@ _SOURCE = Shape(
         "content": _BLOCKS,
     },
 )
-_BLOCK = Shape(
+_BLOCK: Shape = Shape(
     "A content block",
     {
         "type": honoured(
