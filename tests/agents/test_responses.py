@@ -3,12 +3,12 @@
 import re
 import typing
 
-import pydantic
 import pytest
 from openai.types.responses import Response, ResponseInputItemParam, ResponseOutputMessage, ResponseStreamEvent
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from support.agents import ADD, for_responses, function, user
 from support.sdk_fields import missing
+from support.sdk_replies import check
 from support.servers import RESPONSES
 
 from tokenmill.errors import InvalidRequestError
@@ -64,11 +64,9 @@ def test_any_kind_of_tool_can_be_forced(server, choice, name):
 @pytest.mark.parametrize("prompt", ["two sums", "patch it"])
 def test_replies_and_events_fit_the_sdks_own_types(server, prompt, limit):
     body = {"input": prompt, "tools": [for_responses(ADD), *CODEX_TOOLS], "max_output_tokens": limit}
-    assert Response.model_validate(server.request(RESPONSES, body).json).status == (
-        "incomplete" if limit else "completed"
-    )
+    assert check(Response, server.request(RESPONSES, body).json).status == ("incomplete" if limit else "completed")
     events = server.request(RESPONSES, body | {"stream": True}).events
-    parsed = pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
+    parsed = check(list[ResponseStreamEvent], events)
     assert [event.sequence_number for event in parsed] == list(range(len(events)))
     assert (parsed[0].type, parsed[-1].type) == (
         "response.created",
@@ -108,7 +106,7 @@ def test_a_response_repeats_the_settings_that_were_used(server):
     form = {"type": "json_schema", "name": "s", "schema": {"type": "object"}}
     body = {"input": "RESULT-B", "temperature": 0.25, "text": {"format": form}, "truncation": "auto"}
     reply = server.request(RESPONSES, body | {"service_tier": "flex", "metadata": {"a": "b"}})
-    response = Response.model_validate(reply.json)
+    response = check(Response, reply.json)
     assert (response.temperature, response.service_tier, response.metadata) == (0.25, "flex", {"a": "b"})
     assert reply.json["text"]["format"] == form | {"description": None, "strict": False}
     assert (response.truncation, reply.headers["X-Tokenmill-Ignored-Fields"]) == ("disabled", "truncation")
@@ -126,8 +124,9 @@ def test_a_thought_is_streamed_once_as_a_summary_or_as_content(server, summary, 
 @pytest.mark.parametrize("stream", [False, True])
 def test_log_probabilities_spell_the_visible_text(server, stream):
     reply, [message] = output(server, stream, input="a poem", include=["message.output_text.logprobs"])
-    [part] = ResponseOutputMessage.model_validate(message).content
+    [part] = check(ResponseOutputMessage, message).content
     assert bytes(byte for entry in part.logprobs for byte in entry.bytes).decode() == part.text == "Roses are red."
+    check(list[ResponseStreamEvent], reply.events)
     streamed = [entry for event in reply.events if event["type"].endswith(".delta") for entry in event["logprobs"]]
     assert streamed == (message["content"][0]["logprobs"] if stream else [])
 
@@ -144,7 +143,7 @@ def test_a_client_searches_for_tools_and_what_it_finds_can_be_called(server):
     schema = {"type": "object", "properties": {"query": {"const": "files"}}, "required": ["query"]}
     tools = [{"type": "tool_search", "execution": "client", "parameters": schema}]
     reply, [search] = output(server, True, input="a poem", tools=tools, tool_choice="required")
-    pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(reply.events)
+    check(list[ResponseStreamEvent], reply.events)
     assert (search["type"], search["arguments"]["query"]) == ("tool_search_call", "files")
 
     found = {"type": "tool_search_output", "call_id": search["call_id"], "tools": CODEX_TOOLS[:1]}

@@ -4,13 +4,13 @@ import json
 import tracemalloc
 
 import openai
-import pydantic
 import pytest
 from aiohttp import web
 from openai.types.responses import ResponseStreamEvent
 from support.agents import ADD, WEATHER, for_responses, user
 from support.endpoints import DROP, event
 from support.gateways import Backend, Gateway
+from support.sdk_replies import check
 from support.servers import INSTANT, RESPONSES, Server
 
 from tokenmill.errors import InvalidRequestError
@@ -223,8 +223,9 @@ def test_replicas_store_nothing_and_a_reload_turns_the_gateways_store_off(gatewa
 class OtherEngine(Backend):
     """It has the Responses API, stores nothing, and gives every response the same id."""
 
-    def __init__(self):
-        super().__init__(apis=("chat/completions", "responses"))
+    def __init__(self, is_broken=False):
+        super().__init__(lambda *_: [event({"content": "so"}), DROP], apis=("chat/completions", "responses"))
+        self.is_broken = is_broken
         self.bodies = []
 
     async def _handle(self, request):
@@ -237,7 +238,8 @@ class OtherEngine(Backend):
         if not self.bodies[-1].get("stream"):
             return web.json_response(response)
         delta = {"type": "response.output_text.delta", "delta": json.dumps({"response": {}})}
-        return await self._play(request, [delta, {"type": "response.completed", "response": response}])
+        end = DROP if self.is_broken else {"type": "response.completed", "response": response}
+        return await self._play(request, [delta, end])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -255,9 +257,10 @@ def test_a_conversation_moves_to_another_engines_replica_when_its_own_is_gone(ga
     assert [item["content"] for item in sent["input"][::2]] == ["one", "two"]
 
 
-def test_a_stream_that_fails_at_the_gateway_is_valid_and_not_stored(gateway):
-    with Backend(lambda *_: [event({"content": "so"}), DROP]) as backend:
-        front = gateway(backend, main={"apis": "chat"})
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_stream_that_fails_at_the_gateway_is_valid_and_not_stored(gateway, api):
+    with OtherEngine(is_broken=True) as backend:
+        front = gateway(backend, main={"apis": api})
         events = front.request(RESPONSES, {"input": "x", "stream": True}).events
-    failed = pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events)[-1].response
+    failed = check(ResponseStreamEvent, events[-1]).response
     assert (failed.status, failed.store, front.request(f"{RESPONSES}/{failed.id}").status) == ("failed", False, 404)

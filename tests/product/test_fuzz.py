@@ -70,6 +70,20 @@ ITEMS = [
     {"type": "function_call", "call_id": "c1", "name": "add", "arguments": '{"a": 1}'},
     {"type": "function_call_output", "call_id": "c1", "output": "3"},
 ]
+REPLAYED = [
+    {"type": "additional_tools", "tools": [{"type": "namespace", "name": "n", "tools": [for_responses(ADD)]}]},
+    user("x"),
+    {"type": "tool_search_call", "call_id": "c1", "arguments": {"query": "q"}},
+    {"type": "tool_search_output", "call_id": "c1", "tools": [{"type": "custom", "name": "patch"}]},
+    {"type": "mcp_call", "id": "m", "name": "f", "output": "3"},
+    {"type": "configuration_update", "tools": {"remove": [{"type": "namespace", "name": "n"}]}},
+]
+OLLAMA_HISTORY = [
+    user("add them"),
+    {"role": "assistant", "thinking": "hm", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]},
+    {"role": "tool", "tool_name": "add", "content": "3"},
+]
+OPTIONS = {"num_predict": 4, "repeat_penalty": 1.1, "stop": ["a"], "num_ctx": 9}
 CHOSEN = {"type": "function", "function": {"name": "exact"}}
 REQUESTS = [
     (CHAT, {"messages": HISTORY, "tools": [ADD, STRICT], "tool_choice": CHOSEN, "max_tokens": 4, **SAMPLING}),
@@ -80,6 +94,9 @@ REQUESTS = [
     (MESSAGES, {"messages": [user("x")], "max_tokens": 9, "thinking": {"type": "enabled", "budget_tokens": 4}}),
     (RESPONSES, {"input": ITEMS, "tools": [for_responses(ADD)], "reasoning": {"effort": "low"}, **SAMPLING}),
     (RESPONSES, {"input": "x", "text": {"format": {"type": "json_schema", "name": "s", "schema": SCHEMA}}}),
+    (RESPONSES, {"input": REPLAYED, "store": True, "top_logprobs": 1, "max_output_tokens": 4}),
+    ("/api/chat", {"messages": OLLAMA_HISTORY, "tools": [ADD], "think": False, "options": OPTIONS}),
+    ("/api/generate", {"prompt": "x", "system": "s", "format": SCHEMA, "options": OPTIONS, "stream": False}),
     ("/tokenize", {"messages": HISTORY, "tools": [ADD], "chat_template_kwargs": {"enable_thinking": False}}),
 ]
 
@@ -97,7 +114,9 @@ def fuzz_requests(server, rounds, requests, **added):
     def check(request):
         reply = server.request(*request)
         assert reply.status in (200, 400, 404), reply.text
-        assert reply.status == 200 or reply.json["error"]["message"]
+        if reply.status != 200:
+            error = reply.json["error"]
+            assert error if request[0].startswith("/api/") else error["message"]
         assert not any("error" in each or each.get("type") == "response.failed" for each in reply.events), reply.text
         return reply.status == 200
 
@@ -164,7 +183,7 @@ def test_requests_to_other_kinds_of_model(serve, tmp_path, task):
 
 def test_requests_that_a_gateway_translates(gateway):
     with Backend() as backend:
-        translated = [each for each in REQUESTS if each[0] in (CHAT, MESSAGES, RESPONSES)]
+        translated = [each for each in REQUESTS if each[0] in (CHAT, MESSAGES, RESPONSES, "/api/chat")]
         fuzz_requests(gateway(backend), 300, translated, model="mock")
 
 
