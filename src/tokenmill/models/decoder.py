@@ -72,7 +72,7 @@ class DecoderLayer:
         spec = model.layers[index]
         name = f"model.layers.{index}"
         self.index = index
-        self.input_update = _update_before(load, index)
+        self.input_update = update_before(load, index)
         self.mixer_norm = load.norm(f"{name}.input_layernorm", model.hidden_size)
         post_mixer_norm = load.norm(f"{name}.post_attention_layernorm", model.hidden_size)
         if model.output_norms:
@@ -126,7 +126,7 @@ class BaseModel:
                 if layer.index > self._last_whole_layer:
                     cast(Attention, layer.mixer).take_logit_rows_only()
         if load.part.is_last:
-            self._final_update = _update_before(load, load.model.num_layers)
+            self._final_update = update_before(load, load.model.num_layers)
             self._final_norm = load.norm("model.norm", load.model.hidden_size, norm_scale)
 
     def run_layers(self, ops: Ops, state: Activations) -> None:
@@ -265,7 +265,7 @@ def _check_all_read(load: Loader) -> None:
     load.weights.skip_layers(set(range(load.model.num_layers)) - set(own_layers))
     if not load.part.is_last:
         # The next stage finishes this one's last layer.
-        _update_before(load, own_layers.stop)
+        update_before(load, own_layers.stop)
         load.weights.skip("model.norm")
     load.weights.check_all_read()
 
@@ -282,7 +282,7 @@ def _cache_index(load: Loader, index: int, reuses_kv: bool) -> int:
     return load.part.layers.index(index)
 
 
-def _update_before(load: Loader, index: int) -> Update:
+def update_before(load: Loader, index: int) -> Update:
     """How a layer's input joins the residual. It is the embedding, or the output of the layer before."""
     model = load.model
     if index == 0:

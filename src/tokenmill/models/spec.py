@@ -309,6 +309,8 @@ class DrafterSpec:
     """It reads the residual as that enters each of these. The number of layers stands for the last one's output."""
     needs_every_row: bool = True
     """If not, it reads only the rows that give logits, and the target's prefill may skip work on the others."""
+    lookahead_tokens: int = 0
+    """The KV slots that it wants after a request's known tokens, before it has drafted any."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.models.drafters.base import LoadableDrafterSpec
+from tokenmill.models.drafters.kinds import read_separate_drafter
 from tokenmill.models.drafters.mtp import read_mtp_file, read_own_mtp
 from tokenmill.models.spec import ModelSpec
 
-READERS: list[Callable[[Checkpoint, ModelSpec], LoadableDrafterSpec | None]] = [read_mtp_file]
+READERS: list[Callable[[Checkpoint, ModelSpec], LoadableDrafterSpec | None]] = [read_mtp_file, read_separate_drafter]
 """Each needs no weights, and returns None for another kind. It raises if the drafter does not match the target."""
 
 

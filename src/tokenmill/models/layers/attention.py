@@ -15,7 +15,8 @@ _KV_MODULES = ("k_proj", "v_proj", "k_norm")
 
 
 class Attention:
-    def __init__(self, load: Loader, spec: AttentionSpec, layer: str, cache_index: int) -> None:
+    def __init__(self, load: Loader, spec: AttentionSpec, layer: str, cache_index: int, input_size: int = 0) -> None:
+        """`input_size` is for an input that is not one hidden state."""
         prefix = f"{layer}.self_attn"
         heads = load.part.share(spec.num_heads)
         kv_heads = load.part.kv_heads(spec.num_kv_heads)
@@ -23,7 +24,7 @@ class Attention:
         kv_range = range(kv_heads.start * spec.head_size, kv_heads.stop * spec.head_size)
 
         stores_kv = spec.kv_source_layer is None
-        qkv = _read_qkv(load, spec, prefix)
+        qkv = _read_qkv(load, replace(spec, hidden_size=input_size or spec.hidden_size), prefix)
         ranges = [q_range] + [kv_range] * (len(qkv.parts) - 1)
         if spec.output_gate:
             qkv = _with_gate_first(qkv, spec)
