@@ -376,7 +376,8 @@ void Program::select_logit_rows(Tensor x, Tensor out) {
 
 void Program::check_passed(int slot, const Buffer& buffer) {
   passed_width_ = passed_width_ ? passed_width_ : buffer.width;
-  require(within(slot, kPassedSlots) && holds_floats(buffer, max_tokens_, passed_width_), "passing: shapes differ");
+  require(slot >= 0 && holds_floats(buffer, max_tokens_, passed_width_), "passing: shapes differ");
+  passed_slots_ = std::max(passed_slots_, slot + 1);
 }
 
 void Program::receive(int slot, Tensor out) {
@@ -473,7 +474,7 @@ void Program::check(const Step& step) const {
         require(within(chunk.block(table, index * kBlockSize), cache_->blocks), "a block is outside the cache");
     if (own_state_bytes_) check_state(chunk);
   }
-  require(step.passed.size() == kPassedSlots * step.rows.size() * passed_width_,
+  require(step.passed.size() == passed_slots_ * step.rows.size() * passed_width_,
           "what is passed does not fit the step");
   if (!logits_) return;
   for (const SampleRequest& request : step.requests) check_tokens(request, logits_->width);

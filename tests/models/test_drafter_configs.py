@@ -31,6 +31,7 @@ GEMMA = SIZES | {
 EAGLE3 = LLAMA | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
 OPTIONS = {"mask_token_id": 7, "target_layer_ids": [1, 9]}
 DFLASH = LLAMA | {"architectures": ["DFlashDraftModel"], "num_hidden_layers": 2, "dflash_config": OPTIONS}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 
 
@@ -110,7 +111,7 @@ def test_an_assistant_reads_the_last_layers_that_have_kv(read):
         (
             EAGLE3 | {"hidden_size": 128, "vocab_size": 1000},
             LLAMA,
-            "hidden size is 128 in the drafter and 64 in the model; the vocabulary's size is 1,000 in the drafter and 400",
+            "hidden size is 128 in the drafter and 64 in the model; the vocabulary's size is 1,000 .* and 400",
         ),
         (speculators("eagle3", target_hidden_size=32), LLAMA, "is 32 in the drafter .* trained for some/target"),
         (EAGLE3, LLAMA | {"num_hidden_layers": 2}, "layers 2, 1, -1, and the model has 2 layers"),
@@ -127,7 +128,7 @@ def test_an_assistant_reads_the_last_layers_that_have_kv(read):
             "sliding_attention layer, and the model has none",
         ),
         (
-            assistant(rope_parameters=dict.fromkeys(MIXED["layer_types"], {"rope_type": "default", "rope_theta": 1e4})),
+            assistant(rope_parameters={"sliding_attention": PLAIN_ROPE, "full_attention": PLAIN_ROPE}),
             GEMMA,
             r"model's: rope_parameters differ for full_attention\.",
         ),

@@ -18,13 +18,13 @@ from support.drafter_checkpoints import (
 )
 from support.programs import TOLERANCE, random_tokens
 
-from tokenmill import LLM, CheckpointError, SamplingParams
+from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
 from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
-from tokenmill.worker.speculation.chooser import Chooser
 from tokenmill.worker.speculation.dflash import DFlashDrafter
 from tokenmill.worker.speculation.gemma4_assistant import Gemma4AssistantDrafter
 from tokenmill.worker.speculation.hidden_states import HiddenStateDrafter
 from tokenmill.worker.speculation.next_token import NextTokenDrafter
+from tokenmill.worker.speculation.suffix import SuffixDrafter
 
 pytestmark = pytest.mark.slow
 
@@ -34,11 +34,13 @@ FEW = dict.fromkeys([10, 11], 100)
 SAMPLED = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=2, seed=1, logit_bias=FEW, temperature=3)
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 6}
 DEPTH = 3
+CAN_GUESS_SUFFIXES = SuffixDrafter.can_guess
 SLIDING = ["sliding_attention", "full_attention"]
 
 TARGETS = {
     "llama": ("llama", {"num_hidden_layers": 6}),
     "qwen3_5": ("qwen3_5", qwen_checkpoints.FAMILIES["qwen3_5"]),
+    "lfm2": ("lfm2", checkpoints.FAMILIES["lfm2"]),
     "E2B": ("gemma4", gemma_checkpoints.SIZES["E2B"]),
     "12B": ("gemma4_unified", gemma_checkpoints.FAMILIES["gemma4_unified"]),
 }
@@ -90,6 +92,16 @@ CASES = {
             layers=["layers.0", "layers.1"],
             window=20,
             features=["qk_norm", "fc_norm", "norm_output"],
+        ),
+    ),
+    "eagle3 narrower than its target": (
+        "lfm2",
+        lambda folder, _: Eagle3(
+            folder,
+            EAGLE3 | {"target_hidden_size": 128},
+            target_layers=(2, 2, 1),
+            target_hidden_size=128,
+            features=["embedding"],
         ),
     ),
     "eagle3 on the final norm": (
@@ -154,7 +166,8 @@ class Pair:
 
     def open(self, **settings):
         defaults = {"threads": 1, "quantization": "none", "speculate": self.drafter.folder}
-        return LLM(self.target, **defaults | settings)
+        sizes = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 64}
+        return LLM(self.target, **defaults | sizes | settings)
 
     def assert_as_reference(self, passes):
         """The first and the last two steps' drafts."""
@@ -188,9 +201,8 @@ def pair_of(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def only_the_drafter_drafts(monkeypatch):
-    add = Chooser.add
-    monkeypatch.setattr(Chooser, "add", lambda self, each: isinstance(each, HiddenStateDrafter) and add(self, each))
+def no_suffix_drafts(monkeypatch):
+    monkeypatch.setattr(SuffixDrafter, "can_guess", lambda *_: False)
 
 
 @pytest.fixture
@@ -262,15 +274,42 @@ def test_the_prefix_cache_and_the_disk_tier_have_what_it_reads(pair_of, passes, 
 @pytest.mark.parametrize("case", ["eagle3 from speculators", "dflash", "assistant with clusters"])
 def test_the_torch_backend_drafts_the_same(pair_of, passes, case):
     pair = pair_of(case)
-    settings = {"backend": "torch", "device": "cpu", "max_model_len": 128, "max_num_seqs": 2}
+    settings = {"backend": "torch", "device": "cpu"}
     pair.open(dtype="float32", **settings).generate(PROMPT, SAMPLED)
     pair.assert_as_reference(passes)
     pair.open(dtype="bfloat16", **settings).generate(PROMPT, SamplingParams(max_tokens=4))
-    assert passes and all(np.isfinite(logits).all() for _, _, logits in passes)
+    assert passes
+    assert all(np.isfinite(logits).all() for _, _, logits in passes)
+
+
+@pytest.mark.parametrize(("case", "stages"), [("eagle3", "1,2,1"), ("dflash", "2,2"), ("assistant", "4,2")])
+def test_a_pipeline_drafts_the_same(pair_of, passes, case, stages):
+    def drafts_and_replies(**settings):
+        drafts = []
+        offer = SpeculationBudget.offer
+        with pytest.MonkeyPatch.context() as patch, contextlib.closing(pair_of(case).open(**settings)) as llm:
+            patch.setattr(SpeculationBudget, "offer", lambda *offered: drafts.append(offered[2]) or offer(*offered))
+            results = [llm.generate(PROMPT, SamplingParams(max_tokens=24, ignore_eos=True, seed=1)) for _ in range(2)]
+        return drafts, [result.choices for [result] in results]
+
+    drafts, replies = drafts_and_replies(pipeline_parallel_size=stages.count(",") + 1, pipeline_layers=stages)
+    assert len(set(drafts)) > 20
+    assert (drafts, replies) == drafts_and_replies()
+
+
+def test_layouts_that_cannot_draft_are_refused(pair_of, tiny):
+    with pytest.raises(SettingsError, match="layer 4, so that layer must be in the pipeline's last stage"):
+        pair_of("assistant").open(pipeline_parallel_size=2, pipeline_layers="5,1")
+    with pytest.raises(SettingsError, match="hidden size is not the model's works on one rank only"):
+        pair_of("eagle3 narrower than its target").open(pipeline_parallel_size=2)
+    with pytest.raises(SettingsError, match="on the torch backend, a drafter works on one rank only"):
+        pair_of("dflash").open(backend="torch", device="cpu", pipeline_parallel_size=2)
+    with pytest.raises(SettingsError, match="a draft model works on one rank only"):
+        LLM(tiny, speculate=tiny, pipeline_parallel_size=2)
 
 
 @pytest.mark.parametrize(("case", "quantization"), [("eagle3", "int8"), ("dflash", "int4"), ("assistant", "int8")])
-def test_output_is_bit_identical_with_and_without_it(pair_of, passes, case, quantization):
+def test_output_is_bit_identical_with_and_without_it(pair_of, passes, monkeypatch, case, quantization):
     pair = pair_of(case)
     off = pair.open(quantization=quantization, speculate="off")
     roomy = pair.open(quantization=quantization)
@@ -296,6 +335,10 @@ def test_output_is_bit_identical_with_and_without_it(pair_of, passes, case, quan
             num_preemptions += sum(result.timeline.preemptions for result in results)
     assert num_preemptions > 0
 
+    # Its drafts may also follow another source's.
+    monkeypatch.setattr(SuffixDrafter, "can_guess", CAN_GUESS_SUFFIXES)
+    assert roomy.generate(PROMPT, SAMPLED)[0].choices == off.generate(PROMPT, SAMPLED)[0].choices
+
 
 @pytest.mark.parametrize("case", KINDS)
 def test_drafts_are_sampled_with_the_targets_noise(pair_of, passes, case):
@@ -320,7 +363,7 @@ def test_a_drafter_that_overflows_leaves_the_reply_alone(pair_of, passes, case, 
     def blow_up(tensors):
         for name, tensor in tensors.items():
             if name.endswith(("k_proj.weight", "v_proj.weight")):
-                tensor.mul_(1e30)
+                tensor.sign_().mul_(6e4)
             elif name in ("norm.weight", "model.norm.weight"):
                 tensor.fill_(3e38)
 
@@ -331,7 +374,8 @@ def test_a_drafter_that_overflows_leaves_the_reply_alone(pair_of, passes, case, 
     llm = pair.open(speculate=folder)
     for _ in range(2):
         assert llm.generate(PROMPT, SAMPLED)[0].choices == expected
-    assert passes and not any(np.isfinite(logits).all() for _, _, logits in passes if len(logits))
+    assert passes
+    assert not any(np.isfinite(logits).all() for _, _, logits in passes if len(logits))
 
 
 @pytest.mark.parametrize("case", KINDS)
@@ -346,7 +390,9 @@ def test_a_drafter_that_is_wrong_is_soon_left_unused(pair_of, monkeypatch, case)
         return guess(self, proposals, budget)
 
     monkeypatch.setattr(HiddenStateDrafter, "guess", recorded)
-    pair_of(case).open().generate(PROMPT, SamplingParams(max_tokens=250, ignore_eos=True, temperature=0))
+    pair_of(case).open(max_model_len=300).generate(
+        PROMPT, SamplingParams(max_tokens=250, ignore_eos=True, temperature=0)
+    )
     assert 1 in asked_at
     assert sum(step > 50 for step in asked_at) <= 20
 
@@ -395,6 +441,6 @@ def test_tensors_that_do_not_fit_are_refused_by_name(pair_of, tmp_path, case, ed
 def test_a_drafter_of_another_model_is_refused_before_its_weights_are_read(pair_of, tiny, tmp_path):
     shutil.copy(pair_of("dflash").drafter.folder / "config.json", tmp_path)
     with pytest.raises(
-        CheckpointError, match="DFlash drafter in .* another model's: .* 1, 3, and the model has 2 layers"
+        CheckpointError, match=r"DFlash drafter in .* another model's: .* 1, 3, and the model has 2 layers"
     ):
         LLM(tiny, speculate=tmp_path)

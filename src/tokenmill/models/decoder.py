@@ -19,6 +19,8 @@ from tokenmill.sizing.parallel import Part, Split
 # What a pipeline's stage passes to the next.
 _OUTPUT_SLOT = 0
 _RESIDUAL_SLOT = 1
+# Then come the hidden states that a drafter reads, in the order of their layers.
+_FIRST_TAP_SLOT = 2
 
 HiddenStateReader = Callable[[Ops, Sequence[Tensor]], Tensor | None]
 """Takes a tensor for each of a drafter's `target_layers`, and returns what is to be sent to the host."""
@@ -160,6 +162,9 @@ class Decoder:
         # Per-layer inputs come partly from the embedding, so then every stage looks that up.
         has_embedding = self._part.is_first or bool(model.per_layer_embedding_size)
         self._drafter = model.drafter if self._part.is_last else None
+        self._tapped_layers = model.drafter.target_layers if model.drafter else ()
+        self._received_taps = _taps_before(model, self._part.layers.start)
+        self._sent_taps = _taps_before(model, self._part.layers.stop)
         self.hidden_state_reader: HiddenStateReader | None = None
         """The drafter's, which is loaded after this model."""
         if self._drafter:
@@ -178,13 +183,14 @@ class Decoder:
 
     def __call__(self, ops: Ops) -> Tensor | None:
         state = self._inputs(ops)
-        if self._drafter:
-            state.tapped_layers = self._drafter.target_layers
+        state.tapped_layers = self._tapped_layers
         self.model.run_layers(ops, state)
         if not self._part.is_last:
             stage = cast(StageOps, ops)
             stage.send(_OUTPUT_SLOT, state.x)
             stage.send(_RESIDUAL_SLOT, state.residual)
+            for slot, layer in enumerate(self._sent_taps, _FIRST_TAP_SLOT):
+                stage.send(slot, state.taps[layer])
             return None
 
         if self._drafter:
@@ -226,6 +232,8 @@ class Decoder:
             stage = cast(StageOps, ops)
             x = stage.receive(_OUTPUT_SLOT, self._hidden_size)
             state = Activations(ops=ops, x=x, residual=stage.receive(_RESIDUAL_SLOT, self._hidden_size))
+            for slot, layer in enumerate(self._received_taps, _FIRST_TAP_SLOT):
+                state.taps[layer] = stage.receive(slot, self._hidden_size)
         if self.per_layer_embedding:
             embedding = state.x if self._part.is_first else self.embedding.embed(ops)
             state.per_layer_inputs = self.per_layer_embedding(ops, embedding)
@@ -249,6 +257,18 @@ class Headless:
         state = Activations(ops=ops, x=self.embedding.embed(ops), residual=residual)
         self.model.run_layers(ops, state)
         ops.send(_OUTPUT_SLOT, self.model.run_final_norm(ops, state))
+
+
+def num_passed_tensors(model: ModelSpec, part: Part) -> int:
+    """The slots that a pipeline's stage uses. The first of them are those that it receives."""
+    end = part.layers.start if part.is_last else part.layers.stop
+    return _FIRST_TAP_SLOT + len(_taps_before(model, end))
+
+
+def _taps_before(model: ModelSpec, end: int) -> list[int]:
+    if not model.drafter:
+        return []
+    return sorted({layer for layer in model.drafter.target_layers if layer in range(end)})
 
 
 def _is_tapped_to_the_end(model: ModelSpec) -> bool:

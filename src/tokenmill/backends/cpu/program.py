@@ -103,7 +103,7 @@ class CpuProgram:
     def sent(self) -> NDArray[np.float32] | None:
         if self._passed is None or not self._sent_width:
             return None
-        rows: NDArray[np.float32] = self._passed.reshape(_NUM_PASSED_SLOTS, -1, self._sent_width)[0]
+        rows: NDArray[np.float32] = self._passed.reshape(-1, self._sent_width)
         return rows
 
     def _check_weights(self) -> None:

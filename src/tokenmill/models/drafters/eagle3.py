@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from tokenmill.backends.ops import AnyBackend, Ops, Tensor
 from tokenmill.checkpoint import Checkpoint
+from tokenmill.errors import SettingsError
 from tokenmill.json_config import Config
 from tokenmill.models.decoder import Activations
 from tokenmill.models.drafters.base import LoadableDrafterSpec, NextTokenNetwork, Target, given_rows, send_rows
@@ -105,6 +106,9 @@ class Eagle3(NextTokenNetwork):
     def __init__(self, spec: Eagle3Spec, load: Loader, target: Target) -> None:
         self._spec = spec
         size = spec.model.hidden_size
+        is_pipelined = target.decoder.model.layers[0].index > 0
+        if is_pipelined and size != target.model_spec.hidden_size:
+            raise SettingsError("An EAGLE-3 drafter whose hidden size is not the model's works on one rank only.")
         self.tables = DraftTables(load, target, spec.draft_vocab_size, spec.logit_scale)
         self.draft_vocab_size = spec.draft_vocab_size
         self.token_ids = self.tables.token_ids

@@ -33,7 +33,7 @@ def open_drafter(checkpoint: Checkpoint, model: ModelSpec, backend: AnyBackend) 
 
 
 def check_all_read(load: Loader, unused: str = "") -> None:
-    """A tensor with no place means a variant whose drafts would be wrong. `unused` is a pattern of those that are not."""
+    """A tensor with no place, unless it matches `unused`, means a variant whose drafts would be wrong."""
     load.weights.check_all_read(spare=rf"(model\.)?({_TRAINING_TENSORS}|{unused})")
 
 

@@ -31,6 +31,16 @@ class Assignment(msgspec.Struct):
     """With this rank's own threads and weights."""
     addresses: list[Address]
     stamp: str
+    drafter_stamp: str = ""
+    """For a drafter that has files of its own."""
+
+
+class DrafterInfo(msgspec.Struct):
+    """What the driver needs to know of the last stage's drafter."""
+
+    name: str
+    tokens_per_pass: int
+    lookahead_tokens: int
 
 
 class Loaded(msgspec.Struct, array_like=True, tag=True):
@@ -40,8 +50,7 @@ class Loaded(msgspec.Struct, array_like=True, tag=True):
     device: DeviceUse | None
     kernel_check: KernelCheck | None = None
     notices: list[str] = []
-    drafter_name: str = ""
-    """Of the drafter that it runs, if any."""
+    drafter: DrafterInfo | None = None
 
 
 class Run(msgspec.Struct, array_like=True, tag=True):

@@ -115,9 +115,10 @@ class _Rank:
         assert assignment.config.parallel is not None
         part = assignment.config.parallel.split.parts[self._rank]
         self._is_last_stage = part.is_last
-        assignment.config = msgspec.structs.replace(
-            assignment.config, model=_find_model(assignment.config.model, assignment.stamp)
-        )
+        model = _find_model(assignment.config.model, assignment.stamp)
+        if model.drafter and assignment.drafter_stamp:
+            model = msgspec.structs.replace(model, drafter=_find_model(model.drafter, assignment.drafter_stamp))
+        assignment.config = msgspec.structs.replace(assignment.config, model=model)
 
         def on_progress(share: float) -> None:
             driver.send(Loading(share))

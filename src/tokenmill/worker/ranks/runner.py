@@ -71,10 +71,10 @@ class ParallelRunner(Runner):
             self.notices = [notice for rank in loaded for notice in rank.notices]
             self._initial_use = _total_use([rank.device for rank in loaded])
             self._open_storage(config, After(self._blocks, lambda: self._num_started_steps))
-            if loaded[-1].drafter_name:
+            if loaded[-1].drafter:
                 _, step_seconds = self.probes[0]
                 self._remote_drafter = RemoteDrafter(
-                    name=loaded[-1].drafter_name,
+                    info=loaded[-1].drafter,
                     seconds=_DRAFT_SHARE * step_seconds,
                     ask=self._ask_for_drafts,
                     is_idle=lambda: self._num_collected_steps == self._num_started_steps,
@@ -164,13 +164,15 @@ class ParallelRunner(Runner):
                 sharing = [need for need, host in zip(needs, hosts, strict=True) if host == hosts[rank]]
                 limits = _fitted(limits, sharing, machine.free_bytes, group.name(rank))
         stamp = stamp_of(config.model.open())
+        drafter = config.model.drafter
+        drafter_stamp = stamp_of(drafter.open()) if drafter and drafter.path != config.model.path else ""
         counts = Counter(hosts)
         for rank, (machine, need) in enumerate(zip(machines, needs, strict=True)):
             threads = self._parallel.threads or max(1, machine.threads // counts[hosts[rank]])
             own = msgspec.structs.replace(
                 config, limits=limits, threads=threads, weight_bytes=need.weights, lexicon=None, role=None
             )
-            group.tell(rank, Assignment(config=own, addresses=group.addresses, stamp=stamp))
+            group.tell(rank, Assignment(config=own, addresses=group.addresses, stamp=stamp, drafter_stamp=drafter_stamp))
 
 
 def _fitted(limits: Limits, needs: list[RankMemory], free_bytes: int, name: str) -> Limits:

@@ -10,9 +10,11 @@ from tokenmill.backends.ops import BlockMemory
 from tokenmill.backends.step import Step
 from tokenmill.ipc.link import Link
 from tokenmill.ipc.messages import RankUse
+from tokenmill.models.decoder import num_passed_tensors
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.parallel import Part
 from tokenmill.worker.platforms.cpu_loading import CpuModel
+from tokenmill.worker.ranks.drafts import describe_drafter
 from tokenmill.worker.ranks.messages import Done, Loaded
 from tokenmill.worker.slots import Slot
 from tokenmill.worker.speculation.hidden_states import HiddenStateDrafter
@@ -20,9 +22,6 @@ from tokenmill.worker.speculation.registry import create_drafter
 
 Passed = queue.SimpleQueue[bytearray]
 """Activations from the stage before, one entry for each step."""
-
-# The hidden states, and the residual.
-_NUM_PASSED_TENSORS = 2
 
 
 class Stage(Protocol):
@@ -45,7 +44,7 @@ class CpuStage:
     def __init__(self, model: CpuModel, limits: Limits, part: Part, before: Passed, after: Link | None) -> None:
         self._program = model.program
         self._is_first = part.is_first
-        self._hidden_size = model.model_spec.hidden_size
+        self._floats_per_token = num_passed_tensors(model.model_spec, part) * model.model_spec.hidden_size
         self._before = before
         self._after = after
         self._activations = np.empty(0, np.float32)
@@ -56,16 +55,17 @@ class CpuStage:
             block_bytes=self._program.cache.block_bytes,
             device=None,
             notices=[f"Placement of rank {part.rank}: {model.placement}"] if model.placement else [],
-            drafter_name=self.drafter.name if self.drafter else "",
+            drafter=describe_drafter(self.drafter) if self.drafter else None,
         )
 
     def forward(self, step: Step) -> None:
         """Only takes the step's input: the kernels run the forward pass and sampling in one call."""
-        if self._is_first:
-            num_tokens = sum(chunk.end - chunk.start for chunk in step)
-            self._activations = np.empty(_NUM_PASSED_TENSORS * num_tokens * self._hidden_size, np.float32)
-        else:
-            self._activations = np.frombuffer(self._before.get(), np.float32)
+        num_floats = self._floats_per_token * sum(chunk.end - chunk.start for chunk in step)
+        received = np.empty(0, np.float32) if self._is_first else np.frombuffer(self._before.get(), np.float32)
+        self._activations = received
+        if len(received) < num_floats:
+            self._activations = np.empty(num_floats, np.float32)
+            self._activations[: len(received)] = received
 
     def finish(self, step: Step) -> Done:
         started_at = time.monotonic()

@@ -39,7 +39,8 @@ class _Request:
 class DFlashDrafter(TwoPassDrafter):
     def __init__(self, loaded: LoadedDrafter) -> None:
         spec = loaded.spec
-        assert isinstance(spec, DFlashSpec) and isinstance(loaded.network, DFlash)
+        assert isinstance(spec, DFlashSpec)
+        assert isinstance(loaded.network, DFlash)
         limits = loaded.limits
         self._max_rows = min(limits.max_step_tokens, limits.max_logit_rows)
         size = min(1 + spec.lookahead_tokens, self._max_rows)
@@ -48,7 +49,7 @@ class DFlashDrafter(TwoPassDrafter):
         self._block_size = size
         self._mask_token_id = spec.mask_token_id
         self._first_draft_row = 0 if spec.sample_from_anchor else 1
-        self.tokens_per_pass = size - self._first_draft_row
+        self.tokens_per_pass = max(1, size - self._first_draft_row)
         self._requests: dict[int, _Request] = {}
 
     def observe(self, step: list[Slot], sampled: list[SampledToken], rows: NDArray[np.float32] | None) -> None:
