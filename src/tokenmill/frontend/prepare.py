@@ -202,6 +202,12 @@ def _open_draft(
     except CheckpointError as error:
         raise _not_a_drafter(error) from None
     drafter_spec = read_drafter_spec(source.checkpoint, target.model_spec)
+    if settings.ranks > 1 and not drafter_spec:
+        raise SettingsError(f"--speculate {name} cannot be used, as a draft model works on one rank only.")
+    if settings.ranks > 1 and platform.name != "cpu":
+        raise SettingsError(
+            f"--speculate {name} cannot be used, as on the {platform.name} backend, a drafter works on one rank only."
+        )
     if drafter_spec:
         return target.with_drafter(source, drafter_spec, _model_config(settings, platform, source, options)), None
 

@@ -193,7 +193,7 @@ class EngineSettings(ModelSettings):
     )
     speculate: Annotated[Text, BeforeValidator(_switch)] = Field(
         default="auto",
-        description="Speculative decoding: auto, off, ngram, suffix, mtp, or a draft model's Hub id or folder.",
+        description="Speculative decoding: auto, off, ngram, suffix, mtp, or the Hub id or folder of a drafter.",
     )
     max_draft_tokens: Annotated[Count, Field(le=24)] = Field(
         default=24, description="The most draft tokens for a sequence in a step. The engine chooses up to this many."
@@ -306,8 +306,8 @@ class EngineSettings(ModelSettings):
         ):
             if is_set and self.ranks == 1:
                 raise ValueError(f"{flag} has no effect without --tensor-parallel-size or --pipeline-parallel-size")
-        if self.ranks > 1 and (self.draft_model or self.kv_host_bytes):
-            raise ValueError(f"{'a draft model' if self.draft_model else '--kv-host-bytes'} works on one rank only")
+        if self.ranks > 1 and self.kv_host_bytes:
+            raise ValueError("--kv-host-bytes works on one rank only")
         return self
 
     @model_validator(mode="after")

@@ -261,7 +261,6 @@ SHARED = model_spec(
         (SMOL, {"pipeline_parallel_size": 2, "pipeline_layers": "30,0"}, "such as 18,14"),
         (SMOL, {"enable_expert_parallel": True}, "needs a --tensor-parallel-size over 1"),
         (SMOL, {"distributed_executor_backend": "ray"}, "has no effect without"),
-        (SMOL, {"pipeline_parallel_size": 2, "speculate": "small"}, "a draft model works on one rank only"),
         (SMOL, {"pipeline_parallel_size": 2, "profile": True}, "--profile works on one rank only"),
         (SMOL, {"role": "decode", "kv_transfer_key": "short"}, "of 16 characters or more"),
         (SMOL, {"role": "decode", "kv_transfer_key": "k" * 16, "enable_prefix_caching": False}, "needs prefix caching"),

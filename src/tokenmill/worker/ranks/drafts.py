@@ -16,7 +16,9 @@ _SMOOTHING = 0.1
 class RemoteDrafter(Drafter):
     """The driver's side. It asks only while the pipeline is empty, since an answer would wait behind other steps."""
 
-    def __init__(self, info: DrafterInfo, seconds: float, ask: Callable[[Draft], Drafted], is_idle: Callable[[], bool]) -> None:
+    def __init__(
+        self, info: DrafterInfo, seconds: float, ask: Callable[[Draft], Drafted], is_idle: Callable[[], bool]
+    ) -> None:
         self.name = info.name
         self.tokens_per_pass = info.tokens_per_pass
         self._lookahead_tokens = info.lookahead_tokens

@@ -172,7 +172,9 @@ class ParallelRunner(Runner):
             own = msgspec.structs.replace(
                 config, limits=limits, threads=threads, weight_bytes=need.weights, lexicon=None, role=None
             )
-            group.tell(rank, Assignment(config=own, addresses=group.addresses, stamp=stamp, drafter_stamp=drafter_stamp))
+            group.tell(
+                rank, Assignment(config=own, addresses=group.addresses, stamp=stamp, drafter_stamp=drafter_stamp)
+            )
 
 
 def _fitted(limits: Limits, needs: list[RankMemory], free_bytes: int, name: str) -> Limits:
