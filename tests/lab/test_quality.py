@@ -33,11 +33,17 @@ def test_the_figures_match_a_direct_calculation(tmp_path, family):
 
     exact, rough = log_probabilities("none"), log_probabilities("int4")
     divergence, targets = (np.exp(exact) * (exact - rough)).sum(1), (range(198), chunks[0][101:] + chunks[1][101:])
-    result = measure(folder, quantization="int4")
+    result = measure(folder, quantization="int4", calibrate=False)
     assert (result.tokens, result.same_top_token) == (198, (exact.argmax(1) == rough.argmax(1)).mean())
     assert (result.kl_mean, result.kl_p99) == pytest.approx((divergence.mean(), np.percentile(divergence, 99)))
     assert result.perplexity == pytest.approx(np.exp(-rough[targets].mean()))
     assert result.unquantized_perplexity == pytest.approx(np.exp(-exact[targets].mean()))
+
+
+def test_calibration_is_measured_unless_it_is_turned_off(tiny):
+    calibrated, plain = (measure(tiny, quantization="int4", calibrate=flag) for flag in (True, False))
+    assert calibrated.weight_bytes == plain.weight_bytes
+    assert calibrated.kl_mean != plain.kl_mean
 
 
 def test_more_bits_diverge_less(tiny):

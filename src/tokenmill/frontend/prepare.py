@@ -15,6 +15,7 @@ from tokenmill.checkpoint.gguf import Gguf
 from tokenmill.checkpoint.options import LoadOptions
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError, DoesNotFitError, SettingsError
+from tokenmill.frontend.calibration import describe_skipped_calibration, why_uncalibrated, with_calibration
 from tokenmill.frontend.fit import Remedies
 from tokenmill.frontend.grammar_checker import GrammarChecker
 from tokenmill.frontend.mtp_support import find_mtp_head, wants_mtp
@@ -50,6 +51,9 @@ class _Model:
     config: ModelConfig
     drafter_source: Source | None = None
     """Of a drafter that reads this model's hidden states or KV."""
+
+    def calibrated(self, tokenizer: Tokenizer) -> "_Model":
+        return replace(self, config=with_calibration(self.config, self.model_spec, tokenizer))
 
     def with_drafter(self, source: Source, spec: DrafterSpec, config: ModelConfig) -> "_Model":
         return replace(
@@ -101,6 +105,9 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
     )
     target = _Model(source=source, model_spec=model_spec, config=target_config)
     target, draft = _open_draft(settings, platform, tokenizer, target)
+    if not why_uncalibrated(settings, target.config, platform.name):
+        target = target.calibrated(tokenizer)
+        draft = draft and draft.calibrated(tokenizer)
     looks_for_mtp = wants_mtp(settings, platform, source, model_spec)
     models = [target, draft] if draft else [target]
     for model in models:
@@ -160,7 +167,11 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
         commit=source.commit,
         checkpoint_quantization=checkpoint.quantization,
         weight_bytes=target_size.num_bytes - target_size.drafter_bytes,
-        weight_notices=[*target_size.notices, *_describe_drafter(target, target_size)],
+        weight_notices=[
+            *target_size.notices,
+            *describe_skipped_calibration(settings, target.config, platform.name),
+            *_describe_drafter(target, target_size),
+        ],
         tokenizer=tokenizer,
         template=template,
         encoder=PromptEncoder(tokenizer, template, vocab_size, plan.limits.max_model_len),

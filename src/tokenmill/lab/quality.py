@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from tokenmill.arrays import Array
 from tokenmill.backends.cpu import choose_instruction_set
-from tokenmill.backends.ops import Program
 from tokenmill.backends.step import Chunk, Sampling
 from tokenmill.checkpoint import read_model_spec
 from tokenmill.checkpoint.source import Source
 from tokenmill.errors import CheckpointError, SettingsError
+from tokenmill.frontend.calibration import with_calibration
 from tokenmill.kv.layout import CacheConfig, StateBlocks
 from tokenmill.kv.spec import blocks_for
 from tokenmill.lab.corpus import default_text, read_text
@@ -68,34 +68,54 @@ def _chunks(settings: QualitySettings, tokenizer: Tokenizer) -> list[list[int]]:
     return [start + tokens[at + len(start) : at + size] for at in starts]
 
 
-def _log_probabilities(program: Program, limits: Limits, tokens: list[int]) -> Iterator[tuple[Array, list[int]]]:
-    """Predictions and the tokens that they predict, for the half of a chunk that has the other as context."""
-    blocks = list(range(blocks_for(len(tokens))))
-    # The rest hold any recurrent state.
-    state_blocks = list(range(len(blocks), limits.blocks))
-    first = len(tokens) // 2
-    for start in range(0, len(tokens) - 1, _STEP_TOKENS):
-        end = min(start + _STEP_TOKENS, len(tokens) - 1)
-        rows = max(0, end - max(start, first))
-        chunk = Chunk(
-            request_id=0,
-            tokens=tokens,
-            prompt_length=len(tokens),
-            start=start,
-            end=end,
-            logit_rows=rows,
-            blocks=blocks,
-            sampling=Sampling(),
+class Scorer:
+    """A loaded model that predicts one text at a time."""
+
+    def __init__(self, model: ModelConfig, settings: QualitySettings, kv_dtype: KvDtype = "float16") -> None:
+        cache_specs = read_model_spec(model.open()).cache_specs
+        cache = CacheConfig.of(cache_specs, settings.context, kv_dtype, use_windows=False)
+        self._limits = Limits(
+            max_model_len=settings.context,
+            max_seqs=1,
+            max_step_tokens=_STEP_TOKENS,
+            max_logit_rows=_STEP_TOKENS,
+            blocks=cache.max_blocks(settings.context),
+            cache=cache,
         )
-        if state_blocks:
-            chunk.state = StateBlocks(read=state_blocks if start else [], write=state_blocks)
-        draws = program.run([chunk])
-        if any(token < 0 for token, _, _ in draws):
-            raise CheckpointError("The model gives logits that are not finite numbers.")
-        if rows:
-            logits = program.logits().astype(np.float64)
-            logits -= logits.max(axis=1, keepdims=True)
-            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)), tokens[end - rows + 1 : end + 1]
+        threads = settings.threads or usable_threads().amount
+        instruction_set = choose_instruction_set(settings.instruction_set)
+        with progress_bar("Loading weights") as show:
+            loaded = load(model, self._limits, threads, instruction_set, kv_dtype, show)
+        self._program = loaded.program
+        self.weight_bytes = loaded.weight_bytes
+
+    def log_probabilities(self, tokens: list[int], first: int) -> Iterator[tuple[Array, list[int]]]:
+        """Predictions and the tokens that they predict, from position `first` on."""
+        blocks = list(range(blocks_for(len(tokens))))
+        # The rest hold any recurrent state.
+        state_blocks = list(range(len(blocks), self._limits.blocks))
+        for start in range(0, len(tokens) - 1, _STEP_TOKENS):
+            end = min(start + _STEP_TOKENS, len(tokens) - 1)
+            rows = max(0, end - max(start, first))
+            chunk = Chunk(
+                request_id=0,
+                tokens=tokens,
+                prompt_length=len(tokens),
+                start=start,
+                end=end,
+                logit_rows=rows,
+                blocks=blocks,
+                sampling=Sampling(),
+            )
+            if state_blocks:
+                chunk.state = StateBlocks(read=state_blocks if start else [], write=state_blocks)
+            draws = self._program.run([chunk])
+            if any(token < 0 for token, _, _ in draws):
+                raise CheckpointError("The model gives logits that are not finite numbers.")
+            if rows:
+                logits = self._program.logits().astype(np.float64)
+                logits -= logits.max(axis=1, keepdims=True)
+                yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)), tokens[end - rows + 1 : end + 1]
 
 
 def measure_quality(settings: QualitySettings) -> QuantizationQuality:
@@ -108,11 +128,15 @@ def measure_quality(settings: QualitySettings) -> QuantizationQuality:
         raise SettingsError(
             f"--context is {settings.context:,}, but the model supports {architecture.max_model_len:,}."
         )
-    chunks = _chunks(settings, Tokenizer(checkpoint))
+    tokenizer = Tokenizer(checkpoint)
+    chunks = _chunks(settings, tokenizer)
     source.fetch_weights()
 
     chosen = ModelConfig.of(source, settings.precision(bool(checkpoint.quantization)))
-    models = [ModelConfig.of(source, "exact"), replace(chosen, patterns=settings.patterns)]
+    chosen = replace(chosen, patterns=settings.patterns)
+    if settings.calibrate:
+        chosen = with_calibration(chosen, architecture, tokenizer)
+    models = [ModelConfig.of(source, "exact"), chosen]
     sizes = [measure(model, checkpoint, architecture, instruction_set).num_bytes for model in models]
     kv_bytes = settings.context * kv_bytes_per_token(architecture)
     needed = sum(sizes) + 2 * kv_bytes + 48 * _STEP_TOKENS * architecture.vocab_size
@@ -122,25 +146,13 @@ def measure_quality(settings: QualitySettings) -> QuantizationQuality:
             f"Holding both models needs {format_bytes(needed)}, but {format_bytes(free.amount)} is {free.reason}."
         )
 
-    def start(model: ModelConfig, kv_dtype: KvDtype) -> tuple[Program, Limits]:
-        cache = CacheConfig.of(architecture.cache_specs, settings.context, kv_dtype, use_windows=False)
-        limits = Limits(
-            max_model_len=settings.context,
-            max_seqs=1,
-            max_step_tokens=_STEP_TOKENS,
-            max_logit_rows=_STEP_TOKENS,
-            blocks=cache.max_blocks(settings.context),
-            cache=cache,
-        )
-        threads = settings.threads or usable_threads().amount
-        with progress_bar("Loading weights") as show:
-            return load(model, limits, threads, instruction_set, kv_dtype, show).program, limits
-
-    programs = [start(models[0], "float16"), start(models[1], settings.kv_dtype)]
+    scorers = [Scorer(models[0], settings), Scorer(models[1], settings, settings.kv_dtype)]
     columns = []
     with progress_bar("Scoring", len(chunks)) as show:
         for done, tokens in enumerate(chunks, 1):
-            for (exact, targets), (rough, _) in zip(*(_log_probabilities(*p, tokens) for p in programs), strict=True):
+            # The half of a chunk that has the other as context.
+            predictions = [scorer.log_probabilities(tokens, first=len(tokens) // 2) for scorer in scorers]
+            for (exact, targets), (rough, _) in zip(*predictions, strict=True):
                 divergence = (np.exp(exact) * (exact - rough)).sum(axis=1)
                 at = (np.arange(len(targets)), targets)
                 columns.append([divergence, exact.argmax(axis=1) == rough.argmax(axis=1), exact[at], rough[at]])

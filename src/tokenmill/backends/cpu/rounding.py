@@ -18,7 +18,7 @@ NativeBuffer: TypeAlias = Any
 # A token counts as if its squared norm were at most this many times the median token's.
 _MAX_TOKEN_WEIGHT = 64
 # Of the Hessian's low-rank part. Each direction needs enough tokens to be found, and to pay for its time.
-_MAX_RANK = 64
+_MAX_RANK = 128
 _TOKENS_PER_DIRECTION = 12
 _SUBSPACE_ITERATIONS = 1
 # Added to the diagonal, since other texts have other directions: a share of each column's own mean square,
@@ -28,8 +28,8 @@ _FLOOR = 0.05
 _PRIOR_TOKENS = 16
 # A column is stored times diagonal^_INPUT_POWER / (its weights' mean square)^_WEIGHT_POWER. Both would be 1/4 without
 # error feedback, which takes over some of the care of large inputs.
-_INPUT_POWER = 0.15
-_WEIGHT_POWER = 0.35
+_INPUT_POWER = 0.1
+_WEIGHT_POWER = 0.4
 _WIDEST_RATIO = 64
 # How many scales a group tries, and the levels between which they put its extreme weight. An expert sees few of the
 # tokens, so beside the text's prefill, the full search would take too long.
