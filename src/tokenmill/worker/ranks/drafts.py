@@ -32,6 +32,9 @@ class RemoteDrafter(Drafter):
     def note_step(self, request_ids: Iterable[int]) -> None:
         self._next_depths.update(dict.fromkeys(request_ids, 0))
 
+    def follow(self, slot: Slot) -> None:
+        """The last stage follows a request when it is asked for its first draft."""
+
     def can_guess(self, proposal: Proposal, budget: SpeculationBudget) -> bool:
         return self._is_idle() and self._next_depths.get(proposal.request_id) == len(proposal.draft_token_ids)
 
