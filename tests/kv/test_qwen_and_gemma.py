@@ -12,6 +12,7 @@ from support.servers import COMPLETIONS
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu.program import CpuProgram
 from tokenmill.protocol.handoff import HEADER
+from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.speculation import SpeculationBudget
 
 pytestmark = pytest.mark.slow
@@ -214,3 +215,23 @@ def test_each_turn_of_a_tool_loop_recomputes_only_what_follows_its_divergence(
             messages += [reply, {"role": "user", "content": "Fix the next."}]
     # Thoughts were dropped: at each of the user's messages, or else at every turn.
     assert num_rewritten == (2 if returns_thoughts else 9)
+
+
+@pytest.mark.parametrize("model", ["qwen3_5", "gemma4"], indirect=True)
+def test_suffix_drafts_in_the_step_that_ends_a_prompt(model, free_drafts, monkeypatch):
+    first_steps = []
+    append = Scheduler._append_tokens
+
+    def spy(scheduler, request, token_ids):
+        if not request.has_first_token:
+            first_steps.append(len(token_ids))
+        append(scheduler, request, token_ids)
+
+    monkeypatch.setattr(Scheduler, "_append_tokens", spy)
+    llm = open_llm(model.folder, speculate="suffix")
+    # Its drafts cross a block's end, where a snapshot is taken.
+    prompt = PROMPT[:46]
+    for seed in (1, 1, 2):
+        [result] = model.generate(llm, [prompt], SAMPLED.model_copy(update={"seed": seed}))
+        model.generate(llm, [prompt + result.choices[0].token_ids[:5]])
+    assert max(first_steps) > 4

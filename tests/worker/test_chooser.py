@@ -90,6 +90,15 @@ def test_no_drafter_is_asked_under_load():
     assert sum(outcome.drafted.total() for outcome in outcomes) == len(model.asked_at) == 0
 
 
+def test_a_busy_engine_that_finds_no_drafts_looks_for_them_less_often():
+    lookup = Model("lookup", lambda position: position > 200, seconds=0)
+    server = engine(lookup)
+    outcomes = [server.send(PROMPT, reply(1200)) for _ in range(8)]
+    server.run()
+    assert 8 * 20 < sum(100 <= position < 200 for position in lookup.asked_at) < 8 * 30
+    assert all(outcome.accepted["lookup"] > 100 for outcome in outcomes)
+
+
 PIECES = [b"\xffend", b'"', b'":', b'":"', b'": ', b"n", b"na", b"name", b"y", b"\xffcall"]
 
 

@@ -15,6 +15,9 @@ _ALL = -1
 # never right, in about one step of 30.
 _REQUEST_FADE = 0.99
 _ENGINE_FADE = 0.998
+# Looking for drafts takes time for each request. After a step of so many in which none paid, a few steps do not look.
+_BUSY_REQUESTS = 8
+_REST_STEPS = 3
 
 
 class _Candidate(NamedTuple):
@@ -66,6 +69,7 @@ class Chooser:
         self.drafters: list[Drafter] = []
         self._acceptance: dict[str, AcceptanceEstimator] = {}
         self._scores: dict[int, _Scores] = {}
+        self._rest_steps_left = 0
         self._grammar = GrammarDrafter()
         self.add(self._grammar)
 
@@ -75,7 +79,13 @@ class Chooser:
 
     def propose(self, slots: Slots, budget: SpeculationBudget) -> None:
         drafters = self.drafters
-        proposals = budget.open(budget.chunks)
+        is_busy = len(budget.chunks) >= _BUSY_REQUESTS
+        if is_busy and self._rest_steps_left:
+            self._rest_steps_left -= 1
+            proposals = []
+        else:
+            proposals = budget.open(budget.chunks)
+        may_rest = is_busy and bool(proposals)
         if not proposals:
             drafters = [self._grammar]
             proposals = budget.open_forced()
@@ -99,6 +109,8 @@ class Chooser:
                     # The draft may have come with a block, which a model drafter will write to.
                     slots[proposal.request_id].update_tables(proposal.chunk)
                     proposals.append(proposal)
+        if may_rest and not any(chunk.draft_token_ids for chunk in budget.chunks):
+            self._rest_steps_left = _REST_STEPS
 
     def release(self, slot: Slot) -> None:
         self._scores.pop(slot.request_id, None)

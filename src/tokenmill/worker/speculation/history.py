@@ -23,7 +23,7 @@ _LEAD_IN_TOKENS = 8
 # Python's objects: for a block's hash in a set, and for a segment with its history and account.
 _BYTES_PER_BLOCK = 128
 _BYTES_PER_SEGMENT = 6 << 10
-# About 0.2 ms.
+# In one step, for each request.
 MAX_INDEXED_TOKENS = 2048
 
 
