@@ -174,7 +174,7 @@ def test_a_draft_model(model, tiny):
 
 
 def test_pipeline_stages(model, tmp_path):
-    options = {"pipeline_parallel_size": 2, "speculate": "ngram", "kv_disk_path": tmp_path}
+    options = {"pipeline_parallel_size": 2, "speculate": "suffix", "kv_disk_path": tmp_path}
     counts = sum((check_traffic(model, seed, {}, **options) for seed in SEEDS), Counter())
     assert counts.keys() == {"preempted", "reused", "loaded", "accepted", "rejected"}
 
