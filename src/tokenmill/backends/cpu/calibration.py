@@ -207,7 +207,7 @@ def _modules(stack: list[Unfilled]) -> tuple[str, ...]:
 
 def _one_step(sequences: list[list[int]]) -> Step:
     """Each sequence is a whole chunk, so no recurrent state has to be kept."""
-    step = []
+    step: Step = []
     first_block = 0
     for tokens in sequences:
         blocks = range(first_block, first_block + blocks_for(len(tokens)))
