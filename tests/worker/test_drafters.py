@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import checkpoints, gemma_checkpoints, qwen_checkpoints
+from support import checkpoints, gemma_checkpoints, ggufs, qwen_checkpoints
 from support.drafter_checkpoints import (
     LAYERS,
     MASK_TOKEN,
@@ -241,6 +241,13 @@ def test_draft_logits_match_the_reference(pair_of, passes, case):
     pair = pair_of(case)
     llm = pair.open(max_num_batched_tokens=13)
     llm.generate(PROMPT, SAMPLED)
+    pair.assert_as_reference(passes)
+
+
+def test_the_target_may_be_a_gguf_file(pair_of, passes, tmp_path):
+    pair = pair_of("eagle3 from SpecForge")
+    ggufs.write(pair.target, tmp_path / "tiny.gguf")
+    Pair(tmp_path / "tiny.gguf", pair.drafter).open().generate(PROMPT, SAMPLED)
     pair.assert_as_reference(passes)
 
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from tokenmill.backends.ops import AnyBackend, Linear, Ops, Tensor
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.json_config import Config
 from tokenmill.models.decoder import Activations
-from tokenmill.models.drafters.base import DraftNetwork, LoadableDrafterSpec, Target, given_rows, send_rows
+from tokenmill.models.drafters.base import (
+    DraftNetwork,
+    JoinedLinear,
+    LoadableDrafterSpec,
+    Target,
+    given_rows,
+    send_rows,
+)
 from tokenmill.models.drafters.configs import (
     Comparison,
     DrafterLayers,
@@ -17,7 +23,7 @@ from tokenmill.models.drafters.configs import (
     read_draft_vocab_size,
     read_layer_ids,
 )
-from tokenmill.models.drafters.parts import DraftLayer, DraftTables, check_all_read, open_drafter, read_linear
+from tokenmill.models.drafters.parts import DraftLayer, DraftTables, check_all_read, open_drafter
 from tokenmill.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION
 from tokenmill.models.layers.linear import ReplicatedLinear
 from tokenmill.models.loader import Loader
@@ -146,7 +152,10 @@ class DFlash(DraftNetwork):
         fc, hidden_norm = "model.fc", "model.hidden_norm"
         if load.weights.has_matrix("model.encoder.fc"):
             fc, hidden_norm = "model.encoder.fc", "model.encoder.output_norm_enc"
-        self.fc = read_linear(load, fc, size, len(spec.target_layers) * target.model_spec.hidden_size)
+        widths = [target.model_spec.hidden_size] * len(spec.target_layers)
+        self.fc = JoinedLinear(
+            load, Linear([load.weights.matrix(fc, size, sum(widths))]), widths, name="draft projection"
+        )
         self.hidden_norm = load.norm(hidden_norm, size)
 
         self.layers = []
@@ -162,7 +171,7 @@ class DFlash(DraftNetwork):
         self.passes = {"layers": self.run_layers, "head": self.run_head}
 
     def read_target(self, ops: Ops, hidden_states: Sequence[Tensor]) -> None:
-        context = ops.norm(self.fc(ops, reduce(ops.concat, hidden_states)), self.hidden_norm)
+        context = ops.norm(self.fc(ops, hidden_states), self.hidden_norm)
         angles = ops.rope_angles(self.layers[0].attention.rope)
         for writer in self.context_writers:
             ops.rope_and_store(writer.projection(ops, context), angles, writer.layer)

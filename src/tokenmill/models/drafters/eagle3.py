@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 
-from tokenmill.backends.ops import AnyBackend, Ops, Tensor
+from tokenmill.backends.ops import AnyBackend, Linear, Ops, Tensor
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import SettingsError
 from tokenmill.json_config import Config
 from tokenmill.models.decoder import Activations
-from tokenmill.models.drafters.base import LoadableDrafterSpec, NextTokenNetwork, Target, given_rows, send_rows
+from tokenmill.models.drafters.base import (
+    JoinedLinear,
+    LoadableDrafterSpec,
+    NextTokenNetwork,
+    Target,
+    given_rows,
+    send_rows,
+)
 from tokenmill.models.drafters.configs import (
     Comparison,
     DrafterLayers,
@@ -19,7 +26,7 @@ from tokenmill.models.drafters.configs import (
     read_draft_vocab_size,
     read_layer_ids,
 )
-from tokenmill.models.drafters.parts import DraftLayer, DraftTables, check_all_read, open_drafter, read_linear
+from tokenmill.models.drafters.parts import DraftLayer, DraftTables, check_all_read, open_drafter
 from tokenmill.models.loader import Loader
 from tokenmill.models.spec import FINAL_NORM, ModelSpec
 
@@ -177,13 +184,12 @@ class _Combiner:
         self.norms = []
         if spec.fc_norm:
             self.norms = [load.norm(f"model.fc_norm.{index}", target_hidden_size) for index in range(num_inputs)]
-        self.fc = read_linear(load, "model.fc", spec.model.hidden_size, sum(self._widths))
+        fc = Linear([load.weights.matrix("model.fc", spec.model.hidden_size, sum(self._widths))])
+        self.fc = JoinedLinear(load, fc, self._widths, name="draft projection")
 
     def __call__(self, ops: Ops, hidden_states: Sequence[Tensor]) -> Tensor:
-        x = reduce(ops.concat, hidden_states)
         if self.whole_norm is not None:
-            x = ops.norm(x, self.whole_norm)
+            hidden_states = ops.split(ops.norm(reduce(ops.concat, hidden_states), self.whole_norm), self._widths)
         if self.norms:
-            pieces = zip(ops.split(x, self._widths), self.norms, strict=True)
-            x = reduce(ops.concat, [ops.norm(piece, norm) for piece, norm in pieces])
-        return self.fc(ops, x)
+            hidden_states = [ops.norm(x, norm) for x, norm in zip(hidden_states, self.norms, strict=True)]
+        return self.fc(ops, hidden_states)
