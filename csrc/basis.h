@@ -10,6 +10,9 @@ namespace TOKENMILL {
 // Columns that share a scale. A scale for a whole row would be ruined by outliers.
 constexpr int kGroup = 32;
 
+// Leaves room in a byte to add a four-bit level.
+constexpr int kPairedLevels = 120;
+
 using GroupValues = F32[kGroup / kLanes];
 
 // The Walsh-Hadamard transform across N vectors, lane by lane.
@@ -43,6 +46,10 @@ struct Basis {
   std::vector<float> scales;  // For each column, in whole groups.
   bool rotated = false;
   bool summed = false;  // Whether inputs need their GroupSums.
+  bool paired = false;  // Whether inputs are fit for `paired.h`.
+
+  // The largest magnitude of a quantized input.
+  int input_levels() const { return paired ? kPairedLevels : 127; }
 };
 
 }  // namespace TOKENMILL

@@ -212,6 +212,7 @@ void attach(Matrix& matrix, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig
   auto* start = reinterpret_cast<std::byte*>(const_cast<uint8_t*>(memory.data()));
   matrix.memory = Memory(start, [memory](std::byte*) {});
   matrix.basis = basis;
+  if (basis) basis->paired |= takes_paired_inputs(matrix.format);
 }
 
 void copy_logits(const Program& program, Array2D<float> to) {
@@ -285,8 +286,7 @@ void bind(nb::module_& module) {
   nb::enum_<Reading>(module, "Reading")
       .value("ahead", Reading::ahead)
       .value("streams", Reading::streams)
-      .value("near", Reading::near)
-      .value("once", Reading::once);
+      .value("near", Reading::near);
   nb::class_<ReadingTrial>(module, "ReadingTrial")
       .def(nb::init<>())
       .def("next", &ReadingTrial::next)
@@ -312,6 +312,7 @@ void bind(nb::module_& module) {
       .def_rw("extension_min_tokens", &Matrix::extension_min_tokens)
       .def_prop_ro("column_scales",
                    [](const Matrix& matrix) { return matrix.basis ? matrix.basis->scales : std::vector<float>(); })
+      .def_prop_ro("input_levels", [](const Matrix& matrix) { return matrix.basis ? matrix.basis->input_levels() : 0; })
       .def_prop_ro("quantized", &Matrix::quantized)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("columns", &Matrix::columns)

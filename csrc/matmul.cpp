@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "extension.h"
+#include "held.h"
 
 namespace TOKENMILL {
 namespace {
@@ -9,14 +10,13 @@ namespace {
 // Tokens that pass over a panel while it is hot. Their activations stay in the second-level cache, or for the widest
 // rows, stream from the third.
 constexpr int kBlockTokens = 96;
-// From this many tokens on, it is faster to unpack weights once than in each tile.
-constexpr int kUnpackTokens = 8 * kTileTokens;
-// Such weights take more tokens at a time, to share that work.
+// Weights that are unpacked take more tokens at a time, to share that work.
 constexpr int kUnpackedBlockTokens = 192;
 static_assert(kUnpackedBlockTokens % kExtensionTokens == 0);
 // Groups that are unpacked at a time. Many tokens want long runs of their activations, for the prefetcher. Few want
 // the unpacked weights in the first-level cache.
-constexpr int kLongSpanGroups = 64, kShortSpanGroups = 8;
+constexpr int kLongSpanGroups = 64, kShortSpanGroups = 16;
+constexpr int kLongSpanTokens = 8 * kTileTokens;
 // For `Reading::streams`.
 constexpr int kStreams = 4;
 
@@ -71,10 +71,7 @@ StreamTile<T> find_stream_tile(const Matrix& weights, Reading reading) {
   return with_block_type(weights.format, [&]<class Block>() -> StreamTile<T> {
     if (Quantized<Block> != bool(weights.basis)) return nullptr;
     if constexpr (!HasCodebook<Block>) {
-      if constexpr (T == 1) {
-        if (reading == Reading::once) return stream_tile<T, Block, Reading::once>;
-      }
-      if (reading == Reading::near || reading == Reading::once) return stream_tile<T, Block, Reading::near>;
+      if (reading == Reading::near) return stream_tile<T, Block, Reading::near>;
       if constexpr (kHasAllReadings<T, Block>) {
         return reading == Reading::ahead ? stream_tile<T, Block, Reading::ahead>
                                          : stream_tile<T, Block, Reading::streams>;
@@ -114,11 +111,11 @@ void multiply_packed(const Matrix& weights, int panel, const Buffer& x, const De
   multiply_span(span, x, out, next, kGroupBytes<Block> * x.groups);
 }
 
-template <class Block>
+template <class Block, class Group>
 void multiply_unpacked(const Matrix& weights, int panel, const Buffer& x, const Destination& out) {
-  Unpacked<Block> unpacked[kLongSpanGroups];
-  int span_groups = out.tokens < kUnpackTokens ? kShortSpanGroups : kLongSpanGroups;
-  Span<Unpacked<Block>> span{unpacked, 0, 0, bias_of(weights, panel), out.stride};
+  Group unpacked[kLongSpanGroups];
+  int span_groups = out.tokens < kLongSpanTokens ? kShortSpanGroups : kLongSpanGroups;
+  Span<Group> span{unpacked, 0, 0, bias_of(weights, panel), out.stride};
   const Block* packed = weights.panel<Block>(panel);
   const Floats* row_scales = weights.row_scales<Block>(panel);
   const Codebook* codebook = weights.codebook.get();
@@ -128,9 +125,9 @@ void multiply_unpacked(const Matrix& weights, int panel, const Buffer& x, const 
   for (; span.first_group < x.groups; span.first_group += span_groups) {
     span.groups = std::min(span_groups, x.groups - span.first_group);
     for (unsigned index = 0, groups = span.groups, group = span.first_group; index < groups; index++, group++) {
-      UNROLL for (size_t at = 0; is_one_tile && at < kGroupBytes<Block>; at += kCacheLine)
-          __builtin_prefetch(bytes_at(group) + kBytesAhead + at);
+      if (is_one_tile) fetch_group<Block>(bytes_at(group) + kBytesAhead);
       unpack(packed[group / Block::kGroups], group % Block::kGroups, row_scales, codebook, unpacked[index]);
+      if constexpr (IsPaired<Group>) unpacked[index].pair();
     }
     int next_bytes = is_one_tile ? 0 : span_groups * kGroupBytes<Block>;
     multiply_span(span, x, out, bytes_at(span.first_group + span.groups), next_bytes);
@@ -166,6 +163,18 @@ bool uses_extension(const Matrix& weights, int tokens) {
          is_quantized(weights.format) == weights.quantized() && find_extension_kernel(weights.format);
 }
 
+// For more than one tile, or a codebook. Weights are decoded into a `Group`.
+template <class Block, class Group>
+PanelKernel find_decoding_kernel(int tokens) {
+  if constexpr (kHoldsGroups) {
+    if (tokens <= kMaxHeldTokens) return multiply_held<Block, Group>;
+  } else if constexpr (Block::kBits == 4) {
+    // Nibbles cost so little to decode that two or three tiles had better each do it.
+    if (tokens <= 3 * kTileTokens) return multiply_packed<Block>;
+  }
+  return multiply_unpacked<Block, Group>;
+}
+
 PanelKernel find_panel_kernel(const Matrix& weights, int tokens) {
   if (uses_extension(weights, tokens)) return find_extension_kernel(weights.format);
   PanelKernel kernel = nullptr;
@@ -178,10 +187,12 @@ PanelKernel find_panel_kernel(const Matrix& weights, int tokens) {
       return weights.basis ? multiply_widened<Block> : multiply_packed<Block>;
     } else if constexpr (kNeedsNoUnpacking<Block>) {
       return multiply_packed<Block>;
-    } else if constexpr (HasCodebook<Block>) {
-      return multiply_unpacked<Block>;
     } else {
-      return tokens < kUnpackTokens ? multiply_packed<Block> : multiply_unpacked<Block>;
+      if constexpr (Pairable<Block>) {
+        if (weights.basis->paired && pairing_pays())
+          return find_decoding_kernel<Block, PairedGroup<Unpacked<Block>>>(tokens);
+      }
+      return find_decoding_kernel<Block, Unpacked<Block>>(tokens);
     }
   });
 }
@@ -218,6 +229,20 @@ void multiply_few(const Task& task, int item, const Buffer& x, Buffer& out) {
   for (int s = 0; s < streams; s++) activate(both[s], weights, task.first, T, task.bands.first + item + s * items, out);
 }
 
+// An item is half a panel.
+void multiply_halves(const Task& task, int item, const Buffer& x, Buffer& out) {
+  const Matrix& weights = *task.weights;
+  F32 sums = with_block_type(weights.format, [&]<class Block>() {
+    if constexpr (HasCodebook<Block>) {
+      return F32{};  // It has no stream tile, so it never comes here.
+    } else {
+      auto tile = item % 2 ? half_tile<1, Block> : half_tile<0, Block>;
+      return tile(weights, task.first_panel() + item / 2, x, task.first);
+    }
+  });
+  store(out.row(task.first) + task.column + task.bands.first * kGroup + item * kLanes, sums);
+}
+
 void multiply_band(const Matrix& weights, int copy, int band, const Buffer& x, Destination out) {
   PanelKernel kernel = find_panel_kernel(weights, out.tokens);
   for (int p = 0, panels = weights.band_panels(); p < panels; p++, out.to += kPanelRows)
@@ -240,14 +265,27 @@ void multiply_many(const Task& task, int item, const Buffer& x, Buffer& out) {
   }
 }
 
-// `least` items keep the threads busy.
-Task divide(const Product& product, Share own_bands, int least, Reading reading) {
+// `least` items keep the threads busy. If `is_crowded`, the stage has more threads than panels.
+Task divide(const Product& product, Share own_bands, int least, bool is_crowded, Reading reading) {
   const Matrix& weights = *product.weights;
   Task task{product, multiply_many, 0, 0, 0, reading, own_bands};
   bool is_extended = uses_extension(weights, product.tokens);
   // Only encoders have an ungated activation, and they never run one token at a time.
   bool few = !is_extended && has_stream_tile(weights, product.tokens, Reading::streams) && !weights.up &&
              !weights.ungated_activation;
+  // Threads that share a panel share its cache lines, which may cost more than it gains. So only one way of reading
+  // shares panels, and the timed trial decides.
+  bool shares_panels = is_crowded && reading == Reading::near && !is_extended && product.tokens <= kTileTokens;
+  if (shares_panels && product.tokens > 1) {
+    task.block_tokens = ceil_div(product.tokens, ceil_div(least, own_bands.size()));
+    task.items = own_bands.size() * ceil_div(product.tokens, task.block_tokens);
+    return task;
+  }
+  if (shares_panels && few && !weights.gated) {
+    task.run = multiply_halves;
+    task.items = 2 * task.units();
+    return task;
+  }
   if (few) with_constant<kTileTokens>(product.tokens, [&]<int T>() { task.run = multiply_few<T>; });
   int units = task.units(), bands = own_bands.size();
   if (few) {
@@ -274,13 +312,16 @@ void matmul(Pool& pool, const Buffer& x, std::span<const Product> products, Buff
   int items = 0;
   static thread_local std::vector<int> node_ends;
   node_ends.clear();
+  int panels = 0;
+  for (const Product& product : products) panels += product.weights->panels;
+  bool is_crowded = panels < pool.threads();
   // Every node takes part in every product, so that the choice of experts cannot leave a node's memory idle.
   for (int node = 0; node < pool.nodes(); node++) {
     int least = ceil_div(2 * pool.threads_of(node), int(products.size()));
     for (const Product& product : products) {
       Share bands = pool.share(node, product.weights->bands);
       if (!bands.size()) continue;
-      tasks.push_back(divide(product, bands, least, reading));
+      tasks.push_back(divide(product, bands, least, is_crowded, reading));
       tasks.back().end = items += tasks.back().items;
     }
     node_ends.push_back(items);

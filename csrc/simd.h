@@ -2,6 +2,7 @@
 //   kLanes                              32-bit lanes in a vector
 //   kTileTokens                         tokens in a matmul tile, which is two vectors of rows wide
 //   kAttentionRows, kAttentionVectors   the attention tile
+//   kQuadPairs                          how many of a group's dot products `paired.h` trades for additions
 //   extent(activations)                 the magnitudes that quantization must bring within 127
 //   load_quad(values, index)            four activations, as the dot products take them
 //   dot_int8(sum, weights, quad)        adds each lane's 4 byte products; weights are stored plus kInt8Bias
@@ -23,6 +24,7 @@
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace TOKENMILL {
 

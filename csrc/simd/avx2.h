@@ -11,6 +11,7 @@ constexpr int kAttentionRows = 6, kAttentionVectors = 2;
 constexpr int kInt8Bias = 128;  // The multiply takes unsigned weights.
 constexpr bool kInt4Widens = true;
 constexpr int kNarrowBits = 5;  // Thanks to `extent`: 8 pairs x 31 x 128 fit.
+constexpr int kQuadPairs = 0;
 
 #include "types.h"
 

@@ -18,6 +18,7 @@ constexpr int kAttentionRows = 6, kAttentionVectors = 4;
 constexpr int kInt8Bias = 128;  // The dot product takes unsigned weights.
 constexpr bool kInt4Widens = false;
 constexpr int kNarrowBits = 7;
+constexpr int kQuadPairs = 3;  // A fourth pair would make the additions the limit.
 
 #include "types.h"
 
@@ -46,7 +47,13 @@ inline I32 load_quad(const int8_t* values, int index) { return load<int32_t>(val
 
 inline I32 widen(I32 sum) { return sum; }
 inline I32 dot_int8(I32 sum, I32 weights, I32 quad) {
+#ifdef __AVX512F__  // Not under emulation.
+  // With the intrinsic, GCC copies sums from one register to another.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(quad));
+  return sum;
+#else
   return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(quad)));
+#endif
 }
 inline I32 dot_int4(I32 sum, I32 nibbles, I32 quad) { return dot_int8(sum, nibbles, quad); }
 

@@ -11,6 +11,7 @@ constexpr int kAttentionRows = 6, kAttentionVectors = 4;
 constexpr int kInt8Bias = 0;
 constexpr bool kInt4Widens = false;
 constexpr int kNarrowBits = 7;
+constexpr int kQuadPairs = 0;
 
 #include "types.h"
 

@@ -9,6 +9,7 @@ constexpr int kAttentionRows = 3, kAttentionVectors = 4;
 constexpr int kInt8Bias = 0;
 constexpr bool kInt4Widens = true;
 constexpr int kNarrowBits = 4;
+constexpr int kQuadPairs = 0;
 
 #include "types.h"
 

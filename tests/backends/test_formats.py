@@ -46,7 +46,7 @@ def test_a_batch_that_is_unpacked_gives_the_bits_of_one_that_is_not(isa, scheme)
         return multiply(backend, x, lambda ops, x: ops.linear(x, matrix))
 
     whole = product(x, 1)
-    for tokens, threads in ((1, 2), (3, 1), (5, 1), (6, 2), (13, 3), (50, 1)):
+    for tokens, threads in ((1, 2), (3, 1), (5, 1), (6, 2), (7, 1), (13, 3), (50, 1), (60, 1), (63, 1)):
         assert np.array_equal(product(x[-tokens:], threads), whole[-tokens:])
 
 
@@ -56,6 +56,37 @@ def test_the_extreme_codes_do_not_overflow(isa, scheme, code):
     backend = CpuBackend("none", 1, isa)
     x = np.array([[1] * 256, [-1] * 256, [1, 0] * 128, [0, -1] * 128, [1, -1] * 128], np.float32)
     check_product(backend, backend.matrix(linear([coded(scheme, 32, 256, code=code)])), x)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "nested4"])
+@pytest.mark.parametrize("code", [0, 255])
+@pytest.mark.parametrize("repeats", [2, 14])
+def test_a_level_plus_an_input_fits_a_byte_in_batches(isa, scheme, code, repeats):
+    """AVX-512 adds each level to the input 16 columns away."""
+    backend = CpuBackend("none", 1, isa)
+    patterns = [[1] * 32, [-1] * 32, [1] * 16 + [-1] * 16, [-1] * 16 + [1] * 16, [1, -1] * 16]
+    x = np.tile(np.array(patterns, np.float32), (repeats, 8))
+    check_product(backend, backend.matrix(linear([coded(scheme, 32, 256, code=code)])), x)
+
+
+@EVERY_SCHEME
+def test_inputs_lose_levels_only_on_avx512_and_never_for_int8(isa, scheme):
+    matrix = CpuBackend("none", 1, isa).matrix(linear([coded(scheme, 32, 256)]))
+    assert matrix.first.input_levels == (120 if isa == "avx512" and scheme != "int8" else 127)
+
+
+@EVERY_SCHEME
+def test_threads_that_share_a_panel_give_the_same_bits(isa, scheme):
+    part, x = coded(scheme, 40, 512), normal(5, 512)
+
+    def product(x, threads):
+        backend = CpuBackend("none", threads, isa)
+        matrix = backend.matrix(linear([part], [normal(40)]))
+        return multiply(backend, x, lambda ops, x: ops.linear(x, matrix))
+
+    whole = product(x, 1)
+    for tokens in (1, 2, 5):
+        assert np.array_equal(product(x[:tokens], 9), whole[:tokens])
 
 
 def test_stacked_parts_may_differ_in_scheme(isa):

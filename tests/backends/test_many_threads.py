@@ -83,6 +83,24 @@ def test_one_requests_delta_rule_has_work_for_128_threads(num_heads, num_tokens)
     assert items_of(model.program, names, "delta rule") >= 128
 
 
+@EACH_SET
+@pytest.mark.parametrize("num_tokens", [1, 2, 4])
+def test_a_decode_matmul_with_2048_outputs_has_work_for_128_threads(isa, num_tokens):
+    backend = CpuBackend("int8", 128, isa)
+    table = backend.matrix(linear([normal(8, 32)]))
+    output = backend.matrix(linear([normal(2048, 32)]), "output")
+    program = backend.compile(
+        lambda ops: ops.select_logit_rows(ops.linear(ops.embed(table), output)), Limits(16, 1, 16, 1, 1)
+    )
+    names = program.start_timing()
+    items = []
+    # The first steps try each way of reading, and one of those shares panels.
+    for _ in range(6):
+        program.run([Chunk(0, [1] * num_tokens, num_tokens, 0, num_tokens, 1, [0], Sampling())])
+        items.append(items_of(program, names, "output matmul"))
+    assert max(items) >= 128
+
+
 @pytest.mark.parametrize(
     ("threads", "num_tokens", "items"), [(128, 128, 128), (128, 300, 150), (128, 8, 2), (2, 64, 16)]
 )

@@ -78,18 +78,30 @@ def test_a_large_step_reads_the_best_way_and_not_one_on_trial():
 
 def test_the_faster_way_of_reading_wins_and_is_followed_when_it_changes():
     trial = load_kernels("portable").ReadingTrial()
-    for faster in ("streams", "ahead", "near", "once", "streams"):
+    for faster in ("streams", "ahead", "near", "streams"):
         used = []
         for _ in range(3000):
             used.append(trial.next().name)
             trial.record(1 if used[-1] == faster else 1.2)
-        # Each of the three slower ways may take a step in a hundred.
-        assert used[-1000:].count(faster) > 970
+        # Each of the two slower ways may take a step in a hundred.
+        assert used[-1000:].count(faster) > 980
+
+
+def test_a_way_of_reading_that_is_several_times_slower_costs_little_from_the_start():
+    costs = {"ahead": 1, "near": 1, "streams": 3}
+    trial, paid = load_kernels("portable").ReadingTrial(), []
+    for _ in range(4000):
+        paid.append(costs[trial.next().name])
+        trial.record(paid[-1])
+    assert np.mean(paid[:200]) <= 1.01
+    # Once it is known, it loses one step in 800.
+    assert np.mean(paid[800:]) <= 1.0025
+    assert 3 in paid[2000:]
 
 
 @pytest.mark.parametrize("faster", ["ahead", "near"])
 def test_a_small_lead_in_reading_is_found_through_larger_noise(faster):
-    costs = {"ahead": 1.04, "near": 1.04, "streams": 1.4, "once": 1.4, faster: 1}
+    costs = {"ahead": 1.04, "near": 1.04, "streams": 1.4, faster: 1}
     for seed in range(20):
         trial, paid = load_kernels("portable").ReadingTrial(), []
         for noise in np.random.default_rng(seed).lognormal(0, 0.08, 6000):

@@ -61,7 +61,8 @@ def assert_product(actual, x, backend, matrix, quantization, bias=0):
     error = 1e-5 * np.abs(x).max(-1, keepdims=True) * np.ones(32)
     if quantization != "none":
         pairs = x[..., ::2] + x[..., 1::2] if backend.instruction_set == "avx2" else x
-        step = np.maximum(np.abs(np.concatenate([x, pairs], axis=-1)).max(-1, keepdims=True), 1e-30) / 127
+        step = np.maximum(np.abs(np.concatenate([x, pairs], axis=-1)).max(-1, keepdims=True), 1e-30)
+        step /= matrix.first.input_levels
         error += step * (np.abs(x / step % 1 - 0.5) < 1e-3)
         x = np.round(x / step) * step
     slack = np.einsum("tgc,ogc->to", error, np.abs(weights)) + 1e-6

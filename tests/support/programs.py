@@ -44,7 +44,7 @@ def run_forward(backend, forward, tokens, chunk_size=None, whole=True, cache=Non
                 program.run(step)
                 ways.add(program._native.reading.name)
                 assert np.array_equal(program.logits(), rows[0], equal_nan=True)
-            assert size > 2 or ways == {"ahead", "streams", "near", "once"}
+            assert size > 2 or ways == {"ahead", "streams", "near"}
     return np.concatenate(rows)
 
 
