@@ -1,6 +1,7 @@
 """Drafts the text that a request's grammar forces."""
 
 from tokenmill.scheduler.speculation import FORCED, Proposal, SpeculationBudget
+from tokenmill.worker.slots import Slot
 from tokenmill.worker.speculation.drafter import Drafter, Guess
 
 
@@ -24,3 +25,12 @@ class GrammarDrafter(Drafter):
             forced = proposal.grammar.forced_token(mask) if proposal.grammar and mask else None
             guesses.append(Guess(*forced) if forced else None)
         return guesses
+
+    def follow(self, slot: Slot) -> None:
+        """The scheduler keeps each request's grammar up to date, so this drafter has no state."""
+
+    def release(self, slot: Slot) -> None:
+        pass
+
+    def reset(self) -> None:
+        pass
