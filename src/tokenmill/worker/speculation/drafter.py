@@ -39,6 +39,7 @@ class Drafter(Protocol):
 
     def follow(self, slot: Slot) -> None:
         """Takes in the request's known tokens, cheaply. Any number of steps may have passed since the last call."""
+        return
 
     def can_guess(self, proposal: Proposal, budget: SpeculationBudget) -> bool:
         """Whether it could guess the token at `proposal.position`."""
@@ -55,6 +56,8 @@ class Drafter(Protocol):
 
         It may never have been followed.
         """
+        return
 
     def reset(self) -> None:
         """All requests have ended, and no block holds anything."""
+        return
