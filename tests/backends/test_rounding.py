@@ -68,11 +68,11 @@ def with_large_columns(count, seed):
 def test_errors_cancel_on_new_inputs_of_the_same_kind(isa, inputs):
     """In both kinds, over 90% of the inputs' energy lies in a few directions."""
     unseen = inputs(500, seed=5)
-    assert loss(calibrated(inputs(1000, seed=1), isa=isa), unseen) < loss(rounded_to_nearest(), unseen) / 4
+    assert loss(calibrated(inputs(2100, seed=1), isa=isa), unseen) < loss(rounded_to_nearest(), unseen) / 4
 
 
 def test_one_huge_token_does_not_hide_the_others():
-    x = correlated(1000, seed=1)
+    x = correlated(2100, seed=1)
     x[0, ::9] = 3e4
     unseen = correlated(500, seed=5)
     assert loss(calibrated(x), unseen) < loss(rounded_to_nearest(), unseen) / 3
@@ -80,7 +80,12 @@ def test_one_huge_token_does_not_hide_the_others():
 
 @pytest.mark.parametrize(
     "x",
-    [np.zeros((800, COLUMNS), np.float32), normal(800, COLUMNS), normal(1, COLUMNS), normal(1, COLUMNS).repeat(800, 0)],
+    [
+        np.zeros((2100, COLUMNS), np.float32),
+        normal(2100, COLUMNS),
+        normal(1, COLUMNS),
+        normal(1, COLUMNS).repeat(2100, 0),
+    ],
     ids=["zeros", "noise", "one token", "one token repeated"],
 )
 def test_a_text_that_tells_little_does_little_harm(x):
@@ -92,13 +97,13 @@ def test_zero_weights_stay_zero():
     weights = WEIGHTS.copy()
     weights[3] = 0
     weights[:, 32:64] = 0
-    rounded = calibrated(correlated(800, seed=1), weights)
+    rounded = calibrated(correlated(2100, seed=1), weights)
     assert np.isfinite(rounded).all()
     assert not rounded[3].any()
 
 
 def test_threads_do_not_change_a_weight():
-    x = correlated(1000, seed=1)
+    x = correlated(2100, seed=1)
     assert np.array_equal(calibrated(x, threads=1), calibrated(x, threads=5))
 
 

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 ISA = instruction_sets()[0]
 FAMILIES = checkpoints.FAMILIES | gemma_checkpoints.FAMILIES
-SEQUENCES = (tuple(random_tokens(400, seed=1, vocabulary=250)), tuple(random_tokens(60, seed=2, vocabulary=250)))
+SEQUENCES = (tuple(random_tokens(1000, seed=1, vocabulary=250)), tuple(random_tokens(60, seed=2, vocabulary=250)))
 
 
 @pytest.fixture(autouse=True)

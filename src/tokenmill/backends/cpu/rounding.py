@@ -19,7 +19,7 @@ NativeBuffer: TypeAlias = Any
 _MAX_TOKEN_WEIGHT = 64
 # Of the Hessian's low-rank part. Each direction needs enough tokens to be found, and to pay for its time.
 _MAX_RANK = 128
-_TOKENS_PER_DIRECTION = 12
+_TOKENS_PER_DIRECTION = 32
 _SUBSPACE_ITERATIONS = 1
 # Added to the diagonal, since other texts have other directions: a share of each column's own mean square,
 # a share of the typical column's, and this many imagined tokens that are typical in every column.
@@ -35,7 +35,7 @@ _WIDEST_RATIO = 64
 # tokens, so beside the text's prefill, the full search would take too long.
 _FULL_SEARCH = (8, 7.2, 8.8)
 _SHORT_SEARCH = (4, 7.4, 8.6)
-_FULL_SEARCH_TOKENS = 1024
+_FULL_SEARCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
