@@ -35,14 +35,15 @@ DEPTH = 3
 # This is text, since a server runs it too.
 FREE_DRAFTS = f"""
 from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
-from tokenmill.worker.speculation.chooser import Chooser
+from tokenmill.worker.speculation.grammar import GrammarDrafter
+from tokenmill.worker.speculation.suffix import SuffixDrafter
 patch(SpeculationBudget, "price", lambda self, seconds: -1e-9)
 patch(SpeculationBudget, "min_chance", lambda self, position: 0)
 patch(SpeculationBudget, "seconds_left", 1e9)
 has_room = Proposal.has_room.fget
 patch(Proposal, "has_room", property(lambda self: has_room(self) and len(self.draft_token_ids) < {DEPTH}))
-add = Chooser.add
-patch(Chooser, "add", lambda self, drafter: drafter.name == "mtp" and add(self, drafter))
+for lookup in (GrammarDrafter, SuffixDrafter):
+    patch(lookup, "can_guess", lambda *_: False)
 """
 
 
