@@ -41,7 +41,9 @@ def test_chat_takes_one_conversation_or_several(llm):
     assert llm.detokenize(one.prompt_token_ids) == "<s><|turn|>user\nhello</s><|turn|>assistant\n"
 
 
-def test_streams_interleave_and_join_to_the_batch_result(llm):
+def test_streams_interleave_and_join_to_the_batch_result(tiny):
+    # Accepted drafts come several to a delta.
+    llm = LLM(tiny, quantization="none", speculate="off")
     pairs = list(zip(llm.stream("hello", greedy()), llm.stream(HELLO, greedy()), strict=True))
     assert "".join(delta.text for delta, _ in pairs) == llm.generate("hello", greedy())[0].text
     assert "".join(delta.text for _, delta in pairs) == llm.chat(HELLO, greedy())[0].text
