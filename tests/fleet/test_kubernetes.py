@@ -114,9 +114,12 @@ def test_every_reference_leads_somewhere_and_our_commands_are_ones_that_we_take(
     served = []
     monkeypatch.setattr("tokenmill.server.start.serve", lambda settings, _: served.append(settings))
     monkeypatch.setenv("TOKENMILL_KV_TRANSFER_KEY", "k" * 16)
+    monkeypatch.setenv("TOKENMILL_API_KEY", "k")
     for command in (each["spec"]["containers"][0]["command"] for each in templates):
         if "tokenmill" in command[1:]:
-            build()(command[command.index("tokenmill") + 1 :], standalone_mode=False)
+            # A file that exists stands in for the pod's mounted ones.
+            words = [__file__ if word.startswith("/etc/tokenmill/files/") else word for word in command]
+            build()(words[words.index("tokenmill") + 1 :], standalone_mode=False)
     assert [(each.role, each.host, each.ranks) for each in served] == [
         ("decode", "0.0.0.0", 1),
         ("prefill", "0.0.0.0", 1),
