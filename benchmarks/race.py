@@ -15,11 +15,12 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from contenders import PEER_SETTINGS, Contenders, gguf_metadata, is_peer
+from contenders import OURS, PEER_SETTINGS, Contenders, gguf_metadata, is_peer
 from report import write_report
 from roofline import Roofline, WeightBytes
 from scenarios import DEFAULT_SCENARIOS, SCENARIOS, Layout, Load, one_token_words
@@ -53,11 +54,21 @@ def may_be_best(setting: str, scores: dict[str, list[float]]) -> bool:
 
 
 class Race:
-    def __init__(self, contenders: Contenders, words: list[str], names: list[str], log: Path) -> None:
+    def __init__(
+        self,
+        contenders: Contenders,
+        measure_limit: Callable[[], Roofline],
+        words: list[str],
+        names: list[str],
+        log: Path,
+    ) -> None:
+        self._measure_limit = measure_limit
         self._contenders = contenders
         self._words = words
         self._log = log
         self.scores: Scores = {name: defaultdict(list) for name in names}
+        self.shares: dict[str, list[float]] = {name: [] for name in names}
+        """Of the machine's limit, for each of our scores."""
 
     async def run_round(self, is_first: bool) -> None:
         seed = secrets.randbits(32)
@@ -80,6 +91,8 @@ class Race:
                 load = Load(session, self._words, hash((seed, scenario.prompt_of or name)))
                 # A setting that is already well behind another need not finish, if nothing runs after it.
                 may_give_up = is_peer(server) and scenario.timed_whole and name == names[-1]
+                # A shared machine's bandwidth can halve within a minute, so it is measured on both sides of a run.
+                limits = [self._measure_limit()] if server == OURS else []
                 started_at = time.monotonic()
                 try:
                     score = await asyncio.wait_for(
@@ -88,16 +101,19 @@ class Race:
                 except TimeoutError:
                     continue
                 self.scores[name][server].append(score)
+                if server == OURS:
+                    limits.append(self._measure_limit())
+                    self.shares[name].append(score / statistics.mean(map(scenario.bound, limits)))
                 print(f"{self._contenders.model.name} {name} {server}: {score:.1f}", file=sys.stderr)
                 if is_peer(server):
                     deadline = CLOSE * (time.monotonic() - started_at)
                     peer_deadlines[name] = min(peer_deadlines.get(name, deadline), deadline)
 
     async def peaks_with_a_full_cache(self) -> dict[str, int]:
-        """llama.cpp clears its whole cache at start. Ours takes pages as blocks are first written, so it is filled."""
+        """Each server gets more prompts than its cache holds, since ours takes pages only as blocks are written."""
+        num_prompts = FULL_CACHE.kv_tokens // FILLING_PROMPT_TOKENS + 1
         peaks = {}
         for server, command in self._contenders.commands(FULL_CACHE).items():
-            num_prompts = 2 if is_peer(server) else FULL_CACHE.kv_tokens // FILLING_PROMPT_TOKENS + 1
             async with running(command, self._log) as (session, process):
                 load = Load(session, self._words, 0)
                 await asyncio.gather(*(load.send(load.prompt(FILLING_PROMPT_TOKENS), 4) for _ in range(num_prompts)))
@@ -124,14 +140,16 @@ async def race(options: argparse.Namespace, model: str, quantization: Quantizati
     )
     source.fetch_weights()
     weights = WeightBytes.in_gguf(Path(gguf)) if is_same_file else WeightBytes.quantized(spec, quantization)
-    race = Race(contenders, one_token_words(Tokenizer(source.checkpoint)), options.only, options.out / "server.log")
-
     ceilings = []
-    bounds = defaultdict(list)
+
+    def measure_limit() -> Roofline:
+        ceilings.append(measure_ceilings(isa, num_threads, 1 << 30, sustained=True))
+        return Roofline(spec, quantization, weights, ceilings[-1])
+
+    measure_limit()
+    words = one_token_words(Tokenizer(source.checkpoint))
+    race = Race(contenders, measure_limit, words, options.only, options.out / "server.log")
     for number in range(options.rounds):
-        ceilings.append(measure_ceilings(isa, num_threads, 1 << 30))
-        for name in options.only:
-            bounds[name].append(SCENARIOS[name].bound(Roofline(spec, quantization, weights, ceilings[-1])))
         await race.run_round(is_first=number == 0)
 
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -143,7 +161,8 @@ async def race(options: argparse.Namespace, model: str, quantization: Quantizati
         "machine": f"{processor[1] if processor else platform.machine()}, {num_threads} threads, {isa}",
         "ceilings": msgspec.to_builtins(ceilings),
         "scores": race.scores,
-        "bounds": bounds,
+        "shares": race.shares,
+        "rounds": options.rounds,
         "full_cache_peak_bytes": await race.peaks_with_a_full_cache() if options.memory else {},
     }
 

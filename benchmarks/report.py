@@ -53,7 +53,7 @@ def table(result: Result) -> str:
             f"{scenario.title} ({scenario.unit})",
             f"{ours:.1f}",
             against_peer.get(name, "| |"),
-            f"{ours / median(result['bounds'][name]):.0%}",
+            f"{median(result['shares'][name]):.0%}",
             f"{ours / median(scores[BASELINE]):.2f}x" if BASELINE in scores else "",
         ]
         lines.append(f"| {' | '.join(cells)} |")
@@ -62,7 +62,7 @@ def table(result: Result) -> str:
         peak, setting = min(peers)
         lines.append(f"| Peak memory, full KV cache (MiB) | {peaks_mib[OURS]:,.0f} | {peak:,.0f} | `{setting}` | | | |")
     lines.append(
-        f"\nRounds: {len(result['ceilings'])}. {result['machine']}. Ceilings: {ceiling['memory']:.0f} GB/s; "
+        f"\nRounds: {result['rounds']}. {result['machine']}. Ceilings: {ceiling['memory']:.0f} GB/s; "
         f"float32 {ceiling['float32']:.0f} and {quantization} {ceiling[quantization]:.0f} GMAC/s.\n"
     )
     return "\n".join(lines)
