@@ -119,6 +119,8 @@ class Completion:
     choices: list[Choice]
     usage: Usage
     timeline: Timings = field(compare=False)
+    is_truncated: bool = False
+    """Whether `truncate_prompt_tokens` cut the prompt."""
 
     @property
     def text(self) -> str:

@@ -52,7 +52,7 @@ def test_tokenize_counts_tools_as_a_request_does(server):
         ({"tools": {}}, "tools"),
         ({"tools": [ADD, ADD]}, "tools"),
         ({"tools": [function("a b")]}, "tools[0].function.name"),
-        ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a b"}}]}, "tools[0].custom.name"),
         (
             {"tools": [{"type": "function", "function": {"name": "a", "parameters": []}}]},
             "tools[0].function.parameters",

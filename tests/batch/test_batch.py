@@ -148,3 +148,11 @@ def test_with_no_model_to_be_found_the_first_bad_line_is_shown(batch):
 def test_a_line_too_long_is_not_taken_for_a_blank_one(tmp_path):
     (path := tmp_path / "in.jsonl").write_bytes(b" " * (MAX_LINE_BYTES + 1) + b'{"custom_id": "a"}\n\n{}')
     assert [(line.number, "has over" in str(line.error)) for line in read_lines(path)] == [(1, True), (3, False)]
+
+
+def test_a_result_counts_its_cut_prompts(batch):
+    prompts = {"cut": [[5, 6, 7], [5]], "whole": [[5, 6]]}
+    batch.write(*(line(name, COMPLETIONS, prompt=own, truncate_prompt_tokens=2) for name, own in prompts.items()))
+    batch.run(*INSTANT)
+    counts = {result["custom_id"]: result["response"].get("truncated_inputs") for result in batch.results}
+    assert counts == {"cut": 1, "whole": None}

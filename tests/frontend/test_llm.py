@@ -163,3 +163,9 @@ def test_generating_imports_neither_torch_nor_transformers(tiny):
         "print({'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_cut_prompt_is_flagged(llm, caplog):
+    results = llm.generate([[5, 6, 7], [5, 6]], greedy(max_tokens=1, truncate_prompt_tokens=2))
+    assert [(result.prompt_token_ids, result.is_truncated) for result in results] == [([6, 7], True), ([5, 6], False)]
+    assert "cut 1 of 2 prompts" in caplog.text

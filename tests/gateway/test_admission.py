@@ -14,7 +14,7 @@ from support.gateways import Gate, fine, streamed
 from support.servers import CHAT, COMPLETIONS, HELLO, MESSAGES, eventually, finish
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.gateway.parsed_request import PATHS
+from tokenmill.gateway.routes import KINDS, method_of
 
 GZIP = {"Content-Encoding": "gzip"}
 PRICES = {"prices": {"input": 1e6, "output": 1e6}}
@@ -27,7 +27,8 @@ def cpu_seconds(front):
 def begin(front, path, length):
     """Sends a request's head, but none of its body."""
     connection = socket.create_connection(("127.0.0.1", front.port), timeout=5)
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\nExpect: 100-continue\r\n\r\n"
+    head = f"{method_of(path)} {path} HTTP/1.1\r\nHost: localhost\r\n"
+    head += f"Content-Length: {length}\r\nExpect: 100-continue\r\n\r\n"
     connection.sendall(head.encode())
     return connection
 
@@ -38,7 +39,7 @@ def begin(front, path, length):
 def test_a_caller_with_nothing_left_is_refused_on_every_route_before_it_sends_its_body(gateway, backend, limit):
     front = gateway(backend(), main=PRICES, callers={"default": limit})
     assert front.chat("x").status == 200
-    for path in PATHS.values():
+    for path in KINDS:
         with begin(front, path, 1000) as connection:
             assert connection.recv(12) == b"HTTP/1.1 429", path
 

@@ -13,6 +13,7 @@ from tokenmill.version import __version__
 pytestmark = pytest.mark.slow
 
 CONTEXT = 128
+ABOVE_CONTEXT = "max_tokens=32000 cannot be greater than max_model_len=4096."
 TOO_MANY = (
     "maximum context length is 4096 tokens. You requested 32100 tokens (100 in the messages, 32000 in the completion)"
 )
@@ -68,19 +69,20 @@ def test_a_cut_prompt_is_reported_to_the_gateways_caller(front):
     assert (reply.headers["X-Tokenmill-Truncated-Inputs"], len(reply.json["prompt_token_ids"])) == ("1", 20)
 
 
-def test_another_engine_that_refuses_the_ceiling_is_asked_for_what_fits(gateway, backend):
+@pytest.mark.parametrize(("words", "fitting"), [(TOO_MANY, 3996), (ABOVE_CONTEXT, 4096)], ids=["room", "context"])
+def test_another_engine_that_refuses_the_ceiling_is_asked_for_what_fits(gateway, backend, words, fitting):
     asked = []
 
     def answer(body, number):
         asked.append(body["max_tokens"])
-        return refusal(400, TOO_MANY) if body["max_tokens"] > 3996 else fine(body, number)
+        return refusal(400, words) if body["max_tokens"] > fitting else fine(body, number)
 
     front = gateway(backend(answer), main={"apis": "chat"}, settings={"retries": 0})
     for path in (CHAT, MESSAGES):
         for stream in (False, True):
             reply = front.request(path, {"messages": HELLO, "max_tokens": 32000, "stream": stream})
             assert (reply.status, "error" in reply.text) == (200, False)
-    assert asked == [32000, 3996] * 4
+    assert asked == [32000, fitting] * 4
     assert [each["output_tokens"] for each in front.usage(4)] == [5] * 4
 
 

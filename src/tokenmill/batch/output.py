@@ -90,8 +90,11 @@ class OutputFile:
                 self._file.close()
                 raise
 
-    def answer(self, line: Line, request_id: str, body: dict[str, Any]) -> None:
-        self._append(line, {"status_code": 200, "request_id": request_id, "body": body}, None)
+    def answer(self, line: Line, request_id: str, body: dict[str, Any], num_truncated: int) -> None:
+        response = {"status_code": 200, "request_id": request_id, "body": body}
+        if num_truncated:
+            response["truncated_inputs"] = num_truncated
+        self._append(line, response, None)
 
     def fail(self, line: Line, error: TokenmillError) -> None:
         fault = describe(error)

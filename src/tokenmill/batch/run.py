@@ -12,8 +12,9 @@ from tokenmill.batch.lines import Line, read_lines
 from tokenmill.batch.origin import Origin
 from tokenmill.batch.output import OutputFile
 from tokenmill.errors import InvalidRequestError, SettingsError, TokenmillError
-from tokenmill.frontend.input_processor import collect_within, process_request
+from tokenmill.frontend.input_processor import process_request
 from tokenmill.frontend.local_engine import LocalEngine
+from tokenmill.frontend.request_memory import collect_within
 from tokenmill.frontend.request_state import RequestState
 from tokenmill.frontend.served_model import ServedModel
 from tokenmill.protocol.request import ReplyContext, check_model, renaming
@@ -143,7 +144,9 @@ class _Run:
             pieces=model.tokenizer.pieces,
             sampling_defaults=model.defaults.sampling,
         )
-        self._output.answer(line, request_id, line.request.writer(context).whole(state.take(), state))
+        body = line.request.writer(context).whole(state.take(), state)
+        num_truncated = sum(prompt.is_truncated for prompt in state.prompts)
+        self._output.answer(line, request_id, body, num_truncated)
         self.tally.answered += 1
 
     def _fail(self, line: Line, error: TokenmillError) -> None:

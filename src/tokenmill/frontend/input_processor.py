@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenmill.backends.step import Sampling
@@ -14,7 +13,7 @@ from tokenmill.ipc.messages import EngineRequest
 from tokenmill.kv.block_pool import EvictionPriority
 from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams, ShownTile
 from tokenmill.scheduler.delta import Tile
-from tokenmill.sizing.memory import check_request_bytes, grammar_bytes, request_bytes
+from tokenmill.sizing.memory import grammar_bytes, request_bytes
 from tokenmill.text.answer_format import with_answer_format
 from tokenmill.text.prompts import check_token_ids
 from tokenmill.text.reply import ReplyShape
@@ -142,17 +141,6 @@ def process_request(
         is_limited_by_context=ceiling > room,
         is_truncated=is_truncated,
     )
-
-
-def collect_within(max_bytes: int, prompts: Iterable[ProcessedRequest]) -> list[ProcessedRequest]:
-    """Refuses a request as soon as its prompts hold too much memory, before the rest are processed."""
-    collected = []
-    num_bytes = 0
-    for prompt in prompts:
-        num_bytes += prompt.max_bytes
-        check_request_bytes(num_bytes, max_bytes, bool(prompt.max_logprobs))
-        collected.append(prompt)
-    return collected
 
 
 def cache_scope(owner: str | None, cache_salt: str | None) -> bytes:

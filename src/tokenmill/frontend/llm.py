@@ -113,6 +113,9 @@ class LLM:
         ignored = sorted({name for prompt in processed for name in prompt.ignored_fields})
         if ignored:
             log.warning("Ignoring these, which have no effect or cannot be enforced: %.1000a.", ignored)
+        num_truncated = sum(prompt.is_truncated for prompt in processed)
+        if num_truncated:
+            log.warning("truncate_prompt_tokens cut %d of %d prompts.", num_truncated, len(processed))
         return processed
 
     def _complete(self, prompts: Sequence[Prompt], params: Params, progress: bool) -> list[Completion]:
@@ -127,6 +130,7 @@ class LLM:
                 choices=fold(state.deltas),
                 usage=state.usage,
                 timeline=state.timeline,
+                is_truncated=state.prompts[0].is_truncated,
             )
             for state in states
         ]

@@ -103,7 +103,7 @@ class GatewayCall(RequestContext):
             details["first_visible_ms"] = milliseconds(self.reply_state.first_visible_at - self.arrived)
         return Record(
             request_id=self.id,
-            method="POST",
+            method=self.request.method,
             route=self.request.path,
             arrived=self.arrived,
             wall_time=time.time() - (now - self.arrived),

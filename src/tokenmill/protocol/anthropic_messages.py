@@ -1,18 +1,18 @@
-"""Translates Anthropic's content blocks and tools into chat messages and tools."""
+"""Translates Anthropic's content blocks into chat messages."""
 
 from dataclasses import replace
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.params import Effort, Tool, ToolUse
+from tokenmill.params import Effort, ToolUse
 from tokenmill.protocol.anthropic_replies import hidden_thought
+from tokenmill.protocol.anthropic_tools import read_tool, read_tools
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.context_fields import refuse_indirect_tool
 from tokenmill.protocol.request import UNSEEN, ImageSupport
 from tokenmill.protocol.sampling import read_effort
 from tokenmill.text.messages import BLIND, Message
 from tokenmill.text.pictures import TranslatedImagePart, content_of
 from tokenmill.text.tools.calls import spell_json
-from tokenmill.text.tools.definitions import choose, make_tool
+from tokenmill.text.tools.definitions import choose
 
 # Claude Code starts with this, and varies it. Kept, it would leave no prefix to cache.
 _BILLING = "x-anthropic-billing-header:"
@@ -29,7 +29,7 @@ class Transcript:
         self.messages: list[Message] = []
         self.effort: Effort | None = None
         """The last that a system message has set."""
-        self._tools = [_tool(each) for each in body.objects("tools")]
+        self._tools = read_tools(body)
         self._removed: set[str] = set()
         texts = [self._text(block) for block in body.parts("system", "text")]
         if texts and texts[0].startswith(_BILLING):
@@ -153,7 +153,7 @@ class Transcript:
 
     def _change_tools(self, change: Body, adds: bool) -> str:
         if "definition" in change:
-            tool = replace(_tool(change.section("definition")), listed=False)
+            tool = replace(read_tool(change.section("definition")), listed=False)
             name = tool.name
             listed = any(each.name == name and each.listed for each in self._tools)
             if not listed:
@@ -170,14 +170,3 @@ class Transcript:
         """A deferred tool is described where it is found, so that the prompt's start stays as it is."""
         found = [spell_json(tool.definition) for tool in self._tools if tool.name == name]
         return f"This tool can now be called: {found[0] if found else name}"
-
-
-def _tool(tool: Body) -> Tool:
-    tool.choice("type", ("custom",))
-    refuse_indirect_tool(tool)
-    listed = not tool.flag("defer_loading")
-    fields = {name: tool.take(name) for name in ("name", "description", "input_schema", "strict")}
-    examples = tool.optional("input_examples", list)
-    if examples and isinstance(fields["description"], str | None):
-        fields["description"] = f"{fields['description'] or ''}\nExamples: {spell_json(examples)}"
-    return make_tool(fields, tool.field, "input_schema", listed=listed)

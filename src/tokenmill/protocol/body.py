@@ -146,6 +146,10 @@ class Body:
             if self.take(name) not in harmless_values[name]:
                 raise InvalidRequestError("is not supported", self._prefix + name, "unsupported_parameter")
 
+    def leave_out(self, path: str) -> None:
+        """For what the table cannot judge alone. It is reported by `unread`."""
+        self._left_out.append(path)
+
     def remaining(self) -> dict[str, Any]:
         """The fields that have not been read."""
         return dict(self._unread)

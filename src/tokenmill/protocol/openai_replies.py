@@ -1,6 +1,7 @@
 """Writes OpenAI's chat and completion replies."""
 
 from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,9 +9,11 @@ from typing import Any, ClassVar
 import msgspec
 
 from tokenmill.errors import TokenmillError
+from tokenmill.protocol.custom_tools import custom_input
 from tokenmill.protocol.errors import Fault, describe
+from tokenmill.protocol.logprobs import spell_token
 from tokenmill.protocol.request import ReplyContext, ReplyProgress
-from tokenmill.results import Choice, Delta, PromptDetails, TokenLogprob, ToolCall, Usage, fold
+from tokenmill.results import Choice, Delta, PromptDetails, TokenLogprob, ToolCall, ToolCallDelta, Usage, fold
 
 Json = dict[str, Any]
 
@@ -26,6 +29,8 @@ class ReplyOptions:
     reasoning: bool
     token_ids: bool = False
     spells_tokens_as_ids: bool = False
+    custom_tools: frozenset[str] = frozenset()
+    """The names of the tools that take free text."""
 
 
 def _event(body: Json) -> bytes:
@@ -44,10 +49,6 @@ def _usage(usage: Usage) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
-
-
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 class _Writer(ABC):
@@ -176,11 +177,7 @@ class _Writer(ABC):
     def _spell(self, token: int) -> str:
         if self._options.spells_tokens_as_ids:
             return f"token_id:{token}"
-        piece = self._pieces[token]
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+        return spell_token(self._pieces[token])
 
 
 class ChatWriter(_Writer):
@@ -193,6 +190,9 @@ class ChatWriter(_Writer):
         self._started: set[int] = set()
         self._calls: dict[int, str] = {}
         self._broken: set[int] = set()
+        self._custom_arguments: defaultdict[int, list[str]] = defaultdict(list)
+        self._num_withheld: Counter[int] = Counter()
+        """By choice, the custom calls that were never sent, and so must leave no gap in the indexes."""
 
     def whole(self, deltas: Sequence[Delta], progress: ReplyProgress) -> Json:
         prompt = next((delta.prompt for delta in deltas if delta.prompt), None)
@@ -206,7 +206,8 @@ class ChatWriter(_Writer):
     def _content(self, choice: Choice) -> Json:
         message = {"role": "assistant", "content": choice.text, "refusal": None} | self._thought(choice.reasoning)
         if choice.tool_calls:
-            message |= {"content": choice.text or None, "tool_calls": list(map(_call, choice.tool_calls))}
+            calls = [self._spell_call(call) for call in choice.tool_calls]
+            message |= {"content": choice.text or None, "tool_calls": calls}
         return {"message": message}
 
     def _thought(self, text: str) -> Json:
@@ -215,20 +216,38 @@ class ChatWriter(_Writer):
             return {"reasoning": text, "reasoning_content": text}
         return {}
 
+    def _spell_call(self, call: ToolCall) -> Json:
+        if call.name in self._options.custom_tools:
+            custom = {"name": call.name, "input": custom_input(call.arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
     def _piece(self, delta: Delta) -> Json:
         call = delta.tool_call
         if not call:
             if delta.reasoning:
                 return self._thought(delta.reasoning)
             return {"content": delta.text}
+        if call.name in self._options.custom_tools:
+            return self._custom_piece(delta.index, call)
+        index = call.index - self._num_withheld[delta.index]
         if self._calls.get(delta.index) == call.id:
-            return {"tool_calls": [{"index": call.index, "function": {"arguments": call.arguments}}]}
+            return {"tool_calls": [{"index": index, "function": {"arguments": call.arguments}}]}
         self._calls[delta.index] = call.id
-        return {
-            "tool_calls": [
-                {"index": call.index, **_call(ToolCall(id=call.id, name=call.name, arguments=call.arguments))}
-            ]
-        }
+        spelled = self._spell_call(ToolCall(id=call.id, name=call.name, arguments=call.arguments))
+        return {"tool_calls": [{"index": index, **spelled}]}
+
+    def _custom_piece(self, choice: int, call: ToolCallDelta) -> Json:
+        """Such a call is sent whole or not at all, since a client could not tell that half of a free text is half."""
+        self._custom_arguments[choice].append(call.arguments)
+        if call.state == "open":
+            return {}
+        arguments = "".join(self._custom_arguments.pop(choice))
+        if call.state != "finished":
+            self._num_withheld[choice] += 1
+            return {}
+        spelled = self._spell_call(ToolCall(id=call.id, name=call.name, arguments=arguments))
+        return {"tool_calls": [{"index": call.index - self._num_withheld[choice], **spelled}]}
 
     def _chunks(self, delta: Delta) -> list[Json]:
         chunk = self._choice(delta.index, {"delta": self._piece(delta)}, delta)

@@ -6,6 +6,7 @@ from typing import Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Conversation, Prompt, RawPrompt, SamplingParams
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.custom_tools import custom_tool_names, read_chat_tools, with_function_calls
 from tokenmill.protocol.fields.chat import CHAT, COMPLETIONS
 from tokenmill.protocol.fields.screening import GAP
 from tokenmill.protocol.legacy_functions import as_tool_calls, read_functions
@@ -13,17 +14,16 @@ from tokenmill.protocol.openai_replies import ChatWriter, CompletionWriter, Func
 from tokenmill.protocol.reasoning import Reasoning, read_reasoning
 from tokenmill.protocol.request import ApiRequest
 from tokenmill.protocol.sampling import SamplingFields
-from tokenmill.text.tools.definitions import read_tool_use
 
 
 def read_conversation(body: Body, reasoning: Reasoning) -> Conversation:
     continues = body.flag("continue_final_message")
-    messages = [_without_gaps(message) for message in body.required("messages", list)]
+    messages = [with_function_calls(_without_gaps(message)) for message in body.required("messages", list)]
     if "functions" in body:
         tool_use = read_functions(body)
     else:
         body.refuse({"function_call": ("none", "auto")})
-        tool_use = read_tool_use(body.take("tools"), body.take("tool_choice"), body.flag("parallel_tool_calls", True))
+        tool_use = read_chat_tools(body)
     return Conversation(
         as_tool_calls(messages),
         add_generation_prompt=body.flag("add_generation_prompt", not continues),
@@ -53,7 +53,8 @@ def read_chat(body: Body) -> ApiRequest:
     if wants_logprobs:
         fields.set("logprobs", 0 if alternatives is None else alternatives, "top_logprobs")
     reasoning = read_reasoning(body, fields)
-    return _read(body, [read_conversation(body, reasoning)], writer, fields, reasoning)
+    custom_tools = custom_tool_names(body)
+    return _read(body, [read_conversation(body, reasoning)], writer, fields, reasoning, custom_tools)
 
 
 def read_completion(body: Body) -> ApiRequest:
@@ -94,6 +95,7 @@ def _read(
     writer: type[ChatWriter | CompletionWriter],
     fields: SamplingFields,
     reasoning: Reasoning | None,
+    custom_tools: frozenset[str] = frozenset(),
 ) -> ApiRequest:
     fields.move(body, "max_completion_tokens", "max_tokens")
     fields.move(body, "safety_identifier", "user")
@@ -117,6 +119,7 @@ def _read(
         reasoning=reasoning is None or reasoning.is_shown,
         token_ids=params.return_token_ids,
         spells_tokens_as_ids=body.flag("return_tokens_as_token_ids"),
+        custom_tools=custom_tools,
     )
     model = body.optional("model", str)
     return ApiRequest(

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.protocol.custom_tools import custom_input
 from tokenmill.protocol.errors import Fault, describe
 from tokenmill.protocol.events import ContentBlock, blocks, named_event
 from tokenmill.protocol.logprobs import spell_logprobs
 from tokenmill.protocol.request import ReplyContext, ReplyProgress
-from tokenmill.protocol.responses_tools import ToolOrigin, custom_input
+from tokenmill.protocol.responses_tools import ToolOrigin
 from tokenmill.results import Delta, TokenLogprob
 
 Json = dict[str, Any]

@@ -1,18 +1,16 @@
 """Presents the Responses API's tools as plain functions, and remembers what each really is."""
 
-import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.params import Tool, ToolUse
 from tokenmill.protocol.body import Body
-from tokenmill.protocol.context_fields import refuse_indirect_tool
+from tokenmill.protocol.custom_tools import TEXT_INPUT, describe_grammar
+from tokenmill.protocol.tool_callers import refuse_indirect_tool
 from tokenmill.text.tools.definitions import choose, make_tool
 
 TOOL_SEARCH = "tool_search"
-# A custom tool takes free text, which models can only pass as an argument.
-_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _NAMED_KINDS = ("function", "custom", "namespace")
 
 
@@ -25,14 +23,6 @@ class ToolOrigin(NamedTuple):
 
 def flat_name(item: Body) -> str:
     return _join(item.optional("namespace", str), item.required("name", str))
-
-
-def custom_input(arguments: str) -> str:
-    """The one text that a model passed, whatever it called it. Anything else goes to the tool to be judged."""
-    match list(json.loads(arguments).values()):
-        case [str(text)]:
-            return text
-    return arguments
 
 
 def _join(namespace: str | None, name: str) -> str:
@@ -137,13 +127,12 @@ class Toolbox:
         texts = [preface, entry.optional("description", str)]
         form = entry.section("format")
         if form.peek("type") == "grammar":
-            texts.append(f"The input must follow this {form.required('syntax', str)} grammar:")
-            texts.append(form.required("definition", str))
+            texts.append(describe_grammar(form))
             self.ignored.append(form.field)
         fields = {
             "name": _join(namespace, name),
             "description": "\n".join(filter(None, texts)) or None,
-            "parameters": _TEXT_INPUT if kind == "custom" else entry.take("parameters"),
+            "parameters": TEXT_INPUT if kind == "custom" else entry.take("parameters"),
             "strict": entry.take("strict"),
         }
         tool = make_tool(fields, entry.field, listed=listed)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from tokenmill.frontend.grammar_checker import NotBuilt
-from tokenmill.frontend.input_processor import ProcessedRequest, cache_scope, collect_within, process_request
+from tokenmill.frontend.input_processor import ProcessedRequest, cache_scope, process_request
+from tokenmill.frontend.request_memory import collect_within
 from tokenmill.params import Conversation
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.metering import Tokens

@@ -14,7 +14,7 @@ from tokenmill.gateway.parsed_request import PATHS, RequestKind
 from tokenmill.gateway.quota.meter import UsageMeter
 from tokenmill.gateway.relay.attempt import Attempt
 from tokenmill.gateway.relay.downstream import Downstream
-from tokenmill.gateway.relay.faults import AttemptError
+from tokenmill.gateway.relay.faults import AttemptError, fitting_max_tokens
 from tokenmill.gateway.relay.prefill import hand_off
 from tokenmill.gateway.relay.stream_relay import ByteRelay, StreamRelay
 from tokenmill.gateway.relay.upstream import UpstreamRequest, apis_for, rewrite_for
@@ -384,13 +384,10 @@ class Failover:
         try:
             return await self._send(candidate, assignment, kind, is_resuming)
         except AttemptError as error:
-            too_long = error.fault.too_long
-            if not too_long or assignment.replica.engine == "tokenmill" or self._has_sent_events():
+            max_tokens = fitting_max_tokens(error.fault)
+            if not max_tokens or assignment.replica.engine == "tokenmill" or self._has_sent_events():
                 raise
-            room = too_long.limit - too_long.tokens
-            if not 0 < room < too_long.wanted:
-                raise
-        return await self._send(candidate, assignment, kind, is_resuming, max_tokens=room)
+        return await self._send(candidate, assignment, kind, is_resuming, max_tokens)
 
     async def _send(
         self,

@@ -22,6 +22,8 @@ _WANTED = re.compile(
     r"(\d+) more were|(\d+) (?:tokens )?(?:in|for) the completion|(\d+) output tokens|too large: (\d+)"
 )
 _SUM = re.compile(r"exceed context limit: (\d+) \+ (\d+) > (\d+)")
+# vLLM lowers any other ceiling itself.
+_ABOVE_CONTEXT = re.compile(r"\bmax_\w*tokens=\d+ cannot be greater than (?:[a-z_]+=)+(\d+)")
 _STATUS_OF_WORD = {
     **dict.fromkeys(("invalid_request_error", "invalid_prompt", "context_length_exceeded", "BadRequestError"), 400),
     **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
@@ -62,6 +64,17 @@ def _too_long(message: str, fields: dict[str, Any]) -> TooLongError | None:
     if type(limit) is not int or type(prompt) is not int or not (limit and prompt):
         return None
     return TooLongError(prompt, limit, _first(_WANTED, message) if prompt < limit else 0)
+
+
+def fitting_max_tokens(fault: Fault) -> int | None:
+    """For a refusal of the ceiling alone, one that the backend would take."""
+    too_long = fault.too_long
+    if not too_long:
+        return _first(_ABOVE_CONTEXT, fault.message) or None
+    room = too_long.limit - too_long.tokens
+    if 0 < room < too_long.wanted:
+        return room
+    return None
 
 
 def _status_in_stream(fields: dict[str, Any]) -> int:

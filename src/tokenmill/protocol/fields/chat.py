@@ -12,8 +12,7 @@ from tokenmill.protocol.fields.common import (
 from tokenmill.protocol.fields.rules import Fate, Shape, each, honoured, left_out, met, refused, spelling_of
 
 _NO_AUDIO = "chat has no audio. Transcribe it, and send the text"
-_CUSTOM_TOOL = refused("a tool that takes free text needs /v1/responses")
-_TOOL_TYPE = honoured(values={"function": honoured(), "custom": _CUSTOM_TOOL})
+_TOOL_TYPE = honoured(values={"function": honoured(), "custom": honoured("the model sees a function of one text")})
 
 _IMAGE = Shape("`image_url`", {"url": honoured(), "detail": honoured(values=("auto", "low", "high", "original"))})
 _PART = Shape(
@@ -44,6 +43,7 @@ _CALL = Shape(
         "type": _TOOL_TYPE,
         "id": honoured(),
         "function": honoured(inner=_CALLED_FUNCTION),
+        "custom": honoured(inner=Shape("A past call of a custom tool", each("name input", honoured()))),
         "index": met("calls are in order"),
     },
 )
@@ -70,9 +70,21 @@ _FUNCTION = Shape(
     {**each("name description strict", honoured()), "parameters": honoured(is_whole=True)},
     keeps_others=True,
 )
+_CUSTOM_TOOL = Shape(
+    "A custom tool, in chat",
+    {
+        **each("name description", honoured()),
+        "format": honoured("a grammar is shown to the model but not enforced, which is reported", is_whole=True),
+    },
+)
 _TOOL = Shape(
     "A chat tool",
-    {"type": _TOOL_TYPE, "function": honoured(inner=_FUNCTION), "cache_control": ALWAYS_CACHED},
+    {
+        "type": _TOOL_TYPE,
+        "function": honoured(inner=_FUNCTION),
+        "custom": honoured(inner=_CUSTOM_TOOL),
+        "cache_control": ALWAYS_CACHED,
+    },
     keeps_others=True,
 )
 _ALLOWED_TOOLS = Shape(
@@ -81,8 +93,9 @@ _ALLOWED_TOOLS = Shape(
 _TOOL_CHOICE = Shape(
     "A chat `tool_choice`",
     {
-        "type": honoured(values={**each("function allowed_tools", honoured()), "custom": _CUSTOM_TOOL}),
+        "type": honoured(values=("function", "custom", "allowed_tools")),
         "function": honoured(inner=_FUNCTION),
+        "custom": honoured(inner=_CUSTOM_TOOL),
         "allowed_tools": honoured(inner=_ALLOWED_TOOLS),
     },
 )

@@ -1,5 +1,6 @@
 """The fields of Anthropic's Messages API."""
 
+from tokenmill.protocol.anthropic_built_in_tools import CLIENT_TOOLS, TOOL_SEARCHES
 from tokenmill.protocol.fields.common import (
     ALWAYS_CACHED,
     EFFORT,
@@ -15,7 +16,7 @@ from tokenmill.protocol.fields.rules import Rule, Shape, each, honoured, left_ou
 
 _NO_SANDBOX = refused("the server runs no code and keeps no files")
 _NO_MCP = "the server calls no MCP servers, so let the client call them"
-_NO_BUILT_IN = refused("only tools with an input_schema are served")
+_NO_BUILT_IN = refused("describe it as a tool of your own, with an input_schema")
 _REPLAYED = left_out("it is the replayed work of a provider's own tool")
 
 _TOOL = Shape(
@@ -24,15 +25,20 @@ _TOOL = Shape(
         "type": honoured(
             values={
                 "custom": honoured(),
+                **dict.fromkeys(CLIENT_TOOLS, honoured("the server supplies its schema", is_whole=True)),
+                **dict.fromkeys(
+                    TOOL_SEARCHES, honoured("it is left out, and all deferred tools are listed instead", is_whole=True)
+                ),
                 **each(
-                    """advisor_20260301 bash_20241022 bash_20250124 browser_toolset_20260801 code_execution_20250522
-                    code_execution_20250825 code_execution_20260120 code_execution_20260521 computer_20241022
-                    computer_20250124 computer_20251124 computer_toolset_20260801 mcp_toolset memory_20250818
-                    text_editor_20241022 text_editor_20250124 text_editor_20250429 text_editor_20250728
-                    tool_search_tool_bm25 tool_search_tool_bm25_20251119 tool_search_tool_regex
-                    tool_search_tool_regex_20251119 wait_20261101 web_fetch_20250910 web_fetch_20260209
-                    web_fetch_20260309 web_fetch_20260318 web_search_20250305 web_search_20260209
-                    web_search_20260318""",
+                    """advisor_20260301 code_execution_20250522 code_execution_20250825 code_execution_20260120
+                    code_execution_20260521 web_fetch_20250910 web_fetch_20260209 web_fetch_20260309
+                    web_fetch_20260318 web_search_20250305 web_search_20260209 web_search_20260318""",
+                    left_out("the server runs no tools. A request with no other tool is refused"),
+                ),
+                "mcp_toolset": refused(_NO_MCP),
+                **each(
+                    """browser_toolset_20260801 computer_20241022 computer_20250124 computer_20251124
+                    computer_toolset_20260801 wait_20261101""",
                     _NO_BUILT_IN,
                 ),
             },
