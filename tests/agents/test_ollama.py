@@ -14,6 +14,7 @@ from support.servers import CHAT
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.fields import ollama as table
 from tokenmill.protocol.ollama.requests import convert
+from tokenmill.settings import ServeSettings
 
 pytestmark = pytest.mark.slow
 
@@ -115,13 +116,34 @@ def test_a_stream_is_the_default_and_what_is_left_out_is_named(front):
     assert {json.loads(line)["model"] for line in reply.text.splitlines()} == {"tiny"}
 
 
-def test_log_probabilities_are_given_or_reported_as_left_out(front, server):
-    reply = front.request("/api/generate", {"prompt": "a poem", "logprobs": True, "stream": False})
-    if front is server:
-        tokens = [entry.token for entry in ollama.GenerateResponse(**reply.json).logprobs]
-        assert "".join(tokens).startswith("Roses are red.")
-    else:
-        assert reply.headers[IGNORED] == "logprobs"
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("raw", [False, True])
+def test_log_probabilities_spell_the_reply(client, stream, raw):
+    reply = client.generate("tiny", "a poem", raw=raw, stream=stream, logprobs=True, top_logprobs=1)
+    chunks = list(reply) if stream else [reply]
+    entries = [entry for chunk in chunks for entry in chunk.logprobs or ()]
+    assert "".join(entry.token for entry in entries).startswith("Roses are red.")
+    assert [len(entry.top_logprobs) for entry in entries] == [1] * chunks[-1].eval_count
+
+
+def test_a_listed_name_works_in_the_other_apis(client, front):
+    [listed] = client.list().models
+    assert front.chat("a poem", model=listed.model).content == "Roses are red."
+    assert front.request(f"/v1/models/{listed.model}").status == 200
+    assert front.chat("a poem", model="tiny:other").status == 404
+
+
+def test_on_ollamas_port_the_root_greets_all_but_browsers(front):
+    host = {"Host": "localhost:11434"}
+    assert front.request("/", headers=host).text == "Ollama is running"
+    assert front.request("/", headers=host, method="HEAD").status == 200
+    for headers in (host | {"Accept": "text/html,*/*"}, {}):
+        assert front.request("/", headers=headers).headers["Content-Type"].startswith("text/html")
+
+
+def test_the_origins_of_desktop_apps_can_be_allowed():
+    origins = ["file://", "app://notes.example", "tauri://localhost", "vscode-webview://0a1b"]
+    assert ServeSettings.parse({"model": "m", "allowed_origins": origins}).allowed_origins == origins
 
 
 def test_a_request_with_no_prompt_only_asks_for_the_model(client):
@@ -210,6 +232,8 @@ def test_results_are_paired_with_their_calls_by_id_by_name_or_in_order():
 def test_ollamas_own_meanings_carry_over():
     begun = converted("chat", messages=[user("x"), {"role": "Assistant", "content": "So"}]).fields
     assert begun["continue_final_message"]
+    placeholder = {"role": "assistant", "content": ""}
+    assert converted("chat", messages=[user("x"), placeholder]).fields["messages"] == [user("x")]
     assert converted("generate", prompt="x", options={"repeat_penalty": 2}).fields["repetition_penalty"] == 2
     options = {"repeat_penalty": 2, "repeat_last_n": 0}
     assert "repetition_penalty" not in converted("generate", prompt="x", options=options).fields

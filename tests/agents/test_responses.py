@@ -6,6 +6,7 @@ import typing
 import pytest
 from openai.types.responses import Response, ResponseInputItemParam, ResponseOutputMessage, ResponseStreamEvent
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
+from openresponses_types import types as open_responses
 from support.agents import ADD, for_responses, function, user
 from support.sdk_fields import missing
 from support.sdk_replies import check
@@ -100,6 +101,23 @@ def test_every_response_has_every_field(server):
         assert all(response[name] is not None for name in NEVER_NULL.split())
         assert response.keys() >= set(PRESENT.split())
         assert response["tools"][0].keys() >= {"description", "parameters", "strict"}
+
+
+@pytest.mark.parametrize("limit", [None, 9])
+def test_replies_and_events_fit_the_open_responses_schema(server, limit):
+    event_types = {
+        kind.value: model
+        for name, model in vars(open_responses).items()
+        if name.endswith("StreamingEvent")
+        for kind in model.model_fields["type"].annotation
+    }
+    body = {"input": "two sums", "tools": [for_responses(ADD)], "max_output_tokens": limit}
+    response = check(open_responses.ResponseResource, server.request(RESPONSES, body).json)
+    assert response.status == ("incomplete" if limit else "completed")
+    events = server.request(RESPONSES, body | {"stream": True}).events
+    assert events[-1]["type"] == f"response.{response.status}"
+    for event in events:
+        check(event_types[event["type"]], event)
 
 
 def test_a_response_repeats_the_settings_that_were_used(server):

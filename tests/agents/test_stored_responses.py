@@ -1,6 +1,7 @@
 """Stored responses, on a server and through a gateway with several replicas."""
 
 import json
+import signal
 import tracemalloc
 
 import openai
@@ -11,7 +12,8 @@ from support.agents import ADD, WEATHER, for_responses, user
 from support.endpoints import DROP, event
 from support.gateways import Backend, Gateway
 from support.sdk_replies import check
-from support.servers import INSTANT, RESPONSES, Server
+from support.servers import INSTANT, RESPONSES, Server, eventually
+from valkey import Valkey
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol.response_store import Item, ResponseStore
@@ -218,6 +220,43 @@ def test_replicas_store_nothing_and_a_reload_turns_the_gateways_store_off(gatewa
     front.reload()
     assert front.request(path).status == 404
     check_is_off(front)
+
+
+def test_gateways_with_one_valkey_find_each_others_responses(gateway, server, valkey, tmp_path):
+    options = {"main": {"api_key": {"env": "KEY"}}, "env": valkey.env | {"KEY": "secret"}}
+    one, two = (gateway(server, settings={"store": valkey.store}, **options) for _ in range(2))
+    own = {"Authorization": f"Bearer {one.lock()}"}
+    other = {"Authorization": f"Bearer {two.new_key('eve')}"}
+    with Valkey.from_url(valkey.store["valkey"], password=valkey.env["VALKEY_PASSWORD"]) as client:
+        # They subscribe again by themselves.
+        eventually(lambda: len(client.pubsub_channels()) == 3)
+        client.client_kill_filter(_type="pubsub")
+        eventually(lambda: len(client.pubsub_channels()) == 3)
+
+    first = create(one, True, input="two sums", tools=TOOLS)
+    path = f"{RESPONSES}/{first.id}"
+    references = [{"id": item.id} for item in first.output]
+    referring = {"input": [user("two sums"), *references, *results(first)], "tools": TOOLS, "store": False}
+    chained = {"input": results(first), "previous_response_id": first.id, "tools": TOOLS}
+    tries = [(RESPONSES, referring, "POST"), (RESPONSES, chained, "POST"), (path, None, "GET"), (path, None, "DELETE")]
+    assert [two.request(url, body, other, method).status for url, body, method in tries] == [404, 400, 404, 404]
+    num_tokens = one.request(RESPONSES, chained).json["usage"]["input_tokens"]
+    for body in (referring, chained):
+        assert two.request(RESPONSES, body, own).json["usage"]["input_tokens"] == num_tokens
+    assert two.request(path, headers=own).json == one.request(path).json
+
+    one.process.send_signal(signal.SIGSTOP)
+    try:
+        assert two.request(f"{RESPONSES}/resp_unknown", headers=own, method="DELETE").status == 503
+    finally:
+        one.process.send_signal(signal.SIGCONT)
+    assert two.request(path, headers=own, method="DELETE").status == 200
+    assert one.request(path).status == two.request(path, headers=own).status == 404
+
+    valkey.stop()
+    on_disk = b"".join(file.read_bytes() for file in (tmp_path / "appendonlydir").iterdir())
+    assert (b"tokenmill:key" in on_disk, b"two sums" in on_disk) == (True, False)
+    two.stop()
 
 
 class OtherEngine(Backend):

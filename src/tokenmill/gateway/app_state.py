@@ -19,6 +19,7 @@ from tokenmill.gateway.quota.billing import Billing
 from tokenmill.gateway.quota.ledger import Ledger
 from tokenmill.gateway.quota.limits import CallerLimits
 from tokenmill.gateway.quota.rates import LocalRates, Rates, SharedRates, SharedStore
+from tokenmill.gateway.response_peers import ResponsePeers
 from tokenmill.gateway.routing.budget import RetryBudget
 from tokenmill.gateway.routing.members import Membership
 from tokenmill.gateway.routing.replica import Replica
@@ -66,6 +67,12 @@ class AppState:
         """By caller and id, the replica of ours that can explain a request, and the id that it knows."""
         self.responses = ResponseStore(0, settings.responses.ttl)
         self.responses.sweep_periodically()
+        self.response_peers: ResponsePeers | None = None
+        if settings.store.valkey:
+            # It needs the valkey extra.
+            from tokenmill.gateway.store.valkey_channels import Channels
+
+            self.response_peers = ResponsePeers(self.responses, Channels(settings.store, config.fleet_name))
         self.deadlines: set[asyncio.Timeout] = set()
         """One for each request that is being answered."""
         self.open_requests = OpenRequests()
@@ -124,6 +131,8 @@ class AppState:
     async def close(self) -> None:
         self.members.close()
         await self.ledger.close()
+        if self.response_peers:
+            await self.response_peers.close()
         self.threads.close()
         self.translation_thread.shutdown(wait=False, cancel_futures=True)
         if self.spans:

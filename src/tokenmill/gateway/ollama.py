@@ -41,12 +41,7 @@ async def _converted(route: OllamaRoute, state: AppState, call: GatewayCall, dat
 
     def work() -> tuple[Conversion, bytes]:
         conversion = convert(route, Body.parse(data), state.table.names, call.arrived)
-        fields = conversion.take_fields()
-        # The reader of backends' replies skips them.
-        if fields.pop("logprobs", None) is not None:
-            fields.pop("top_logprobs", None)
-            conversion.ignored.append("logprobs")
-        return conversion, msgspec.json.encode(fields)
+        return conversion, msgspec.json.encode(conversion.take_fields())
 
     if rewrite.is_heavy:
         conversion, body = await asyncio.get_running_loop().run_in_executor(state.translation_thread, work)

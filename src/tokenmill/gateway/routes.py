@@ -148,7 +148,7 @@ async def logout(state: AppState, call: GatewayCall) -> web.Response:
 
 async def page_file(state: AppState, call: GatewayCall) -> web.Response:
     call.headers |= page.HEADERS
-    body, kind = page.read(call.request.path)
+    body, kind = page.reply_to(call.request)
     return call.response(body, content_type=kind)
 
 

@@ -80,6 +80,8 @@ async def _run(flags: GatewaySettings, config: GatewayConfig, watch: FileWatch, 
         ]
         if tls:
             tasks.append(tls.renew())
+        if state.response_peers:
+            tasks.append(state.response_peers.run())
         await first_of(*tasks)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from tokenmill.results import Delta, Timings, Usage
 UNSEEN = "[The tool returned an image or a file, which this model cannot read.]"
 # What a reply's id may have in front of its request's.
 REPLY_PREFIXES = ("", "chatcmpl-", "cmpl-", "msg_", "resp_")
+LATEST_TAG = ":latest"
 
 
 class ImageSupport(IntEnum):
@@ -86,8 +87,17 @@ class ApiRequest:
         return [*(self.field_names.get(name, name) for name in by_model), *self.ignored]
 
 
+def served_name(given: str, served: Container[str]) -> str:
+    """NAME and NAME:latest are one model in every API, since clients list models in Ollama's and call OpenAI's."""
+    if given in served:
+        return given
+    if given + LATEST_TAG in served:
+        return given + LATEST_TAG
+    return given.removesuffix(LATEST_TAG)
+
+
 def check_model(name: str | None, served: Sequence[str]) -> None:
-    if name is not None and name not in served:
+    if name is not None and served_name(name, served) not in served:
         reason = f"{name[:200]!r} is not served here; use {', '.join(served)}, or add it with --served-model-name"
         raise InvalidRequestError(reason, "model", "model_not_found")
 

@@ -17,6 +17,10 @@ _POINTER_BYTES = 8
 _SWEEP_SECONDS = 10
 
 
+class NotStoredError(InvalidRequestError):
+    """The tenant has no such response or item in this store."""
+
+
 class Item(NamedTuple):
     data: bytes
     """As JSON."""
@@ -136,6 +140,16 @@ class ResponseStore:
             self._make_room()
             return (tenant, response_id) in self._oldest_first
 
+    def has_response(self, tenant: str, response_id: str) -> bool:
+        with self._lock:
+            self._sweep()
+            return (tenant, response_id) in self._oldest_first
+
+    def has_item(self, tenant: str, item_id: str) -> bool:
+        with self._lock:
+            self._sweep()
+            return tenant in self._tenants and item_id in self._tenants[tenant].items_by_id
+
     def response(self, tenant: str, response_id: str, param: str | None = None) -> StoredResponse:
         """`param` is the request's field that names it, if any."""
         with self._lock:
@@ -165,7 +179,7 @@ class ResponseStore:
             raise self._not_found("response", response_id, param, code)
         return self._tenants[tenant].responses[response_id]
 
-    def _not_found(self, noun: str, given_id: str, param: str | None, code: str) -> InvalidRequestError:
+    def _not_found(self, noun: str, given_id: str, param: str | None, code: str) -> NotStoredError:
         if self.max_bytes:
             cause = f"One is kept for up to {self._ttl_seconds:g} s, in the memory of the process that answered"
         else:
@@ -174,7 +188,7 @@ class ResponseStore:
             f"No stored {noun} of yours has the id {given_id[:200]!r}. {cause}. "
             "To do without, set store to false and send the whole conversation."
         )
-        return InvalidRequestError(reason, param, code)
+        return NotStoredError(reason, param, code)
 
     def _sweep(self) -> None:
         now = self._clock()

@@ -6,13 +6,14 @@ and stores nothing, so any replica of any engine can take any turn.
 
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.protocol.response_store import Item, ResponseStore
+from tokenmill.protocol.response_store import Item, ResponseStore, StoredResponse
 
 Json = dict[str, Any]
 
@@ -32,6 +33,22 @@ class _ItemHead(msgspec.Struct, gc=False):
     def is_reference(self) -> bool:
         """Its type is optional."""
         return self.type == "item_reference" or (self.id is not None and not self.type and not self.role)
+
+
+class References(NamedTuple):
+    """What a request needs from a store."""
+
+    previous_id: str | None
+    item_ids: list[str]
+    """Each once."""
+
+
+@dataclass
+class Borrowed:
+    """What came from the store of another process."""
+
+    response: StoredResponse | None = None
+    items: dict[str, Item] = field(default_factory=dict)
 
 
 _decode_head = msgspec.json.Decoder(_ItemHead).decode
@@ -60,11 +77,36 @@ def _field(fields: Mapping[str, Raw], name: str, kind: type, noun: str) -> Any:
         raise InvalidRequestError(f"should be {noun}", name) from None
 
 
+def _head_of(item: Raw) -> _ItemHead:
+    """A malformed item refers to nothing."""
+    try:
+        return _decode_head(item)
+    except ValueError:
+        return _ItemHead()
+
+
+def references_in(fields: Mapping[str, Raw]) -> References:
+    try:
+        items = msgspec.json.decode(fields.get("input", b"[]"), type=list[Raw])
+    except ValueError:
+        items = []
+    heads = map(_head_of, items[:MAX_ITEMS])
+    item_ids = dict.fromkeys(head.id for head in heads if head.is_reference and isinstance(head.id, str))
+    return References(previous_id=_field(fields, _PREVIOUS, str, "text"), item_ids=list(item_ids))
+
+
 class Turn:
     def __init__(
-        self, store: ResponseStore, tenant: str, request_id: str, fields: Mapping[str, Raw], max_body_bytes: int
+        self,
+        store: ResponseStore,
+        tenant: str,
+        request_id: str,
+        fields: Mapping[str, Raw],
+        max_body_bytes: int,
+        borrowed: Borrowed | None = None,
     ) -> None:
         """`request_id` must be unique, and `fields` are the request's own."""
+        borrowed = borrowed or Borrowed()
         self._store = store
         self._tenant = tenant
         self.request_id = request_id
@@ -73,8 +115,9 @@ class Turn:
         self._has_history = self._previous_id is not None
         self._items: list[Item] = []
         if self._previous_id is not None:
-            self._items += store.response(tenant, self._previous_id, _PREVIOUS).items
-        self._add_input(fields.get("input", Raw(b"null")))
+            previous = borrowed.response or store.response(tenant, self._previous_id, _PREVIOUS)
+            self._items += previous.items
+        self._add_input(fields.get("input", Raw(b"null")), borrowed.items)
 
         self._body: bytes | None = None
         if self._has_history:
@@ -125,7 +168,7 @@ class Turn:
             items.append(Item(data=_encode(item), id=item_id if isinstance(item_id, str) else None))
         return self._store.save(self._tenant, self.response_id, _encode(response), items)
 
-    def _add_input(self, given: Raw) -> None:
+    def _add_input(self, given: Raw, borrowed_items: Mapping[str, Item]) -> None:
         """What is malformed is passed on as it is, for the request's reader to name."""
         first = memoryview(given)[0]
         if first == ord('"'):
@@ -139,17 +182,14 @@ class Turn:
         if len(items) > MAX_ITEMS:
             raise InvalidRequestError(f"may have at most {MAX_ITEMS:,} items", "input", "body_too_large")
         for index, raw in enumerate(items):
-            try:
-                head = _decode_head(raw)
-            except ValueError:
-                head = _ItemHead()
+            head = _head_of(raw)
             if not head.is_reference:
                 self._items.append(Item(bytes(raw)))
                 continue
             param = f"input[{index}].id"
             if not isinstance(head.id, str):
                 raise InvalidRequestError("should be text", param)
-            self._items.append(self._store.item(self._tenant, head.id, param))
+            self._items.append(borrowed_items.get(head.id) or self._store.item(self._tenant, head.id, param))
             self._has_history = True
 
     def _whole_body(self, fields: Mapping[str, Raw], max_body_bytes: int) -> bytes:

@@ -38,7 +38,7 @@ async def metrics(service: BaseService, exchange: Exchange) -> None:
 
 async def page_file(service: BaseService, exchange: Exchange) -> None:
     exchange.response.headers.update(page.HEADERS)
-    await exchange.send(*page.read(exchange.request.path))
+    await exchange.send(*page.reply_to(exchange.request))
 
 
 async def ways_in(service: BaseService, exchange: Exchange) -> None:

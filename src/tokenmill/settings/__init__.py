@@ -365,7 +365,10 @@ class BatchSettings(EngineSettings):
 def _check_origins(origins: list[str]) -> list[str]:
     for origin in origins:
         parts = urlsplit(origin)
-        if origin != "*" and (not parts.netloc or origin != f"{parts.scheme}://{parts.netloc.lower()}"):
+        # A desktop app's own page may have no host.
+        if origin in ("*", "file://"):
+            continue
+        if not parts.netloc or origin != f"{parts.scheme}://{parts.netloc.lower()}":
             raise ValueError(f"{origin!r} is not an origin; write it like https://app.example.com, or *")
     return origins
 

@@ -166,6 +166,8 @@ class Attempt:
         call.reply_state = reply_state
         if reply_state.fault:
             raise AttemptError("refused", reply_state.fault)
+        if upstream.read_logprobs:
+            upstream.read_logprobs(body)
         if upstream.writer:
             return msgspec.json.encode(upstream.writer.whole(reply_state.deltas, reply_state))
         if upstream.turn:

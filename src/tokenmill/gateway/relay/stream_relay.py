@@ -24,6 +24,7 @@ class StreamRelay:
         self.api = upstream.api
         self.downstream = downstream
         self._writer = upstream.writer
+        self._read_logprobs = upstream.read_logprobs
         self._turn = upstream.turn
         self._hides_usage = upstream.hides_usage
         self.reply_state = ReplyState(bool(self._writer), upstream.choices)
@@ -126,6 +127,8 @@ class StreamRelay:
         if reply_state.fault:
             raise AttemptError("refused", reply_state.fault)
         if self._writer:
+            if self._read_logprobs:
+                self._read_logprobs(data)
             self._buffer += self._writer.events(reply_state.deltas, reply_state)
             reply_state.deltas.clear()
             if self._writer.fault:

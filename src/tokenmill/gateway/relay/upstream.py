@@ -1,8 +1,9 @@
 """What is sent to one replica: the client's own body where it speaks that API, with the gateway's few changes."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import msgspec
@@ -87,6 +88,8 @@ class UpstreamRequest:
         self._replica = replica
         self.writer: ReplyWriter | None = None
         """For a translation."""
+        self.read_logprobs: Callable[[bytes], None] | None = None
+        """Gives `writer` those of an event or a whole reply, which the usual reader skips."""
         self.turn: Turn | None = None
         """For a reply that is passed through, if the response store must see it."""
         self.hides_usage = False
@@ -162,7 +165,10 @@ class UpstreamRequest:
             self._set("repeat_penalty", self._fields.pop("repetition_penalty"))
         if self._call.parsed.generates:
             context = ReplyContext(request_id=self._call.id, model=model, fingerprint=self._engine, pieces={})
-            self.writer = conversion.writer(context)
+            writer = conversion.writer(context)
+            self.writer = writer
+            if conversion.num_alternatives is not None:
+                self.read_logprobs = partial(writer.read_logprobs, num_alternatives=conversion.num_alternatives)
 
     def _rename_thoughts(self) -> None:
         """These engines know a replayed thought by its older name only."""

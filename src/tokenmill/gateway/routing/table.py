@@ -15,6 +15,7 @@ from tokenmill.gateway.identity.caller import Caller
 from tokenmill.gateway.routing.affinity import MAX_INDEX_KEYS, PrefixHashes
 from tokenmill.gateway.routing.pool import ReplicaPool
 from tokenmill.gateway.routing.replica import Replica
+from tokenmill.protocol.request import served_name
 from tokenmill.settings.fleet import Fleet, Targets
 from tokenmill.settings.tasks import Task
 
@@ -225,7 +226,7 @@ class RoutingTable:
             if len(own) == 1:
                 return own[0]
         else:
-            route = self.names.get(model) or self._match_alias(model)
+            route = self.names.get(served_name(model, self.names)) or self._match_alias(model)
             if route and caller.may_use(route.name):
                 return route
             if route:

@@ -120,19 +120,39 @@ class _Password(valkey.CredentialProvider):
             raise valkey.AuthenticationError(f"its password: {error}") from None
 
 
+def database_of(url: URL) -> int:
+    return int(url.path.strip("/") or 0)
+
+
+def connection_options(storage: Storage) -> tuple[str, dict[str, Any]]:
+    """The URL and the keywords for a client's `from_url`."""
+    url = URL(storage.valkey or "")
+    options: dict[str, Any] = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
+    if url.scheme in ("valkeys", "rediss"):
+        options |= {"ssl_check_hostname": True, "ssl_ca_certs": storage.ca_file and str(storage.ca_file)}
+    if storage.password:
+        options["credential_provider"] = _Password(url.user, storage.password)
+        url = url.with_user(None)
+    return str(url), options
+
+
+@contextlib.contextmanager
+def failures_of(store_name: str) -> Iterator[None]:
+    """Raises them as StoreError."""
+    try:
+        yield
+    except (valkey.ValkeyError, OSError, msgspec.DecodeError) as error:
+        raise StoreError(f"The store {store_name} failed: {str(error).rstrip('.')}.") from None
+
+
 class ValkeyStore(Store):
     def __init__(self, storage: Storage, fleet: str = DEFAULT_FLEET) -> None:
         self.name = storage.valkey or ""
         url = URL(storage.valkey or "")
         self.fleet = fleet
         self.marker = KeyMarker(f"valkey://{url.host_subcomponent}:{url.port or 6379}/{url.path.strip('/') or 0}")
-        options: dict[str, Any] = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
-        if url.scheme in ("valkeys", "rediss"):
-            options |= {"ssl_check_hostname": True, "ssl_ca_certs": storage.ca_file and str(storage.ca_file)}
-        if storage.password:
-            options["credential_provider"] = _Password(url.user, storage.password)
-            url = url.with_user(None)
-        self._client: Any = valkey.Valkey.from_url(str(url), **options)
+        address, options = connection_options(storage)
+        self._client: Any = valkey.Valkey.from_url(address, **options)
         self._scripts = {text: self._client.register_script(text) for text in _SCRIPTS}
         with self._using() as client:
             found = client.get(f"{_PREFIX}version")
@@ -146,10 +166,8 @@ class ValkeyStore(Store):
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[Any]:
-        try:
+        with failures_of(self.name):
             yield self._client
-        except (valkey.ValkeyError, OSError, msgspec.DecodeError) as error:
-            raise StoreError(f"The store {self.name} failed: {str(error).rstrip('.')}.") from None
 
     def _run(self, script: str, names: Sequence[str], *values: bytes | str | int) -> Any:
         with self._using():

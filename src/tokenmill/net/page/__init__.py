@@ -4,6 +4,9 @@ import functools
 from importlib.resources import files
 from typing import Any
 
+from aiohttp import hdrs, web
+
+from tokenmill.protocol.ollama import models as ollama
 from tokenmill.telemetry.engines import Scrape
 
 FILES = {
@@ -24,9 +27,16 @@ _SIGNALS = (
 )
 
 
+def reply_to(request: web.BaseRequest) -> tuple[bytes, str]:
+    """A body and its type. On Ollama's port, only a browser gets the page at the root."""
+    is_ollamas_root = request.path == "/" and request.headers.get(hdrs.HOST, "").endswith(f":{ollama.PORT}")
+    if is_ollamas_root and "text/html" not in request.headers.get(hdrs.ACCEPT, ""):
+        return ollama.GREETING, "text/plain; charset=utf-8"
+    return _read(request.path)
+
+
 @functools.cache
-def read(path: str) -> tuple[bytes, str]:
-    """A file and its type."""
+def _read(path: str) -> tuple[bytes, str]:
     name, kind = FILES[path]
     return (files(__name__) / name).read_bytes(), f"{kind}; charset=utf-8"
 

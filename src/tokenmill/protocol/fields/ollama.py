@@ -24,7 +24,7 @@ _GENERATION = {
     "format": honoured("`json`, or a JSON Schema", neutral=("",), is_whole=True),
     "options": honoured(inner=_OPTIONS),
     "think": honoured("true, false or an effort"),
-    **each("logprobs top_logprobs", honoured("a gateway leaves it out")),
+    **each("logprobs top_logprobs", honoured()),
     **each("truncate shift", left_out("a prompt that does not fit is refused", neutral=(False,))),
     "_debug_render_only": refused("see a prompt's tokens with /tokenize", neutral=(False,)),
 }

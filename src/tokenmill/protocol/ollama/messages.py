@@ -44,6 +44,9 @@ class ChatHistory:
         """The ids of the latest turn's calls that have no result yet."""
         self._ids_by_name: defaultdict[str, deque[str]] = defaultdict(deque)
         self.messages = [self._message(message) for message in messages]
+        # A chat window's place for the coming reply. Ollama continues it, so it is no turn of its own.
+        if self.messages[-1:] == [{"role": "assistant", "content": ""}]:
+            self.messages.pop()
 
     @property
     def ends_with_a_begun_reply(self) -> bool:

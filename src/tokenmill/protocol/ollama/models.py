@@ -10,6 +10,7 @@ import msgspec
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.protocol.body import Body
+from tokenmill.protocol.request import LATEST_TAG, served_name
 from tokenmill.settings.tasks import Task
 from tokenmill.version import __version__
 
@@ -21,7 +22,9 @@ CHANGING_ROUTES = {"/api/create": "POST", "/api/copy": "POST", "/api/push": "POS
 BLOBS = "/api/blobs/"
 # Many clients pull a model before they use it. It is the whole reply, or a stream of one line.
 PULLED = b'{"status":"success"}\n'
-_LATEST = ":latest"
+PORT = 11434
+# The body of `GET /`. Many desktop tools connect only if it is exactly this.
+GREETING = b"Ollama is running"
 _NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
@@ -41,15 +44,6 @@ class ModelFacts:
     quantization: str = ""
     weight_bytes: int = 0
     is_on_gpu: bool = False
-
-
-def served_name(given: str, served: Container[str]) -> str:
-    """To Ollama, NAME and NAME:latest are one model."""
-    if given not in served and given + _LATEST in served:
-        return given + _LATEST
-    if given not in served:
-        return given.removesuffix(_LATEST)
-    return given
 
 
 def requested_name(body: Body, served: Container[str]) -> str:
@@ -99,7 +93,7 @@ def _details(model: ModelFacts) -> Json:
 
 
 def _entry(model: ModelFacts) -> Json:
-    name = model.name if ":" in model.name else model.name + _LATEST
+    name = model.name if ":" in model.name else model.name + LATEST_TAG
     return {
         "name": name,
         "model": name,

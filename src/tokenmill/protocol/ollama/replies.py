@@ -11,6 +11,7 @@ import msgspec
 from tokenmill.errors import TokenmillError
 from tokenmill.protocol.errors import Fault, FaultError, describe
 from tokenmill.protocol.logprobs import spell_logprobs
+from tokenmill.protocol.ollama.logprobs import logprobs_in
 from tokenmill.protocol.request import ReplyProgress
 from tokenmill.results import Delta, ToolCallDelta
 
@@ -71,6 +72,12 @@ class OllamaWriter:
         self._num_calls = 0
         self._is_cut = False
         self._first_token_at: float | None = None
+        self._logprobs: list[object] = []
+        """For the next chunk."""
+
+    def read_logprobs(self, data: bytes, num_alternatives: int) -> None:
+        """On a gateway, whose deltas have none. `data` is a backend's event or whole reply."""
+        self._logprobs += logprobs_in(data, num_alternatives)
 
     def whole(self, deltas: Sequence[Delta], progress: ReplyProgress) -> Json:
         return self._fold(deltas) | self._totals(progress)
@@ -89,12 +96,12 @@ class OllamaWriter:
         for delta in deltas:
             num_calls_before = self._num_calls
             chunk = self._fold([delta])
-            if delta.text or delta.reasoning or delta.logprobs or self._num_calls > num_calls_before:
+            if delta.text or delta.reasoning or "logprobs" in chunk or self._num_calls > num_calls_before:
                 lines += _line(chunk)
         return lines
 
     def end(self, progress: ReplyProgress) -> bytes:
-        return _line(_chunk(self._form) | self._totals(progress))
+        return _line(self.whole([], progress))
 
     def catch_up(self, deltas: Sequence[Delta], progress: ReplyProgress, events: int) -> None:
         self.events(deltas, progress)
@@ -110,9 +117,10 @@ class OllamaWriter:
             thought="".join(delta.reasoning for delta in deltas),
             calls=[call for call in calls if call],
         )
-        logprobs = [logprob for delta in deltas for logprob in delta.logprobs]
-        if logprobs:
-            chunk["logprobs"] = spell_logprobs(logprobs, self._pieces)
+        self._logprobs += spell_logprobs([logprob for delta in deltas for logprob in delta.logprobs], self._pieces)
+        if self._logprobs:
+            chunk["logprobs"] = self._logprobs
+            self._logprobs = []
         self._is_cut |= any(delta.finish_reason in ("length", "timeout") for delta in deltas)
         return chunk
 

@@ -10,9 +10,8 @@ from tokenmill.params import EFFORTS, MAX_LOGPROBS
 from tokenmill.protocol.body import Body
 from tokenmill.protocol.fields import ollama as table
 from tokenmill.protocol.ollama.messages import ChatHistory, user_content
-from tokenmill.protocol.ollama.models import served_name
 from tokenmill.protocol.ollama.replies import OllamaWriter, ReplyForm, Route, embedding_reply, idle_reply
-from tokenmill.protocol.request import ReplyContext, ReplyWriter
+from tokenmill.protocol.request import ReplyContext, served_name
 
 Json = dict[str, Any]
 
@@ -40,6 +39,8 @@ class Conversion:
     fields: Json
     form: ReplyForm
     is_empty: bool
+    num_alternatives: int | None = None
+    """For each token, if log probabilities are asked for."""
     ignored: list[str] = field(default_factory=list)
     field_names: dict[str, str] = field(default_factory=dict)
     """Ollama's name for each of OpenAI's that differs."""
@@ -50,7 +51,7 @@ class Conversion:
         self.fields = {}
         return fields
 
-    def writer(self, context: ReplyContext) -> ReplyWriter:
+    def writer(self, context: ReplyContext) -> OllamaWriter:
         return OllamaWriter(replace(self.form, model=self.form.model or context.model), context.pieces)
 
     def embedding_reply(self, openai_reply: bytes) -> bytes:
@@ -166,6 +167,8 @@ def _add_generation_fields(body: Body, conversion: Conversion, has_penalties: bo
 
     num_alternatives = body.number("top_logprobs", 0, MAX_LOGPROBS, whole=True) or 0
     wants_logprobs = body.flag("logprobs")
+    if wants_logprobs:
+        conversion.num_alternatives = num_alternatives
     if wants_logprobs and conversion.kind == "chat":
         fields |= {"logprobs": True, "top_logprobs": num_alternatives}
     elif wants_logprobs:
