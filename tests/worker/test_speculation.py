@@ -58,6 +58,26 @@ def test_output_is_identical_with_and_without_drafts(tiny, similar, drafter, sam
     assert 0 < drafted.timeline.accepted_tokens < drafted.timeline.draft_tokens
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"frequency_penalty": 0.3, "repetition_penalty": 1.1},
+        {"stop_token_ids": [13], "min_tokens": 6, "logit_bias": {13: 100}},
+        {"stop": [chr(code) for code in range(48, 123, 8)], "min_tokens": 3},
+        {"structured_outputs": {"regex": "[a-z]{12}"}},
+        {"max_tokens": 3},
+    ],
+    ids=["penalties", "min_tokens", "stop string", "grammar", "max_tokens"],
+)
+def test_drafts_in_the_step_that_ends_a_prompt_change_nothing(tiny, fields):
+    params = SamplingParams(**{"max_tokens": 40, "logprobs": 2, "seed": 3} | fields)
+    [plain] = LLM(tiny, speculate="off").generate(PROMPT, params)
+    llm = LLM(tiny, speculate="suffix")
+    llm.generate(PROMPT, params)
+    assert llm.generate(PROMPT, params)[0].choices == plain.choices
+    assert len(next(llm.stream(PROMPT, params)).token_ids) > 1
+
+
 def test_the_cache_holds_no_rejected_draft(tiny, similar):
     params = SamplingParams(max_tokens=100, ignore_eos=True, logprobs=0, seed=1)
     llm = LLM(tiny, speculate=similar)

@@ -15,8 +15,9 @@ from tokenmill.settings import EngineSettings
 from tokenmill.sizing.host import Allowance
 from tokenmill.sizing.memory import MIB, plan_memory
 from tokenmill.worker.speculation.history import MAX_INDEXED_TOKENS, Histories
-from tokenmill.worker.speculation.matches import Matches
+from tokenmill.worker.speculation.matches import Match, Matches, Origin
 from tokenmill.worker.speculation.segment import END, ORDERS, Segment, ending_hashes
+from tokenmill.worker.speculation.votes import count_votes
 
 HEAD = [1, 2, 3]
 """As a chat template's, it ends every prompt."""
@@ -61,7 +62,24 @@ def test_drafts_resume_straight_after_a_changed_value():
         matches.search(text, segments)
         text.append(token_id)
         matches = matches.after(token_id)
-    assert matches.vote()[0] == REPLY[31]
+    assert count_votes(matches.live.values(), seen=text, recent=()).token_id == REPLY[31]
+
+
+def earlier(token_id, length):
+    return Match(length=length, position=0, origin=Origin.EARLIER_REPLY, text=[token_id])
+
+
+def test_where_earlier_replies_differ_the_requests_own_token_wins():
+    matches = [earlier(7, 10), earlier(7, 10), earlier(8, 10), earlier(9, 10)]
+    assert count_votes(matches, seen={8}, recent=()).token_id == 8
+    assert count_votes(matches, seen={8, 9}, recent={9}).token_id == 9
+    assert count_votes(matches, seen=(), recent=()).share < 0.3
+
+
+def test_where_earlier_replies_agree_a_token_that_is_new_to_the_request_is_trusted():
+    vote = count_votes([earlier(7, 20), earlier(7, 20), earlier(8, 1)], seen={8}, recent=())
+    assert vote.token_id == 7
+    assert vote.share > 0.9
 
 
 def test_an_edit_copies_from_far_back_in_its_own_prompt():

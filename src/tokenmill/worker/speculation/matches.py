@@ -34,11 +34,11 @@ _MAX_GAP_TOKENS = 10
 _MAX_BROKEN = 6
 _RESUMED_TOKENS = 3
 
-# A match has `scale * length ** power` votes for its next token, and one vote goes to a token that no match has.
+# A match has `scale * length ** power` votes for its next token.
 # The power, and each origin's scale, are fitted to the tuning set of benchmarks/agent_conversations.py.
-_SCALES = (0.32, 0.21, 0.06, 0.15)
-_POWER = 1.45
-_VOTES = [[scale * length**_POWER for length in range(MAX_MATCH_TOKENS + 1)] for scale in _SCALES]
+_SCALES = (0.68, 0.43, 0.44, 0.82)
+_POWER = 2.1
+VOTES = [[scale * length**_POWER for length in range(MAX_MATCH_TOKENS + 1)] for scale in _SCALES]
 
 
 class Match(NamedTuple):
@@ -96,20 +96,8 @@ class Matches:
         if segments:
             self._search_history(text, segments)
         if len(self.live) > _MAX_MATCHES:
-            ranked = sorted(self.live.items(), key=lambda item: _VOTES[item[1].origin][item[1].length], reverse=True)
+            ranked = sorted(self.live.items(), key=lambda item: VOTES[item[1].origin][item[1].length], reverse=True)
             self.live = dict(ranked[:_MAX_MATCHES])
-
-    def vote(self) -> tuple[int, float] | None:
-        """The likeliest next token, and its probability."""
-        votes: dict[int, float] = {}
-        for length, position, origin, text in self.live.values():
-            token_id = text[position]
-            if token_id != END:
-                votes[token_id] = votes.get(token_id, 0) + _VOTES[origin][length]
-        if not votes:
-            return None
-        token_id = max(votes, key=votes.__getitem__)
-        return token_id, votes[token_id] / (sum(votes.values()) + 1)
 
     def _search_history(self, text: "array[int]", segments: list[Segment]) -> None:
         for order_index, ngram_hash in enumerate(ending_hashes(text)):

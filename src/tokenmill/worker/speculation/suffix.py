@@ -10,10 +10,11 @@ from tokenmill.worker.speculation.drafter import Drafter, Guess
 from tokenmill.worker.speculation.history import Histories, History
 from tokenmill.worker.speculation.matches import MAX_MATCH_TOKENS, Matches
 from tokenmill.worker.speculation.ngram import LongestMatch
+from tokenmill.worker.speculation.votes import Vote, count_votes
 
 # Guesses fall into buckets by their share of the votes.
 _BUCKET_EDGES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.97)
-_PRIORS = (0.15, 0.28, 0.38, 0.46, 0.56, 0.7, 0.8, 0.89, 0.94, 0.97, 0.99)
+_PRIORS = (0.15, 0.2, 0.26, 0.38, 0.53, 0.6, 0.77, 0.88, 0.95, 0.98, 0.99)
 # A search could hardly change a vote as clear as this.
 _CLEAR_SHARE = 0.94
 # While searches find nothing that is worth verifying, they are spaced out to take at most this share of the time.
@@ -21,12 +22,14 @@ _CLEAR_SHARE = 0.94
 _MAX_IDLE_SHARE = 0.004
 _SEARCH_SECONDS = 100e-6
 _MAX_IDLE_STEPS = 16
+# About the length of a prompt's last message.
+_RECENT_TOKENS = 64
 
 
 class _Text:
     """One request's tokens, and then the drafts of its current step."""
 
-    def __init__(self) -> None:
+    def __init__(self, recent_token_ids: list[int]) -> None:
         self.history: History | None = None
         self.num_idle_steps = 0
         """Since its last search."""
@@ -34,12 +37,15 @@ class _Text:
         """Of the votes, for the first guess of its last search."""
         self._token_ids = array("I")
         self._num_known_tokens = 0
+        self._seen: set[int] = set()
+        self._recent = frozenset(recent_token_ids)
         self._matches = [Matches()]
         """After the known tokens, and after each draft."""
         self._longest = LongestMatch()
 
     def follow(self, token_ids: list[int]) -> None:
         new_token_ids = token_ids[self._num_known_tokens :]
+        self._seen.update(new_token_ids)
         if len(new_token_ids) > MAX_MATCH_TOKENS:
             self._token_ids[self._num_known_tokens :] = array("I", new_token_ids)
             self._matches = [Matches()]
@@ -52,12 +58,12 @@ class _Text:
         if self._longest.length:
             self._matches[0].add_own(self._token_ids, self._longest.source)
 
-    def vote(self, drafts: list[int], may_search: bool) -> tuple[int, float] | None:
+    def vote(self, drafts: list[int], may_search: bool) -> Vote | None:
         matches = self._after(drafts)
-        vote = matches.vote()
-        if may_search and (vote is None or vote[1] < _CLEAR_SHARE):
+        vote = count_votes(matches.live.values(), self._seen, self._recent)
+        if may_search and (vote is None or vote.share < _CLEAR_SHARE):
             matches.search(self._token_ids, self.history.segments if self.history else [])
-            vote = matches.vote()
+            vote = count_votes(matches.live.values(), self._seen, self._recent)
         return vote
 
     def _after(self, token_ids: list[int]) -> Matches:
@@ -89,7 +95,8 @@ class SuffixDrafter(Drafter):
 
     def follow(self, slot: Slot) -> None:
         if slot.request_id not in self._texts:
-            self._texts[slot.request_id] = _Text()
+            recent_token_ids = slot.tokens[max(0, slot.prompt_length - _RECENT_TOKENS) : slot.prompt_length]
+            self._texts[slot.request_id] = _Text(recent_token_ids)
         text = self._texts[slot.request_id]
         text.follow(slot.tokens)
         key = slot.request.history_key
@@ -126,10 +133,9 @@ class SuffixDrafter(Drafter):
             text.num_idle_steps += 1
             may_search = text.last_share >= min_chance or text.num_idle_steps >= search_period
             vote = text.vote(drafts, may_search)
-            text.last_share = vote[1] if vote else 0
+            text.last_share = vote.share if vote else 0
             if may_search:
                 text.num_idle_steps = 0
         if vote is None:
             return None
-        token_id, share = vote
-        return Guess(token_id=token_id, bucket=bisect.bisect(_BUCKET_EDGES, share))
+        return Guess(token_id=vote.token_id, bucket=bisect.bisect(_BUCKET_EDGES, vote.share))
