@@ -103,7 +103,8 @@ async def stories(url: str, interrupt: object = None) -> tuple[list, float]:
 
 
 def kill() -> None:
-    with replicas(2, "--threads=1") as servers, in_front("Tokenmill", servers) as (url, _):
+    # The second round would be drafted from the first, in too few events to be interrupted.
+    with replicas(2, "--threads=1", "--speculate=off") as servers, in_front("Tokenmill", servers) as (url, _):
         unbroken, _ = asyncio.run(stories(url))
         victim = servers[0][1]
         broken, gap = asyncio.run(stories(url, lambda: [each.kill() for each in (*victim.children(), victim)]))

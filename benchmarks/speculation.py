@@ -66,6 +66,16 @@ QUESTIONS = [
     "What caused the fall of the Roman Empire?",
     "Tell me a story about a lighthouse keeper.",
 ]
+SUBJECTS = (
+    "bees volcanoes chess sourdough jazz tides Iceland glaciers opera compilers tea vaccines cricket maps owls silk"
+)
+FORMS = [
+    "Tell me about {}.",
+    "Write a short poem about {}.",
+    "What do people get wrong about {}?",
+    "Begin a story that involves {}.",
+    "How would you teach a child about {}?",
+]
 
 Wave = list[dict[str, Any]]
 
@@ -188,11 +198,15 @@ async def suffix(trial: Trial) -> Table:
 
 
 async def no_loss(trial: Trial) -> Table:
-    """Where drafts can hardly help, suffix drafts against none. The history lasts from each request to the next."""
-    chats = list(itertools.chain(*_chats(16 * 5, 0.7, 32)))
+    """Where drafts can hardly help, suffix drafts against none. The history lasts from each request to the next.
+
+    No prompt comes twice, since its reply would then be drafted from the earlier one.
+    """
+    waves_of_texts = [[form.format(subject) for subject in SUBJECTS.split()] for form in FORMS]
+    seeds = itertools.count()
     work = {
-        "Unpredictable text": [[body | {"ignore_eos": True}] for [body] in _chats(16, 1.5, 40)],
-        "Chat, 16 users": [chats[start : start + 16] for start in range(0, len(chats), 16)],
+        "Unpredictable text": [[_ask(text, 40, 1.5, next(seeds)) | {"ignore_eos": True}] for text in waves_of_texts[0]],
+        "Chat, 16 users": [[_ask(text, 32, 0.7, next(seeds)) for text in texts] for texts in waves_of_texts],
     }
     for name, waves in work.items():
         for body in itertools.chain(*waves):

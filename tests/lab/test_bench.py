@@ -74,6 +74,19 @@ def test_a_second_run_does_not_measure_the_prefix_cache(lab, mock):
     assert warm["cache_hit_share"] == pytest.approx(0.75, abs=0.01)
 
 
+@pytest.mark.parametrize(("owner", "num_salts"), [("tokenmill", 4), ("tokenmill-gateway", 4), ("openai", 0)])
+def test_no_run_or_pass_over_a_trace_can_draft_from_anothers_replies(lab, mock, owner, num_salts):
+    endpoint = mock(routes={"/v1/models": {"object": "list", "data": [{"id": "mock", "owned_by": owner}]}})
+    turns = [{"from": "human", "value": "Why is the sky blue?"}, {"from": "gpt", "value": "Air scatters blue light."}]
+    trace = lab.write("chats.json", json.dumps([{"conversations": turns}] * 2))
+    for _ in range(2):
+        lab.bench(endpoint, f"--trace {trace} --concurrency 1 --requests 4")
+    salts = [each.body.get("cache_salt") for each in endpoint.seen]
+    assert len(salts) == 8
+    assert salts[::2] == salts[1::2]
+    assert len(set(salts) - {None}) == num_salts
+
+
 def test_a_role_chunk_and_reasoning_are_timed_apart(lab, mock):
     def bundled(body, _):
         steps = [event({"role": "assistant"}), 0.2]

@@ -17,13 +17,13 @@ from tokenmill.lab.traffic.plan import Branch, PlannedConversation, Steps, Turn,
 from tokenmill.lab.traffic.text import PromptWriter
 from tokenmill.lab.workload.schema import Workload
 from tokenmill.settings.tasks import POOLED
+from tokenmill.telemetry.engine_names import GATEWAY
 
 # Opening a connection is the client's cost, up to here. A retried handshake, after a second, is the server's doing.
 _MAX_EXCUSED_CONNECT_S = 0.5
 # Timers fire on whole milliseconds, and being early harms no latency while being late does.
 _WAKE_EARLY_S = 0.001
 _MAX_SLEEP_S = 0.25
-_WISHES = {"ignore_eos": True}
 
 
 def _ms(seconds: float) -> float:
@@ -48,17 +48,26 @@ class StageContext:
         writer: PromptWriter,
         keys: list[str | None],
         emit: Callable[[Row], None],
+        engine: str | None,
     ) -> None:
         self.session = session
         self.workload = workload
         self.writer = writer
         self.keys = keys
         self.emit = emit
+        self._engine = engine
         self.recordings = itertools.cycle(recordings(workload.traffic.audio) if workload.task == "transcribe" else ())
         self.began = perf_counter()
         self.deadline = float("inf")
         self.in_flight = 0
         self.peak_in_flight = 0
+
+    def wishes(self, salt: int) -> dict[str, Any]:
+        wishes: dict[str, Any] = {"ignore_eos": True}
+        # A new first line keeps a prompt out of the prefix cache, but suffix drafts would still replay its old reply.
+        if self._engine in ("tokenmill", GATEWAY):
+            wishes["cache_salt"] = self.writer.cache_salt(salt)
+        return wishes
 
     async def wait_until(self, due: float) -> bool:
         """False, soon, if the stage will have stopped sending by then."""
@@ -140,7 +149,7 @@ class ConversationSender:
             [*self._history, {"role": "user", "content": _with_images(text, turn.images)}],
             writer.scaled(turn.output_tokens),
             fields=turn.fields | self._fields,
-            wishes=_WISHES,
+            wishes=stage.wishes(plan.salt),
             user=self._tenant_name,
             key=self._key,
             read_rate=self._read_rate,

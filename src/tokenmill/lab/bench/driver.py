@@ -110,7 +110,14 @@ class Driver:
         # Left to it, the collector would stop the loop to walk every object that was ever imported.
         gc.collect()
         gc.freeze()
-        context = StageContext(measurement.session, measurement.workload, writer, self._keys, measurement.emit)
+        context = StageContext(
+            session=measurement.session,
+            workload=measurement.workload,
+            writer=writer,
+            keys=self._keys,
+            emit=measurement.emit,
+            engine=measurement.server.engine,
+        )
         context.deadline = context.began + (load.duration or context.deadline)
         monitor = StallMonitor()
         abandoned = False

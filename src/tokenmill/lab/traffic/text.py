@@ -58,6 +58,10 @@ class PromptWriter:
     def scaled(self, tokens: int) -> int:
         return max(1, round(tokens * self._scale))
 
+    def cache_salt(self, salt: int) -> str:
+        """Equal for just those conversations that may share text."""
+        return f"{block_id(self._secret, salt):x}"
+
     def write_each(self, turn: Turn) -> list[str]:
         """Each block as a text of its own."""
         pairs = zip(turn.blocks, turn.lengths, strict=True)
