@@ -35,6 +35,24 @@ def test_metrics_count_what_happened_under_vllms_names(serve):
     assert sum(phases) == pytest.approx(server.metric("vllm:e2e_request_latency_seconds_sum"))
 
 
+def test_drafts_accepted_with_the_first_token_do_not_shorten_tpot(serve):
+    flags = ("--simulate", "--simulate-step-ms", 5, "--simulate-token-ms", 0, "--speculate", "suffix")
+    server = serve(*flags, script=[{"tokens": list(range(100, 160))}])
+
+    def totals():
+        names = ("request_decode_time_seconds_sum", "request_time_per_output_token_seconds_sum")
+        return [server.metric(f"vllm:{name}") for name in names]
+
+    server.complete(random_tokens(40), max_tokens=60)
+    before = totals()
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    events = server.complete(random_tokens(40), max_tokens=60, stream=True, stream_options=options).events
+    num_first = next(count for event in events if (count := event["usage"]["completion_tokens"]))
+    decode_seconds, tpot_seconds = (now - then for now, then in zip(totals(), before, strict=True))
+    assert num_first > 1
+    assert tpot_seconds == pytest.approx(decode_seconds / (60 - num_first))
+
+
 def test_the_access_log_has_lengths_and_times_but_no_text(server):
     reply = server.chat("greet my private friend " * 9, stop=["hidden"], cache_salt="pepper")
     line = server.log_line(reply.headers["X-Request-Id"])

@@ -241,5 +241,6 @@ class Metrics(ServerMetrics, Observer):
         self._prefill.observe(timeline.first_token - timeline.scheduled)
         self._decode.observe(timeline.ended - timeline.first_token)
         self._inference.observe(timeline.ended - timeline.scheduled)
-        if timeline.output_tokens > 1:
-            self._tpot.observe((timeline.ended - timeline.first_token) / (timeline.output_tokens - 1))
+        num_decoded_tokens = timeline.output_tokens - timeline.first_step_tokens
+        if num_decoded_tokens:
+            self._tpot.observe((timeline.ended - timeline.first_token) / num_decoded_tokens)

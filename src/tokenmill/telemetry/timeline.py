@@ -46,6 +46,8 @@ class Timeline:
     matched_tokens: int = 0
     """Tokens whose KV was cached, if memory had no snapshot of recurrent state that far."""
     output_tokens: int = 0
+    first_step_tokens: int = 0
+    """Output tokens that it had by the time of its first: accepted drafts, and those of a stream that was resumed."""
     draft_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
@@ -76,6 +78,7 @@ class Timeline:
     def add_tokens(self, count: int, now: float) -> None:
         if self.last_token is None:
             self.first_token = now
+            self.first_step_tokens = self.output_tokens + count
         else:
             self.longest_gap = max(self.longest_gap, now - self.last_token)
         self.last_token = now
