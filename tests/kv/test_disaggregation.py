@@ -39,7 +39,9 @@ def transfers(decode, outcome):
 
 
 def computed(server):
-    return server.metric("vllm:iteration_tokens_total_sum")
+    """Less the drafts that were not accepted, whose number depends on the clock."""
+    drafted, accepted = (server.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted"))
+    return server.metric("vllm:iteration_tokens_total_sum") - (drafted - accepted)
 
 
 def behind(gateway, prefills, decodes, **rules):
