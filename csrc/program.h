@@ -106,7 +106,7 @@ class Program {
   std::shared_ptr<KvCache> cache_;
   int max_tokens_, max_logit_rows_;
   int passed_width_ = 0;
-  int passed_slots_ = kPassedSlots;  // More, if it sends or receives a later one.
+  int passed_slots_ = kPassedSlots;                 // More, if it sends or receives a later one.
   std::vector<std::pair<int, int>> given_columns_;  // The first and the count, for each reader of given embeddings.
   std::vector<int> looked_up_widths_;
   int embedded_tokens_ = std::numeric_limits<int>::max();

@@ -1,5 +1,10 @@
 """Calibrated int4, from a checkpoint to the packed file. tests/backends/test_rounding.py has single matrices."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -12,13 +17,15 @@ from tokenmill.backends.cpu.rounding import Rounder
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.reference.program import ReferenceProgram
 from tokenmill.checkpoint import open_checkpoint, packed, read_model_spec
-from tokenmill.errors import CheckpointError
+from tokenmill.errors import CheckpointError, SettingsError
 from tokenmill.frontend import calibration as calibration_text
+from tokenmill.frontend import resolve
 from tokenmill.frontend.prepare import prepare_model
 from tokenmill.kv.layout import CacheConfig
 from tokenmill.models.decoder import Decoder
 from tokenmill.settings import EngineSettings
 from tokenmill.sizing.limits import Limits
+from tokenmill.sizing.model_bytes import calibration_bytes
 from tokenmill.sizing.parallel import Split
 from tokenmill.worker.model_config import ModelConfig
 from tokenmill.worker.platforms import cpu_loading
@@ -80,12 +87,21 @@ def test_every_matrix_is_calibrated_on_its_true_inputs(tmp_path, monkeypatch, fa
         errors.append(min(relative_error(rows, each) for each in true_inputs if each.shape == rows.shape))
         round_matrix(self, deferred, inputs, num_rows, tokens_per_copy)
 
+    held_bytes = []
+    run_call = calibration.Calibration._run_call
+
+    def weighed(self, call, buffers, *rest):
+        held_bytes.append(sum(4 * tensor.rows * tensor.width for tensor in buffers))
+        run_call(self, call, buffers, *rest)
+
     monkeypatch.setattr(Rounder, "round", compared)
+    monkeypatch.setattr(calibration.Calibration, "_run_call", weighed)
     # A deep random model amplifies int8's errors, which would leave room for a wrong input to hide in.
     monkeypatch.setattr(calibration, "_STAND_IN_PRECISION", "none")
     backend, decoder, _ = pack(folder)
     assert len(errors) >= 3 * model_spec.num_layers
     assert max(errors) < 0.01
+    assert max(held_bytes) <= calibration_bytes(model_spec, sum(map(len, SEQUENCES))) < 3 * max(held_bytes)
 
     plain = CpuBackend("int4", 1, ISA)
     nearest = run_forward(plain, Decoder(model_spec, checkpoint.weights(), plain), tokens, cache=cache)
@@ -104,6 +120,37 @@ def test_threads_and_pipeline_stages_do_not_change_a_byte(tmp_path, family):
     first, last = (pack(folder, part=part)[2] for part in Split(stages=(1, num_layers - 1)).parts)
     assert first
     assert first | last == whole
+
+
+def test_numpys_choice_of_instructions_does_not_change_a_byte(tiny, tmp_path, monkeypatch):
+    """Engines on different processors share a fingerprint, and so KV, if they run one build of the kernels."""
+    LLM(tiny, quantization="int4", threads=1)
+    [here] = packed.packed_files().values()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "elsewhere"))
+    features = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+    program = "import sys, tokenmill; tokenmill.LLM(sys.argv[1], quantization='int4', threads=1)"
+    environment = os.environ | {"NPY_DISABLE_CPU_FEATURES": " ".join(features)}
+    subprocess.run([sys.executable, "-c", program, tiny], env=environment, check=True)
+    assert list(packed.packed_files().values()) == [here]
+
+
+def test_calibration_that_does_not_fit_is_refused_with_remedies_that_do(tiny, monkeypatch):
+    def start(**settings):
+        given = {"model": str(tiny), "quantization": "int4", "max_memory_bytes": "600MiB", "threads": 1}
+        return prepare_model(EngineSettings.parse(given | settings))
+
+    assert sum(map(len, start().engine_config.model.calibration)) == resolve.MAX_CALIBRATION_TOKENS
+    one_token = calibration_bytes(start().model_spec, 2) - calibration_bytes(start().model_spec, 1)
+    monkeypatch.setattr(resolve, "MAX_CALIBRATION_TOKENS", (200 << 20) // one_token)
+    start()
+    start(pipeline_parallel_size=2, calibrate=False)
+    with pytest.raises(SettingsError, match=r"calibrating them needs .* would fit: --no-calibrate;"):
+        start(pipeline_parallel_size=2)
+
+    with pytest.raises(SettingsError, match="calibrating them needs") as caught:
+        start(max_memory_bytes="400MiB")
+    start(max_memory_bytes=re.search(r"(\d+) MiB of memory", str(caught.value))[1] + "MiB")
 
 
 def test_only_one_ops_stand_ins_are_in_memory(tiny, monkeypatch):

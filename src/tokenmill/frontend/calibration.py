@@ -14,6 +14,8 @@ _TEXT_FILE = "calibration.txt"
 _SEPARATOR = "\n=====\n"
 # Bounds the time and memory under a tokenizer that has a token for every byte.
 _MAX_SEQUENCE_TOKENS = 384
+_NUM_PASSAGES = 17
+MAX_CALIBRATION_TOKENS = _NUM_PASSAGES * _MAX_SEQUENCE_TOKENS
 
 
 def why_uncalibrated(settings: ModelSettings, model: ModelConfig, backend: str) -> str | None:

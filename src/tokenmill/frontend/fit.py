@@ -65,12 +65,20 @@ class Remedies:
                 yield f"no --kv-cache-memory-bytes (the cache then has {format_bytes(plan.kv)})"
 
     def _weights(self, is_quantized: bool) -> Iterator[str]:
-        for quantization in filter(None, (self._eight_bits, "int4")):
-            plan = self._try({"quantization": quantization})
+        if self._settings.calibrate and self._try({"calibrate": False}) and not self._try({}):
+            yield "--no-calibrate"
+        choices: dict[str, dict[str, Any]] = {
+            f"--quantization {quantization}": {"quantization": quantization}
+            for quantization in filter(None, (self._eight_bits, "int4"))
+        }
+        if self._settings.calibrate and self._settings.quantization != "int4":
+            choices["--quantization int4 --no-calibrate"] = {"quantization": "int4", "calibrate": False}
+        for flags, changes in choices.items():
+            plan = self._try(changes)
             if plan:
                 again = ", rounded again," if is_quantized else ""
                 weights = f"weights{again} of {format_bytes(plan.weights)}"
-                yield f"--quantization {quantization} ({weights}, {_context(plan)})"
+                yield f"{flags} ({weights}, {_context(plan)})"
                 break
         num_mib = _last(range(1, _MAX_MEMORY_BYTES // MIB), lambda mib: self._try({}, weights=mib * MIB))
         # No one publishes a model at much under two bits a weight.

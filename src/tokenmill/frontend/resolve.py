@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import xxhash
 
+from tokenmill.frontend.calibration import MAX_CALIBRATION_TOKENS, why_uncalibrated
 from tokenmill.kv.transfer.config import KVTransferConfig
 from tokenmill.models.spec import ModelSpec
 from tokenmill.scheduler.targets import LatencyTargets
 from tokenmill.settings import EngineSettings, ServeSettings
-from tokenmill.sizing.memory import MemoryPlan, rank_bytes
+from tokenmill.sizing.memory import MemoryPlan, check_calibration_fits, rank_bytes
+from tokenmill.sizing.model_bytes import calibration_bytes
 from tokenmill.sizing.parallel import Part
 from tokenmill.sizing.pipelines import vision_gpu_bytes
 from tokenmill.version import RANDOM_WEIGHTS, __version__
@@ -75,6 +77,7 @@ def resolve(
 
 def _plan_memory(settings: EngineSettings, budget: Budget, platform: Platform, model: ModelInfo) -> MemoryPlan:
     """If each rank has a memory of its own, this is the plan for the fullest."""
+    calibrates = model.config.asks_for_int4 and not why_uncalibrated(settings, model.config, platform.name)
 
     def plan_for(weight_bytes: int, parts: list[Part]) -> MemoryPlan:
         demand = MemoryDemand(
@@ -84,13 +87,22 @@ def _plan_memory(settings: EngineSettings, budget: Budget, platform: Platform, m
             parts=parts,
             vision_bytes=_vision_bytes(settings, platform, model),
         )
-        return platform.plan_memory(settings, budget, demand)
+        plan = platform.plan_memory(settings, budget, demand)
+        if calibrates and platform.has_weights:
+            check_calibration_fits(plan, _calibration_bytes(model), num_ranks=len(parts))
+        return plan
 
     ranks_share_memory = not platform.is_gpu and settings.distributed_executor_backend != "ray"
     if ranks_share_memory or not model.parts:
         return plan_for(sum(model.weight_bytes), model.parts)
     plans = [plan_for(size, [part]) for part, size in zip(model.parts, model.weight_bytes, strict=True)]
     return min(plans, key=lambda plan: plan.limits.blocks)
+
+
+def _calibration_bytes(model: ModelInfo) -> int:
+    """A draft model is calibrated after the target."""
+    model_specs = filter(None, (model.model_spec, model.draft_spec))
+    return max(calibration_bytes(model_spec, MAX_CALIBRATION_TOKENS) for model_spec in model_specs)
 
 
 def _vision_bytes(settings: EngineSettings, platform: Platform, model: ModelInfo) -> int:

@@ -20,7 +20,7 @@ from tokenmill.settings import KvDtype, QualitySettings
 from tokenmill.sizing.host import free_memory, usable_threads
 from tokenmill.sizing.limits import Limits
 from tokenmill.sizing.memory import format_bytes
-from tokenmill.sizing.model_bytes import kv_bytes_per_token
+from tokenmill.sizing.model_bytes import calibration_bytes, kv_bytes_per_token
 from tokenmill.telemetry.progress import progress_bar
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.worker.model_config import ModelConfig
@@ -140,6 +140,8 @@ def measure_quality(settings: QualitySettings) -> QuantizationQuality:
     sizes = [measure(model, checkpoint, architecture, instruction_set).num_bytes for model in models]
     kv_bytes = settings.context * kv_bytes_per_token(architecture)
     needed = sum(sizes) + 2 * kv_bytes + 48 * _STEP_TOKENS * architecture.vocab_size
+    if chosen.calibration:
+        needed += calibration_bytes(architecture, sum(map(len, chosen.calibration)))
     free = free_memory()
     if needed > free.amount:
         raise SettingsError(

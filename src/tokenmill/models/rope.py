@@ -92,7 +92,9 @@ def _read_frequencies(config: Config, head_size: int, allows_partial: bool) -> P
     context = config.count("max_position_embeddings")
     original_key = "original_max_position_embeddings"
     original = config.count(original_key, rope.count(original_key, context))
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, rotary_dim, 2, dtype=np.float32) / rotary_dim)
+    exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / rotary_dim
+    # NumPy's float32 powers differ in their last bit from one processor to another.
+    frequencies = 1 / np.power(np.float32(theta), exponents, dtype=np.float64).astype(np.float32)
     scale = 1.0
 
     match rope_type:

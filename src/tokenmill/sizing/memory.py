@@ -232,6 +232,17 @@ def plan_memory(
     )
 
 
+def check_calibration_fits(plan: MemoryPlan, bytes_per_process: int, num_ranks: int) -> None:
+    """Calibration ends before the first request, so it may use the KV cache's memory. Ranks calibrate at once."""
+    needed = PROCESS_BYTES + num_ranks * _RANK_BYTES + max(1, num_ranks) * bytes_per_process
+    if plan.weights + needed > plan.budget.amount:
+        raise DoesNotFitError(
+            f"The weights need {format_bytes(plan.weights)} and calibrating them needs {format_bytes(needed)}, but "
+            f"there is {format_bytes(plan.budget.amount)} ({plan.budget.reason}).",
+            "Use --no-calibrate, a smaller model or more memory.",
+        )
+
+
 def plan_gpu_memory(
     model: ModelSpec,
     weights: int,

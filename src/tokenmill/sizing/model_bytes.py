@@ -84,6 +84,20 @@ def working_bytes(model: ModelSpec, step_tokens: int, logit_rows: int, threads: 
     return total
 
 
+def calibration_bytes(model: ModelSpec, num_tokens: int) -> int:
+    """A bound on what calibrating int4 holds: one block at int8, and its activations for the whole text."""
+    block_groups = [
+        sum(num_copies * _num_groups(outputs, inputs) for num_copies, outputs, inputs in _matrices(block))
+        for block in (*model.mixers, *model.feed_forwards)
+    ]
+    block_values = [_mixer_values(model), *map(_cpu_moe_values, model.moes)]
+    block_values += [mlp.intermediate_size for mlp in model.mlps]
+    # A key and a value take 16 bits each.
+    kv_values = max((attention.kv_size for attention in model.attentions), default=0)
+    floats_per_token = 4 * model.hidden_size + _per_layer_values(model) + kv_values + max(block_values)
+    return max(block_groups) * _GROUP_BYTES["int8"] + 4 * floats_per_token * num_tokens
+
+
 def gpu_step_bytes(model: ModelSpec, step_tokens: int, logit_rows: int) -> int:
     """Twice the live 16-bit tensors, for the allocator's fragments and the graphs' own pool."""
     feed_forward_values = max(map(_gpu_feed_forward_values, model.feed_forwards), default=0)

@@ -1,4 +1,8 @@
-"""Rounds one matrix to int4, given a sample of its inputs. `csrc/calibration.h` has the mathematics."""
+"""Rounds one matrix to int4, given a sample of its inputs. `csrc/calibration.h` has the mathematics.
+
+Error feedback turns a change in one last bit into other weights, so nothing here may round differently on another
+processor or with another NumPy.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -94,7 +98,8 @@ class Rounder:
         typical = max(np.median(squares[:num_columns]), squares.max() * 1e-7)
         squares /= typical
         factors /= np.sqrt(typical)
-        unexplained = (squares - np.einsum("ij,ij->i", factors, factors)).clip(0)
+        explained = np.square(factors, dtype=np.float64).sum(axis=1).astype(np.float32)
+        unexplained = (squares - explained).clip(0)
         floor = _FLOOR + _PRIOR_TOKENS / len(rows)
         return Hessian(diagonal=unexplained + _DAMPING * squares + floor, factors=factors)
 
@@ -102,10 +107,12 @@ class Rounder:
         weights = deferred.weights
         num_columns = weights.matrix.columns
         squares = _within_ratio(column_squares([part for copy in weights.copies for part in copy.parts]))
-        scales = squares**_WEIGHT_POWER / hessian.diagonal[:num_columns] ** _INPUT_POWER
+        scales = squares**_WEIGHT_POWER / hessian.diagonal[:num_columns].astype(np.float64) ** _INPUT_POWER
+        # A power's last bits depend on the processor, and these are dropped. Any nearby scale is as good.
+        scales = _within_ratio(scales / np.median(scales)).astype(np.float16)
         # Rotating both the inputs and the weights multiplies their product by GROUP.
         deferred.column_scales[:] = 1 / GROUP
-        deferred.column_scales[:num_columns] = _within_ratio(scales / np.median(scales)) / GROUP
+        deferred.column_scales[:num_columns] = scales / GROUP
         basis = self._packer.calibrated_basis(deferred.column_scales)
         self._packer.set_basis(weights.matrix, basis)
         return basis
