@@ -173,6 +173,16 @@ def test_a_draft_model(model, tiny):
     assert counts.keys() == {"preempted", "reused", "accepted", "rejected", "failed"}
 
 
+@pytest.mark.slow
+def test_an_mtp_head(tmp_path):
+    # A small state, so that several requests run at once.
+    sizes = {"hidden_size": 128, "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
+    model = checkpoints.save(tmp_path / "model", "qwen3_5", **checkpoints.FAMILIES["qwen3_5"] | sizes)
+    options = {"fails": True, "speculate": "mtp", "kv_disk_path": tmp_path / "kv"}
+    counts = sum((check_traffic(model, seed, {}, **options) for seed in SEEDS), Counter())
+    assert counts.keys() >= {"reused", "accepted", "rejected", "failed"}
+
+
 def test_pipeline_stages(model, tmp_path):
     options = {"pipeline_parallel_size": 2, "speculate": "suffix", "kv_disk_path": tmp_path}
     counts = sum((check_traffic(model, seed, {}, **options) for seed in SEEDS), Counter())

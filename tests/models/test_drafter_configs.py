@@ -1,6 +1,7 @@
 """A drafter's config is read as its trainer meant it, and one that cannot serve this target is refused."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from support.plans import DATA, needs_data
@@ -8,6 +9,8 @@ from support.plans import DATA, needs_data
 from tokenmill import CheckpointError
 from tokenmill.checkpoint.folder import Folder
 from tokenmill.json_config import Config
+from tokenmill.kv.layout import CacheConfig
+from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.models.drafters import read_drafter_spec
 from tokenmill.models.families import read_spec
 
@@ -75,6 +78,7 @@ def test_a_model_that_stands_alone_is_no_drafter(read):
         (EAGLE3 | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": 100}, (2, 6, 9)),
         (EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [1, 5, 12]}, (1, 5, 12)),
         (EAGLE3 | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 5, 8]}}, (2, 6, 9)),
+        (EAGLE3 | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [8, 10, 12]}}, (8, 10, 12)),
         (DFLASH, (2, 10)),
         (speculators("dflash"), (2, 10)),
     ],
@@ -99,6 +103,15 @@ def test_which_dflash_layers_have_windows_and_are_causal(read, config, windows, 
     spec = read(config)
     assert [attention.sliding_window for attention in spec.model.attentions] == windows
     assert spec.causal == causal
+
+
+def test_a_windows_blocks_are_kept_for_the_tokens_that_eagle3_has_yet_to_store(read):
+    drafter = read(speculators("eagle3", MIXED))
+    target = replace(read_spec(Config(LLAMA, "")), drafter=drafter)
+    group = CacheConfig.of(target.cache_specs, 512).windowed
+    for end in range(BLOCK_SIZE * 2, 100):
+        oldest_waiting = (end - 1) // BLOCK_SIZE * BLOCK_SIZE
+        assert group.first_block(end) * BLOCK_SIZE <= oldest_waiting + 1 - MIXED["sliding_window"]
 
 
 def test_an_assistant_reads_the_last_layers_that_have_kv(read):
@@ -155,6 +168,7 @@ def test_a_drafter_of_another_model_is_refused_with_what_differs(read, config, t
         (dflash(conv_kernel_size=2), "conv_kernel_size asks for a variant"),
         (dflash(attention_mode="mla"), "attention_mode asks for a variant"),
         (DFLASH | {"is_neox_style": False}, "is_neox_style is false"),
+        (DFLASH | {"rope_is_neox_style": False}, "rope_is_neox_style is false"),
         (dflash(use_swa=True), "sliding_window is missing"),
         (dflash(mask_token_id=400), "mask_token_id is 400, outside"),
         (dflash(mask_token_id=None), "mask_token_id is missing"),

@@ -6,6 +6,7 @@ It returns the logits of the next draft, over the target's vocabulary, with -inf
 
 import json
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -203,7 +204,10 @@ class DFlash(_Drafter):
         window=None,
         draft_vocab_size=None,
         features=(),
+        scales=(1, 1, None),
     ):
+        """`scales` are the embedding's and the logits', and then the logits' cap."""
+        self.embedding_scale, self.logit_scale, self.logit_softcap = scales
         self.target_layers = target_layers
         self.block_size = block_size
         self.window = window or torch.inf
@@ -232,7 +236,7 @@ class DFlash(_Drafter):
     def logits(self, target, known, drafts):
         hidden_states = _hidden_states(target, known)
         context = torch.cat([hidden_states[layer] for layer in self.target_layers], 1)
-        block = self._embed(target, [known[-1]] + [MASK_TOKEN] * (self.block_size - 1))
+        block = self.embedding_scale * self._embed(target, [known[-1]] + [MASK_TOKEN] * (self.block_size - 1))
         positions = torch.arange(len(context) + self.block_size)
         age = positions[len(context) :, None] - positions
         hidden = {
@@ -241,7 +245,10 @@ class DFlash(_Drafter):
         }
         masks = {kind: torch.where(is_hidden, -torch.inf, 0.0)[None, None] for kind, is_hidden in hidden.items()}
         rows = self._model(block[None], context[None], attention_mask=masks).last_hidden_state[0]
-        return self._head(target, rows[len(drafts) + ("sample_from_anchor" not in self.features)])
+        logits = self.logit_scale * self._head(target, rows[len(drafts) + ("sample_from_anchor" not in self.features)])
+        if self.logit_softcap:
+            return self.logit_softcap * np.tanh(logits / self.logit_softcap)
+        return logits
 
 
 class Gemma4Assistant:

@@ -16,9 +16,14 @@ from support.drafter_checkpoints import (
     load_target,
     speculators_config,
 )
+from support.hub import hub_in_process
 from support.programs import TOLERANCE, random_tokens
 
 from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
+from tokenmill.backends.step import Sampling
+from tokenmill.frontend.library import ModelPull
+from tokenmill.ipc.messages import EngineRequest
+from tokenmill.scheduler.delta import Tile
 from tokenmill.scheduler.speculation import Proposal, SpeculationBudget
 from tokenmill.worker.speculation.dflash import DFlashDrafter
 from tokenmill.worker.speculation.gemma4_assistant import Gemma4AssistantDrafter
@@ -145,14 +150,17 @@ CASES = {
             folder,
             LAYERS
             | DFLASH_OPTIONS
-            | {"model_type": "muse_glimmer_assistant", "num_hidden_layers": 2, "sliding_window": 30, "block_size": 5},
+            | {"model_type": "muse_glimmer_assistant", "num_hidden_layers": 2, "sliding_window": 30, "block_size": 5}
+            | {"input_embedding_scale": 3, "output_multiplier": 2, "final_logit_softcapping": 4},
             target_layers=(1, 3),
             block_size=5,
             layer_types=SLIDING[:1] * 2,
             window=30,
             features=["transformers_names"],
+            scales=(3, 2, 4),
         ),
     ),
+    "eagle3 on Gemma 4": ("12B", lambda folder, _: Eagle3(folder, EAGLE3, target_layers=(2, 3, 3))),
     "assistant": ("12B", Gemma4Assistant),
     "assistant with clusters": ("E2B", lambda folder, target: Gemma4Assistant(folder, target, num_centroids=10)),
 }
@@ -276,6 +284,49 @@ def test_the_prefix_cache_and_the_disk_tier_have_what_it_reads(pair_of, passes, 
         [result] = llm.generate(PROMPT, SAMPLED)
     assert (result.timeline.disk_tokens, result.choices) == (32, first.choices)
     pair.assert_as_reference(passes)
+
+
+def engine_request(request_id, prompt, **fields):
+    return EngineRequest(
+        first_request_id=request_id, prompt_token_ids=prompt, sampling=Sampling(), seeds=[1], max_tokens=1, **fields
+    )
+
+
+def test_a_prefill_may_skip_what_another_request_computed_meanwhile(pair_of, passes):
+    pair = pair_of("eagle3 from speculators")
+    core = pair.open(max_num_batched_tokens=13)._engine._core
+    overtaken = engine_request(0, PROMPT + random_tokens(20, seed=1))
+    overtaken.max_tokens = 24
+    core.take(overtaken)
+    assert core.step().num_tokens == 13
+    core.take(engine_request(1, PROMPT, priority=-1))
+    reused = []
+    while core.busy:
+        events = core.step().events
+        reused += events.reused if events else []
+    assert reused == [(0, 32 - 13, 0)]
+    pair.assert_as_reference(passes)
+
+
+def test_its_kv_may_be_stored_in_pieces_that_cut_an_image(pair_of):
+    """The 15 tokens before the image wait for their block to fill, and with the image they are more than a step."""
+    settings = {"backend": "torch", "device": "cpu", "dtype": "float32", "max_num_batched_tokens": 32}
+    llm = pair_of("eagle3 on Gemma 4").open(**settings)
+    assert any(attention.bidirectional_images for attention in llm._model.model_spec.attentions)
+    rows = np.ones((32, 64), np.float32).tobytes()
+    image = Tile(start=15, digest=bytes(16), rows=rows, count=32, is_bidirectional=True)
+    core = llm._engine._core
+    core.take(engine_request(0, random_tokens(50), tiles=[image]))
+    steps = [core.step() for _ in range(3)]
+    assert [step.num_tokens for step in steps] == [15, 32, 3]
+    assert [output.finish_reason for output in steps[-1].outputs] == ["length"]
+
+
+def test_a_drafter_can_be_pulled(pair_of, tmp_path, monkeypatch):
+    with hub_in_process(tmp_path, monkeypatch) as hub:
+        hub.publish("org/eagle3", pair_of("eagle3 from speculators").drafter.folder)
+        ModelPull("org/eagle3", None).finish()
+        assert "model.safetensors" in hub.downloaded
 
 
 @pytest.mark.parametrize("case", ["eagle3 from speculators", "dflash", "assistant with clusters"])

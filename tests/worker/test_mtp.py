@@ -8,18 +8,26 @@ import numpy as np
 import pytest
 import torch
 from support import checkpoints, ggufs, qwen_checkpoints
+from support.agents import dress, function
+from support.hub import hub_in_process
 from support.mtp import Reference, add_gguf_head
 from support.programs import TOLERANCE, random_tokens
+from support.servers import COMPLETIONS, HELLO
 from tokenizers import Tokenizer
 
 from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
 from tokenmill.backends.cpu import load_kernels
 from tokenmill.backends.step import Chunk, PenaltyCounts, Sampling
 from tokenmill.checkpoint.folder import read_config
+from tokenmill.checkpoint.hub import Repository
+from tokenmill.frontend.library import ModelPull
+from tokenmill.frontend.prepare import prepare_model
 from tokenmill.lab.plan.subject import Subject
 from tokenmill.models.drafters.mtp import mtp_spec_of
+from tokenmill.protocol.handoff import HEADER
 from tokenmill.scheduler.delta import NewRequest
 from tokenmill.scheduler.speculation import SpeculationBudget
+from tokenmill.settings import EngineSettings
 from tokenmill.worker.slots import Slot
 from tokenmill.worker.speculation.draft_sampling import DraftChunk, DraftVocabulary
 from tokenmill.worker.speculation.next_token import NextTokenDrafter
@@ -44,6 +52,14 @@ has_room = Proposal.has_room.fget
 patch(Proposal, "has_room", property(lambda self: has_room(self) and len(self.draft_token_ids) < {DEPTH}))
 for lookup in (GrammarDrafter, SuffixDrafter):
     patch(lookup, "can_guess", lambda *_: False)
+"""
+# The times of a large model in place of the measured ones, so that drafts are priced as they would be there.
+LARGE_MODELS_TIMES = """
+from tokenmill.sizing.cost import StepCost
+from tokenmill.sizing.cost_fit import CostFit
+from tokenmill.worker.speculation.next_token import NextTokenDrafter
+CostFit._fit = lambda self: StepCost(fixed=2, token=0.1)
+NextTokenDrafter.seconds_for = lambda self, request_ids: 0.15
 """
 
 
@@ -102,6 +118,14 @@ def open_llm(model, **settings):
     return LLM(model, **{"threads": 1, "quantization": "none"} | settings)
 
 
+def prepare(model, **settings):
+    return prepare_model(EngineSettings.parse({"model": str(model), "threads": 1, "quantization": "none"} | settings))
+
+
+def drafts_of_head(server, outcome):
+    return server.metric("tokenmill:draft_tokens_total", source="mtp", outcome=outcome)
+
+
 def assert_as_reference(passes, reference, num_ties=0):
     """The first and the last step's drafts. Where two experts all but tie, rounding may choose the other."""
     checked = passes[:DEPTH] + passes[-2 * DEPTH :]
@@ -144,6 +168,30 @@ def test_a_head_in_gguf_matches_transformers(dense, reference, passes, tmp_path,
     assert_as_reference(passes, reference)
 
 
+def test_pull_fetches_one_head_and_then_a_start_needs_no_network(dense, tmp_path, monkeypatch):
+    files = tmp_path / "files"
+    files.mkdir()
+    ggufs.write(dense, files / "tiny-F32.gguf")
+    ggufs.write(dense, files / "mtp-tiny-F32.gguf", edit=partial(add_gguf_head, folder=dense, alone=True))
+    (files / "mtp-tiny-BF16.gguf").write_bytes((files / "mtp-tiny-F32.gguf").read_bytes() + bytes(32))
+    with hub_in_process(tmp_path, monkeypatch) as hub:
+        hub.publish("org/tiny-GGUF", files)
+        ModelPull("org/tiny-GGUF:F32", None).finish()
+        assert hub.downloaded == ["tiny-F32.gguf", "mtp-tiny-F32.gguf"]
+        with monkeypatch.context() as offline:
+            offline.delattr(Repository, "read")
+            assert prepare("org/tiny-GGUF:F32").engine_config.model.drafter.path.endswith("mtp-tiny-F32.gguf")
+        ModelPull("org/tiny-GGUF:mtp-tiny-BF16.gguf", None).finish()
+        assert hub.downloaded[2:] == ["mtp-tiny-BF16.gguf"]
+
+
+def test_a_head_in_its_own_file_follows_the_models_overrides(dense, tmp_path):
+    head = tmp_path / "head.gguf"
+    ggufs.write(dense, head, edit=partial(add_gguf_head, folder=dense, alone=True))
+    config = prepare(dense, speculate=str(head), hf_overrides={"rms_norm_eps": 0.5}).engine_config.model
+    assert config.read_spec(config.open(), 64).drafter.model.norm_epsilon == 0.5
+
+
 def test_a_prefix_hit_has_the_heads_kv(dense, reference, passes):
     llm = open_llm(dense)
     reply = llm.generate(PROMPT, SAMPLED)[0].choices[0].token_ids
@@ -171,6 +219,39 @@ def test_the_disk_tier_keeps_the_heads_kv_and_apart_from_engines_without_it(dens
             [result] = llm.generate(PROMPT, SAMPLED)
         assert (result.timeline.disk_tokens, result.choices) == (disk_tokens, expected)
     assert_as_reference(passes, reference)
+
+
+def test_kv_is_transferred_with_the_head_and_computed_again_if_only_one_server_has_it(dense, plain, serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"patch = setattr\n{FREE_DRAFTS}")
+    flags = ("--kv-transfer-key", "a key that both roles have", "--threads", 1, "--quantization", "none")
+    decode = serve("--role", "decode", *flags, model=dense, env={"PYTHONPATH": str(tmp_path)})
+    sampling = {"max_tokens": 24, "ignore_eos": True, "logprobs": 2, "seed": 1, "temperature": 2, "logit_bias": FEW}
+    [expected] = plain.generate(PROMPT, SamplingParams(**sampling))[0].choices
+    for speculate, outcome in (("auto", "pulled"), ("off", "mismatched")):
+        prefill = serve("--role", "prefill", "--speculate", speculate, *flags, model=dense)
+        body = {"prompt": PROMPT, "cache_salt": speculate, **sampling}
+        reply = decode.request(COMPLETIONS, body | prefill.request(COMPLETIONS, body, {HEADER: "1"}).json).json
+        assert decode.request(f"/v1/requests/{reply['id']}").json["transfer"]["outcome"] == outcome
+        assert reply["choices"][0]["logprobs"]["token_logprobs"] == [each.logprob for each in expected.logprobs]
+        assert drafts_of_head(decode, "accepted") > 0
+    assert "another model, drafter (--speculate)" in decode.stderr
+
+
+def test_a_tool_call_is_the_same_with_the_head(dense, tmp_path):
+    folder = dress(dense, tmp_path, "qwen3_5_think")
+    options = {
+        "tools": [function("light", on={"type": "boolean"}, colour={"enum": ["red", "green"]})],
+        "tool_choice": {"type": "function", "function": {"name": "light"}},
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    llms = [
+        open_llm(folder, speculate=each, hf_overrides={"max_position_embeddings": 4096}) for each in ("auto", "off")
+    ]
+    with_head, without = (llm.chat(HELLO, SamplingParams(max_tokens=300, seed=1), **options)[0] for llm in llms)
+    assert with_head.timeline.accepted_tokens > 0
+    assert with_head.choices[0].token_ids == without.choices[0].token_ids
+    [call] = with_head.choices[0].tool_calls
+    assert (call.name, call.arguments) == ("light", without.choices[0].tool_calls[0].arguments)
 
 
 def test_the_torch_backend_drafts_the_same(dense, reference, passes):
@@ -204,7 +285,8 @@ def test_output_is_bit_identical_with_and_without_the_head(dense, quantization):
     plan = roomy._model.plan
     # Three requests start, and cannot all finish.
     kv_bytes = plan.kv // plan.limits.blocks * 3 * plan.limits.cache.max_blocks(32, 7)
-    tight = open_llm(dense, quantization=quantization, kv_cache_memory_bytes=kv_bytes, max_num_batched_tokens=7)
+    sizes = {"kv_cache_memory_bytes": kv_bytes, "max_num_batched_tokens": 7}
+    tight = open_llm(dense, quantization=quantization, speculate="mtp", **sizes)
     prompts = [random_tokens(length, length, vocabulary=96) for length in (1, 16, 17)]
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 6}
     num_preemptions = 0
@@ -254,6 +336,35 @@ def test_the_head_is_in_the_memory_plan_and_can_be_turned_off(dense, plain):
     assert llm._model.plan.weights == runner._models.weight_bytes > plain._model.plan.weights
     assert llm._model.plan.overhead > plain._model.plan.overhead
     assert open_llm(dense, speculate="ngram")._model.plan.weights == plain._model.plan.weights
+
+
+def test_in_tight_memory_the_head_gives_way_to_the_context(dense):
+    plan = prepare(dense, speculate="suffix").plan
+    kv_bytes = plan.kv // plan.limits.blocks * plan.limits.cache.max_blocks(512, 512)
+    for settings, reason in (
+        ({}, "it would shorten the context from 512"),
+        ({"max_model_len": 512}, "it does not fit"),
+    ):
+        model = prepare(dense, kv_cache_memory_bytes=kv_bytes, **settings)
+        assert (model.engine_config.model.drafter, model.max_model_len) == (None, 512)
+        assert f"not from the model's MTP head: {reason}" in "\n".join(model.describe())
+    asked_for = prepare(dense, kv_cache_memory_bytes=kv_bytes, speculate="mtp")
+    assert asked_for.engine_config.model.drafter
+    assert asked_for.max_model_len <= 256
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({}, "the torch backend uses it only with --speculate mtp"),
+        ({"tensor_parallel_size": 2}, "on the torch backend, an MTP head works on one rank only"),
+        ({"pipeline_parallel_size": 2}, "on the torch backend, an MTP head works on one rank only"),
+    ],
+)
+def test_a_start_says_why_the_head_cannot_be_used(dense, settings, reason):
+    settings = settings | {"backend": "torch", "device": "cpu", "dtype": "float32"}
+    assert f"Drafts: not from the model's MTP head: {reason}" in prepare(dense, **settings).describe()
+    assert "MTP" not in "\n".join(prepare(dense, speculate="off", **settings).describe())
 
 
 def test_plan_counts_the_head_as_the_engine_does(dense):
@@ -320,14 +431,15 @@ def test_a_trained_head_is_accepted_through_the_server(serve, tmp_path):
     starts = np.random.default_rng(0).integers(10, size=(120, 12, 2)).tolist()
     Reference(folder).train([torch.tensor([fibonacci(*pair, 24) for pair in batch]) for batch in starts], DEPTH)
 
-    (tmp_path / "sitecustomize.py").write_text(f"patch = setattr\n{FREE_DRAFTS}")
-    server = serve("--threads", 1, model=folder, env={"PYTHONPATH": str(tmp_path)})
+    (tmp_path / "sitecustomize.py").write_text(LARGE_MODELS_TIMES)
+    server = serve("--threads", 1, "--max-draft-tokens", DEPTH, model=folder, env={"PYTHONPATH": str(tmp_path)})
     assert "Drafter: mtp, from the model's own head" in server.stderr
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     sequence = fibonacci(0, 1, 60)
-    for first in (0, 20, 40):
-        reply = server.complete(sequence[first : first + 3], max_tokens=17, temperature=0)
+    for first in range(0, 50, 10):
+        # Each has its own salt, or suffix drafts would know the sequence.
+        reply = server.complete(sequence[first : first + 3], max_tokens=17, temperature=0, cache_salt=str(first))
         assert reply.content == tokenizer.decode(sequence[first + 3 : first + 20])
-    num_drafts = server.metric("vllm:spec_decode_num_draft_tokens_total")
+    num_drafts = sum(drafts_of_head(server, outcome) for outcome in ("accepted", "rejected", "discarded"))
     assert num_drafts >= 30
-    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0.8 * num_drafts
+    assert drafts_of_head(server, "accepted") > 0.8 * num_drafts

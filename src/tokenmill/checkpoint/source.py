@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -19,8 +17,6 @@ from tokenmill.checkpoint.pins import pinned
 from tokenmill.checkpoint.tasks import MODULES, companions, optional_companions
 from tokenmill.errors import CheckpointError, HubAwayError
 from tokenmill.settings.values import did_you_mean
-
-log = logging.getLogger(__name__)
 
 SMALL_FILES = [
     CONFIG,
@@ -95,19 +91,18 @@ class Source:
         names = self._names("**/*.gguf" if self._hub else "*.gguf")
         return [self.folder / name for name in sorted(names) if is_mmproj(name)]
 
-    def mtp_heads(self) -> Iterator[Self]:
-        """The files beside a GGUF model that are named as multi-token prediction heads, and can be opened."""
+    def mtp_head_paths(self) -> list[Path]:
+        """Of the files beside a GGUF model that are named as multi-token prediction heads, fetched or not."""
         names = set(self._names("**/*.gguf" if self._hub else "*.gguf"))
         if not self._hub:
             names.update(self._names("[Mm][Tt][Pp]/*.gguf"))
-        for name in sorted(filter(is_mtp_head, names)):
-            head = copy.copy(self)
-            try:
-                head.checkpoint = Gguf(self.folder / name, self._read)
-            except CheckpointError as error:
-                log.warning("Not drafting with %s: %s", name, error)
-                continue
-            yield head
+        return [self.folder / name for name in sorted(names) if is_mtp_head(name)]
+
+    def beside(self, path: Path) -> Self:
+        """Another GGUF file of the same folder or repository. Only its header is read."""
+        other = copy.copy(self)
+        other.checkpoint = Gguf(path, self._read)
+        return other
 
     def named_mmproj(self, name: str) -> Path:
         """A path, or the name of a file beside the model."""

@@ -14,7 +14,9 @@ from tokenmill.checkpoint.pins import pin, pinned, pinned_models, unpin
 from tokenmill.checkpoint.source import SMALL_FILES, Source
 from tokenmill.checkpoint.tasks import task_of
 from tokenmill.errors import CheckpointError
+from tokenmill.frontend.mtp_support import find_mtp_head
 from tokenmill.frontend.vision_support import find_mmproj
+from tokenmill.models.drafters import needs_target
 from tokenmill.models.pooled import read_pooled
 from tokenmill.settings import EngineSettings
 from tokenmill.settings.tasks import POOLED
@@ -35,7 +37,8 @@ class ModelPull:
         self._source = source
         self._model_spec = None
         task = task_of(source.checkpoint)
-        if task == "generate":
+        self._is_drafter = task == "generate" and needs_target(source.checkpoint)
+        if task == "generate" and not self._is_drafter:
             self._model_spec = read_model_spec(source.checkpoint)
             Tokenizer(source.checkpoint)
         elif task in POOLED:
@@ -48,12 +51,19 @@ class ModelPull:
         """The earlier pin stands unless the new files are whole."""
         source = self._source
         source.fetch_weights()
+        if self._is_drafter:
+            # Its tensors can be checked only against a target, but this shows a file that is damaged.
+            source.checkpoint.weights()
         if self._model_spec:
-            platform = CpuPlatform.select(EngineSettings(model=source.name), reason="")
+            settings = EngineSettings(model=source.name)
+            platform = CpuPlatform.select(settings, reason="")
             platform.measure(ModelConfig.of(source, "none"), source.checkpoint, self._model_spec)
             mmproj = find_mmproj(source, self._model_spec) if isinstance(source.checkpoint, Gguf) else None
             if mmproj:
                 source.fetch_file(mmproj.path)
+            head = find_mtp_head(settings, source, self._model_spec)
+            if head:
+                head.source.fetch_weights()
         pin(source.name, self.commit)
 
 

@@ -18,7 +18,13 @@ from tokenmill.errors import CheckpointError, DoesNotFitError, SettingsError
 from tokenmill.frontend.calibration import describe_skipped_calibration, why_uncalibrated, with_calibration
 from tokenmill.frontend.fit import Remedies
 from tokenmill.frontend.grammar_checker import GrammarChecker
-from tokenmill.frontend.mtp_support import find_mtp_head, wants_mtp
+from tokenmill.frontend.mtp_support import (
+    check_context_left,
+    describe_left_out,
+    describe_unusable_head,
+    find_mtp_head,
+    wants_mtp,
+)
 from tokenmill.frontend.resolve import ModelInfo, resolve
 from tokenmill.frontend.served_model import ServedModel
 from tokenmill.frontend.simulation_script import read_simulation
@@ -171,6 +177,7 @@ def prepare_model(settings: EngineSettings, source: Source | None = None) -> Ser
             *target_size.notices,
             *describe_skipped_calibration(settings, target.config, platform.name),
             *_describe_drafter(target, target_size),
+            *describe_unusable_head(settings, platform, source, model_spec),
         ],
         tokenizer=tokenizer,
         template=template,
@@ -252,11 +259,12 @@ def _add_mtp_head(settings: EngineSettings, platform: Platform, info: ModelInfo,
         target_size, bytes_by_rank = _fetch_and_measure(platform, [target], info.parts)
         info = replace(info, config=target.config, model_spec=target.model_spec, weight_bytes=bytes_by_rank)
         config, plan = resolve(settings, read_budget(settings), platform, info)
+        check_context_left(settings, without_head=plain.plan.limits.max_model_len, with_head=plan.limits.max_model_len)
     except (CheckpointError, SettingsError) as error:
         if settings.speculate == "mtp":
             raise
         reason = f"it does not fit. {error.problem}" if isinstance(error, DoesNotFitError) else error
-        notices = [*plain.target_size.notices, f"Drafts: not from the model's MTP head: {reason}"]
+        notices = [*plain.target_size.notices, describe_left_out(reason)]
         return replace(plain, target_size=replace(plain.target_size, notices=notices))
     return _Resolved(config=config, plan=plan, target=target, target_size=target_size)
 

@@ -91,7 +91,7 @@ class CacheConfig:
         use_windows: bool = True,
     ) -> Self:
         """Without `use_windows`, windowed layers keep all their blocks, in one table with the full layers."""
-        windows = [spec.window for spec in layers if isinstance(spec, SlidingWindowSpec)]
+        windows = [spec.window + spec.lag_tokens for spec in layers if isinstance(spec, SlidingWindowSpec)]
         window = max((size for size in windows if use_windows and size < max_model_len), default=0)
         num_full_tables, num_window_tables = _count_tables(*_attention_bytes(layers, dtype, window))
 

@@ -35,6 +35,8 @@ class SlidingWindowSpec(AttentionCacheSpec, frozen=True, kw_only=True):
     """Keys and values for the last `window` tokens, the current one included."""
 
     window: int
+    lag_tokens: int = 0
+    """How far a drafter's layer may run behind the model's. Its blocks are kept for so many tokens longer."""
 
 
 class RecurrentStateSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):

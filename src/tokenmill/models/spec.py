@@ -7,6 +7,8 @@ it. Parameter counts cover matrices only, since norms, biases and convolution ta
 import math
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from tokenmill.errors import InvalidRequestError
 from tokenmill.kv.spec import CacheSpec, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from tokenmill.models.rope import NO_ROPE, LongRope, Rope
@@ -311,6 +313,16 @@ class DrafterSpec:
     """If not, it reads only the rows that give logits, and the target's prefill may skip work on the others."""
     lookahead_tokens: int = 0
     """The KV slots that it wants after a request's known tokens, before it has drafted any."""
+    lag_tokens: int = 0
+    """How far before the target's next chunk its own may start."""
+
+    @property
+    def cache_specs(self) -> list[CacheSpec | None]:
+        specs = self.model.cache_specs
+        for index, spec in enumerate(specs):
+            if isinstance(spec, SlidingWindowSpec):
+                specs[index] = msgspec.structs.replace(spec, lag_tokens=self.lag_tokens)
+        return specs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -386,7 +398,7 @@ class ModelSpec:
         """One for each layer, and then for each of the drafter's."""
         own = [layer.mixer.cache_spec if layer.mixer else None for layer in self.layers]
         if self.drafter:
-            return own + self.drafter.model.cache_specs
+            return own + self.drafter.cache_specs
         return own
 
     def uses_long_rope(self, max_model_len: int) -> bool:

@@ -68,7 +68,7 @@ class PrefillHandoff:
             state.prefill_result = PrefillResult(first_tokens=received.draws, num_cached_tokens=received.cached_tokens)
             state.prompts[0].engine_request.kv_source = received.source
         elif self._had_field:
-            difference = "model, build, layout or API key" if received else "key"
+            difference = "model, drafter (--speculate), build, layout or API key" if received else "key"
             transfer = Transfer(0, outcome="mismatched", reason=f"the prefill server has another {difference}")
             self._service.engine.output_processor.record_transfer(state.timelines[0], transfer)
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.models.drafters.base import LoadableDrafterSpec
-from tokenmill.models.drafters.kinds import read_separate_drafter
-from tokenmill.models.drafters.mtp import read_mtp_file, read_own_mtp
+from tokenmill.models.drafters.kinds import read_separate_drafter, supported_kind
+from tokenmill.models.drafters.mtp import is_mtp_file, read_mtp_file, read_own_mtp
 from tokenmill.models.spec import ModelSpec
 
 READERS: list[Callable[[Checkpoint, ModelSpec], LoadableDrafterSpec | None]] = [read_mtp_file, read_separate_drafter]
@@ -17,3 +17,8 @@ def read_drafter_spec(checkpoint: Checkpoint, target: ModelSpec, is_own: bool = 
     if is_own:
         return read_own_mtp(checkpoint, target)
     return next(filter(None, (read(checkpoint, target) for read in READERS)), None)
+
+
+def needs_target(checkpoint: Checkpoint) -> bool:
+    """Whether it is such a drafter, and no model of its own. Refuses a drafter of another kind."""
+    return is_mtp_file(checkpoint) or supported_kind(checkpoint.config) is not None

@@ -58,8 +58,9 @@ class DrafterLayers(Llama):
         return replace(super().attention(index), qk_norm=self._qk_norm)
 
     def check(self) -> None:
-        if not self.config.flag("is_neox_style", True):
-            raise self.config.fault("is_neox_style", "is false, and interleaved RoPE is not supported in a drafter")
+        for key in ("is_neox_style", "rope_is_neox_style"):
+            if not self.config.flag(key, True):
+                raise self.config.fault(key, "is false, and interleaved RoPE is not supported in a drafter")
         if self._layer_type == SLIDING_ATTENTION and not self.has_sliding_window:
             raise self.config.fault("sliding_window", "is missing")
         super().check()

@@ -31,8 +31,8 @@ from tokenmill.models.spec import ModelSpec
 
 _NAME = "dflash"
 _OPTIONS = """
-    block_size causal layer_ids mask_token mask_token_id num_target_layers sample_from_anchor swa_window_size
-    target_layer_ids use_swa
+    block_size causal final_logit_softcapping input_embedding_scale layer_ids mask_token mask_token_id
+    num_target_layers output_multiplier sample_from_anchor swa_window_size target_layer_ids use_swa
 """
 # Variants of DFlash write these with other values.
 _FIXED_OPTIONS = {"attention_mode": "gqa", "use_aux_hidden_state": True}
@@ -62,7 +62,9 @@ def read_dflash(config: Config, target: ModelSpec) -> DFlashSpec:
     _check_options(nested)
     options = nested.over(config.values) if nested.values else config
     layers = _layers_of(config, options, target)
-    model = layers.spec_for(target, _NAME)
+    model = replace(layers.spec_for(target, _NAME), embedding_scale=options.number("input_embedding_scale", 1))
+    if options.values.get("final_logit_softcapping"):
+        model = replace(model, logit_softcap=options.number("final_logit_softcapping"))
     target_layers = _target_layers(options)
     mask_token_id = options.count("mask_token_id", least=0)
     if mask_token_id >= model.vocab_size:
@@ -85,7 +87,7 @@ def read_dflash(config: Config, target: ModelSpec) -> DFlashSpec:
         mask_token_id=mask_token_id,
         sample_from_anchor=options.flag("sample_from_anchor"),
         causal=tuple(_is_causal(options, layer_type) for layer_type in layers.layer_types),
-        logit_scale=layers.config.number("logit_scale", 1),
+        logit_scale=options.number("output_multiplier", layers.config.number("logit_scale", 1)),
     )
 
 

@@ -9,6 +9,7 @@ from tokenmill.backends.ops import AnyBackend, Linear, Ops, Tensor
 from tokenmill.checkpoint import Checkpoint
 from tokenmill.errors import SettingsError
 from tokenmill.json_config import Config
+from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.models.decoder import Activations
 from tokenmill.models.drafters.base import (
     JoinedLinear,
@@ -83,6 +84,7 @@ def read_eagle3(config: Config, target: ModelSpec) -> Eagle3Spec:
         name=_NAME,
         model=model,
         target_layers=target_layers,
+        lag_tokens=BLOCK_SIZE,
         draft_vocab_size=read_draft_vocab_size(config, model.vocab_size),
         norm_before_fc=options.flag("norm_before_fc", config.flag("norm_before_fc")),
         fc_norm=config.flag("fc_norm"),
@@ -96,12 +98,11 @@ def _target_layers(config: Config, target: ModelSpec) -> tuple[int, ...]:
     """At the top level, the key counts layers by their inputs. Within eagle_config, it counts them by their outputs."""
     usual = (2, target.num_layers // 2, target.num_layers - 3)
     options = config.section("eagle_config")
-    return (
-        read_layer_ids(config, _LAYER_IDS)
-        or read_layer_ids(options, _LAYER_IDS, shift=1)
-        or read_layer_ids(options, "layer_ids")
-        or usual
-    )
+    nested = read_layer_ids(options, _LAYER_IDS)
+    # No layer's output has that number, so a list with it counts inputs.
+    if target.num_layers not in nested:
+        nested = tuple(layer + 1 for layer in nested)
+    return read_layer_ids(config, _LAYER_IDS) or nested or read_layer_ids(options, "layer_ids") or usual
 
 
 class Eagle3(NextTokenNetwork):

@@ -36,7 +36,7 @@ _KINDS = {
 }
 
 
-def kind_of_drafter(config: Config) -> str | None:
+def _kind_of_drafter(config: Config) -> str | None:
     """Its name in prose, whether or not the engine can run it. None for a model that stands alone."""
     names = [
         config.text("speculators_model_type", ""),
@@ -58,15 +58,21 @@ def kind_of_drafter(config: Config) -> str | None:
     return None
 
 
+def supported_kind(config: Config) -> str | None:
+    """None for a model that stands alone. Refuses a drafter of a kind that the engine cannot run."""
+    kind = _kind_of_drafter(config)
+    if kind is not None and kind not in _READERS:
+        key = config.either("speculators_model_type", config.either("architectures", "model_type"))
+        raise config.fault(key, f"names a drafter of the kind {kind}; supported: {', '.join(_READERS)}")
+    return kind
+
+
 def read_separate_drafter(checkpoint: Checkpoint, target: ModelSpec) -> LoadableDrafterSpec | None:
     """None for a model that stands alone. Refuses a drafter of another kind, or one made for another target."""
     config = checkpoint.config
-    kind = kind_of_drafter(config)
+    kind = supported_kind(config)
     if kind is None:
         return None
-    if kind not in _READERS:
-        key = config.either("speculators_model_type", config.either("architectures", "model_type"))
-        raise config.fault(key, f"names a drafter of the kind {kind}; supported: {', '.join(_READERS)}")
     try:
         spec = _READERS[kind](config, target)
     except DrafterMismatchError as error:

@@ -10,6 +10,7 @@ from tokenmill.checkpoint import Checkpoint
 from tokenmill.checkpoint.dummy import Dummy
 from tokenmill.checkpoint.gguf import Gguf
 from tokenmill.errors import CheckpointError
+from tokenmill.kv.spec import BLOCK_SIZE
 from tokenmill.models.decoder import Activations
 from tokenmill.models.drafters.base import (
     JoinedLinear,
@@ -76,14 +77,19 @@ def mtp_spec_of(target: ModelSpec, is_gguf: bool = False) -> MtpSpec | None:
         name="mtp",
         model=replace(target, layers=(layers[-1],)),
         target_layers=(FINAL_NORM,),
+        lag_tokens=BLOCK_SIZE,
         names=names.after(target.num_layers),
     )
 
 
+def is_mtp_file(checkpoint: Checkpoint) -> bool:
+    file = _real(checkpoint)
+    return isinstance(file, Gguf) and file.is_mtp_head
+
+
 def read_mtp_file(checkpoint: Checkpoint, target: ModelSpec) -> MtpSpec | None:
     """A GGUF file that has only the head. Its metadata describe the whole model."""
-    file = _real(checkpoint)
-    if not (isinstance(file, Gguf) and file.is_mtp_head):
+    if not is_mtp_file(checkpoint):
         return None
     own = read_spec(checkpoint.config)
     differences = [
@@ -98,7 +104,8 @@ def read_mtp_file(checkpoint: Checkpoint, target: ModelSpec) -> MtpSpec | None:
     ]
     if differences:
         raise CheckpointError(f"The MTP head in {checkpoint.path} is another model's: {'; '.join(differences)}.")
-    return read_own_mtp(checkpoint, own)
+    # The target's own layer, so that the head follows --hf-overrides and its shapes are checked against the model.
+    return read_own_mtp(checkpoint, target)
 
 
 def _real(checkpoint: Checkpoint) -> Checkpoint:

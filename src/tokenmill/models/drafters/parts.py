@@ -57,11 +57,13 @@ def read_token_ids(load: Loader, name: str, count: int, are_offsets: bool = Fals
 
 
 class DraftTables:
-    """A drafter's embedding and head: its own if it has them, and otherwise the target's, with no scale or cap."""
+    """A drafter's embedding and head: its own if it has them, or else the target's. Scales and a cap are its own."""
 
     def __init__(self, load: Loader, target: Target, draft_vocab_size: int, logit_scale: float) -> None:
         model = load.model
+        self._embedding_scale = model.embedding_scale
         self._logit_scale = logit_scale
+        self._logit_softcap = model.logit_softcap
         if load.weights.has_matrix("model.embed_tokens"):
             self._embedding = load.backend.lookup_table(Linear([load.embedding_table()]), "draft embedding")
         else:
@@ -83,12 +85,18 @@ class DraftTables:
                 self.token_ids = token_ids
 
     def embed(self, ops: Ops) -> Tensor:
-        return ops.lookup(self._embedding)
+        embedding = ops.lookup(self._embedding)
+        if self._embedding_scale != 1:
+            return ops.scale(embedding, self._embedding_scale)
+        return embedding
 
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
         if self._logit_scale != 1:
             x = ops.scale(x, self._logit_scale)
-        return ops.linear(x, self._head)
+        logits = ops.linear(x, self._head)
+        if self._logit_softcap:
+            return ops.softcap(logits, self._logit_softcap)
+        return logits
 
 
 def _check_can_share(module: str, model: ModelSpec, target: ModelSpec) -> None:

@@ -34,8 +34,10 @@ _MAX_MISSING_SHARE = 0.1
 
 
 class _Request:
-    def __init__(self, slot: Slot, width: int) -> None:
+    def __init__(self, slot: Slot, width: int, has_mrope: bool) -> None:
         self.slot = slot
+        # Only M-RoPE needs them. Without them, a chunk may end inside an image that the target attends to as a whole.
+        self._images = slot.images if has_mrope else ()
         self.next_tokens: list[int] = []
         """By position, the token after it."""
         self.start = 0
@@ -62,8 +64,9 @@ class _Request:
         slot = self.slot
         self.cut(slot.start)
         if self.end != slot.start:
-            # What lies before came from the prefix cache.
+            # What lies before came from the prefix cache: on admission, or in the middle of the prefill.
             self.start = self.num_stored = slot.start
+            self.rows = self.rows[:0]
         kept = self.rows[self.num_stored - self.start :]
         self.start = self.num_stored
 
@@ -97,7 +100,7 @@ class _Request:
             sampling=Sampling(),
             embeddings=[(start, rows.tobytes())],
             embedding_width=rows.shape[1],
-            images=self.slot.images,
+            images=self._images,
         )
 
 
@@ -118,6 +121,7 @@ class NextTokenDrafter(HiddenStateDrafter):
         network = loaded.network
         assert isinstance(network, NextTokenNetwork)
         self._max_step_tokens = loaded.limits.max_step_tokens
+        self._has_mrope = any(attention.rope.axes for attention in loaded.spec.model.attentions)
         self._store_program = loaded.programs["store"]
         self._whole_head = _Head(loaded, "draft", DraftVocabulary(network.draft_vocab_size, network.token_ids))
         self._trimmed_head = None
@@ -132,7 +136,7 @@ class NextTokenDrafter(HiddenStateDrafter):
         requests = []
         for slot in step:
             if slot.request_id not in self._requests:
-                self._requests[slot.request_id] = _Request(slot, rows.shape[1])
+                self._requests[slot.request_id] = _Request(slot, rows.shape[1], self._has_mrope)
             request = self._requests[slot.request_id]
             request.take(rows[first_row:], sampled[first_sample : first_sample + slot.logit_rows])
             requests.append(request)
