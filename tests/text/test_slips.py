@@ -18,7 +18,7 @@ TEXT = {"type": "string"}
 INTEGER = {"type": "integer"}
 EDIT = function("edit", path=TEXT, text=TEXT, line=INTEGER)
 DEFINITIONS = [EDIT, function("web-search", query=TEXT), function("exact", strict=True, line=INTEGER)]
-DEFINITIONS += [function("run", input={"type": "object"}), function("Twin"), function("twin")]
+DEFINITIONS += [function("run", input={"type": "object"}), function("Twin"), function("twin"), function("get", id=TEXT)]
 TOOLS = read_tool_use(DEFINITIONS, None).allowed
 CALL = ("edit", {"path": "a", "line": 1})
 ARGUMENTS = json.dumps(CALL[1])
@@ -59,6 +59,8 @@ END = "</function>|</tool_call>"
         xml(f"{LINE}<parameter=path>|a|</param>|{END}"),
         xml(f"<parameter=path|a|</parameter>|{LINE}{END}"),
         xml(f'<parameter name="path">a</parameter>|<parameter name="line">1</parameter>|{END}'),
+        xml(f'<parameter name="path">a|<parameter name="line">1</parameter>|{END}'),
+        xml(f'{PATH}<parameter name="line">1</parameter>|{END}'),
         xml(f"{PATH}{LINE}</function>|{END}"),
         xml(f"{PATH}{LINE}{END}", head="<function=edit"),
         xml(f"{PATH}{LINE}{END}", head='<function name="edit">'),
@@ -85,6 +87,10 @@ def test_a_slip_in_xml_is_read(form, text):
         PATH,
         "<function=edit>",
         f"<parameter=other|a|</parameter>|{END}",
+        f"<parameter=path>a<parameter=line>1</parameter>{END}",
+        f"<parameter=path>a</value>|{LINE}{END}",
+        f"{LINE}<parameter=path>|a|</parameter1>|{END}",
+        f'{{"path": "a"}}|{LINE}{END}',
     ],
 )
 def test_xml_that_leaves_doubt_is_text(body):
@@ -93,10 +99,24 @@ def test_xml_that_leaves_doubt_is_text(body):
 
 @pytest.mark.parametrize(
     "value",
-    ["a\n</function>\nb", "a</text>", "a</param>", "use <parameter=path> here", "a\n</tool_call>\nb", "<p>\n</p>\n"],
+    [
+        "a\n</function>\nb",
+        "a</text>",
+        "a</param>",
+        "use <parameter=path> here",
+        "a\n</tool_call>\nb",
+        "<p>\n</p>\n",
+        "</p>",
+        '1</parameter>\n<parameter name="size">2',
+        'a\n<parameter name="path">b',
+    ],
 )
 def test_a_whole_xml_call_keeps_a_value_that_looks_like_a_slip(value):
     assert parse(QWEN3_CODER.spell([("edit", {"text": value})]), QWEN3_CODER) == [("edit", {"text": value})]
+
+
+def test_a_value_that_lacks_its_closing_tag_may_end_with_a_tag_of_its_own():
+    assert parse(xml(f"<parameter=text>|<b>a</b>|{END}"), QWEN3_CODER) == [("edit", {"text": "<b>a</b>"})]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +155,7 @@ def test_several_calls_may_share_one_tag(gap):
     [
         (r'"it\'s"', "it's"),
         (r"""'say "a", it\'s'""", 'say "a", it\'s'),
-        (r'"\d+\.\\ C:\users"', r"\d+\.\ C:\users"),
+        (r'"\"\d+\.\" C:\users"', r'"\d+\." C:\users'),
         (r'"\u00e9\n\/"', "é\n/"),
         ('"a\\\nb"', "a\\\nb"),
         ("[True, None, 'True', {a: -1.5e3},]", [True, None, "True", {"a": -1500.0}]),
@@ -160,6 +180,18 @@ def test_a_value_in_pythons_spelling_is_read(form, frame, written, value):
         r'{"name": "edit", "arguments": {"path": "C:\dir\new"}}',
         r'{"name": "edit", "arguments": {"text": "\x1b"}}',
         '{"name": "edit", "arguments": {"text": "He said "no" twice"}}',
+        r'{"name": "edit", "arguments": {"path": "\\host\dir"}}',
+        r'{"name": "edit", "arguments": {"text": "s/\/usr\.d/x/"}}',
+        r"""{"name": "edit", "arguments": {"text": "print('it\'s')"}}""",
+        '{"name": "edit", "arguments": {"x": {"y": 1, "line": 1}}',
+        '{"name": "edit", "arguments": {"path": "a"}},\n  "line": 1}}',
+        '{"name": "edit", "arguments": {"path": "a"}}}, "line": 1}',
+        "{'name': 'edit', 'arguments': {'path': 'a'}}, 'line': 1}}",
+        '{name: "edit", arguments: {path: "a"}}, line: 1}}',
+        '{"function": {"name": "edit", "arguments": {"path": "a"}}, "line": 1}}}',
+        '{"name": "edit"}\n<parameter=path>a</parameter>',
+        '{"id": "call_1", "name": "get"}',
+        '{"name": "edit", "parameters": {"type": "object", "properties": {"line": {}}}}',
         '{"name": "edit", "arguments": {"path": a}}',
         '{"name": "edit", "arguments": {"path": "a"',
         '{"name": "edit", "arguments": {"x": {"y": 1}}}, "line": 1}}',
@@ -172,6 +204,17 @@ def test_a_value_in_pythons_spelling_is_read(form, frame, written, value):
 )
 def test_json_that_leaves_doubt_is_text(body):
     assert_no_call(f"<tool_call>{body}</tool_call>", HERMES)
+
+
+def test_a_last_brace_may_be_missing_after_an_inner_object():
+    text = '<tool_call>{"name": "edit", "arguments": {"line": 1, "x": {"line": 2}}</tool_call>'
+    assert parse(text, HERMES) == [("edit", {"line": 1, "x": {"line": 2}})]
+
+
+@pytest.mark.parametrize("form", [HERMES, QWEN3_CODER], ids=lambda form: form.name)
+def test_an_example_after_a_mention_of_the_marker_is_text(form):
+    text = f"This goes after <tool_call>\n```json\n{OBJECT}\n```\nand then it runs."
+    assert parse(text, form) == [("text", text)]
 
 
 def test_a_parameter_with_an_envelopes_name_stays_a_parameter():
@@ -207,6 +250,7 @@ def test_a_formats_own_slips_are_read(form, text):
         (r"edit(text=r'\d\n')", ("edit", {"text": r"\d\n"})),
         ('edit(text="""a "b"\nc""", path="")', ("edit", {"text": 'a "b"\nc', "path": ""})),
         ("edit(size=(8, 6), from=007)", ("edit", {"size": [8, 6], "from": "007"})),
+        ("edit(size=(8,))", ("edit", {"size": [8]})),
         ("web_search('a, b')", ("web-search", {"query": "a, b"})),
     ],
 )
@@ -214,7 +258,9 @@ def test_pythons_other_literals_are_read(body, call):
     assert parse(f"<|tool_call_start|>[{body}]<|tool_call_end|>", LFM2) == [call]
 
 
-@pytest.mark.parametrize("body", ["edit('a')", "edit(text=f'{x}')", "edit(text='sed '1,2p' f')", "web-search(query)"])
+@pytest.mark.parametrize(
+    "body", ["edit('a')", "edit(text=f'{x}')", "edit(text='sed '1,2p' f')", "web-search(query)", "edit(text=('a'))"]
+)
 def test_python_that_leaves_doubt_is_text(body):
     assert_no_call(f"<|tool_call_start|>[{body}]<|tool_call_end|>", LFM2)
 
@@ -236,6 +282,8 @@ class TestEveryFormat:
             "edit(path='a')",
             "Call it like this:\n[edit(path='a')]",
             "[edit](https://example.com)",
+            '[{"name": "edit", "parameters": {"path": "string", "line": "integer"}}]',
+            '<tools>{"name": "web-search", "parameters": {"query": {"type": "string"}}}</tools>',
             '{"name": "edit"}',
             '{"name": "edit", "path": "a"}',
             '{"tool": "edit", "args": {"path": "a"}}',
@@ -250,6 +298,11 @@ class TestEveryFormat:
     def test_an_unmarked_call_is_text_if_cut_or_under_a_constraint(self, form):
         assert_no_call(f"[{OBJECT}]", form, cut=True)
         assert_no_call(f"[{OBJECT}]", form, constrained=True)
+
+    def test_an_unmarked_call_is_text_after_a_prefilled_answer(self, form):
+        parser = ReplyParser(ReplyShape(format=form, tools=TOOLS, follows_text=True))
+        events = parser.feed(f"[{OBJECT}]") + parser.finish(cut=False)
+        assert {part for part, _ in events} == {ReplyPart.TEXT}
 
     def test_an_answer_in_json_is_not_held_back(self, form):
         for text in ('{"city": "Ly', "[1] So", '{"name": "Ada", "a'):

@@ -51,12 +51,14 @@ class Guidance:
         parses_format = self.tool_use.allowed or (chat and is_harmony)
         constrained = bool(self._params.structured_outputs) or self.tool_use.required
         reply_format = self._dialect.format if parses_format else None
+        is_begun = bool(chat and chat.continue_final_message and chat.messages[-1].get("content"))
         return ReplyShape(
             thought=tags,
             in_thought=in_thought,
             format=reply_format,
             tools=self.tool_use.allowed,
             constrained=constrained,
+            follows_text=is_begun and not in_thought,
         )
 
     @property

@@ -61,6 +61,8 @@ class ReplyShape:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     constrained: bool = False
     """Whether a grammar makes the answer either calls or text, so that markup elsewhere means nothing."""
+    follows_text: bool = False
+    """Whether the prompt has begun the answer."""
 
     @property
     def in_harmony(self) -> bool:
@@ -487,7 +489,7 @@ class ReplyParser:
         held: list[Event] = []
         calls = _Calls(scan, self._shape.tools, lambda *event: held.append(event))
         try:
-            yield from read_unmarked(scan, calls, form, follows_text)
+            yield from read_unmarked(scan, calls, form, follows_text or self._shape.follows_text)
         except Malformed:
             self._unmarked_tried_until = scan.at
             scan.at = start

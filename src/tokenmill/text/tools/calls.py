@@ -51,6 +51,25 @@ class Unguided:
         self._calls.finish(arguments)
 
 
+class Rehearsal:
+    """Passes nothing on, to find out whether a call can be read."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    def tool(self, name: object) -> Tool:
+        return self._calls.tool(name)
+
+    def begin(self, tool: Tool) -> None:
+        pass
+
+    def write(self, arguments: str) -> None:
+        pass
+
+    def finish(self, arguments: str) -> None:
+        pass
+
+
 def find_tool(tools: Mapping[str, Tool], name: object) -> Tool:
     """Also by a name that fits only one tool but for a namespace, case or hyphens. No grammar watches for those."""
     if not isinstance(name, str):

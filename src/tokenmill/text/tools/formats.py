@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenmill.text import gemma, harmony
-from tokenmill.text.scanner import Parsing, Scanner
-from tokenmill.text.tools.calls import CALL_TAGS, Calls, Unguided, spell_json
+from tokenmill.text.scanner import Malformed, Parsing, Scanner
+from tokenmill.text.tools.calls import CALL_TAGS, Calls, Rehearsal, Unguided, spell_json
 from tokenmill.text.tools.definitions import NAME
 from tokenmill.text.tools.json_calls import read_call, read_calls, read_lone_arguments
 from tokenmill.text.tools.keyword_calls import (
@@ -64,10 +64,30 @@ class CallFormat:
 
 
 def _read_in_tags(scan: Scanner, as_json: Calls, as_xml: Calls) -> Parsing[None]:
-    """Qwen's models have learnt both spellings, and each drifts into the other."""
     yield from scan.skip("<tool_call>", "<|tool_call|>")
     yield from scan.space()
     is_fenced = yield from scan.take("```json", "```xml", "```\n")
+    if is_fenced:
+        yield from _check_not_an_example(scan, as_json, as_xml)
+    yield from _read_json_or_xml(scan, as_json, as_xml)
+    if is_fenced:
+        yield from scan.skip("```", once=True)
+    yield from scan.skip("</tool_call>")
+
+
+def _check_not_an_example(scan: Scanner, as_json: Calls, as_xml: Calls) -> Parsing[None]:
+    """If prose follows the fence, the marker before it was only mentioned."""
+    start = scan.at
+    yield from _read_json_or_xml(scan, Rehearsal(as_json), Rehearsal(as_xml))
+    yield from scan.skip("```", once=True)
+    yield from scan.space()
+    if not (yield from scan.ahead(*CALL_TAGS)) and not (yield from scan.is_over()):
+        raise Malformed
+    scan.at = start
+
+
+def _read_json_or_xml(scan: Scanner, as_json: Calls, as_xml: Calls) -> Parsing[None]:
+    """Qwen's models have learnt both spellings, and each drifts into the other."""
     yield from scan.space()
     if (yield from scan.ahead("<")):
         yield from read_function(scan, as_xml)
@@ -75,9 +95,6 @@ def _read_in_tags(scan: Scanner, as_json: Calls, as_xml: Calls) -> Parsing[None]
     else:
         yield from read_calls(scan, as_json)
         yield from scan.skip("}")
-    if is_fenced:
-        yield from scan.skip("```", once=True)
-    yield from scan.skip("</tool_call>")
 
 
 def _read_tagged(scan: Scanner, calls: Calls) -> Parsing[None]:

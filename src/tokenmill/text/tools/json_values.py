@@ -16,6 +16,7 @@ _WORD = re.compile(r"[\w.+-]*")
 _BLANKS_AND_COLONS = re.compile(r"[ \t\r\n:]*")
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _CONTROL_ESCAPES = frozenset("bfnrt")
+_NO_ESCAPE = ""
 _BACKSLASH = "\\\\"
 
 
@@ -29,25 +30,28 @@ def read_string(scan: Scanner, closers: tuple[str, ...], write: Write = _discard
     A bare newline is escaped, and a backslash that begins no escape, as in `\\d+`, stands for itself.
     """
     pieces = []
-    has_stray_backslash = False
-    has_control_escape = False
+    escapes: set[str] = set()
+    has_bare_apostrophe = False
     while not (yield from scan.take(*closers)):
         piece = yield from scan.some(_IN_STRING)
         if not piece:
             character = yield from scan.next()
             if character != "\\":
                 piece = spell_json(character)[1:-1]
+                has_bare_apostrophe |= character == "'"
             elif is_raw:
                 piece = spell_json(character + (yield from scan.next()))[1:-1]
             else:
                 piece = yield from _read_escape(scan)
-                has_stray_backslash |= not piece
-                has_control_escape |= piece[1:] in _CONTROL_ESCAPES
+                escapes.add(piece)
                 piece = piece or _BACKSLASH
         pieces.append(piece)
         write(piece)
-    # In C:\dir\new, the second backslash may or may not begin a newline.
-    if has_stray_backslash and has_control_escape:
+    # Beside a stray backslash, as in C:\dir\new or \\host\dir, any other may stand for itself too.
+    if _NO_ESCAPE in escapes and escapes - {_NO_ESCAPE, "'", '\\"'}:
+        raise Malformed
+    # In print('it\'s'), the backslash may be the code's own.
+    if has_bare_apostrophe and "'" in escapes:
         raise Malformed
     return "".join(pieces)
 
@@ -67,7 +71,7 @@ def _read_escape(scan: Scanner) -> Parsing[str]:
         # This is either Python's escape, or source code that has one.
         raise Malformed
     scan.at = start
-    return ""
+    return _NO_ESCAPE
 
 
 def _takes_hex_digits(scan: Scanner, count: int) -> Parsing[bool]:

@@ -138,6 +138,9 @@ class _ArgumentReader:
                 self._calls.write(f"{spell_json(key)}: ")
             yield from self._value(part(schema, self._tool.schema, key), depth)
             count += 1
+        # With no comma, parentheses make no tuple.
+        if closer == ")" and depth and count == 1:
+            raise Malformed
 
     def _comma(self) -> Parsing[None]:
         if not (yield from self._scan.take(",")):

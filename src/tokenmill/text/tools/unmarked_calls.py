@@ -57,7 +57,8 @@ def _read_body(scan: Scanner, calls: Calls, form: CallFormat) -> Parsing[None]:
     is_json = yield from scan.ahead("{")
     scan.at = start
     if is_json:
-        yield from read_calls(scan, calls, bare=True)
+        # A tool's definition has `parameters`, so a list of the tools would pass for calls.
+        yield from read_calls(scan, calls, bare=True, argument_keys=("arguments",))
     elif is_list and form in (LLAMA, LFM2):
         yield from read_python_calls(scan, calls)
     elif (yield from scan.ahead(_FUNCTION)):

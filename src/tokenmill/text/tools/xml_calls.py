@@ -16,6 +16,7 @@ from tokenmill.text.tools.json_values import QUOTES
 
 _KEY = re.compile(r"[^<>\n]*")
 _PLAIN = re.compile(r"[^<\n]*")
+_LAST_TAG = re.compile(r"</([^<>\s]+)\s*>\s*\Z")
 _CLOSERS = ("\n</parameter>", "</parameter>")
 _PARAMETER = "<parameter="
 _FUNCTION_END = "</function>"
@@ -57,7 +58,7 @@ def read_function(scan: Scanner, calls: Calls) -> Parsing[None]:
             raise Malformed
         calls.write(f"{', ' if seen else '{'}{spell_json(key)}: ")
         seen.add(key)
-        yield from _read_argument(scan, calls, tool, key, seen)
+        yield from _read_argument(scan, calls, tool, key, seen, is_bent=opener != _PARAMETER)
     calls.finish("}" if seen else "{}")
 
 
@@ -90,12 +91,12 @@ def _read_key(scan: Scanner, tool: Tool) -> Parsing[str]:
     return key
 
 
-def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, seen: set[str]) -> Parsing[None]:
+def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, seen: set[str], is_bent: bool) -> Parsing[None]:
     schema = part(tool.schema, tool.schema, key)
     allowed = kinds(schema, tool.schema)
     # A grammar's JSON may hold the tag in a string, but never after a bare newline.
     is_json = tool.strict and bool(allowed) and "string" not in allowed
-    reader = _ValueReader(scan, tool, key, seen, _CLOSERS[:1] if is_json else _CLOSERS)
+    reader = _ValueReader(scan, tool, key, seen, _CLOSERS[:1] if is_json else _CLOSERS, is_bent)
     if allowed == {"string"}:
         calls.write('"')
         yield from reader.read(lambda piece: calls.write(spell_json(piece)[1:-1]))
@@ -110,14 +111,27 @@ def _read_argument(scan: Scanner, calls: Calls, tool: Tool, key: str, seen: set[
 class _ValueReader:
     """Finds where a value ends. Nothing in it is escaped, so only what follows a tag shows that the tag is markup."""
 
-    def __init__(self, scan: Scanner, tool: Tool, key: str, seen: set[str], closers: tuple[str, ...]) -> None:
+    def __init__(
+        self, scan: Scanner, tool: Tool, key: str, seen: set[str], closers: tuple[str, ...], is_bent: bool
+    ) -> None:
+        """`is_bent` is whether the value's own tag was misspelled, as the next may then be."""
         self._scan = scan
+        self._start = scan.at
         self._closers = closers
         self._own_markup = (*_OWN_MARKUP, f"<{key}")
         self._bent_closers = (f"</{key}>", f"</parameter={key}>", "</parameters>", "</param>", "</parameter")
-        self._next_parameters = [f"{_PARAMETER}{other}>" for other in declared_keys(tool) if other not in seen]
-        self._overruns = [*(f"\n{opener}" for opener in self._next_parameters), *_LATER_TEXT]
         self._may_mend = not tool.strict
+
+        others = [other for other in declared_keys(tool) if other not in seen]
+        as_attributes = [f'<parameter name="{other}">' for other in others]
+        self._next_parameters = [f"{_PARAMETER}{other}>" for other in others]
+        self._next_bent_parameters = list(_BENT_PARAMETERS) if is_bent else as_attributes
+        if is_bent:
+            self._next_parameters += as_attributes
+        self._overruns = [*(f"\n{opener}" for opener in self._next_parameters), *_LATER_TEXT]
+        # A model that puts no newline after a tag puts none before the next.
+        if scan.text[scan.at - 1] != "\n" and not tool.strict:
+            self._overruns += self._next_parameters
 
     def read(self, write: Callable[[str], None]) -> Parsing[None]:
         scan = self._scan
@@ -139,6 +153,9 @@ class _ValueReader:
                 return True
             scan.at = start
         if self._may_mend and (yield from self._takes_bent_end()):
+            has_closer = bool(scan.text[start : scan.at].strip())
+            if not has_closer and _ends_with_stray_tag(scan.text[self._start : start]):
+                raise Malformed
             return True
         scan.at = start
         # The value's end was lost, and these would else be taken for part of it.
@@ -157,7 +174,7 @@ class _ValueReader:
         end = scan.at
         if (closer or starts_line) and (yield from scan.ahead(*self._next_parameters)):
             return True
-        if closer == _CLOSERS[1] and (yield from scan.ahead(*_BENT_PARAMETERS, *_NEXT_CALL)):
+        if closer == _CLOSERS[1] and (yield from scan.ahead(*self._next_bent_parameters, *_NEXT_CALL)):
             return True
         closes_function = yield from scan.take(_FUNCTION_END)
         yield from scan.space()
@@ -169,6 +186,12 @@ class _ValueReader:
         is_last = (yield from scan.ahead(*_NEXT_CALL)) or (yield from scan.is_over())
         scan.at = end
         return bool(is_last)
+
+
+def _ends_with_stray_tag(value: str) -> bool:
+    """Such a tag may be the value's own, or a made-up closing tag."""
+    match = _LAST_TAG.search(value)
+    return match is not None and f"<{match[1]}" not in value
 
 
 def typed_value(text: str, schema: Json, root: Json, depth: int = 0) -> object:
