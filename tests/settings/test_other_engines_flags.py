@@ -1,6 +1,8 @@
 """`tokenmill serve` with the command lines of `vllm serve` and `llama-server`."""
 
+import base64
 import json
+import random
 import shlex
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import skips
-from support.servers import INSTANT, refusal
+from support.servers import COMPLETIONS, INSTANT, refusal
 
 from tokenmill import SettingsError
 from tokenmill.checkpoint.source import Source
@@ -67,6 +69,8 @@ HONOURED = {
     "--chat-template '{{ messages }}'": {"chat_template": "{{ messages }}"},
     f"--chat-template {shlex.quote(__file__)}": {"chat_template": Path(__file__)},
     """--hf-overrides '{"a": {"b": 1}}' --hf-overrides.a.c x""": {"hf_overrides": '{"a": {"b": 1, "c": "x"}}'},
+    "--hf-overrides.a+ x,1 --hf-overrides.a+=y": {"hf_overrides": '{"a": ["x", "1", "y"]}'},
+    "--structured-outputs-config.reasoning_parser glm45": {"reasoning_parser": "qwen3"},
     "--quantization fp8": {"quantization": "fp8"},
     "-q int8_per_channel_weight_only": {"quantization": "int8"},
     "--dtype half": {"dtype": "float16"},
@@ -153,6 +157,7 @@ IGNORED = {
     "--reasoning-parser-plugin parser.py": "never loaded",
     "--chat-template-content-format string": "detected",
     "--mamba-ssm-cache-dtype float32": "always float32",
+    """--structured-outputs-config '{"backend": "xgrammar", "enable_in_reasoning": false}'""": "llguidance",
     "-sc.method medusa": "no medusa method",
     "--jinja": "always used",
     "-ngl 99": "GPU if one is usable",
@@ -187,6 +192,8 @@ REFUSED = {
     "--mm-processor-kwargs.num_crops 4": "num_crops is not supported",
     "--limit-mm-per-prompt image=2": "should be a JSON object",
     "--limit-mm-per-prompt.image lots": "'lots' is not a whole number",
+    "--structured-outputs-config.disable_any_whitespace true": "disable_any_whitespace is not supported",
+    "'--port 1'": "--port: has its value in the same argument",
     "-sc.method eagle3": "eagle3 needs a draft model",
     "-sc.method mtp -sc.num_speculative_tokens -1": "-sc: ",
     "-sc.method mtp -sc.rejection_sample_method synthetic": "never change a reply",
@@ -253,6 +260,19 @@ def test_every_flag_of_the_recipes_has_a_case_here():
     assert used - tested == {"--config"}
 
 
+@pytest.mark.skipif(not RECIPE_FLAGS.exists(), reason=skips.expected("the flags of vLLM's recipes are not here"))
+def test_the_commonest_flags_are_refused_only_for_what_we_lack():
+    refused = set()
+    for row in RECIPE_FLAGS.read_text().splitlines()[1:26]:
+        flag, _, *values = row.rstrip().split("\t")
+        for arguments in [[flag, value] for value in values] or [[flag]]:
+            try:
+                read_command_line(["m", "--api-key", "k", *arguments], {})
+            except CommandLineError:
+                refused.add(flag)
+    assert refused == {"--data-parallel-size", "--reasoning-parser", "--tool-call-parser"}
+
+
 @pytest.mark.parametrize("flags", [VLLM, LLAMA_CPP])
 def test_no_name_is_declared_twice(flags):
     names = [name for flag in flags for name in flag.names]
@@ -265,6 +285,8 @@ def test_no_name_is_declared_twice(flags):
         ("--trust-remote-code a/b", "a/b"),
         ("--served-model-name x a/b", "a/b"),
         ("--served-model-name x y --model a/b", "a/b"),
+        ("--api-key k a/b", "a/b"),
+        ("--config /dev/null --api-key k a/b", "a/b"),
         ("a/b --model=a/b", "a/b"),
         ("--port 1 -- -odd", "-odd"),
         ("-fa -m x.gguf", "x.gguf"),
@@ -311,6 +333,17 @@ def test_a_pasted_config_file_is_read(tmp_path, text):
     assert read(f"m --config {tmp_path / 'serve.yaml'}")[0].port == 1
 
 
+def test_an_alias_adds_to_a_files_name(tmp_path):
+    (tmp_path / "serve.yaml").write_text("served-model-name: chat\n")
+    assert read(f"m --config {tmp_path / 'serve.yaml'} --alias b")[0].served_model_name == ["chat", "b"]
+
+
+@pytest.mark.parametrize("line", ["m", "m --host localhost", "m --host 0.0.0.0 --allow-unauthenticated"])
+def test_another_engines_key_is_never_left_unused_in_silence(line):
+    [notice] = read(line, VLLM_API_KEY="k")[1].notices
+    assert notice.startswith("VLLM_API_KEY: ignored. Clients need no key.")
+
+
 def test_keys_come_from_where_other_engines_keep_them(tmp_path):
     assert read("m --host 0.0.0.0", VLLM_API_KEY="k")[0].api_key == ["k"]
     assert read("m --host 0.0.0.0", VLLM_API_KEY="k", TOKENMILL_API_KEY="own")[0].api_key == ["own"]
@@ -323,6 +356,24 @@ def test_a_secret_is_never_shown():
     _, translation = read("m --hf-token s3cret --offline")
     assert translation.environment == {"HF_TOKEN": "s3cret", "HF_HUB_OFFLINE": "1"}
     assert "s3cret" not in str([translation.notices, problems("m --api-kee s3cret --hf-tokn=s3cret")])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m '--api-key s3cret'",
+        "--api-key k s3cret m",
+        "--api-key k s3cret --port 1 m",
+        "--api-key k s3cret --config /dev/null",
+        "m --api_key=k s3cret",
+        "m --api-key k -s3cret",
+        "m --hf-token k s3cret",
+    ],
+)
+def test_a_secret_in_the_wrong_place_is_not_shown(line):
+    [problem] = problems(line)
+    assert problem.startswith(("--api", "--hf-token"))
+    assert "s3cret" not in problem
 
 
 _VALUES = ["1", "0", "-1", "x", "", "{}", "[1]", '{"video": 1}', '{"method": [], "model": 1}', "1e999", "\0", "~no"]
@@ -410,7 +461,15 @@ def test_every_setting_is_a_flag():
 @pytest.mark.slow
 def test_a_recipe_starts_a_server(serve):
     recipe = "--trust-remote-code --enable-auto-tool-choice --max_model_len 100 --limit-mm-per-prompt.image 1"
-    server = serve(*INSTANT, *recipe.split(), "--override-generation-config", '{"max_new_tokens": 3}')
+    server = serve(*INSTANT, *recipe.split(), "--seed", 7, "--override-generation-config", '{"max_new_tokens": 3}')
+
+    # A stream that comes through a gateway draws from --seed, and keeps that seed if it is resumed.
+    body, header = {"prompt": "a", "stream": True}, {"X-Tokenmill-Resume": "1"}
+    ticket = server.request(COMPLETIONS, body, header).headers["X-Tokenmill-Resume"]
+    assert json.loads(base64.b64decode(ticket))[0] == random.Random(7).getrandbits(64)
+    resumed = server.request(COMPLETIONS, body | {"tokenmill_resume": {"ticket": ticket}}, header)
+    assert resumed.headers["X-Tokenmill-Resume"] == ticket
+
     assert server.chat("hello", max_tokens=9).json["usage"]["completion_tokens"] == 3
     assert server.request("/v1/models").json["data"][0]["max_model_len"] == 100
     assert server.stderr.count(": ignored. ") == 3

@@ -35,7 +35,7 @@ class Preprocessor:
         self._exchange = exchange
         self._claim = claim
         self.handoff = PrefillHandoff(service, exchange.request.headers)
-        self.resumption = StreamResumption(exchange.request.headers, self.handoff)
+        self.resumption = StreamResumption(exchange.request.headers, self.handoff, service.model.seeds)
 
     async def run(self, body: bytes) -> tuple[ApiRequest, list[ProcessedRequest]]:
         service = self._service

@@ -1,5 +1,6 @@
 """This replica's part in a stream that a gateway may resume on another. `protocol/resumption.py` has the format."""
 
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -21,7 +22,8 @@ class StreamResumption:
     resume: Resume | None
     """What the client has had already, if another replica began the stream."""
 
-    def __init__(self, headers: Mapping[str, str], handoff: PrefillHandoff) -> None:
+    def __init__(self, headers: Mapping[str, str], handoff: PrefillHandoff, seeds: random.Random) -> None:
+        self._seeds = seeds
         self._handoff = handoff
         self.is_resumable = headers.get(HEADER) == VERSION
 
@@ -61,6 +63,9 @@ class StreamResumption:
         """Takes the seed, and the date that a chat template may show, from the ticket."""
         params = request.params
         if params.seed in (None, -1):
+            # The replica that begins a reply draws its seed, so that --seed counts.
+            if not self.resume and not self._handoff.received:
+                self.ticket.seed = self._seeds.getrandbits(64)
             params = params.model_copy(update={"seed": self.ticket.seed})
         now = self.ticket.now
         prompts = [replace(each, now=now) if isinstance(each, Conversation) else each for each in request.prompts]

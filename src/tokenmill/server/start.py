@@ -81,5 +81,6 @@ def check_exposure(settings: ServeSettings) -> None:
     if not is_loopback(settings.host) and not settings.api_key and not settings.allow_unauthenticated:
         raise SettingsError(
             f"--host {settings.host} would let other machines use the model with no key. "
-            "Set --api-key or TOKENMILL_API_KEY, or pass --allow-unauthenticated."
+            "Add --api-key KEY or set TOKENMILL_API_KEY, and give clients that key. "
+            "To serve anyone who can reach the port, add --allow-unauthenticated."
         )

@@ -1,6 +1,7 @@
 """Turns a command line and its config file into settings, and finds all their problems at once."""
 
 import contextlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, get_origin
 from tokenmill.cli.compat.flag import Arity, Flag, Translation, as_object, honoured
 from tokenmill.cli.compat.llama_cpp import LLAMA_CPP
 from tokenmill.cli.compat.vllm import SHARED, VLLM
-from tokenmill.cli.compat.words import Given, Words, find, name_of, split_words
+from tokenmill.cli.compat.words import Given, Words, find, name_of, split_words, stray_word_after
 from tokenmill.cli.flags import NO_MODEL, SHORT_FLAGS, option_of
 from tokenmill.errors import SettingsError
 from tokenmill.net.loopback import is_loopback
@@ -129,13 +130,16 @@ def _add_keys(translation: Translation, environment: Mapping[str, str]) -> None:
             values.setdefault(name, environment[variable])
     # These may be meant for a client, so they count only where the server could not start without a key.
     variables = [variable for variable in _OTHERS_KEY_VARIABLES if environment.get(variable)]
-    if not variables or "api_key" in values or "host" not in values or values.get("allow_unauthenticated"):
+    if not variables or "api_key" in values:
         return
     # A bad host is reported with the other problems.
     with contextlib.suppress(SettingsError):
-        if not is_loopback(str(values["host"])):
+        if "host" in values and not values.get("allow_unauthenticated") and not is_loopback(str(values["host"])):
             values["api_key"] = environment[variables[0]]
             translation.note("clients must present this key.", variables[0])
+        else:
+            reason = "Clients need no key. To require one, set TOKENMILL_API_KEY or add --api-key."
+            translation.ignore(reason, variables[0])
 
 
 def _check(values: Mapping[str, Any], places: Mapping[str, str], problems: list[str]) -> ServeSettings | None:
@@ -168,17 +172,29 @@ def _check(values: Mapping[str, Any], places: Mapping[str, str], problems: list[
         del values[culprits[0]]
 
 
+def _add_model(words: Words, flag: Flag, word: str) -> None:
+    secret_flag = words.after_secrets.get(word)
+    earlier = words.flags.get("--model")
+    if earlier and earlier.value != word:
+        secret_flag = secret_flag or words.after_secrets.get(earlier.value)
+        if secret_flag:
+            words.problems.append(stray_word_after(secret_flag))
+        else:
+            words.problems.append(f"{word}: is neither a flag nor its value, and the model is {earlier.value}.")
+    # The file may name the model, and a second key must not be looked for on the Hub.
+    elif secret_flag and "--config" in words.flags and "/" not in word and not os.path.lexists(word):
+        words.problems.append(stray_word_after(secret_flag))
+    else:
+        words.add(flag, "MODEL", word)
+
+
 def read_command_line(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[ServeSettings, Translation]:
     """The settings may still change for the model and the machine: see `adapt`."""
     table = _table_for(arguments)
     words = split_words(arguments, table)
     for word in words.positionals:
-        earlier = words.flags.get("--model")
-        if earlier and earlier.value != word:
-            words.problems.append(f"{word}: is neither a flag nor its value, and the model is {earlier.value}.")
-        else:
-            words.add(table["--model"], "MODEL", word)
-    problems = list(words.problems)
+        _add_model(words, table["--model"], word)
+    problems = list(dict.fromkeys(words.problems))
     flags = _all_flags(words, problems)
 
     translation = Translation(given={name: given.value for name, given in flags.items()})

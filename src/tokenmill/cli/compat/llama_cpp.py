@@ -28,6 +28,12 @@ def _words(value: object) -> list[str]:
     return [word.strip() for word in str(value).split(",") if word.strip()]
 
 
+def _extend(setting: str, words: list[str], translation: Translation) -> None:
+    """A file may have given the setting as one word."""
+    earlier = translation.values.get(setting, [])
+    translation.set(setting, [*(earlier if isinstance(earlier, list) else [earlier]), *words])
+
+
 @honoured("-hf -hfr --hf-repo", "value", f"`MODEL`, as `org/name:TYPE`. With no type or file, `{_DEFAULT_TYPE}`.")
 def _hf_repo(value: Any, translation: Translation) -> None:
     if "--model" in translation.given:
@@ -50,7 +56,7 @@ def _offline(value: Any, translation: Translation) -> None:
 
 @honoured("-a --alias", "value", "`--served-model-name`. A request that names any other model gets 404.")
 def _alias(value: Any, translation: Translation) -> None:
-    translation.set("served_model_name", [*translation.values.get("served_model_name", []), *_words(value)])
+    _extend("served_model_name", _words(value), translation)
 
 
 @honoured(
@@ -172,8 +178,7 @@ def _add_keys(keys: list[str], translation: Translation) -> None:
     # A server must not start open because its keys were lost.
     if not keys:
         raise ValueError("has no key.")
-    earlier = translation.values.get("api_key", [])
-    translation.set("api_key", [*(earlier if isinstance(earlier, list) else [earlier]), *keys])
+    _extend("api_key", keys, translation)
 
 
 @honoured("--api-key", "values", "Split at commas, if the command has another of llama-server's flags")

@@ -57,6 +57,7 @@ _MAX_IMAGES: int = ServeSettings.model_fields["max_images"].default
 _REPLICAS = "Put several servers behind `tokenmill gateway`, or start a fleet with `tokenmill up`."
 _ON_RAY = "To span machines, start a Ray cluster and run one command, with `--distributed-executor-backend ray`."
 _HF_FILES = "Tokenmill reads only the Hugging Face files of a repository, and GGUF."
+_ONE_GRAMMAR_BACKEND = "Grammars always use llguidance."
 _FILE_FORMATS = f"`auto`, `hf`, `slow` and `mistral` are ignored. {_HF_FILES}"
 
 
@@ -121,6 +122,23 @@ def _tool_call_parser(value: Any, translation: Translation) -> None:
 @honoured("--reasoning-parser", "value", f"Optional. Also takes {_quoted(_REASONING_PARSERS)}, as `qwen3`.")
 def _reasoning_parser(value: Any, translation: Translation) -> None:
     translation.set("reasoning_parser", _parser_name(str(value), get_args(ReasoningParser), _REASONING_PARSERS))
+
+
+@honoured(
+    "--structured-outputs-config",
+    "json",
+    "`reasoning_parser` is `--reasoning-parser`. The backend and plugins are ignored, and other options are refused.",
+)
+def _structured_outputs_config(value: Any, translation: Translation) -> None:
+    options = {key: each for key, each in as_object(value).items() if each}
+    parser = options.pop("reasoning_parser", None)
+    others = options.keys() - {"backend", "disable_fallback", "reasoning_parser_plugin"}
+    if others:
+        raise ValueError(f"{', '.join(sorted(others))} is not supported. Leave it out, as grammars have no options.")
+    if parser:
+        _reasoning_parser.apply(parser, translation)
+    if options:
+        translation.note(f"{', '.join(options)} ignored. {_ONE_GRAMMAR_BACKEND}")
 
 
 @honoured("--chat-template", "value", "A file or a template's text. No templates are built in.")
@@ -286,6 +304,7 @@ VLLM: list[Flag] = [
     _kv_cache_dtype,
     _tool_call_parser,
     _reasoning_parser,
+    _structured_outputs_config,
     _chat_template,
     _load_format,
     honoured("--tokenizer-mode", "value", _FILE_FORMATS)(_file_format),
@@ -375,9 +394,7 @@ VLLM: list[Flag] = [
         switches="--interleave-mm-strings",
         values="--chat-template-content-format",
     ),
-    *ignored(
-        "Grammars always use llguidance.", values="--guided-decoding-backend", objects="--structured-outputs-config"
-    ),
+    *ignored(_ONE_GRAMMAR_BACKEND, values="--guided-decoding-backend"),
     *ignored(
         "Tokenmill has one loader, which detects the format.",
         switches="--use-tqdm-on-load",

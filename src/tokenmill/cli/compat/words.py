@@ -14,6 +14,7 @@ _TRUTHS = {"true": True, "false": False}
 _TOGGLE_WORDS = ("on", "off", "auto", "true", "false", "0", "1")
 # A looser match would offer --max-images for --alias.
 _SIMILAR = 0.8
+_SECRET_FLAGS = ("--api-key", "--kv-transfer-key", "--hf-token")
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Words:
     flags: dict[str, Given] = field(default_factory=dict)
     """Under each flag's first name."""
     positionals: list[str] = field(default_factory=list)
+    after_secrets: dict[str, str] = field(default_factory=dict)
+    """The positionals that follow a secret, each with that secret's flag. They may be secrets too."""
     problems: list[str] = field(default_factory=list)
 
     def add(self, flag: Flag, place: str, value: Any, keys: Sequence[str] = ()) -> None:
@@ -44,7 +47,7 @@ class Words:
 
 def _with_key(mapping: object, keys: Sequence[str], value: object) -> object:
     if not keys:
-        return value
+        return mapping + value if isinstance(mapping, list) and isinstance(value, list) else value
     found = dict(mapping) if isinstance(mapping, dict) else {}
     found[keys[0]] = _with_key(found.get(keys[0]), keys[1:], value)
     return found
@@ -81,12 +84,21 @@ def _dotted_value(text: str) -> object:
         return text
 
 
+def stray_word_after(secret_flag: str) -> str:
+    return (
+        f"{secret_flag}: is followed by a word that is neither a flag nor MODEL, and that is not shown "
+        "since it may be a secret. For several keys, repeat the flag."
+    )
+
+
 class _Splitter:
     def __init__(self, arguments: Sequence[str], table: Mapping[str, Flag]) -> None:
         self._table = table
         self._rest = deque(arguments)
         self._names_model = any(name_of(word) in ("--model", "-m", "-hf", "--hf-repo") for word in arguments)
         self._words = Words()
+        self._secret_flag = ""
+        """The last flag, if its value is a secret."""
 
     def split(self) -> Words:
         while self._rest:
@@ -98,15 +110,26 @@ class _Splitter:
                 # A backslash is what a line continuation leaves, when a blank follows it.
                 if word.strip(" \\") or not word:
                     self._words.positionals.append(word)
+                    if self._secret_flag:
+                        self._words.after_secrets[word] = self._secret_flag
                 continue
+            if self._secret_flag and not word.startswith("--") and not find(name_of(word), self._table)[0]:
+                self._take_values()
+                self._words.problems.append(stray_word_after(self._secret_flag))
+                continue
+            # What follows the name may be a secret.
+            name = re.split(r"[=\s]", word)[0]
+            self._secret_flag = name if name_of(name) in _SECRET_FLAGS else ""
             try:
                 self._read_flag(word)
             except ValueError as error:
-                self._words.problems.append(f"{word.partition('=')[0]}: {error}.")
+                self._words.problems.append(f"{name}: {error}.")
         return self._words
 
     def _read_flag(self, word: str) -> None:
         spelling, has_value, attached = word.partition("=")
+        if re.search(r"\s", spelling):
+            raise ValueError("has its value in the same argument. Make them two arguments, or join them with =")
         name = name_of(word)
         if name == "-O" and spelling != name:
             has_value = "="
@@ -134,7 +157,10 @@ class _Splitter:
         else:
             value = self._rest.popleft()
 
-        if keys:
+        if keys and keys[-1].endswith("+"):
+            keys[-1] = keys[-1].removesuffix("+")
+            value = str(value).split(",")
+        elif keys:
             value = _dotted_value(str(value))
         elif flag.arity == "values":
             value = [value]
