@@ -13,10 +13,14 @@ from support.endpoints import DROP, event
 from support.gateways import Backend, Gateway
 from support.sdk_replies import check
 from support.servers import INSTANT, RESPONSES, Server, eventually
+from support.specs import model_spec
 from valkey import Valkey
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.protocol.response_store import Item, ResponseStore
+from tokenmill.settings import ServeSettings
+from tokenmill.sizing.host import Allowance
+from tokenmill.sizing.memory import MIB, plan_memory
 
 pytestmark = pytest.mark.slow
 
@@ -220,6 +224,18 @@ def test_replicas_store_nothing_and_a_reload_turns_the_gateways_store_off(gatewa
     front.reload()
     assert front.request(path).status == 404
     check_is_off(front)
+
+
+def test_a_larger_store_comes_out_of_the_memory_plan():
+    def overhead(**given):
+        settings = ServeSettings.parse({"model": "m", **given})
+        return plan_memory(
+            model_spec(4, 256, 512, 4, 4, 64, 1000), MIB, settings, Allowance(4096 * MIB, ""), 1
+        ).overhead
+
+    assert overhead(response_store_bytes="132MiB") == overhead() + 100 * MIB
+    with pytest.raises(SettingsError, match="a lower --response-store-bytes"):
+        overhead(response_store_bytes="4GiB")
 
 
 def test_gateways_with_one_valkey_find_each_others_responses(gateway, server, valkey, tmp_path):

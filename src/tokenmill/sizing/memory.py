@@ -7,7 +7,7 @@ from tokenmill.errors import DoesNotFitError, InvalidRequestError, SettingsError
 from tokenmill.kv.layout import CacheConfig, CacheLayout
 from tokenmill.kv.spec import MAX_DRAFT_TOKENS, RecurrentStateSpec
 from tokenmill.models.spec import ModelSpec
-from tokenmill.settings import EngineSettings, KvDtype
+from tokenmill.settings import EngineSettings, KvDtype, ServeSettings
 from tokenmill.sizing.gpu import Gpu
 from tokenmill.sizing.host import Allowance
 from tokenmill.sizing.limits import Limits
@@ -16,7 +16,8 @@ from tokenmill.sizing.parallel import Part
 
 MIB = 1 << 20
 
-# Two interpreters with their libraries, attention's scratch, recent requests, and one large body being parsed.
+# Two interpreters with their libraries, attention's scratch, recent requests, a response store of the default size,
+# and one large body being parsed.
 PROCESS_BYTES = 256 * MIB
 # What the two interpreters were measured to hold under load.
 _USUAL_PROCESS_BYTES = 120 * MIB
@@ -97,6 +98,14 @@ def suffix_cache_bytes(settings: EngineSettings, budget: int, speculates: bool =
     if settings.suffix_cache_bytes is not None:
         return settings.suffix_cache_bytes
     return min(int(_SUFFIX_CACHE_SHARE * budget), _MAX_SUFFIX_CACHE_BYTES)
+
+
+def _extra_response_store_bytes(settings: EngineSettings) -> int:
+    """Beyond what `PROCESS_BYTES` covers."""
+    if not isinstance(settings, ServeSettings) or not settings.store_responses:
+        return 0
+    default_bytes: int = ServeSettings.model_fields["response_store_bytes"].default
+    return max(0, settings.response_store_bytes - default_bytes)
 
 
 def running_seqs(settings: EngineSettings) -> int:
@@ -198,13 +207,16 @@ def plan_memory(
     if settings.kv_disk_path:
         overhead += settings.kv_disk_bytes // block_bytes_of(model, cache, settings) * _BYTES_PER_DISK_BLOCK
     suffix_cache = suffix_cache_bytes(settings, budget.amount, speculates)
-    overhead += vision_bytes + suffix_cache
+    response_store = _extra_response_store_bytes(settings)
+    overhead += vision_bytes + suffix_cache + response_store
 
     left = budget.amount - overhead - weights
     if left < block_bytes * cache.min_blocks:
         smaller = "" if settings.quantization == "int4" else "--quantization int4, "
         if settings.suffix_cache_bytes and suffix_cache:
             smaller += "a lower --suffix-cache-bytes, "
+        if response_store:
+            smaller += "a lower --response-store-bytes, "
         running = format_bytes(overhead + block_bytes * cache.min_blocks)
         raise DoesNotFitError(
             f"The weights need {format_bytes(weights)} and running needs {running}, but there is "
@@ -286,6 +298,8 @@ def plan_gpu_memory(
             f"--suffix-cache-bytes is {format_bytes(suffix_cache)}, which is over half of the host's "
             f"{format_bytes(host_bytes)}."
         )
+    if _extra_response_store_bytes(settings) > host_bytes // 2:
+        raise DoesNotFitError(f"--response-store-bytes is over half of the host's {format_bytes(host_bytes)}.")
     return MemoryPlan(
         limits=_fit_limits(model, settings, cache, num_blocks, block_bytes, narrow_dtype="fp8"),
         budget=budget,
