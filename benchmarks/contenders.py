@@ -70,7 +70,9 @@ class Contenders:
     def commands(self, layout: Layout) -> dict[str, list[str]]:
         commands = {OURS: self._tokenmill(sys.executable, layout)}
         if self.baseline_python:
-            commands[BASELINE] = self._tokenmill(self.baseline_python, layout)
+            # In one cache, each would replace the other's packed weights.
+            own_cache = ["env", f"XDG_CACHE_HOME={self.scratch.resolve() / 'baseline-cache'}"]
+            commands[BASELINE] = [*own_cache, *self._tokenmill(self.baseline_python, layout)]
         for setting in self.peer_settings:
             commands[setting] = self._llama_server(setting, layout)
         return commands
