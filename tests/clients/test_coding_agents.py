@@ -125,7 +125,9 @@ def test_an_agent_reads_a_file_and_answers_from_the_cache(start, tiny, tmp_path,
 
 
 def test_claude_code_compacts_when_the_prompt_is_too_long(start):
-    agents = start({"match": "^^^^", "text": "Answered."}, context=66_000)
+    # Claude Code asks again for a summary that lacks its tags.
+    summarize = {"match": "<summary>", "text": "<summary>The user sent tildes.</summary>"}
+    agents = start({"match": "^^^^", "text": "Answered."}, summarize, context=66_000)
     agents.run("claude", "-p", "~" * 13_000)
     assert "Answered." in agents.run("claude", "-p", "--continue", "^" * 13_000)
     first, summary, last = [line["prompt_tokens"] for line in agents.requests(MESSAGES) if line["status"] == 200]

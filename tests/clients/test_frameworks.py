@@ -99,6 +99,7 @@ def test_litellm_reranks(serve, tmp_path):
 def test_lm_eval_gets_the_models_own_log_probabilities(serve, tmp_path):
     server = serve(key="secret")
     scores = json.loads(run("use_lm_eval.py", "completions", server, tmp_path).splitlines()[-1])
+    reply = server.complete("0 + 1 = 1", add_special_tokens=False, echo=True, logprobs=1, max_tokens=1)
     # A token is a byte, so a choice is two: the space and the digit.
-    logprobs = server.complete("0 + 1 = 1", echo=True, logprobs=1, max_tokens=1).json["choices"][0]["logprobs"]
+    logprobs = reply.json["choices"][0]["logprobs"]
     assert scores[0][1] == pytest.approx(sum(logprobs["token_logprobs"][-3:-1]), abs=1e-4)

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import sys
 
 from llama_index.core import Document, VectorStoreIndex
@@ -23,7 +24,7 @@ async def ask():
 if job == "embeddings":
     # The long document's default chunks are longer than the embedder's context.
     documents = [Document(text="Oslo is in Norway."), Document(text="Paris is a large city in France. " * 400)]
-    embedder = OpenAILikeEmbedding(model_name="tiny", api_base=f"{url}/v1")
+    embedder = OpenAILikeEmbedding(model_name="tiny", api_base=f"{url}/v1", api_key=os.environ["OPENAI_API_KEY"])
     index = VectorStoreIndex.from_documents(documents, embed_model=embedder)
     print(index.as_retriever().retrieve("Oslo is in Norway.")[0].text)
 else:

@@ -124,9 +124,10 @@ def test_every_family_in_every_layout_matches_one_process(tmp_path, family):
         passed = np.empty((2, step[0].end - step[0].start, architecture.hidden_size), np.float32)
         assert [stage.run(step, passed) for stage in stages] == [[]] * (len(stages) - 1) + [alone.run(step)]
         assert np.array_equal(stages[-1].logits(), alone.logits())
-    for wrong in (None, passed[:1]):
+    # The first stage receives nothing, so it can make its own room.
+    for stage, wrong in ((stages[0], passed[:1]), (stages[1], passed[:1]), (stages[1], None)):
         with pytest.raises(ValueError, match="does not fit the step"):
-            stages[0].run(step, wrong)
+            stage.run(step, wrong)
 
 
 def k_quants(name):
@@ -300,7 +301,9 @@ def test_a_model_that_fits_no_machine_is_planned_over_two(tmp_path, monkeypatch)
     base = {"model": str(folder), "quantization": "none", "max_model_len": 64, "max_num_batched_tokens": 16}
     alone = prepare_model(EngineSettings(**base, threads=1)).plan
     monkeypatch.setattr("tokenmill.sizing.memory._RANK_BYTES", 0)
-    free = int((alone.overhead - alone.requests + 0.75 * alone.weights) * 16 / 15)
+    # Open requests take a sixteenth of any budget, and suffix drafts a 256th.
+    fixed_overhead = alone.overhead - alone.requests - alone.suffix_cache
+    free = int((fixed_overhead + 0.75 * alone.weights) / (1 - 1 / 16 - 1 / 256))
     monkeypatch.setattr("tokenmill.frontend.prepare.free_memory", lambda: Allowance(free, "free"))
     for settings in ({}, {"pipeline_parallel_size": 2}):
         with pytest.raises(SettingsError, match="The weights need"):

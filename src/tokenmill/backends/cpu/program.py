@@ -59,6 +59,7 @@ class CpuProgram:
         self._mapped_tables = recorder.mapped_tables
         self._logits_shape = (0, logits.width if logits else 0)
         self._sent_width = recorder.sent_width
+        self._receives = recorder.receives
         self._passed: NDArray[np.float32] | None = None
 
     def _bind(self, kernels: ModuleType, calls: list[NativeCall]) -> None:
@@ -85,7 +86,7 @@ class CpuProgram:
         looked_up = [table.rows_for(step) for table in self._mapped_tables]
         # Before, since a file that was cut would kill the process, and after, so that no wrong draw is returned.
         self._check_weights()
-        if passed is None and self._sent_width:
+        if passed is None and self._sent_width and not self._receives:
             num_tokens = sum(chunk.end - chunk.start for chunk in step)
             passed = np.empty((_NUM_PASSED_SLOTS, num_tokens, self._sent_width), np.float32)
         self._passed = passed

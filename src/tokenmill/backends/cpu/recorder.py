@@ -64,6 +64,7 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         self.mapped_tables: list[MappedTable] = []
         """Each step must hand the program its rows of these, in this order."""
         self.sent_width = 0
+        self.receives = False
 
     def finish(self, logits: CpuTensor | None) -> list[NativeCall]:
         """The calls to replay, without the copies that turned out to be needless."""
@@ -215,6 +216,7 @@ class Recorder(EncoderOps[CpuTensor, Stack, NativeNorm]):
         return self._make(out, "delta_rule", qkvz, ba, native)
 
     def receive(self, slot: int, width: int) -> CpuTensor:
+        self.receives = True
         return self._make(CpuTensor(self._max_tokens, width), "receive", slot)
 
     def send(self, slot: int, x: CpuTensor) -> None:
