@@ -262,6 +262,7 @@ def test_on_a_gpu_the_kv_cache_leaves_room_for_the_tower(qwen, monkeypatch):
         """As planned, and as measured by the engine."""
         runner = object.__new__(TorchModels)
         runner._tp_group, runner._config, runner._free_bytes_at_start = None, model.engine_config, 79 << 30
+        runner.drafter = None
         return np.array([model.plan.kv, runner._profile_memory(lambda _: [program], 0.9).blocks << 20])
 
     whole, text = prepare(qwen), prepare(qwen, language_model_only=True)

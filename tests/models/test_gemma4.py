@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from support import checkpoints, devices, gemma_checkpoints, ggufs
 from support.ggufs import TYPES
-from support.programs import TOLERANCE, assert_logits, model_logits, random_tokens
+from support.programs import TOLERANCE, assert_logits, logits_of_prompts, model_logits, random_tokens
 from support.specs import model_spec
 
 from tokenmill import LLM, CheckpointError, SamplingParams, SettingsError
@@ -103,8 +103,8 @@ def test_no_quantized_tensor_is_rounded_again(tmp_path):
 
     ggufs.write(folder, path := tmp_path / "model.gguf", kind)
     backend = kernels()
-    actual = model_logits(backend, path, TOKENS)
-    exact = model_logits(ReferenceBackend(), path, TOKENS)
+    actual = logits_of_prompts(backend, path, len(TOKENS))
+    exact = logits_of_prompts(ReferenceBackend(), path, len(TOKENS))
     assert not backend.precisions.notices()
     assert np.median(np.linalg.norm(actual - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.1
 

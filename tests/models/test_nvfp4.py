@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import checkpoints, devices, gemma_checkpoints, ggufs, nvfp4, qwen_checkpoints, skips
-from support.programs import assert_logits, model_logits, random_tokens
+from support.programs import assert_logits, logits_of_prompts, model_logits, random_tokens
 
 from tokenmill import LLM, CheckpointError
 from tokenmill.backends.cpu import CpuBackend, instruction_sets
@@ -79,8 +79,10 @@ def test_a_mixed_checkpoint_matches_transformers_on_every_backend(tmp_path, fold
     backend = CpuBackend("none", 1, ISA)
     actual = model_logits(backend, folder, TOKENS)
     # Both round activations to eight bits, and that rounds all the weights besides.
-    in_int8 = model_logits(CpuBackend("int8", 1, ISA), plain, TOKENS)
-    assert median_error(actual, expected) < min(1.5 * median_error(in_int8, expected), 0.2)
+    exact = logits_of_prompts(ReferenceBackend(), folder)
+    own_error = median_error(logits_of_prompts(CpuBackend("none", 1, ISA), folder), exact)
+    int8_error = median_error(logits_of_prompts(CpuBackend("int8", 1, ISA), plain), exact)
+    assert own_error < min(1.5 * int8_error, 0.2)
     assert [" from FP8 to int8" in notice for notice in backend.precisions.notices()] == [True]
     assert np.array_equal(model_logits(CpuBackend("none", 2, ISA), folder, TOKENS, chunk_size=7), actual)
 

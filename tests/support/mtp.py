@@ -55,6 +55,8 @@ class Reference:
             hidden = torch.cat([hidden, output[:, -1:]], dim=1)
         return self.model.lm_head(hidden[0, -1]).numpy()
 
+    # A pipeline adapter that an earlier test loaded turns gradients off for the whole process.
+    @torch.enable_grad()
     def train(self, batches, depth):
         """From a fresh start, and then saves both in the checkpoint."""
         parameters = dict.fromkeys([*self.model.get_decoder().parameters(), *self.head.parameters()])

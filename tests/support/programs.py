@@ -70,3 +70,8 @@ def linear(parts, biases=()):
 
 def random_tokens(count, seed=0, vocabulary=300):
     return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
+
+
+def logits_of_prompts(backend, path, num_tokens=24):
+    """Of several prompts. A tiny random model can blow one prompt's rounding error up twofold."""
+    return np.concatenate([model_logits(backend, path, random_tokens(num_tokens, seed)) for seed in range(8)])
