@@ -108,6 +108,7 @@ def test_a_gpu_gets_larger_steps_unless_they_are_set(setup):
 def test_kv_gets_the_share_less_what_was_measured_and_never_more_than_is_free(setup, monkeypatch, free, kv):
     runner = object.__new__(TorchModels)
     runner._tp_group = None
+    runner.drafter = None
     runner._config = setup(H100).engine_config
     runner._free_bytes_at_start = int((free + 20) * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (int(free * GIB), 80 * GIB))
